@@ -1,0 +1,83 @@
+"""A toolkit and agents for decision-making research whose runs resume bit for bit.
+
+Each name is imported on first use, so `import deadreckon` costs nothing and changes nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_MODULES = {
+    "nested": "runtime.nested",
+    "ops": "ops",
+    "ranks": "runtime.ranks",
+    "search": "search",
+    "stats": "stats",
+    "viz": "viz",
+}
+_HOMES = {
+    "agents.catalogue": ["load_policy"],
+    "data.batches": ["Batches"],
+    "data.replay": ["Replay"],
+    "data.splitting": ["split"],
+    "envs.batch": ["Envs"],
+    "errors": ["InexactResumeWarning", "InputError", "RunError", "Stopped"],
+    "nn.cost": ["model_cost"],
+    "nn.language": ["embed_tasks"],
+    "optim.averaging": ["EMA", "soft_update"],
+    "optim.parameters": ["adamw", "frozen"],
+    "optim.schedules": ["warmup_cosine"],
+    "optim.updater": ["Updater"],
+    "run.config": ["config_hash", "plain_config"],
+    "run.folder": ["numbered_folder", "read_config"],
+    "run.journal": ["read_metrics"],
+    "run.media": ["Histogram", "Image", "Video"],
+    "run.run": ["Run"],
+    "run.trackers": ["TensorBoard", "WandB"],
+    "run.weights": ["import_weights", "load_model", "save_model"],
+    "runtime.devices": ["pick_device", "pick_precision"],
+    "runtime.seeds": ["preserve_rng", "seed_all"],
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+
+__all__ = sorted([*_MODULES, *_HOME_OF])
+
+if TYPE_CHECKING:
+    from deadreckon import ops, search, stats, viz
+    from deadreckon.agents.catalogue import load_policy
+    from deadreckon.data.batches import Batches
+    from deadreckon.data.replay import Replay
+    from deadreckon.data.splitting import split
+    from deadreckon.envs.batch import Envs
+    from deadreckon.errors import InexactResumeWarning, InputError, RunError, Stopped
+    from deadreckon.nn.cost import model_cost
+    from deadreckon.nn.language import embed_tasks
+    from deadreckon.optim.averaging import EMA, soft_update
+    from deadreckon.optim.parameters import adamw, frozen
+    from deadreckon.optim.schedules import warmup_cosine
+    from deadreckon.optim.updater import Updater
+    from deadreckon.run.config import config_hash, plain_config
+    from deadreckon.run.folder import numbered_folder, read_config
+    from deadreckon.run.journal import read_metrics
+    from deadreckon.run.media import Histogram, Image, Video
+    from deadreckon.run.run import Run
+    from deadreckon.run.trackers import TensorBoard, WandB
+    from deadreckon.run.weights import import_weights, load_model, save_model
+    from deadreckon.runtime import nested, ranks
+    from deadreckon.runtime.devices import pick_device, pick_precision
+    from deadreckon.runtime.seeds import preserve_rng, seed_all
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in _MODULES:
+            value = importlib.import_module(f"deadreckon.{_MODULES[name]}")
+        elif name in _HOME_OF:
+            value = getattr(importlib.import_module(f"deadreckon.{_HOME_OF[name]}"), name)
+        else:
+            raise AttributeError(f"module 'deadreckon' has no attribute {name!r}")
+        globals()[name] = value
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

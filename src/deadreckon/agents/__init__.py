@@ -1,0 +1,1 @@
+"""The agent families, and the catalogue that names them."""

@@ -1,0 +1,1 @@
+"""MuZero: planning with a learned model of rewards, values and policies."""

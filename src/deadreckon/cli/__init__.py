@@ -1,0 +1,61 @@
+"""The `deadreckon` command. Each subcommand is a module here, with a `main(arguments)`."""
+
+import contextlib
+import importlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+
+from deadreckon import __version__
+from deadreckon.errors import RESUMABLE, InputError, RunError, unknown
+
+COMMANDS = {
+    "train": "Train an agent, or continue the run that the same command began",
+    "resume": "Continue the run in a folder",
+    "eval": "Score a trained policy on fresh episodes",
+    "show": "Say how far a run got, and with what result",
+    "list": "Name the agents",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 0, 1 failed, 2 bad input, 75 stopped."""
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(f"deadreckon {__version__}" if command == "--version" else _usage())
+        return 0
+    if "" not in sys.path:
+        sys.path.append("")  # So that `module:id` finds a file in the working directory.
+    try:
+        if command not in COMMANDS:
+            raise unknown("command", command, COMMANDS)
+        with _plain_warnings():
+            return importlib.import_module(f"deadreckon.cli.{command}").main(arguments) or 0
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The reader has left.
+        return 1
+    except (InputError, RunError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return RESUMABLE
+
+
+def _usage() -> str:
+    rows = "\n".join(f"  {name:<8}{summary}" for name, summary in COMMANDS.items())
+    return (
+        f"usage: deadreckon COMMAND ...\n\n{rows}\n\n"
+        "Start with 'deadreckon train muzero'. Every command takes --help."
+    )
+
+
+@contextlib.contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Show warnings as one line each, without the source code that raised them."""
+    log = logging.getLogger("deadreckon")
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: log.warning("Warning: %s", message)
+        yield

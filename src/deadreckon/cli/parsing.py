@@ -1,0 +1,53 @@
+"""Arguments as all commands read them."""
+
+import argparse
+import importlib
+from typing import NoReturn
+
+from deadreckon.cli import COMMANDS
+from deadreckon.errors import InputError, unknown
+
+
+class Parser(argparse.ArgumentParser):
+    """A parser whose mistakes are InputErrors that suggest the near miss."""
+
+    def __init__(self, command: str) -> None:
+        summary = f"{COMMANDS[command.split()[0]]}."
+        super().__init__(prog=f"deadreckon {command}", description=summary, allow_abbrev=False)
+
+    def add_json(self) -> None:
+        self.add_argument("--json", action="store_true", help="write only JSON to standard output")
+
+    def add_import(self) -> None:
+        self.add_argument(
+            "--import",
+            type=_import,
+            action="append",
+            metavar="MODULE",
+            help="import a module of yours that defines the run's agent",
+        )
+
+    def read(self, arguments: list[str]) -> argparse.Namespace:
+        options, extra = self.parse_known_args(arguments)
+        if extra and extra[0].startswith("-"):
+            raise unknown("flag", extra[0].partition("=")[0], self._option_string_actions)
+        if extra:
+            self.error(f"unexpected argument {extra[0]!r}")
+        return options
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See '{self.prog} --help'.")
+
+
+def count(text: str) -> int:
+    """An argument type: a whole number from 1."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
+    return int(text)
+
+
+def _import(name: str) -> str:
+    try:
+        return importlib.import_module(name).__name__
+    except ImportError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error

@@ -1,0 +1,60 @@
+"""deadreckon show DIR"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from deadreckon.cli.parsing import Parser
+from deadreckon.cli.wording import number, printable, score_line, typed
+from deadreckon.run import folder as folders
+from deadreckon.run.config import plain_config
+from deadreckon.run.journal import read_rows
+from deadreckon.train.results import read_summary
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser("show")
+    parser.add_argument("dir", type=Path, help="a run's folder, also one of your own loop")
+    parser.add_json()
+    options = parser.read(arguments)
+    state = _state(options.dir)
+    if options.json:
+        print(json.dumps(plain_config(state)))
+        return
+    agent = state["config"].get("agent")
+    print(typed(options.dir) + (f" ({printable(agent)})" if agent else ""))
+    status = "Finished" if state["finished"] else "Unfinished" if agent else "Logged"
+    print(f"{status} at step {state['step']:,}, after {state['seconds']:,.0f} s of training.")
+    if state["summary"] and "score" in state["summary"]:
+        print(score_line(state["summary"]))
+    print(f"Checkpoints: {', '.join(map(str, state['checkpoints'])) or 'none'}.")
+    for reason in state["inexact"]:
+        print(f"A resume was inexact: {printable(reason)}.")
+    if state["latest"]:
+        print("\nLatest metrics")
+    for name, value in state["latest"].items():
+        print(f"  {printable(name):<28} {printable(number(value))}")
+    if agent and not state["finished"]:
+        print(f"\nTo continue: deadreckon resume {typed(options.dir)}")
+
+
+def _state(folder: Path) -> dict[str, Any]:
+    launches = folders.read_provenance(folder)["launches"]
+    summary, checkpoints = read_summary(folder), folders.checkpoint_steps(folder)
+    latest = _latest(folder / "metrics.jsonl")
+    return {
+        "folder": folder,
+        "finished": summary is not None,
+        "step": max([latest.pop("step", 0), *checkpoints]),
+        "seconds": _latest(folder / "timing.jsonl").get("seconds", 0),
+        "checkpoints": checkpoints,
+        "inexact": [reason for launch in launches for reason in launch.get("inexact", [])],
+        "summary": summary,
+        "latest": latest,
+        "config": folders.read_config(folder),
+    }
+
+
+def _latest(journal: Path) -> dict[str, Any]:
+    rows = read_rows(journal) if journal.exists() else []
+    return {name: value for row in rows for name, value in row.items()}

@@ -1,0 +1,33 @@
+"""How results read in a terminal."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+
+def score_line(result: Mapping[str, Any]) -> str:
+    """Such as "Score 493.2 (95% interval 489.1 to 497.3), the mean return over 100 episodes"."""
+    line = f"Score {number(result['score'])}"
+    if result.get("interval"):
+        low, high = map(number, result["interval"])
+        line += f" (95% interval {low} to {high})"
+    return printable(f"{line}, the {result['measure']}." if result.get("measure") else f"{line}.")
+
+
+def number(value: Any) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.4g}"
+
+
+def printable(text: object) -> str:
+    """Text from a file, with the characters that would steer a terminal spelled out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def typed(path: Path) -> str:
+    """A path as someone would type it in a shell, from the working directory."""
+    short = os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
+    return shlex.quote(printable(short))

@@ -1,0 +1,1 @@
+"""Where batches come from: data sets and replay."""

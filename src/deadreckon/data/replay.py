@@ -1,0 +1,216 @@
+"""Experience replay that stores each observation once and saves only what is new."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from deadreckon.data.ring import Ring
+from deadreckon.errors import InputError
+from deadreckon.runtime import nested, ranks
+from deadreckon.runtime.seeds import generator
+
+_NONE = -1
+
+
+@dataclass(frozen=True)
+class Windows:
+    """B stretches of up to T consecutive steps, each within one episode.
+
+    A window is shorter than T where its episode ended, or has not got further yet. Past its
+    `length`, actions, rewards and notes are 0.
+    """
+
+    action: np.ndarray  # [B, T, ...]
+    reward: np.ndarray  # [B, T]
+    notes: dict[str, np.ndarray]  # [B, T, ...] each: the extra fields given to `add`.
+    length: np.ndarray  # [B], from 1 to T.
+    terminated: np.ndarray  # [B]: whether the last step ended the episode for good.
+    rows: np.ndarray  # [B, T + 1]: the states passed through, for `Replay.observations`.
+
+
+class Replay:
+    """The latest transitions from one or more environments.
+
+    It is a log with a row for each state reached: the observation, the step that led there, and
+    the number of the row that it led from. An episode is a chain of such rows, so a truncated one
+    needs no flag: its chain just ends without `terminated`, like one that is still running.
+
+    Args:
+        capacity: Rows to keep, at least. An episode takes one more row than it has steps.
+        seed: Of the draws in `sample`, which differ between ranks.
+    """
+
+    def __init__(self, capacity: int, *, seed: int = 0) -> None:
+        if capacity < 2:
+            raise InputError(f"A replay needs a capacity of at least 2, not {capacity}.")
+        self._capacity = capacity
+        self._rng = generator(seed, "replay", ranks.rank())
+        self._ring: Ring | None = None
+        self._layout: Any = None  # An observation, with each array replaced by its column's name.
+        self._following = np.zeros(0, np.int64)  # For each slot, the next row of its episode.
+        self._latest = np.zeros(0, np.int64)  # For each environment, its open episode's last row.
+
+    def __len__(self) -> int:
+        """Rows held."""
+        return 0 if self._ring is None else self._ring.end - self._ring.start
+
+    def add(
+        self,
+        observation: Any,
+        action: Any,
+        reward: Any,
+        next_observation: Any,
+        terminated: Any,
+        truncated: Any,
+        **notes: Any,
+    ) -> None:
+        """Store one step of N environments. Arguments are [N, ...], in the same order each time.
+
+        `next_observation` is the true one, also where the episode ended. `notes` are anything else
+        to keep about the step, such as the policy that chose the action.
+        """
+        step = {
+            "action": np.asarray(action),
+            "reward": np.asarray(reward, np.float32),
+            "terminated": np.asarray(terminated, bool),
+            **{f"notes/{name}": np.asarray(value) for name, value in notes.items()},
+            **_columns(next_observation),
+        }
+        before = _columns(observation)
+        if self._ring is None:
+            self._allocate(observation, step)
+        ring, count = self._filled, len(self._latest)
+        self._check(step)
+        self._check(step | before)
+
+        # An environment that was reset behind our back shows as a jump in its observations.
+        continues = self._latest >= ring.start
+        for name, column in before.items():
+            same = ring.columns[name][self._latest % ring.capacity] == column
+            continues &= same.reshape(count, -1).all(1)
+        previous, new = self._latest.copy(), np.flatnonzero(~continues)
+        if len(new):
+            previous[new] = self._append(nested.take(before, new), np.full(len(new), _NONE))
+        rows = self._append(step, previous)
+        self._latest = np.where(step["terminated"] | np.asarray(truncated, bool), _NONE, rows)
+
+    def sample(self, count: int, steps: int = 1) -> Windows:
+        """Windows of up to `steps` steps, which start at transitions drawn uniformly."""
+        if not len(self):
+            raise InputError("Cannot sample from an empty replay. Add a step first.")
+        ring = self._filled
+        starts, missing = np.empty(count, np.int64), np.arange(count)
+        while len(missing):  # Redraw the rows from which no step has been taken.
+            starts[missing] = self._rng.integers(ring.start, ring.end, len(missing))
+            missing = missing[self._following[starts[missing] % ring.capacity] == starts[missing]]
+        return self.windows(starts, steps)
+
+    def windows(self, starts: np.ndarray, steps: int) -> Windows:
+        """The windows that begin at the given rows. Past its end, a window's last row repeats."""
+        ring = self._filled
+        path = np.empty((steps + 1, len(starts)), np.int64)
+        path[0] = starts
+        for step in range(steps):
+            path[step + 1] = self._following[path[step] % ring.capacity]
+        rows = np.ascontiguousarray(path.T)
+        past_end, slots = rows[:, 1:] == rows[:, :-1], rows[:, 1:] % ring.capacity
+
+        def gather(name: str) -> np.ndarray:
+            values = ring.columns[name].take(slots, axis=0)
+            values[past_end] = 0
+            return values
+
+        notes = (name for name in ring.columns if name.startswith("notes/"))
+        return Windows(
+            action=gather("action"),
+            reward=gather("reward"),
+            notes={name.removeprefix("notes/"): gather(name) for name in notes},
+            length=steps - past_end.sum(1),
+            terminated=ring.columns["terminated"][slots[:, -1]],
+            rows=rows,
+        )
+
+    def observations(self, rows: np.ndarray, stack: int | None = None) -> Any:
+        """The observations at `rows` [...], as arrays [..., *shape].
+
+        With `stack`, each comes after those before it, as [..., stack, *shape]. The first of an
+        episode, or the oldest still held, repeats to fill the stack.
+        """
+        ring = self._filled
+        if stack is not None:
+            history = [rows]
+            for _ in range(stack - 1):
+                earlier = ring.columns["previous"][history[-1] % ring.capacity]
+                history.append(np.where(earlier >= ring.start, earlier, history[-1]))
+            rows = np.stack(history[::-1], axis=-1)
+        slots = rows % ring.capacity
+        return nested.apply(lambda name: ring.columns[name].take(slots, axis=0), self._layout)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "rng": self._rng.bit_generator.state,
+            "layout": self._layout,
+            "latest": self._latest,
+            "ring": None if self._ring is None else self._ring.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rng.bit_generator.state = state["rng"]
+        self._layout, self._latest, self._ring = state["layout"], state["latest"].copy(), None
+        if state["ring"] is not None:
+            self._ring = ring = Ring(self._capacity, state["ring"]["chunks"][0])
+            ring.load_state_dict(state["ring"])
+            self._following = np.zeros(ring.capacity, np.int64)
+            rows = np.arange(ring.start, ring.end)
+            self._link(rows, ring.columns["previous"][rows % ring.capacity])
+
+    @property
+    def _filled(self) -> Ring:
+        assert self._ring is not None
+        return self._ring
+
+    def _allocate(self, observation: Any, step: dict[str, np.ndarray]) -> None:
+        count = step["reward"].size
+        if any(column.shape[:1] != (count,) for column in step.values()):
+            shapes = {name: column.shape for name, column in step.items()}
+            raise InputError(f"Every field needs a first axis over the environments: {shapes}.")
+        if self._capacity < 2 * count:
+            raise InputError(f"A replay for {count} environments needs a capacity of {2 * count}.")
+        self._ring = Ring(self._capacity, step | {"previous": np.zeros(1, np.int64)})
+        names = iter(_columns(observation))
+        self._layout = nested.apply(lambda _: next(names), observation)
+        self._following = np.zeros(self._ring.capacity, np.int64)
+        self._latest = np.full(count, _NONE)
+
+    def _check(self, step: dict[str, np.ndarray]) -> None:
+        columns = self._filled.columns
+        if unmatched := step.keys() ^ (columns.keys() - {"previous"}):
+            raise InputError(
+                f"Every step needs the same fields. These differ: {sorted(unmatched)}."
+            )
+        for name, value in step.items():
+            shape, dtype = (len(self._latest), *columns[name].shape[1:]), columns[name].dtype
+            if value.shape != shape or not np.can_cast(value.dtype, dtype, "same_kind"):
+                raise InputError(
+                    f"{name} is {value.dtype} {value.shape}, but began as {dtype} {shape}."
+                )
+
+    def _append(self, columns: dict[str, np.ndarray], previous: np.ndarray) -> np.ndarray:
+        rows = self._filled.append(columns | {"previous": previous}, len(previous))
+        self._link(rows, previous)
+        return rows
+
+    def _link(self, rows: np.ndarray, previous: np.ndarray) -> None:
+        """Point each row's predecessor at it. The end of a chain points at itself."""
+        ring = self._filled
+        self._following[rows % ring.capacity] = rows
+        held = previous >= ring.start
+        self._following[previous[held] % ring.capacity] = rows[held]
+
+
+def _columns(observation: Any) -> dict[str, np.ndarray]:
+    if isinstance(observation, list):
+        observation = np.asarray(observation)
+    leaves = nested.leaves(observation)
+    return {f"observation/{number}": np.asarray(leaf) for number, leaf in enumerate(leaves)}

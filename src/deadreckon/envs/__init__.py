@@ -1,0 +1,1 @@
+"""Gymnasium environments that can be saved in the middle of an episode."""

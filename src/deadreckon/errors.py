@@ -1,0 +1,48 @@
+"""What deadreckon raises and warns about, and the wording that its messages share."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+RESUMABLE = 75
+"""Exit status of a run that a signal stopped: EX_TEMPFAIL, which schedulers read as "try again"."""
+
+
+class InputError(ValueError):
+    """Something that the caller supplied is wrong. The command line exits with status 2."""
+
+
+class RunError(RuntimeError):
+    """Training cannot go on, for a known cause. The command line exits with status 1."""
+
+
+class Stopped(SystemExit):
+    """A signal asked the run to stop, and it saved. Left uncaught, it exits with status 75."""
+
+    def __init__(self) -> None:
+        super().__init__(RESUMABLE)
+
+
+class InexactResumeWarning(UserWarning):
+    """The run continues, but may now differ from one that never stopped."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among `known`, with the near miss if there is one."""
+    options = {option.lower(): option for option in known}
+    if near := difflib.get_close_matches(name.lower(), options, n=1):
+        return InputError(f"Unknown {kind} {name!r}. Did you mean {options[near[0]]!r}?")
+    choices = f" Choose from: {', '.join(options.values())}." if 0 < len(options) <= 20 else ""
+    return InputError(f"Unknown {kind} {name!r}.{choices}")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra provides it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"This needs {module}, which cannot be imported ({error}). "
+            f"In your clone of deadreckon, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,1 @@
+"""Network pieces that agents share, and tools that work on any module."""

@@ -1,0 +1,42 @@
+"""Targets made from a stretch of one episode."""
+
+from typing import Any
+
+import numpy as np
+
+from deadreckon.errors import InputError
+
+
+def n_step_returns(
+    rewards: np.ndarray, steps: np.ndarray, bootstrap: np.ndarray, discount: float
+) -> np.ndarray:
+    """The discounted sum of the first `steps` rewards, plus the discounted value after them.
+
+    Args:
+        rewards: [..., N]. Those past `steps` are ignored.
+        steps: [...], at most N: fewer where the episode, or what is known of it, ends.
+        bootstrap: [...], the value of the state reached. That is 0 after termination, but not
+            after truncation, where the episode could have gone on.
+    """
+    ahead = np.arange(rewards.shape[-1])
+    counted = np.where(ahead < steps[..., None], rewards, 0)
+    returns = counted @ discount**ahead + discount**steps * bootstrap
+    return returns.astype(np.float32)
+
+
+def stack_observations(frames: Any, stack: int) -> tuple[Any, Any]:
+    """Cut consecutive frames [B, stack + K, C, ...] into overlapping stacks, oldest first.
+
+    Frames are vectors or channel-first images, in NumPy or torch; a stack joins them along C.
+    Returns the root's stack [B, stack * C, ...] and the stack after each of K unrolled steps
+    [B, K, stack * C, ...], which is that step's consistency target.
+    """
+    if frames.ndim < 3 or not 1 <= stack <= frames.shape[1]:
+        raise InputError(
+            f"Cannot stack {stack} frames from shape {tuple(frames.shape)}: "
+            "expected [batch, stack + unroll, channels, ...]."
+        )
+    batch, length, channels, *rest = frames.shape
+    windows = np.arange(length - stack + 1)[:, None] + np.arange(stack)
+    stacks = frames[:, windows].reshape(batch, len(windows), stack * channels, *rest)
+    return stacks[:, 0], stacks[:, 1:]

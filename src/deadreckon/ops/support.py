@@ -1,0 +1,45 @@
+"""Scalars as distributions over bins, so that values of any size train by cross-entropy."""
+
+import torch
+from torch import nn
+
+from deadreckon.errors import InputError
+
+EPSILON = 1e-3
+
+
+def scale_value(value: torch.Tensor) -> torch.Tensor:
+    """sign(x) (sqrt(|x| + 1) - 1) + 0.001 x, which shrinks large values and can be undone."""
+    return value * (1 / ((value.abs() + 1).sqrt() + 1) + EPSILON)
+
+
+def unscale_value(scaled: torch.Tensor) -> torch.Tensor:
+    """The inverse of `scale_value`."""
+    # The textbook root of this quadratic subtracts near-equal numbers, and loses three digits.
+    slope = 1 + 2 * EPSILON
+    root = 2 * scaled / (slope + (slope**2 + 4 * EPSILON * scaled.abs()).sqrt())
+    return root * (root.abs() + 2)
+
+
+class Support(nn.Module):
+    """Bins from -limit to limit, evenly spaced after `scale_value`."""
+
+    centres: torch.Tensor
+
+    def __init__(self, limit: float, bins: int) -> None:
+        super().__init__()
+        if not limit > 0 or bins < 2:
+            raise InputError(f"A support needs a limit above 0 and 2 bins, not {limit} and {bins}.")
+        self._edge = float(scale_value(torch.tensor(float(limit))))
+        centres = torch.linspace(-self._edge, self._edge, bins)
+        self.register_buffer("centres", centres, persistent=False)
+
+    def encode(self, value: torch.Tensor) -> torch.Tensor:
+        """Values [...] as two-hot weights [..., bins]. Those beyond the limit are clipped."""
+        scaled = scale_value(value).clamp(-self._edge, self._edge).unsqueeze(-1)
+        spacing = 2 * self._edge / (len(self.centres) - 1)
+        return (1 - (scaled - self.centres).abs() / spacing).clamp(min=0)
+
+    def decode(self, probabilities: torch.Tensor) -> torch.Tensor:
+        """The values [...] that distributions [..., bins] stand for."""
+        return unscale_value(probabilities @ self.centres.to(probabilities.dtype))

@@ -1,0 +1,1 @@
+"""Changing weights: optimizers, update steps, schedules and averages."""

@@ -1,0 +1,125 @@
+"""One model following another: exponential moving averages and target networks."""
+
+import copy
+import weakref
+from collections.abc import Iterator
+from typing import Any, Generic, TypeVar, cast
+
+import torch
+from torch import nn
+
+from deadreckon.errors import InputError
+from deadreckon.runtime.modules import check_fit, unwrap
+
+M = TypeVar("M", bound=nn.Module)
+
+_HALF = (torch.bfloat16, torch.float16)
+_Slot = tuple[dict[str, Any], str]
+
+# For each target of `soft_update`: the float32 averages behind its 16-bit tensors.
+_WIDE: weakref.WeakKeyDictionary[nn.Module, dict[str, torch.Tensor]] = weakref.WeakKeyDictionary()
+
+
+class EMA(Generic[M]):
+    """An exponential moving average of a model's parameters and buffers.
+
+    `model` is the averaged copy, in evaluation mode. 16-bit weights are averaged in float32,
+    where small steps do not round to nothing. Integer buffers are copied.
+
+    Args:
+        source: The model being trained, already on its device.
+        decay: The share of the average that each update keeps.
+        start: Until this many calls of `update`, copy instead of averaging.
+        every: Act on only every this-many-th call.
+    """
+
+    def __init__(self, source: M, decay: float = 0.995, *, start: int = 0, every: int = 1) -> None:
+        if not 0 <= decay <= 1 or start < 0 or every < 1:
+            raise InputError("An EMA needs a decay from 0 to 1, start >= 0 and every >= 1.")
+        inner = unwrap(source)
+        self.model = cast(M, copy.deepcopy(inner).requires_grad_(False).eval())
+        self.decay, self.start, self.every = decay, start, every
+        self.calls = 0
+        self._wide: dict[str, torch.Tensor] = {}
+        self._pairing = _Pairing(self.model, inner)
+
+    def update(self) -> None:
+        """Move the average towards the source. Call it after each optimizer step."""
+        self.calls += 1
+        if self.calls % self.every == 0:
+            self._pairing.blend(1.0 if self.calls <= self.start else 1 - self.decay, self._wide)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"model": self.model.state_dict(), "wide": dict(self._wide), "calls": self.calls}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        check_fit(self.model.state_dict(), state["model"], "The saved average is of another model")
+        self.model.load_state_dict(state["model"])
+        self._wide = {name: tensor.clone() for name, tensor in state["wide"].items()}
+        self.calls = state["calls"]
+
+
+def soft_update(target: nn.Module, source: nn.Module, tau: float) -> None:
+    """Move `target`'s parameters and buffers a share `tau` of the way to `source`'s.
+
+    A 16-bit target is averaged in float32 on the side, which no checkpoint sees. Use `EMA` for a
+    16-bit target that must resume exactly.
+    """
+    if not 0 <= tau <= 1:
+        raise InputError(f"tau runs from 0 to 1, not {tau}.")
+    target = unwrap(target)
+    _Pairing(target, unwrap(source)).blend(tau, _WIDE.setdefault(target, {}))
+
+
+class _Pairing:
+    """Where the matching tensors of two models live.
+
+    Walking a module tree costs more than averaging a small model, so it is walked once. The
+    slots are kept rather than the tensors, because modules may rebind their buffers.
+    """
+
+    def __init__(self, target: nn.Module, source: nn.Module) -> None:
+        ours, theirs = dict(_slots(target)), dict(_slots(source))
+        tensors = [{name: home[key] for name, (home, key) in s.items()} for s in (ours, theirs)]
+        check_fit(tensors[0], tensors[1], "The source differs in structure from the target")
+        distinct = {id(tensor): name for name, tensor in tensors[0].items()}  # Tied ones move once.
+        self._pairs = [(name, *ours[name], *theirs[name]) for name in distinct.values()]
+        # An average of -inf with -inf is NaN, so buffers such as attention masks are copied.
+        self._fixed = {
+            name
+            for name, tensor in tensors[1].items()
+            if not isinstance(tensor, nn.Parameter) and tensor.ndim > 1 and tensor.isinf().any()
+        }
+
+    @torch.no_grad()
+    def blend(self, tau: float, wide: dict[str, torch.Tensor]) -> None:
+        targets, sources, narrow = [], [], []
+        for name, our_home, our_key, their_home, their_key in self._pairs:
+            target, source = our_home[our_key], their_home[their_key]
+            dtype = target.dtype
+            if tau == 1 or not (dtype.is_floating_point or dtype.is_complex) or name in self._fixed:
+                target.copy_(source)
+                wide.pop(name, None)
+                continue
+            if dtype in _HALF:
+                # Where the target no longer rounds from its average, someone has set it.
+                known = wide.setdefault(name, target).to(target.device, torch.float32)
+                wide[name] = torch.where(known.to(dtype) == target, known, target)
+                narrow.append((target, wide[name]))
+                target, dtype = wide[name], torch.float32
+            if source.dtype is not dtype or source.device != target.device:
+                source = source.to(target)
+            targets.append(target)
+            sources.append(source)
+        if targets:
+            torch._foreach_lerp_(targets, sources, tau)
+        for target, average in narrow:
+            target.copy_(average)
+
+
+def _slots(model: nn.Module) -> Iterator[tuple[str, _Slot]]:
+    for prefix, module in model.named_modules():
+        for home in (module._parameters, module._buffers):
+            for key, tensor in home.items():
+                if tensor is not None:
+                    yield f"{prefix}.{key}" if prefix else key, (home, key)

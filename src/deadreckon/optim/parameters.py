@@ -1,0 +1,76 @@
+"""Which parameters train, and which of those decay."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from deadreckon.errors import InputError
+
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+
+
+def adamw(
+    model: nn.Module, lr: float = 3e-4, weight_decay: float = 0.01, **options: Any
+) -> torch.optim.AdamW:
+    """AdamW over a model's trainable parameters, decaying only its layers' matrices and kernels.
+
+    Biases, norms, embeddings (also when tied to an output head) and bare parameters named like
+    embeddings or tokens are not decayed. It is fused where the device allows. `options` go to
+    `torch.optim.AdamW`.
+    """
+    spared = {
+        id(parameter)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim < 2
+        or isinstance(module, _EMBEDDINGS)
+        or _is_norm(module)
+        or any(word in name for word in ("bias", "emb", "token", "pos"))
+    }
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not trainable:
+        raise InputError(f"{type(model).__name__} has no trainable parameter to optimize.")
+    groups = [
+        {"params": [p for p in trainable if id(p) not in spared], "weight_decay": weight_decay},
+        {"params": [p for p in trainable if id(p) in spared], "weight_decay": 0.0},
+    ]
+    if not options.keys() & {"fused", "foreach", "differentiable"}:
+        fusable = (p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in trainable)
+        options["fused"] = all(fusable) or None
+    return torch.optim.AdamW([group for group in groups if group["params"]], lr=lr, **options)
+
+
+@contextlib.contextmanager
+def frozen(
+    *things: nn.Module | torch.Tensor | Iterable[nn.Module | torch.Tensor],
+) -> Iterator[None]:
+    """Give no gradient to these modules or parameters inside the block. Inputs still get one."""
+    thawed = [parameter for parameter in _parameters(things) if parameter.requires_grad]
+    try:
+        for parameter in thawed:
+            parameter.requires_grad = False
+        yield
+    finally:
+        for parameter in thawed:
+            parameter.requires_grad = True
+
+
+def _parameters(thing: Any) -> Iterator[torch.Tensor]:
+    if isinstance(thing, nn.Module):
+        yield from thing.parameters()
+    elif isinstance(thing, torch.Tensor):
+        yield thing
+    elif isinstance(thing, Iterable) and not isinstance(thing, str):
+        for item in thing:
+            yield from _parameters(item)
+    else:
+        raise InputError(f"Cannot freeze a {type(thing).__name__}: pass modules or parameters.")
+
+
+def _is_norm(module: nn.Module) -> bool:
+    """By name, which also finds the norms that other libraries define."""
+    leaf = next(module.children(), None) is None
+    return leaf and any("Norm" in kind.__name__ for kind in type(module).__mro__)

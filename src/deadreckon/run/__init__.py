@@ -1,0 +1,1 @@
+"""A run: its folder, config, checkpoints, metrics, trackers and signals."""

@@ -1,0 +1,205 @@
+"""Checkpoints on disk: written whole or not at all, and verified before they are trusted.
+
+    checkpoints/STEP/manifest.json          each rank's state, less its tensors
+    checkpoints/STEP/CHECKSUM.safetensors   tensors, named by the SHA-256 of the file
+
+Naming files by their content is what keeps a save cheap. Ranks that hold equal weights write
+one file between them, and a sealed chunk of replay is a hard link to the checkpoint before.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.numpy
+import safetensors.torch
+
+from deadreckon import files
+from deadreckon.errors import InputError
+from deadreckon.run import codec
+from deadreckon.run.folder import checkpoint_steps
+from deadreckon.runtime import ranks
+
+FORMAT = 1
+_log = logging.getLogger("deadreckon")
+
+
+class _DamagedError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    states: dict[str, Any]  # This rank's, by part.
+    inherited: bool  # Whether they are another rank's, because the job has grown.
+
+
+class Checkpoints:
+    """The checkpoints of one run, of which the newest `keep` stay. Every rank makes each call."""
+
+    def __init__(self, run: Path, keep: int | None) -> None:
+        self._run, self._folder, self._keep = run, run / "checkpoints", keep
+        self._last: Path | None = None
+
+    def save(self, step: int, states: Mapping[str, Any]) -> None:
+        draft = self._folder / f".{step}.draft"
+        try:
+            ranks.on_main(lambda: draft.mkdir(parents=True))
+            entries = ranks.together(lambda: self._write(draft, states))
+            ranks.on_main(lambda: self._commit(draft, step, entries))
+        except BaseException:
+            if ranks.is_main():
+                shutil.rmtree(draft, ignore_errors=True)
+            raise
+        self._last = self._folder / str(step)
+
+    def load(self) -> Checkpoint | None:
+        """The newest checkpoint that is intact, or None if the run never saved."""
+        step = ranks.on_main(self._newest_intact)
+        if step is None:
+            return None
+        self._last = self._folder / str(step)
+        saved = _manifest(self._last)["ranks"]
+        entries = saved[ranks.rank() % len(saved)]
+        states = {name: _read_part(self._last, entry) for name, entry in entries.items()}
+        return Checkpoint(step, states, inherited=ranks.rank() >= len(saved))
+
+    def _write(self, draft: Path, states: Mapping[str, Any]) -> dict[str, Any]:
+        entries = {}
+        for name, state in states.items():
+            encoded = codec.encode(state, name)
+            checksums = [self._write_sealed(draft, chunk) for chunk in encoded.sealed]
+            entries[name] = {"tree": encoded.tree, "sealed": checksums, "tensors": None}
+            if encoded.tensors:
+                entries[name]["tensors"] = _put(draft, safetensors.torch.save(encoded.tensors))
+        return entries
+
+    def _write_sealed(self, draft: Path, chunk: codec.Sealed) -> str:
+        if chunk.checksum and self._last:
+            try:
+                os.link(_file(self._last, chunk.checksum), _file(draft, chunk.checksum))
+            except OSError:
+                pass  # Some file systems have no hard links. Then the chunk is written again.
+            else:
+                return chunk.checksum
+        chunk.checksum = _put(draft, safetensors.numpy.save(dict(chunk)))
+        return chunk.checksum
+
+    def _commit(self, draft: Path, step: int, entries: list[dict[str, Any]]) -> None:
+        body = {"format": FORMAT, "step": step, "ranks": entries}
+        manifest = draft / "manifest.json"
+        manifest.write_text(json.dumps({"checksum": _digest(body), **body}), encoding="utf-8")
+        files.sync(manifest)
+        files.sync(draft)
+        target = self._folder / str(step)
+        if target.exists():
+            target.rename(self._folder / f".{step}.replaced")
+        draft.rename(target)
+        files.sync(self._folder)
+        for old in checkpoint_steps(self._run)[: -self._keep] if self._keep else []:
+            if old != step:
+                # Renamed first, so that no half-deleted folder ever looks like a checkpoint.
+                (self._folder / str(old)).rename(self._folder / f".{old}.pruned")
+        self._tidy()
+
+    def _tidy(self) -> None:
+        """Finish or undo whatever a commit left behind."""
+        for path in list(self._folder.glob(".*")):
+            if match := re.fullmatch(r"\.(\d+)\.(draft|replaced|pruned)", path.name):
+                target = self._folder / match[1]
+                if match[2] == "replaced" and not target.exists():
+                    path.rename(target)
+                else:
+                    shutil.rmtree(path)
+
+    def _newest_intact(self) -> int | None:
+        self._tidy()
+        damaged: dict[Path, str] = {}
+        for step in reversed(checkpoint_steps(self._run)):
+            path = self._folder / str(step)
+            try:
+                _verify(path)
+            except _DamagedError as error:
+                damaged[path] = f"Checkpoint {path} is damaged: {error}."
+                continue
+            for bad, message in damaged.items():
+                aside = bad.with_name(f"{bad.name}.damaged")
+                while aside.exists():
+                    aside = aside.with_name(f"{aside.name}.again")
+                bad.rename(aside)
+                _log.warning("%s Kept it as %s; going back to step %d.", message, aside.name, step)
+            return step
+        if damaged:
+            raise InputError(
+                f"{' '.join(damaged.values())} No intact one is left. Restore a copy, or start "
+                "again in a new folder."
+            )
+        return None
+
+
+def _file(folder: Path, checksum: str) -> Path:
+    return folder / f"{checksum}.safetensors"
+
+
+def _digest(body: Any) -> str:
+    return hashlib.sha256(json.dumps(body).encode()).hexdigest()
+
+
+def _put(draft: Path, content: bytes) -> str:
+    checksum = hashlib.sha256(content).hexdigest()
+    try:
+        with _file(draft, checksum).open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    except FileExistsError:
+        pass  # Another part or rank has the same bytes, and answers for writing them.
+    return checksum
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    try:
+        body = files.read_json(folder / "manifest.json")
+    except InputError as error:
+        raise _DamagedError("manifest.json is missing or unreadable") from error
+    if not isinstance(body, dict) or body.pop("checksum", None) != _digest(body):
+        raise _DamagedError("manifest.json fails its checksum")
+    files.check_format(body.get("format"), FORMAT, folder)
+    return body
+
+
+def _verify(folder: Path) -> None:
+    named = {
+        checksum: name
+        for entries in _manifest(folder)["ranks"]
+        for name, entry in entries.items()
+        for checksum in filter(None, [entry["tensors"], *entry["sealed"]])
+    }
+    for checksum, name in named.items():
+        if not re.fullmatch("[0-9a-f]{64}", checksum) or not _file(folder, checksum).is_file():
+            raise _DamagedError(f"a file of part {name!r} is missing")
+        with _file(folder, checksum).open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != checksum:
+                raise _DamagedError(f"a file of part {name!r} fails its checksum")
+
+
+def _read_part(folder: Path, entry: dict[str, Any]) -> Any:
+    encoded = codec.Encoded(entry["tree"])
+    if entry["tensors"]:
+        mapped = safetensors.torch.load_file(_file(folder, entry["tensors"]))
+        # Fresh memory is aligned as it was before the kill, and alignment can change rounding.
+        encoded.tensors = {key: tensor.clone() for key, tensor in mapped.items()}
+    for checksum in entry["sealed"]:
+        # These stay mapped, so that resuming never holds a large replay twice.
+        mapped = safetensors.torch.load_file(_file(folder, checksum))
+        encoded.sealed.append(codec.Sealed({key: value.numpy() for key, value in mapped.items()}))
+        encoded.sealed[-1].checksum = checksum
+    return codec.decode(encoded)

@@ -1,0 +1,130 @@
+"""Any config as plain JSON, so that it can be stored, hashed and compared."""
+
+import argparse
+import dataclasses
+import enum
+import functools
+import hashlib
+import json
+import math
+import os
+import re
+import sys
+import types
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from deadreckon.errors import InputError
+
+
+def plain_config(config: Any) -> dict[str, Any]:
+    """A dataclass, dict, argparse namespace, OmegaConf, ConfigDict or absl flags as plain JSON.
+
+    Nothing is dropped: a callable keeps its name, and any other object its description.
+    """
+    try:
+        plain = plain_value(config)
+    except RecursionError:
+        raise InputError("The config contains itself, so it cannot be stored.") from None
+    if not isinstance(plain, dict):
+        raise InputError(f"A config has named settings, and this is a {type(config).__name__}.")
+    return plain
+
+
+def config_hash(config: Any) -> str:
+    """A short digest of a config, equal across processes, sources and key orders."""
+    text = json.dumps(plain_config(config), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def flatten(tree: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
+    """Nested settings under joined names: {"a": {"b": 1}} becomes {"a.b": 1}."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and value:
+            flat |= {f"{key}{separator}{k}": v for k, v in flatten(value, separator).items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], skip: Collection[str]) -> list[str]:
+    """One phrase for each setting that differs, leaving out the names and groups in `skip`."""
+    before, after = flatten(old), flatten(new)
+
+    def shown(settings: dict[str, Any], key: str) -> str:
+        return json.dumps(settings[key]) if key in settings else "not set"
+
+    return [
+        f"{key} was {shown(before, key)} and is now {shown(after, key)}"
+        for key in before | after
+        if before.get(key, ...) != after.get(key, ...)
+        and not any(f"{key}.".startswith(f"{name}.") for name in skip)
+    ]
+
+
+def plain_value(value: Any) -> Any:
+    """Any value as strict JSON. Non-finite floats become "NaN", "Infinity" and "-Infinity"."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else json.dumps(value)
+    if isinstance(value, functools.partial):
+        return plain_value({"function": value.func, "args": value.args, **value.keywords})
+    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | types.MethodType):
+        return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    value = _from_library(value)
+    if isinstance(value, Mapping):
+        return _plain_mapping(value)
+    if isinstance(value, set | frozenset):
+        return sorted((plain_value(item) for item in value), key=json.dumps)
+    if isinstance(value, list | tuple | range):
+        return [plain_value(item) for item in value]
+    if hasattr(value, "tolist"):
+        return plain_value(value.tolist())
+    if repr(value) == object.__repr__(value) and (settings := _attributes(value)):
+        return {"type": plain_value(type(value)), **_plain_mapping(settings)}
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))  # Addresses differ between processes.
+
+
+def _plain_mapping(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+    plain = {}
+    for key, item in mapping.items():
+        name = str(plain_value(key))
+        if name in plain:
+            raise InputError(f"Two keys of the config both read {name!r} as text. Rename one.")
+        plain[name] = plain_value(item)
+    return plain
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """The public data of an object, including what its class holds."""
+    public: Iterable[str] = (name for name in dir(value) if not name.startswith("_"))
+    found = {name: getattr(value, name, None) for name in public}
+    return {name: item for name, item in found.items() if not isinstance(item, types.MethodType)}
+
+
+def _from_library(value: Any) -> Any:
+    """The contents of a config container. No library is imported for the sake of asking."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return vars(value)
+    if (omegaconf := sys.modules.get("omegaconf")) and omegaconf.OmegaConf.is_config(value):
+        return omegaconf.OmegaConf.to_container(value, resolve=True)
+    if (flags := sys.modules.get("absl.flags")) and isinstance(value, flags.FlagValues):
+        # absl's own flags, such as --verbosity, are not the experiment's settings.
+        return {
+            flag.name: flag.value
+            for module, defined in value.flags_by_module_dict().items()
+            for flag in defined
+            if not module.startswith("absl.")
+        }
+    for method in ("to_dict", "model_dump", "_asdict"):
+        if hasattr(type(value), method):
+            return getattr(value, method)()
+    return value

@@ -1,0 +1,114 @@
+"""Whose a folder is: telling runs from other folders, numbering them, and locking them."""
+
+import itertools
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from deadreckon import files
+from deadreckon.errors import InputError
+from deadreckon.run.config import differences
+
+FORMAT = 1
+
+
+def numbered_folder(base: files.PathLike) -> Path:
+    """Create and return the first free one of `base`, `base-2`, `base-3` and so on.
+
+    Processes that ask at the same moment get different folders.
+    """
+    first = Path(base)
+    later = (first.with_name(f"{first.name}-{number}") for number in itertools.count(2))
+    try:
+        first.parent.mkdir(parents=True, exist_ok=True)
+        return next(path for path in itertools.chain([first], later) if _claim(path))
+    except OSError as error:
+        raise _unwritable(first, error) from error
+
+
+def read_provenance(folder: Path) -> dict[str, Any]:
+    """The record that marks a folder as a run."""
+    path = folder / "provenance.json"
+    if not path.is_file():
+        why = "it has no provenance.json" if folder.exists() else "it does not exist"
+        raise InputError(f"{folder} is not a deadreckon run: {why}.")
+    record = files.read_json(path)
+    if not isinstance(record, dict) or not isinstance(record.get("launches"), list):
+        raise InputError(f"{folder} is not a deadreckon run: its provenance.json is not ours.")
+    files.check_format(record.get("format"), FORMAT, folder)
+    return record
+
+
+def read_config(folder: files.PathLike) -> dict[str, Any]:
+    """The settings that a run was last started with."""
+    read_provenance(Path(folder))
+    config = files.read_json(Path(folder, "config.json"))
+    if not isinstance(config, dict):
+        raise InputError(f"{Path(folder, 'config.json')} does not hold named settings.")
+    return config
+
+
+def check_usable(
+    folder: Path, config: Mapping[str, Any] | None, may_change: Collection[str]
+) -> None:
+    """Raise unless `folder` is new, or a run with these settings. Changes nothing."""
+    try:
+        # Hidden files, such as our lock or Finder's notes, do not make a folder someone's.
+        held = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise _unwritable(folder, error) from error
+    if held and "provenance.json" not in held:
+        raise InputError(
+            f"{folder} is not a run, and holds other files ({', '.join(held[:3])}). "
+            "Choose a new or empty folder."
+        )
+    if held:
+        read_provenance(folder)
+    compare = config is not None and "config.json" in held
+    if compare and (changed := differences(read_config(folder), config or {}, may_change)):
+        raise changed_settings(folder, changed)
+
+
+def changed_settings(folder: Path, changes: list[str]) -> InputError:
+    return InputError(
+        f"{folder} holds a run with other settings: {'; '.join(changes)}. Repeat the earlier "
+        "settings to resume it, or start a new run in another folder (--fresh picks one)."
+    )
+
+
+def lock(folder: Path) -> filelock.BaseFileLock:
+    """Create the folder and take it for this process. The lock dies with the process."""
+    held = filelock.FileLock(folder / ".lock", blocking=False, thread_local=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        held.acquire()
+    except filelock.Timeout:
+        raise InputError(
+            f"{folder} is locked: another process is running there. Wait for it, stop it, "
+            "or choose another folder."
+        ) from None
+    except OSError as error:
+        raise _unwritable(folder, error) from error
+    return held
+
+
+def checkpoint_steps(folder: Path) -> list[int]:
+    """The steps at which a run has a checkpoint, oldest first."""
+    names = (path.name for path in folder.glob("checkpoints/*"))
+    return sorted(int(name) for name in names if name.isdecimal())
+
+
+def _claim(path: Path) -> bool:
+    try:
+        path.mkdir()
+    except FileExistsError:
+        return False
+    return True
+
+
+def _unwritable(folder: Path, error: OSError) -> InputError:
+    return InputError(f"Cannot write a run to {folder}: {error.strerror}. Choose another folder.")

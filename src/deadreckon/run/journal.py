@@ -1,0 +1,110 @@
+"""Append-only JSON Lines files that a resume can cut back, and reading them."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from deadreckon import files
+from deadreckon.errors import InputError
+from deadreckon.run.config import plain_value
+
+Row = dict[str, Any]
+
+_NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_strict_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+_log = logging.getLogger("deadreckon")
+
+
+class Journal:
+    """One JSON object a line. Its length in bytes is all that a checkpoint needs to know."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = path.open("a+b", buffering=0)
+        self.cut(self.size)
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self._file.fileno()).st_size
+
+    def append(self, rows: Iterable[Row]) -> None:
+        pending = memoryview("".join(map(to_line, rows)).encode())
+        before = self.size
+        try:
+            while pending:
+                pending = pending[self._file.write(pending) :]
+        except OSError:
+            self._file.truncate(before)  # A full disk must not leave half a line.
+            raise
+
+    def cut(self, size: int) -> None:
+        """Keep the whole lines within the first `size` bytes."""
+        end = min(size, self.size)
+        while end:
+            start = max(0, end - 65536)
+            self._file.seek(start)
+            kept = self._file.read(end - start).rfind(b"\n") + 1
+            end = start + kept
+            if kept:
+                break
+        if end != self.size:
+            self._file.truncate(end)
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def to_line(row: Row) -> str:
+    try:
+        return _strict_json(row) + "\n"
+    except ValueError:
+        return _strict_json(plain_value(row)) + "\n"
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """A journal's rows, one at a time. It is safe to read while a run is writing."""
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
+                row = None
+            if not isinstance(row, dict) or not isinstance(row.get("step"), int):
+                if line.endswith(b"\n") and line.strip():  # A torn last line is no surprise.
+                    _log.warning("Skipped line %d of %s, which is damaged.", number, path)
+            elif b'NaN"' in line or b'Infinity"' in line:
+                yield {
+                    k: _NON_FINITE.get(v, v) if isinstance(v, str) else v for k, v in row.items()
+                }
+            else:
+                yield row
+
+
+def one_row_per_step(rows: Iterable[Row]) -> Iterator[Row]:
+    """Merge neighbouring rows of the same step. A value logged again replaces the earlier one."""
+    merged: Row = {}
+    for row in rows:
+        if merged and merged["step"] != row["step"]:
+            yield merged
+            merged = {}
+        merged |= row
+    if merged:
+        yield merged
+
+
+def read_metrics(folder: files.PathLike) -> list[Row]:
+    """A run's metrics: one dict for each logged step, in order of "step".
+
+    `pandas.DataFrame(read_metrics(folder))` makes a table of them.
+    """
+    path = Path(folder, "metrics.jsonl")
+    if not path.is_file():
+        raise InputError(f"{folder} is not a deadreckon run: it has no metrics.jsonl.")
+    return list(one_row_per_step(sorted(read_rows(path), key=lambda row: row["step"])))

@@ -1,0 +1,169 @@
+"""From logged values to rows: averaged over a window, then written in batches."""
+
+import hashlib
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from deadreckon import files
+from deadreckon.errors import InputError
+from deadreckon.run.journal import Journal, Row, to_line
+from deadreckon.run.media import is_media, write_media
+from deadreckon.run.table import Table
+from deadreckon.run.trackers import Trackers
+
+_FLUSH_SECONDS = 1.0
+_FLUSH_ROWS = 2048
+
+Window = dict[str, tuple[Any, int]]  # For each name, the sum of its values and their count.
+
+
+class Metrics:
+    """The writer of a run's metrics.jsonl, metrics.csv, timing.jsonl and media/."""
+
+    def __init__(self, folder: Path, trackers: Trackers) -> None:
+        self._folder, self._trackers = folder, trackers
+        self._journal = Journal(folder / "metrics.jsonl")
+        self._timing = Journal(folder / "timing.jsonl")
+        self.table = Table(folder)
+        self._window: Window = {}
+        self._step = 0  # Of the window's newest value.
+        self._ended: list[tuple[int, Window]] = []
+        self._flushed = self._origin = time.monotonic()
+        self._inherited = self._journal.size  # Bytes from earlier launches that may come again.
+        self._inherited_rows: set[bytes] | None = None
+
+    @property
+    def seconds(self) -> float:
+        """Time spent on the steps that count, over all launches."""
+        return time.monotonic() - self._origin
+
+    def add(self, values: Mapping[str, Any], step: int, prefix: str = "") -> None:
+        """Add values to the open row."""
+        window, self._step = self._window, step
+        for key, value in values.items():
+            name = f"{prefix}{key}"
+            if type(value) is not float:
+                if isinstance(value, Mapping):
+                    self.add(value, step, f"{name}/")
+                    continue
+                if is_media(value):
+                    self._add_media(name, value, step)
+                    continue
+                if value is None:
+                    continue
+                value = _scalar(name, value)
+            total, count = window.get(name, ("", 0))
+            fresh = isinstance(total, str) or isinstance(value, str)
+            window[name] = (value, 1) if fresh else (total + value, count + 1)
+
+    def move_to(self, step: int) -> None:
+        """End the open row, if it belongs to another step."""
+        if step != self._step:
+            self.end_row(self._step)
+
+    def end_row(self, step: int) -> None:
+        if self._window:
+            self._ended.append((step, self._window))
+            self._window = {}
+        if len(self._ended) >= _FLUSH_ROWS or time.monotonic() - self._flushed > _FLUSH_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        """Write the rows that have ended. Only here does logging wait for a GPU."""
+        self._flushed = time.monotonic()
+        rows = [{"step": step, **_means(window)} for step, window in self._ended]
+        if self._inherited:
+            rows = [row for row in rows if not self._was_logged(row)]
+        self._journal.append(rows)
+        self._ended = []
+        if rows:
+            self._timing.append([{"step": rows[-1]["step"], "seconds": round(self.seconds, 3)}])
+            self.table.extend(rows)
+            self._trackers.write(rows)
+
+    def mark(self) -> dict[str, Any]:
+        """Put every ended row on the disk, and return what `rewind` needs to come back here."""
+        self.flush()
+        self._journal.sync()
+        return {
+            "journal": self._journal.size,
+            "timing": self._timing.size,
+            "seconds": self.seconds,
+            "step": self._step,
+            "window": {name: (_item(total), n) for name, (total, n) in self._window.items()},
+        }
+
+    def rewind(self, mark: Mapping[str, Any] | None, step: int) -> bool:
+        """Go back to a mark, or to the start. Returns whether the journal reached that far."""
+        if mark:
+            self._window, self._step, self._ended = dict(mark["window"]), mark["step"], []
+            self._origin = time.monotonic() - mark["seconds"]
+        if mark or self._inherited:
+            self._journal.cut(mark["journal"] if mark else 0)
+            self._timing.cut(mark["timing"] if mark else 0)
+            self.table.invalidate()
+        self._inherited = 0
+        self._trackers.open(step)
+        return not mark or self._journal.size == mark["journal"]
+
+    def close(self, failed: bool) -> None:
+        try:
+            self.end_row(self._step)
+            self.flush()
+            self.table.refresh()
+        finally:
+            self._journal.close()
+            self._timing.close()
+            self._trackers.close(failed)
+
+    def _add_media(self, name: str, media: Any, step: int) -> None:
+        path = write_media(self._folder / "media", f"{files.safe_name(name)}-{step}", media)
+        self._trackers.write_media(step, name, media, path)
+
+    def _was_logged(self, row: Row) -> bool:
+        """Whether an earlier launch wrote this very row, in a run that no checkpoint rewinds."""
+        if self._inherited_rows is None:
+            with self._journal.path.open("rb") as file:
+                self._inherited_rows = {_fingerprint(line) for line in file}
+        return _fingerprint(to_line(row).encode()) in self._inherited_rows
+
+
+def _fingerprint(line: bytes) -> bytes:
+    return hashlib.blake2b(line, digest_size=12).digest()
+
+
+def _scalar(name: str, value: Any) -> Any:
+    """A Python number or text. A tensor on a GPU stays there, cut from its graph."""
+    if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_cpu:
+        wide = torch.float32 if value.is_mps else torch.float64
+        dtype = wide if value.is_floating_point() else torch.int64
+        return value.detach().reshape(()).to(dtype, copy=True)
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        if np.prod(value.shape) != 1:
+            raise InputError(
+                f"Cannot log {name!r}, which has shape {tuple(value.shape)}. Log its mean, or "
+                "wrap it in dr.Histogram, dr.Image or dr.Video."
+            )
+        value = value.item()
+    if isinstance(value, int | float | str):
+        return value
+    raise InputError(
+        f"Cannot log {name!r}, of type {type(value).__qualname__}. Log a number, text, a "
+        "matplotlib figure, or a dr.Histogram, dr.Image or dr.Video."
+    )
+
+
+def _item(value: Any) -> Any:
+    return value if type(value) is float or not torch.is_tensor(value) else value.item()
+
+
+def _means(window: Window) -> Row:
+    return {
+        name: _item(total) if count == 1 else _item(total) / count
+        for name, (total, count) in window.items()
+    }

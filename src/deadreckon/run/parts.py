@@ -1,0 +1,75 @@
+"""The objects that join a checkpoint by name, and how each kind gives and takes its state."""
+
+import random
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from deadreckon.errors import InputError
+from deadreckon.runtime.modules import check_fit, unwrap
+
+
+class _Access(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def capture(parts: Mapping[str, Any]) -> dict[str, Any]:
+    """The state of each part."""
+    return {name: _access(name, part).get() for name, part in parts.items()}
+
+
+def restore(parts: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+    """Put each state back into its part. Names and shapes are checked before anything changes."""
+    problems = [f"it has no part {name!r}" for name in parts if name not in states]
+    problems += [f"its part {name!r} was not passed" for name in states if name not in parts]
+    if problems:
+        raise InputError(
+            f"The checkpoint does not match restore(): {'; '.join(problems)}. "
+            "Pass the same parts as before, or use a new folder."
+        )
+    for name, part in parts.items():
+        what = f"The checkpoint does not fit part {name!r}"
+        if isinstance(part, nn.Module) and isinstance(states[name], Mapping):
+            check_fit(unwrap(part).state_dict(), states[name], what)
+        elif isinstance(part, torch.Tensor):
+            check_fit({name: part}, {name: states[name]}, what)
+    for name, part in parts.items():
+        try:
+            _access(name, part).set(states[name])
+        except (ValueError, KeyError, TypeError, RuntimeError) as error:
+            raise InputError(f"The checkpoint does not fit part {name!r}: {error}") from error
+
+
+def _access(name: str, part: Any) -> _Access:
+    if isinstance(part, nn.Module):
+        part = unwrap(part)  # So that a checkpoint outlives a change of world size or compiler.
+    if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
+        return _Access(part.state_dict, part.load_state_dict)
+    if isinstance(part, np.random.Generator):
+        bits = part.bit_generator
+        return _Access(lambda: bits.state, lambda state: setattr(bits, "state", state))
+    if isinstance(part, torch.Generator | np.random.RandomState):
+        return _Access(part.get_state, part.set_state)
+    if isinstance(part, random.Random):
+        return _Access(part.getstate, part.setstate)
+    if isinstance(part, torch.Tensor):
+        return _Access(part.detach, part.detach().copy_)
+    if isinstance(part, dict | list):
+        return _Access(part.copy, lambda state: _refill(part, state))
+    raise InputError(
+        f"Cannot checkpoint {name!r}, of type {type(part).__qualname__}. A part has state_dict "
+        "and load_state_dict, or is a random generator, a tensor, a dict or a list. "
+        "Keep plain values, such as a best score, in a dict."
+    )
+
+
+def _refill(container: dict | list, state: Any) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        container.update(state)
+    else:
+        container.extend(state)

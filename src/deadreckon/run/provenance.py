@@ -1,0 +1,79 @@
+"""How a run came about, and the conditions under which it repeats exactly."""
+
+import datetime
+import importlib.metadata
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from deadreckon import __version__
+from deadreckon.runtime import ranks
+
+_SECRET = re.compile(
+    r"[-+]*([\w.-]*[_.-])?(token|secret|password|passwd|credentials?|(api|access|secret)[_-]?key)",
+    re.IGNORECASE,
+)
+
+
+def conditions() -> dict[str, Any]:
+    """Everything outside the config that can change a result's last bit."""
+    return {
+        "deadreckon": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        **{name: importlib.metadata.version(name) for name in ("numpy", "numba", "gymnasium")},
+        "processor": _processor(),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
+        "threads": torch.get_num_threads(),
+        "world size": ranks.world_size(),
+    }
+
+
+def launch() -> dict[str, Any]:
+    """A record of this process. It holds no environment variable and no git remote."""
+    return {
+        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "command": _without_secrets(sys.argv),
+        "git": _git(),
+        "system": platform.platform(),
+        "cores": os.cpu_count(),
+        "conditions": conditions(),
+    }
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    named = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+    model = named[1] if named else platform.machine()
+    return f"{model} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def _without_secrets(words: list[str]) -> list[str]:
+    shown = []
+    for before, word in zip(["", *words], words, strict=False):
+        name, equals, _ = word.partition("=")
+        if before.startswith("-") and _SECRET.fullmatch(before):
+            shown.append("***")
+        elif equals and _SECRET.fullmatch(name):
+            shown.append(f"{name}=***")
+        else:
+            shown.append(re.sub(r"(?<=://)[^/@\s]+@", "***@", word))
+    return shown
+
+
+def _git() -> dict[str, Any] | None:
+    """The commit of the working directory, and whether tracked files differ from it."""
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
+    try:
+        status = subprocess.run(command, capture_output=True, timeout=10, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    commit = re.search(rb"# branch.oid (\w+)", status)
+    dirty = any(not line.startswith(b"#") for line in status.splitlines())
+    return {"commit": commit[1].decode() if commit else None, "dirty": dirty}

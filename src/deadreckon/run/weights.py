@@ -1,0 +1,139 @@
+"""A model on its own, in one file: saving it, loading it, and importing torch's `.pt` files."""
+
+import hashlib
+import json
+import pickle
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import nn
+
+from deadreckon import files
+from deadreckon.errors import InputError
+from deadreckon.run import codec
+from deadreckon.run.config import plain_config
+from deadreckon.runtime.modules import check_fit, unwrap
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    weights: dict[str, Any]  # A state dict, on the CPU.
+    config: dict[str, Any] | None
+    extras: Any
+
+
+def save_model(
+    path: files.PathLike, model: nn.Module, *, config: Any = None, extras: Any = None
+) -> None:
+    """Write a model to one safetensors file, with its config and any `extras`, such as masks.
+
+    If anything fails, an earlier file at `path` is untouched.
+    """
+    weights = codec.encode(unwrap(model).state_dict(), "model")
+    more = codec.encode({"extras": extras}, "saved")
+    tensors = weights.tensors | {f"/{key}": value.clone() for key, value in more.tensors.items()}
+    body = {
+        "format": FORMAT,
+        "config": None if config is None else plain_config(config),
+        "weights": weights.tree,
+        "extras": more.tree,
+    }
+    # One entry, because safetensors writes several in an order that changes between processes.
+    header = json.dumps({"checksum": _digest(body, tensors), **body})
+    content = safetensors.torch.save(tensors, {"deadreckon": header})
+    with files.replacing(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def load_model(path: files.PathLike, model: nn.Module | None = None) -> SavedModel:
+    """Read what `save_model` wrote, and put the weights into `model` if one is given."""
+    header, tensors = _read_safetensors(path)
+    if header is None:
+        raise InputError(f"{path} was not written by save_model. Try import_weights.")
+    try:
+        body = json.loads(header)
+        files.check_format(body["format"], FORMAT, path)
+        intact = body.pop("checksum") == _digest(body, tensors)
+    except (json.JSONDecodeError, KeyError, TypeError):
+        intact = False
+    if not intact:
+        raise InputError(f"{path} is damaged: it fails its checksum.")
+    more = {key[1:]: value for key, value in tensors.items() if key.startswith("/")}
+    weights = codec.decode(codec.Encoded(body["weights"], tensors))
+    extras = codec.decode(codec.Encoded(body["extras"], more))["extras"]
+    _fill(model, weights, path)
+    return SavedModel(weights, body["config"], extras)
+
+
+def import_weights(path: files.PathLike, model: nn.Module | None = None) -> dict[str, Any]:
+    """Read a state dict from a `.pt` or `.safetensors` file, without running any code in it.
+
+    It may be bare or under a key such as "state_dict". The prefixes that DistributedDataParallel
+    and torch.compile add are removed. The weights go into `model` if one is given.
+    """
+    found: Mapping[str, Any]
+    if Path(path).suffix == ".safetensors":
+        header, found = _read_safetensors(path)
+        found = found if header is None else load_model(path).weights
+    else:
+        found = _read_torch(path)
+    weights = {re.sub(r"(^|(?<=\.))_orig_mod\.", "", key): value for key, value in found.items()}
+    wanted = unwrap(model).state_dict().keys() if model is not None else ()
+    while weights.keys() != wanted and all(key.startswith("module.") for key in weights):
+        weights = {key.removeprefix("module."): value for key, value in weights.items()}
+    _fill(model, weights, path)
+    return weights
+
+
+def _fill(model: nn.Module | None, weights: Mapping[str, Any], path: files.PathLike) -> None:
+    if model is not None:
+        check_fit(unwrap(model).state_dict(), weights, f"{path} does not fit the model")
+        unwrap(model).load_state_dict(weights)
+
+
+def _digest(body: Any, tensors: Mapping[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps(body).encode())
+    for key, tensor in sorted(tensors.items()):
+        digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _read_safetensors(path: files.PathLike) -> tuple[str | None, dict[str, Any]]:
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            names = file.keys()
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+            return (file.metadata() or {}).get("deadreckon"), tensors
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"Cannot read {path} as safetensors: {error}.") from error
+
+
+def _read_torch(path: files.PathLike) -> Mapping[str, Any]:
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        needs = re.search(r"GLOBAL ([\w.]+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and needs:
+            raise InputError(
+                f"Refusing {path}: loading it would run code ({needs[1]}). If you trust it, "
+                "open it with torch yourself and save only model.state_dict()."
+            ) from None
+        reason = error.strerror if isinstance(error, OSError) else "it is damaged, or not torch's"
+        raise InputError(f"Cannot read {path}: {reason}.") from error
+    if isinstance(content, Mapping):
+        inner = (content.get(key) for key in ("state_dict", "model_state_dict", "model"))
+        content = next((item for item in inner if isinstance(item, Mapping)), content)
+        if content and all(isinstance(k, str) and torch.is_tensor(v) for k, v in content.items()):
+            return content
+    held = f"the keys {list(content)[:8]}" if isinstance(content, Mapping) else "no dict"
+    raise InputError(f"{path} has no state dict, bare or under 'state_dict'. It holds {held}.")

@@ -1,0 +1,30 @@
+"""A module beneath its wrappers, and whether a set of weights fits it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from deadreckon.errors import InputError
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside DistributedDataParallel, DataParallel and torch.compile."""
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(module.module)
+    return unwrap(module.get_submodule("_orig_mod")) if "_orig_mod" in module._modules else module
+
+
+def check_fit(have: Mapping[str, Any], given: Mapping[str, Any], what: str) -> None:
+    """Raise unless two state dicts have the same keys and shapes. `what` opens the message."""
+    problems = [f"{key!r} is missing" for key in have if key not in given]
+    problems += [f"{key!r} is unexpected" for key in given if key not in have]
+    for key, ours in have.items():
+        theirs = given.get(key)
+        comparable = isinstance(ours, torch.Tensor) and not nn.parameter.is_lazy(ours)
+        if comparable and isinstance(theirs, torch.Tensor) and ours.shape != theirs.shape:
+            problems.append(f"{key!r} has shape {tuple(theirs.shape)}, not {tuple(ours.shape)}")
+    if problems:
+        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+        raise InputError(f"{what}: {'; '.join(problems[:5])}{more}.")

@@ -1,0 +1,94 @@
+"""Seeding, and the global random streams of Python, NumPy and torch."""
+
+import contextlib
+import hashlib
+import operator
+import os
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from deadreckon.errors import InputError
+from deadreckon.runtime import ranks
+
+
+def derive_seed(*keys: int | str) -> int:
+    """A 64-bit seed that depends on every key, and is the same in every process."""
+    text = repr([key if isinstance(key, str) else operator.index(key) for key in keys])
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def generator(*keys: int | str) -> np.random.Generator:
+    """An independent stream for one purpose, such as `generator(seed, "replay", rank)`."""
+    return np.random.default_rng(derive_seed(*keys))
+
+
+def seed_all(seed: int, *, per_rank: bool = False, deterministic: bool = False) -> None:
+    """Seed Python, NumPy and torch on every device.
+
+    Call it before building a model, so that all ranks start from equal weights, and again after
+    with `per_rank`, so that their dropout and noise differ. `deterministic` switches torch to
+    kernels that repeat exactly, which a GPU needs for an exact resume.
+    """
+    if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
+        raise InputError(f"A seed is a whole number from 0 to 2**64 - 1, not {seed!r}.")
+    seed = derive_seed(seed, "rank", ranks.rank()) if per_rank and ranks.rank() else int(seed)
+    seed_host(seed)
+    torch.manual_seed(seed)
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.backends.cudnn.benchmark = False
+        torch.use_deterministic_algorithms(True)
+
+
+def seed_host(seed: int) -> None:
+    """Seed the three CPU streams, cheaply enough to do it for every item of a data set."""
+    random.seed(seed)
+    np.random.seed((seed ^ seed >> 32) % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+class GlobalStreams:
+    """The global generators as one part of a checkpoint."""
+
+    def __init__(self, accelerators: bool = True) -> None:
+        self._accelerators = accelerators
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {
+            "python": random.getstate(),
+            "numpy": np.random.get_state(),
+            "torch": torch.get_rng_state(),
+        }
+        if self._accelerators and torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state_all()
+        if self._accelerators and torch.backends.mps.is_available():
+            state["mps"] = torch.mps.get_rng_state()
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"])
+        if "cuda" in state and torch.cuda.is_available():
+            torch.cuda.init()  # Otherwise the seed, which torch applies lazily, would come last.
+            torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+        if "mps" in state and torch.backends.mps.is_available():
+            torch.mps.set_rng_state(state["mps"])
+
+
+@contextlib.contextmanager
+def preserve_rng(*, accelerators: bool = True) -> Iterator[None]:
+    """Undo whatever the block draws from the global streams, so that training cannot tell.
+
+    A forked worker must leave out the `accelerators`, which it may not touch.
+    """
+    streams = GlobalStreams(accelerators)
+    before = streams.state_dict()
+    try:
+        yield
+    finally:
+        streams.load_state_dict(before)

@@ -1,0 +1,129 @@
+"""Growing a tree with a model written in Python. Everything is checked before a kernel sees it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from deadreckon.errors import InputError
+from deadreckon.runtime import nested
+from deadreckon.search import tree as kernels
+from deadreckon.search.base import Root, StepFunction
+from deadreckon.search.tree import Tree
+
+
+class NotFiniteError(InputError, FloatingPointError):
+    """The model returned NaN or infinity. During training, that means that it has diverged."""
+
+
+def host(value: Any) -> np.ndarray:
+    """An array or tensor in NumPy, without a copy where none is needed."""
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    return np.asarray(value)
+
+
+def checked(name: str, value: Any, shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
+    """`value` in the one layout that the kernels are compiled for."""
+    array = host(value)
+    if array.shape != shape:
+        raise InputError(f"{name} has shape {array.shape}, and must have shape {shape}.")
+    fits = array.dtype == dtype and array.flags.carray
+    return array if fits else np.array(array, dtype, order="C")
+
+
+def raise_for(status: int, where: str) -> None:
+    if status == kernels.NOT_FINITE:
+        raise NotFiniteError(f"The model's output for {where} is not finite.")
+    if status == kernels.NO_LEGAL_ACTION:
+        raise InputError(f"There is no legal action in {where}, though its discount is not 0.")
+
+
+@torch.no_grad()
+def simulate(tree: Tree, root: Root, step: StepFunction) -> None:
+    """Run every simulation, each with one call of `step` for the whole batch."""
+    batch, size, width = tree.edges.shape
+    states = _Store("state", root.state, size, batch)
+    sampled = None if root.actions is None else _Store("actions", root.actions, size, batch)
+    like = next(filter(torch.is_tensor, [*states.leaves, root.prior_logits]), None)
+    scratch, numbers = np.empty(width, np.float32), np.zeros((4, batch), np.float32)
+    all_legal = np.ones((batch, width), bool)
+    for new in range(1, size):
+        chosen = np.empty((2, batch), np.int64)
+        kernels.select(tree, new, scratch, chosen)
+        parents: np.ndarray = chosen[0]
+        action: Any = chosen[1]
+        if sampled:
+            action = sampled.take(parents)[np.arange(batch), action]
+        elif like is not None:
+            action = torch.from_numpy(action).to(like.device)
+        result = step(states.take(parents), action)
+
+        states.put(new, result.state)
+        if sampled:
+            sampled.put(new, result.actions)
+        chance = False if result.chance is None else result.chance
+        fields = result.reward, result.discount, result.value, chance
+        for row, (name, field) in enumerate(zip(_NUMBERS, fields, strict=True)):
+            numbers[row] = (
+                field if isinstance(field, int | float) else checked(name, field, (batch,))
+            )
+        logits = checked("Step.prior_logits", result.prior_logits, (batch, width))
+        legal = all_legal if result.legal is None else result.legal
+        legal = checked("Step.legal", legal, (batch, width), bool)
+        raise_for(kernels.expand(tree, new, numbers, logits, legal), "a state below the root")
+
+
+_NUMBERS = "Step.reward", "Step.discount", "Step.value", "Step.chance"
+
+
+class _Store:
+    """One batch for each node, as arrays [N * B, ...] that stay on the model's device."""
+
+    def __init__(self, name: str, first: Any, size: int, batch: int) -> None:
+        self._name, self._batch, self._objects = name, batch, isinstance(first, list)
+        first = self._arrays(first)
+        self.leaves = nested.leaves(first)
+        if any(getattr(leaf, "shape", ())[:1] != (batch,) for leaf in self.leaves):
+            raise InputError(
+                f"Root.{name} must be arrays with a first axis of {batch}, one row for each root, "
+                f"or a list of {batch} objects."
+            )
+
+        def allocate(leaf: Any) -> Any:
+            shape = (size * batch, *leaf.shape[1:])
+            return leaf.new_empty(shape) if torch.is_tensor(leaf) else np.empty(shape, leaf.dtype)
+
+        self._rows = nested.apply(allocate, first)
+        self.put(0, first)
+
+    def put(self, node: int, batch: Any) -> None:
+        def write(rows: Any, leaf: Any) -> None:
+            shape, wanted = getattr(leaf, "shape", None), (self._batch, *rows.shape[1:])
+            if shape != wanted:
+                raise InputError(
+                    f"Step.{self._name} has shape {shape}, and the root's has {wanted}."
+                )
+            if _is_float(leaf) and not _is_float(rows):
+                raise InputError(
+                    f"Step.{self._name} is {leaf.dtype}, and the root's is {rows.dtype}."
+                )
+            rows[node * self._batch : (node + 1) * self._batch] = leaf
+
+        nested.apply(write, self._rows, self._arrays(batch))
+
+    def take(self, rows: np.ndarray) -> Any:
+        def gather(leaf: Any) -> Any:
+            if isinstance(leaf, np.ndarray):
+                return leaf.take(rows, axis=0)
+            return leaf.index_select(0, torch.from_numpy(rows).to(leaf.device))
+
+        taken = nested.apply(gather, self._rows)
+        return taken.tolist() if self._objects else taken
+
+    def _arrays(self, batch: Any) -> Any:
+        return np.fromiter(batch, object) if self._objects else batch
+
+
+def _is_float(array: Any) -> bool:
+    return array.dtype.kind == "f" if isinstance(array, np.ndarray) else array.is_floating_point()

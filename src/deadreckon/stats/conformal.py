@@ -1,0 +1,27 @@
+"""Split conformal prediction."""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from deadreckon.errors import InputError
+
+
+def conformal_threshold(scores: Any, alpha: float) -> float:
+    """The score that a new, exchangeable example stays at or below with probability 1 - alpha.
+
+    It is the ceil((n + 1)(1 - alpha))-th smallest of n calibration scores, and infinity when
+    there are too few scores for that to exist.
+    """
+    if hasattr(scores, "detach"):
+        scores = scores.detach().cpu().double()
+    values = np.asarray(scores, dtype=np.float64).ravel()
+    if not 0 < alpha < 1:
+        raise InputError(f"alpha lies between 0 and 1, such as 0.1, not {alpha}.")
+    if np.isnan(values).any():
+        raise InputError("The calibration scores contain NaN.")
+    # As a fraction, because in floats 10 * (1 - 0.7) is a little above 3 and would round up to 4.
+    rank = math.ceil((len(values) + 1) * (1 - Fraction(float(alpha)).limit_denominator(10**12)))
+    return math.inf if rank > len(values) else float(np.partition(values, rank - 1)[rank - 1])

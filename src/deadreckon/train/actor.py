@@ -1,0 +1,54 @@
+"""A saved policy, put to work one observation at a time."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from deadreckon.envs import spaces
+from deadreckon.envs.batch import Situation
+from deadreckon.errors import InputError
+from deadreckon.runtime import nested
+from deadreckon.runtime.seeds import generator
+from deadreckon.train.saved import SavedPolicy
+
+
+class Actor:
+    """What `load_policy` returns. Call `reset` before each episode, and `act` at each step."""
+
+    def __init__(self, saved: SavedPolicy, seed: int = 0) -> None:
+        self.module = saved.module
+        """The torch module behind the policy."""
+        self.observation_space = spaces.rebuild(saved.spec["observation_space"])
+        self.action_space = spaces.rebuild(saved.spec["action_space"])
+        self._rng = generator(seed, "actor")
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the episode so far."""
+        self._memory, self._first = None, True
+
+    def act(self, observation: Any, *, legal: Any = None, instruction: str | None = None) -> Any:
+        """The action for one observation, ready for `env.step`. `legal` has a flag per action."""
+        arrays = spaces.as_arrays(self.observation_space, nested.to_numpy(observation))
+        situation = Situation(
+            observation=nested.stack([arrays]),
+            first=np.array([self._first]),
+            legal=None if legal is None else self._mask(legal)[None],
+            instruction=None if instruction is None else [instruction],
+        )
+        action, self._memory = self.module.act(situation, self._memory, self._rng)
+        self._first = False
+        action = nested.take(action, 0)
+        return int(action) if isinstance(self.action_space, gym.spaces.Discrete) else action
+
+    def _mask(self, legal: Any) -> np.ndarray:
+        mask = np.asarray(nested.to_numpy(legal))
+        space = self.action_space
+        if not isinstance(space, gym.spaces.Discrete):
+            raise InputError(f"legal applies to discrete actions, and this policy's are {space}.")
+        if mask.shape != (space.n,) or not np.isin(mask, (0, 1)).all() or not mask.any():
+            raise InputError(
+                f"legal must have a flag for each of {space.n} actions, one set at least."
+            )
+        return mask.astype(bool)

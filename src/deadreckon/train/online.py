@@ -1,0 +1,115 @@
+"""The experiment of agents that learn by acting: collect, then make the updates owed."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import gymnasium as gym
+import torch
+
+from deadreckon.data.replay import Replay
+from deadreckon.envs import spaces
+from deadreckon.envs.batch import Envs
+from deadreckon.envs.episodes import Split
+from deadreckon.runtime import ranks
+from deadreckon.runtime.seeds import generator
+from deadreckon.train.config import OnlineConfig
+from deadreckon.train.evaluation import play
+from deadreckon.train.protocols import OnlineAgent, Outcome, Policy, Values
+from deadreckon.train.saved import SavedPolicy
+
+
+def spaces_of(spec: Mapping[str, Any]) -> tuple[gym.Space, gym.Space]:
+    """The observation and action spaces in an online experiment's `spec`."""
+    return spaces.rebuild(spec["observation_space"]), spaces.rebuild(spec["action_space"])
+
+
+class Online:
+    """Steps are environment steps. `build` makes the agent from (config, spec, device)."""
+
+    def __init__(
+        self,
+        config: OnlineConfig,
+        device: torch.device,
+        build: Callable[[Any, Mapping[str, Any], torch.device], OnlineAgent],
+    ) -> None:
+        self._config = config
+        self._envs = Envs(config.env, config.envs, seed=config.seed)
+        self.total, self.stride = config.steps, config.envs
+        self.spec = {
+            "observation_space": spaces.describe(self._envs.observation_space),
+            "action_space": spaces.describe(self._envs.action_space),
+        }
+        self._agent = build(config, self.spec, device)
+        self.policy = self._agent.policy
+        self._replay = Replay(config.replay_size, seed=config.seed)
+        self._rng = generator(config.seed, "explore", ranks.rank())
+        self._carried: dict[str, Any] = {"memory": None}
+
+    def parts(self) -> dict[str, Any]:
+        ours = {"envs": self._envs, "replay": self._replay, "explore": self._rng}
+        return {**self._agent.parts(), **ours, "carried": self._carried}
+
+    def advance(self, step: int) -> Values:
+        decision = self._agent.explore(
+            self._envs.situation, self._carried["memory"], self._rng, step
+        )
+        self._carried["memory"] = decision.memory
+        taken = self._envs.step(decision.action)
+        self._replay.add(
+            taken.observation,
+            taken.action,
+            taken.reward,
+            taken.next_observation,
+            taken.terminated,
+            taken.truncated,
+            **decision.notes,
+        )
+        values = dict(decision.metrics)
+        if taken.returns:
+            values |= {
+                "episode/return": fmean(taken.returns),
+                "episode/length": fmean(taken.lengths),
+            }
+        for _ in range(self._updates_by(step) - self._updates_by(step - self.stride)):
+            values |= self._agent.learn(self._replay)
+        return values
+
+    def evaluate(self) -> Values:
+        config = self._config
+        outcome = _measure(self.policy, config, config.eval_episodes, "validation", config.seed)
+        return {"score": outcome.score}
+
+    def conclude(self, folder: Path) -> Outcome:
+        config = self._config
+        return _measure(
+            self.policy, config, config.test_episodes, "test", config.seed, config.video
+        )
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _updates_by(self, step: int) -> int:
+        return int(max(0, step - self._config.warmup) * self._config.updates_per_step)
+
+
+def assess(saved: SavedPolicy, *, episodes: int | None, seed: int | None, video: bool) -> Outcome:
+    """Score a saved policy. With the run's own episodes and seed, that repeats its final score."""
+    config = saved.config
+    seed = config.seed if seed is None else seed
+    return _measure(saved.module, config, episodes or config.test_episodes, "test", seed, video)
+
+
+def _measure(
+    policy: Policy,
+    config: OnlineConfig,
+    episodes: int,
+    split: Split,
+    seed: int,
+    video: bool = False,
+) -> Outcome:
+    limit = config.episode_limit
+    return play(
+        policy, config.env, episodes, split=split, seed=seed, limit=limit, video=video
+    ).outcome()

@@ -1,0 +1,111 @@
+"""Policy, agent and experiment: the three things that an algorithm provides."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from torch import nn
+
+from deadreckon.data.replay import Replay
+from deadreckon.envs.batch import Situation
+
+Values = Mapping[str, Any]
+"""Named numbers or scalar tensors, and perhaps media, as `Run.log` takes them."""
+
+
+class Policy(Protocol):
+    """Acts as well as it can. It is also a torch module, whose weights are what gets saved."""
+
+    def act(self, situation: Situation, memory: Any, rng: np.random.Generator) -> tuple[Any, Any]:
+        """Actions [B, ...], and the memory to pass next time.
+
+        Memory is None at first, then None or nested arrays [B, ...]. The policy clears it where
+        `situation.first` is set, and draws randomness from `rng` alone.
+        """
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What an agent does while it collects experience."""
+
+    action: Any
+    memory: Any = None
+    notes: Values = field(default_factory=dict)  # [B, ...] each, stored with the step in replay.
+    metrics: Values = field(default_factory=dict)
+
+
+class OnlineAgent(Protocol):
+    """Learns from its own experience. It never sees a Run, a path or a logger."""
+
+    @property
+    def policy(self) -> Any:
+        """A `Policy` and torch module."""
+
+    def explore(
+        self, situation: Situation, memory: Any, rng: np.random.Generator, step: int
+    ) -> Decision:
+        """Act for the sake of learning, in the stride that ends at environment step `step`."""
+
+    def learn(self, replay: Replay) -> Values:
+        """Draw one batch and make one update."""
+
+    def parts(self) -> dict[str, Any]:
+        """Everything that learning changes, by name."""
+
+
+class OfflineAgent(Protocol):
+    """Learns from batches of fixed data."""
+
+    @property
+    def policy(self) -> Any: ...
+
+    def learn(self, batch: Any) -> Values: ...
+
+    def parts(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A held-out result. All but the media goes into summary.json."""
+
+    score: float
+    interval: tuple[float, float] | None  # 95%. None where one sample allows none.
+    measure: str  # What the score is, such as "mean return over 100 episodes".
+    metrics: Values = field(default_factory=dict)
+    media: Values = field(default_factory=dict)
+
+
+class Experiment(Protocol):
+    """What the driver runs. Its whole position is the step and the state of its parts."""
+
+    @property
+    def total(self) -> int:
+        """The step at which training ends."""
+
+    @property
+    def stride(self) -> int:
+        """How many steps one call of `advance` covers."""
+
+    @property
+    def policy(self) -> nn.Module:
+        """The module to save under policy/."""
+
+    @property
+    def spec(self) -> Mapping[str, Any]:
+        """The JSON that the recipe needs, besides the config, to build that module again."""
+
+    def parts(self) -> dict[str, Any]:
+        """Everything that `advance` changes, by name."""
+
+    def advance(self, step: int) -> Values:
+        """Do the stride that ends at `step`."""
+
+    def evaluate(self) -> Values:
+        """Measure progress on validation data, as "score" and more. It may change no part."""
+
+    def conclude(self, folder: Path) -> Outcome:
+        """Measure the final result on test data. Files of the family's own go into `folder`."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,56 @@
+"""An agent as the catalogue sees it: its settings, and how to build it when the time comes."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from deadreckon.train.config import TrainConfig
+from deadreckon.train.settings import override
+
+if TYPE_CHECKING:
+    from torch import device, nn
+
+    from deadreckon.train.protocols import Experiment, Outcome
+
+
+def lazy(target: str) -> Callable[..., Any]:
+    """The function at "module:name", imported when first called, so that `list` needs no torch."""
+    return lambda *args, **keywords: pkgutil.resolve_name(target)(*args, **keywords)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that the command line needs in order to offer an agent.
+
+    Attributes:
+        summary: One line, for `deadreckon list`.
+        defaults: The config, with values that suit a task we have never seen.
+        experiment: (config, device) -> what the driver runs. It checks its inputs and writes
+            nothing: the run's folder does not exist yet.
+        policy: (config, spec) -> the untrained policy module that saved weights go into.
+        tuned: For a config's `subject`, the values that replace the defaults.
+        smoke: Values for a run of seconds that passes through every phase and saves five times.
+        assess: (saved policy, episodes=, seed=, video=) -> the outcome that `eval` prints.
+        deploy: (saved policy, seed=) -> what `load_policy` returns.
+        extendable: Whether a larger `steps` continues a run, rather than describing another.
+    """
+
+    summary: str
+    defaults: TrainConfig
+    experiment: Callable[[Any, "device"], "Experiment"]
+    policy: Callable[[Any, Mapping[str, Any]], "nn.Module"]
+    tuned: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    smoke: Mapping[str, Any] = field(default_factory=dict)
+    assess: Callable[..., "Outcome"] = field(default=lazy("deadreckon.train.online:assess"))
+    deploy: Callable[..., Any] = field(default=lazy("deadreckon.train.actor:Actor"))
+    extendable: bool = True
+
+    def configure(self, values: Mapping[str, Any], *, smoke: bool = False) -> TrainConfig:
+        """The defaults, then the values tuned for the subject, then smoke's, then `values`."""
+        subject = override(self.defaults, values).subject
+        return override(self.base(subject, smoke=smoke), values)
+
+    def base(self, subject: str, *, smoke: bool = False) -> TrainConfig:
+        tuned = override(self.defaults, self.tuned.get(subject, {}))
+        return override(tuned, self.smoke if smoke else {})

@@ -1,0 +1,18 @@
+"""What a run folder says about how far it got. Reading it needs no torch."""
+
+from pathlib import Path
+from typing import Any
+
+from deadreckon import files
+from deadreckon.errors import InputError
+from deadreckon.run.folder import read_config
+
+
+def read_summary(folder: Path) -> dict[str, Any] | None:
+    """The final result. None while the run is unfinished, or is being extended."""
+    if not (folder / "summary.json").exists():
+        return None
+    summary = files.read_json(folder / "summary.json")
+    if not isinstance(summary, dict):
+        raise InputError(f"{folder / 'summary.json'} does not hold named results.")
+    return summary if summary.get("steps") == read_config(folder).get("steps") else None
