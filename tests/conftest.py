@@ -1,0 +1,66 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Set before any test starts a process, so that those inherit them too.
+os.environ.update(
+    OMP_NUM_THREADS="1",
+    PYTHONPATH=os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])),
+    SDL_VIDEODRIVER="dummy",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+    WANDB_SILENT="true",
+)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+    if item.get_closest_marker("download") and not os.environ.get("DEADRECKON_TEST_DOWNLOADS"):
+        pytest.skip("downloads a model: set DEADRECKON_TEST_DOWNLOADS=1")
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
+    """Every test works in an empty folder, and none touches the user's cache."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DEADRECKON_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """The folder of public data sets, which are not part of the project."""
+    if not os.environ.get("DEADRECKON_TEST_DATA"):
+        pytest.skip("reads public data: set DEADRECKON_TEST_DATA to its folder")
+    return Path(os.environ["DEADRECKON_TEST_DATA"])
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `deadreckon` in this process, and returns its status and output."""
+    from deadreckon.cli import main
+
+    from support.processes import Ended
+
+    def run(*words):
+        try:
+            status = main([str(word) for word in words])
+        except SystemExit as stop:
+            status = stop.code
+        return Ended(status, *capsys.readouterr())
+
+    return run
