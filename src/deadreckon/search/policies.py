@@ -10,6 +10,7 @@ from deadreckon.errors import InputError, unknown
 from deadreckon.ops import select_action
 from deadreckon.search import tree as kernels
 from deadreckon.search.base import Found, Root, StepFunction
+from deadreckon.search.mlp import CompiledMLP
 from deadreckon.search.simulation import checked, host, raise_for, simulate
 from deadreckon.search.tree import Rule, Tree
 
@@ -19,7 +20,7 @@ _NO_NOISE, _NO_SCHEDULE = np.zeros((0, 0), np.float32), np.zeros((0, 0), np.int3
 
 def puct(
     root: Root,
-    step: StepFunction,
+    step: StepFunction | CompiledMLP,
     *,
     simulations: int = 50,
     legal: Any = None,
@@ -62,7 +63,7 @@ def puct(
 
 def gumbel(
     root: Root,
-    step: StepFunction,
+    step: StepFunction | CompiledMLP,
     *,
     simulations: int = 50,
     legal: Any = None,
@@ -156,8 +157,11 @@ def _plant(root: Root, legal: np.ndarray, simulations: int, rule: Rule) -> Tree:
     return tree
 
 
-def _grow(tree: Tree, root: Root, step: StepFunction) -> None:
-    simulate(tree, root, step)
+def _grow(tree: Tree, root: Root, step: StepFunction | CompiledMLP) -> None:
+    if isinstance(step, CompiledMLP):
+        step.simulate(tree, root)
+    else:
+        simulate(tree, root, step)
 
 
 def _found(tree: Tree, root: Root, action: np.ndarray, policy: np.ndarray) -> Found:

@@ -42,9 +42,16 @@ OK, NOT_FINITE, NO_LEGAL_ACTION = range(3)
 f32: Any = np.float32
 _INF, _TINY, _LOWEST_LOGIT = f32(np.inf), f32(1e-8), f32(-1e30)
 
-# No kernel allocates, so reference counting, which would cost more than the search, is off.
-_OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "error_model": "numpy", "_nrt": False}
-kernel = numba.njit(**_OPTIONS)
+
+def compiled(**options: Any) -> Any:
+    return numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)
+
+
+# Nothing here allocates, so reference counting, which would cost more than the search, is off.
+# Python calls an `entry`, and only compiled code calls a `kernel`. The cache on disk watches an
+# entry's own file alone: after editing a kernel that another file uses, delete __pycache__.
+entry = compiled(cache=True, nogil=True, _nrt=False)
+kernel = compiled(no_cpython_wrapper=True, _nrt=False)
 
 
 class Rule(NamedTuple):
@@ -216,7 +223,7 @@ def back_up(tree: Tree, b: int, new: int) -> None:
         index = node.parent
 
 
-@kernel
+@entry
 def plant(tree: Tree, logits: np.ndarray, legal: np.ndarray, value: np.ndarray) -> int:
     """Open every root."""
     for b in range(len(value)):
@@ -229,7 +236,7 @@ def plant(tree: Tree, logits: np.ndarray, legal: np.ndarray, value: np.ndarray) 
     return OK
 
 
-@kernel
+@entry
 def select(tree: Tree, new: int, scratch: np.ndarray, chosen: np.ndarray) -> None:
     """Descend every tree. `chosen` [2, B] gets the parents, as rows of [N * B], and the actions."""
     for b in range(len(tree.nodes)):
@@ -238,7 +245,7 @@ def select(tree: Tree, new: int, scratch: np.ndarray, chosen: np.ndarray) -> Non
         chosen[1, b] = tree.nodes[b, new].action
 
 
-@kernel
+@entry
 def expand(tree: Tree, new: int, numbers: np.ndarray, logits: np.ndarray, legal: np.ndarray) -> int:
     """Finish a simulation in every tree. `numbers` [4, B] is reward, discount, value and chance."""
     for b in range(len(tree.nodes)):
@@ -251,7 +258,7 @@ def expand(tree: Tree, new: int, numbers: np.ndarray, logits: np.ndarray, legal:
     return OK
 
 
-@kernel
+@entry
 def finish_gumbel(tree: Tree, bonus: np.ndarray, action: np.ndarray) -> None:
     """Fill `bonus` [B, A] with the root's completed Q, and `action` with halving's survivor."""
     for b in range(len(action)):

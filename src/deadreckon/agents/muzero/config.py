@@ -13,8 +13,10 @@ class ModelConfig:
 
     # Numbers in a latent state.
     latent: Count = 64
-    # Width of each hidden layer.
+    # Width of the hidden layers of representation and dynamics.
     hidden: Count = 64
+    # Width of the hidden layer of each head: reward, value and policy.
+    head: Count = 32
     # The largest return, in either direction, that the model can predict.
     value_limit: Positive = 400.0
     # Bins that values and rewards are spread over.

@@ -29,7 +29,7 @@ class Planner(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.model.heads.weight.device
+        return self.model.trunk.weight.device
 
     def act(self, situation: Situation, memory: Any, rng: np.random.Generator) -> tuple[Any, Any]:
         return self.plan(situation, rng).action + self.first_action, None
@@ -46,7 +46,7 @@ class Planner(nn.Module):
         predicted = self.model.predict(state)
         return search.puct(
             search.Root(predicted.policy, self.model.scalar(predicted.value), state),
-            self._step,
+            self.model.compiled(self._config.discount) if state.is_cpu else self._step,
             simulations=self._config.search.simulations,
             legal=situation.legal,
             noise=noise,

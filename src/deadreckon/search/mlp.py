@@ -1,0 +1,213 @@
+"""A search that never returns to Python: MuZero's MLP model, run inside the compiled loop."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from deadreckon.errors import InputError
+from deadreckon.ops.support import EPSILON
+from deadreckon.search import dense
+from deadreckon.search.base import Root
+from deadreckon.search.dense import LANES, ROWS, layer_norm, linear, softmax_mean
+from deadreckon.search.simulation import checked, host, raise_for
+from deadreckon.search.tree import (
+    NOT_FINITE,
+    OK,
+    Tree,
+    back_up,
+    compiled,
+    descend,
+    f32,
+    kernel,
+    open_node,
+)
+
+_BLOCK = 16  # Roots searched together: enough to reuse the weights, few enough to stay in cache.
+_ROOTS_PER_THREAD = 32
+
+
+@dataclass(frozen=True)
+class CompiledMLP:
+    """Stands in for a step function. Each search reads the layers' weights as they are then.
+
+        next = norm(state + dynamics_out(relu(dynamics_in(state) + action(a))))
+        reward, value, policy = each head on its third of relu(trunk(next))
+
+    Rewards and values are logits over the `centres` of an `ops.Support`.
+    """
+
+    action: nn.Embedding
+    dynamics_in: nn.Linear
+    dynamics_out: nn.Linear
+    norm: nn.LayerNorm
+    trunk: nn.Linear
+    reward: nn.Linear
+    value: nn.Linear
+    policy: nn.Linear
+    centres: torch.Tensor
+    discount: float
+
+    def simulate(self, tree: Tree, root: Root) -> None:
+        """Run every simulation, on as many threads as torch may use and the batch can feed."""
+        batch, _, actions = tree.edges.shape
+        self._check(actions)
+        states = checked("Root.state", root.state, (batch, self.trunk.in_features))
+        layers = (
+            self.dynamics_in,
+            self.dynamics_out,
+            self.trunk,
+            self.reward,
+            self.value,
+            self.policy,
+        )
+        arrays = [dense.pack(host(layer.weight), host(layer.bias)) for layer in layers]
+        arrays += map(host, (self.action.weight, self.norm.weight, self.norm.bias, self.centres))
+        network = _Network(*arrays)
+
+        def grow(thread: int) -> int:
+            first, last = thread * batch // threads, (thread + 1) * batch // threads
+            return _grow(tree, network, f32(self.discount), states, first, last)
+
+        threads = max(1, min(torch.get_num_threads(), batch // _ROOTS_PER_THREAD))
+        if threads == 1:
+            raise_for(grow(0), "a state below the root")
+            return
+        with ThreadPoolExecutor(threads) as pool:
+            raise_for(max(pool.map(grow, range(threads))), "a state below the root")
+
+    def _check(self, actions: int) -> None:
+        """The kernel trusts these shapes."""
+        (hidden, latent), head = self.dynamics_in.weight.shape, self.trunk.out_features // 3
+        wanted = {
+            "action": (actions, hidden),
+            "dynamics_out": (latent, hidden),
+            "norm": (latent,),
+            "trunk": (3 * head, latent),
+            "reward": (len(self.centres), head),
+            "value": (len(self.centres), head),
+            "policy": (actions, head),
+        }
+        for name, shape in wanted.items():
+            weight = getattr(self, name).weight
+            if weight.shape != shape or weight.dtype != torch.float32:
+                found = f"{weight.dtype} {tuple(weight.shape)}"
+                raise InputError(f"The {name} layer is {found}, and must be float32 {shape}.")
+
+
+class _Network(NamedTuple):
+    dynamics_in: np.ndarray  # The six layers as `dense.pack` leaves them.
+    dynamics_out: np.ndarray
+    trunk: np.ndarray
+    reward: np.ndarray
+    value: np.ndarray
+    policy: np.ndarray
+    action: np.ndarray  # [A, hidden]
+    scale: np.ndarray
+    shift: np.ndarray
+    centres: np.ndarray
+
+
+@compiled(cache=True, nogil=True)
+def _grow(
+    tree: Tree, net: _Network, discount: float, roots: np.ndarray, first: int, last: int
+) -> int:
+    widest = max(len(net.dynamics_in), len(net.dynamics_out), len(net.trunk))
+    widest = LANES * max(widest, len(net.reward), len(net.policy))
+    work = np.zeros((3, _BLOCK + ROWS, widest), np.float32)
+    states = np.empty((tree.nodes.shape[1], _BLOCK, roots.shape[1]), np.float32)
+    legal = np.ones(tree.edges.shape[2], np.bool_)
+    for start in range(first, last, _BLOCK):
+        rows = min(_BLOCK, last - start)
+        for r in range(rows):
+            _copy(roots[start + r], states[0, r])
+        for new in range(1, len(states)):
+            status = _simulate(tree, net, discount, start, rows, new, states, work, legal)
+            if status != OK:
+                return status
+    return OK
+
+
+@kernel
+def _simulate(
+    tree: Tree,
+    net: _Network,
+    discount: float,
+    start: int,
+    rows: int,
+    new: int,
+    states: np.ndarray,
+    work: np.ndarray,
+    legal: np.ndarray,
+) -> int:
+    """Add node `new` to the trees of `rows` roots from `start`."""
+    state, hidden, out = work[0], work[1], work[2]
+    for r in range(rows):
+        descend(tree, start + r, new, out[0])
+        _copy(states[tree.nodes[start + r, new].parent, r], state[r])
+
+    linear(state, net.dynamics_in, hidden, rows)
+    for r in range(rows):
+        _add(net.action[tree.nodes[start + r, new].action], hidden[r])
+        _relu(hidden[r], net.action.shape[1])
+    linear(hidden, net.dynamics_out, out, rows)
+    for r in range(rows):
+        _add(states[tree.nodes[start + r, new].parent, r], out[r])
+        layer_norm(out[r], net.scale, net.shift, state[r])
+        _copy(state[r, : states.shape[2]], states[new, r])
+
+    head = net.policy.shape[1] - 1
+    linear(state, net.trunk, hidden, rows)
+    for r in range(rows):
+        _relu(hidden[r], 3 * head)
+    linear(hidden, net.reward, out, rows)
+    for r in range(rows):
+        tree.nodes[start + r, new].reward = _scalar(out[r], net.centres)
+    linear(hidden[:, head:], net.value, out, rows)
+    linear(hidden[:, 2 * head :], net.policy, state, rows)
+
+    for r in range(rows):
+        node, value = tree.nodes[start + r, new], _scalar(out[r], net.centres)
+        node.discount = discount
+        if open_node(node, tree.edges[start + r, new], state[r], legal, value, False) != OK:
+            return NOT_FINITE
+        back_up(tree, start + r, new)
+    return OK
+
+
+@kernel
+def _scalar(logits: np.ndarray, centres: np.ndarray) -> float:
+    """`ops.Support.decode` of the softmax. NaN if any logit is not finite."""
+    scaled, slope = softmax_mean(logits, centres), 1 + 2 * EPSILON
+    root = 2 * scaled / (slope + math.sqrt(slope**2 + 4 * EPSILON * abs(scaled)))
+    return f32(root * (abs(root) + 2)) if _finite(logits, len(centres)) else f32(np.nan)
+
+
+@kernel
+def _finite(x: np.ndarray, count: int) -> bool:
+    finite = True
+    for i in range(count):
+        finite &= abs(x[i]) < f32(np.inf)
+    return finite
+
+
+@kernel
+def _relu(x: np.ndarray, count: int) -> None:
+    for i in range(count):
+        x[i] = f32(0) if x[i] < 0 else x[i]
+
+
+@kernel
+def _add(source: np.ndarray, target: np.ndarray) -> None:
+    for i in range(len(source)):
+        target[i] += source[i]
+
+
+@kernel
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    for i in range(len(source)):
+        target[i] = source[i]
