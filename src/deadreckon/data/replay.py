@@ -53,7 +53,17 @@ class Replay:
 
     def __len__(self) -> int:
         """Rows held."""
-        return 0 if self._ring is None else self._ring.end - self._ring.start
+        return len(self.rows)
+
+    @property
+    def rows(self) -> range:
+        """The numbers of the rows held. A row keeps its number for as long as it stays."""
+        return range(0) if self._ring is None else range(self._ring.start, self._ring.end)
+
+    @property
+    def most_rows(self) -> int:
+        """What `len` never exceeds, once a step has been added: a little over the capacity."""
+        return self._filled.capacity
 
     def add(
         self,
@@ -131,6 +141,10 @@ class Replay:
             rows=rows,
         )
 
+    def previous(self, rows: np.ndarray) -> np.ndarray:
+        """The row before each of `rows` in its episode, or -1. It may no longer be held."""
+        return self._filled.columns["previous"][rows % self._filled.capacity]
+
     def observations(self, rows: np.ndarray, stack: int | None = None) -> Any:
         """The observations at `rows` [...], as arrays [..., *shape].
 
@@ -141,7 +155,7 @@ class Replay:
         if stack is not None:
             history = [rows]
             for _ in range(stack - 1):
-                earlier = ring.columns["previous"][history[-1] % ring.capacity]
+                earlier = self.previous(history[-1])
                 history.append(np.where(earlier >= ring.start, earlier, history[-1]))
             rows = np.stack(history[::-1], axis=-1)
         slots = rows % ring.capacity
@@ -163,7 +177,7 @@ class Replay:
             ring.load_state_dict(state["ring"])
             self._following = np.zeros(ring.capacity, np.int64)
             rows = np.arange(ring.start, ring.end)
-            self._link(rows, ring.columns["previous"][rows % ring.capacity])
+            self._link(rows, self.previous(rows))
 
     @property
     def _filled(self) -> Ring:

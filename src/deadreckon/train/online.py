@@ -6,12 +6,14 @@ from statistics import fmean
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 
 from deadreckon.data.replay import Replay
 from deadreckon.envs import spaces
 from deadreckon.envs.batch import Envs
 from deadreckon.envs.episodes import Split
+from deadreckon.errors import InputError
 from deadreckon.runtime import ranks
 from deadreckon.runtime.seeds import generator
 from deadreckon.train.config import OnlineConfig
@@ -23,6 +25,19 @@ from deadreckon.train.saved import SavedPolicy
 def spaces_of(spec: Mapping[str, Any]) -> tuple[gym.Space, gym.Space]:
     """The observation and action spaces in an online experiment's `spec`."""
     return spaces.rebuild(spec["observation_space"]), spaces.rebuild(spec["action_space"])
+
+
+def unfit_actions(need: str, env: str, actions: gym.Space) -> InputError:
+    """The error for an agent that cannot take `actions`. `need` is such as "sac needs a Box"."""
+    if isinstance(actions, gym.spaces.Discrete):
+        advice = "Use dqn or muzero."
+    elif not (isinstance(actions, gym.spaces.Box) and np.issubdtype(actions.dtype, np.floating)):
+        advice = "Wrap it so that its actions are Discrete, for dqn, or a Box of floats, for sac."
+    elif actions.is_bounded():
+        advice = "Use sac."
+    else:
+        advice = "Wrap it so that its actions have finite bounds, and use sac."
+    return InputError(f"{need}, and {env} has {actions}. {advice}")
 
 
 class Online:

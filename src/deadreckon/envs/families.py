@@ -1,0 +1,61 @@
+"""What some families of environments need before they are fit to train on, and to resume."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+
+from deadreckon.errors import require
+
+# Their physics world outlives `reset`, so earlier episodes leave a trace in later ones.
+_LEAKY = ("gymnasium.envs.box2d.bipedal_walker", "gymnasium.envs.box2d.car_racing")
+
+
+def make_registered(name: str, **options: Any) -> gym.Env:
+    """`gym.make`, with `ALE/...` and `MinAtar/...` ids registered, and Atari preprocessed."""
+    namespace = name.rpartition(":")[2].partition("/")[0]
+    if namespace == "MinAtar" and not any(key.startswith("MinAtar/") for key in gym.registry):
+        with warnings.catch_warnings(action="ignore"):
+            require("minatar.gym", "games").register_envs()
+    if namespace != "ALE":
+        return gym.make(name, disable_env_checker=True, **options)
+    ale, _ = require("ale_py", "atari"), require("cv2", "atari")
+    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # Or each copy prints a banner.
+    # The wrapper skips the frames itself, since it has to see the last two of them.
+    game = gym.make(name, disable_env_checker=True, frameskip=1, **options)
+    preprocessed = gym.wrappers.AtariPreprocessing(game)
+    preprocessed.metadata = {**game.metadata, "render_fps": 60 // preprocessed.frame_skip}
+    return preprocessed
+
+
+def repeatable(make: Callable[[], gym.Env]) -> gym.Env:
+    """What `make` returns, wrapped if its episodes depend on more than their seed and actions."""
+    env = make()
+    homes = {kind.__module__ for kind in type(env.unwrapped).__mro__}
+    if "minatar.gym" in homes:
+        return _Unstuck(env)
+    return _Renewed(env, make) if homes.intersection(_LEAKY) else env
+
+
+class _Unstuck(gym.Wrapper):
+    """MinAtar's sticky actions would repeat the last action of the episode before."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self.get_wrapper_attr("game").last_action = 0
+        return self.env.reset(seed=seed, options=options)
+
+
+class _Renewed(gym.Wrapper):
+    """Plays each episode in a new instance."""
+
+    def __init__(self, env: gym.Env, make: Callable[[], gym.Env]) -> None:
+        super().__init__(env)
+        self._make, self._used = make, False
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        if self._used:
+            self.env.close()
+            self.env = self._make()
+        self._used = True
+        return self.env.reset(seed=seed, options=options)
