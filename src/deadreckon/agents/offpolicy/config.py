@@ -1,0 +1,71 @@
+"""The settings of SAC and DQN. The comment above a field is its help on the command line."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from deadreckon.train.config import OnlineConfig
+from deadreckon.train.settings import FREE, Count, Natural, Positive, Share
+
+
+@dataclass(frozen=True)
+class OffPolicyConfig(OnlineConfig):
+    # Of future rewards, for each step.
+    discount: Share = 0.99
+    # Real rewards in a target, before the target network's estimate takes over.
+    return_steps: Count = 3
+    # Learn from the sign of each reward, as is usual for Atari. Scores stay unclipped.
+    clip_rewards: bool = False
+    # Consecutive observations that the networks see. Replay holds each once.
+    frame_stack: Count = 1
+    # The width of each hidden layer.
+    hidden: tuple[Count, ...] = (256, 256)
+    # Transitions in an update.
+    batch_size: Count = 256
+    # Adam's learning rate.
+    lr: Positive = 1e-3
+
+
+@dataclass(frozen=True)
+class SACConfig(OffPolicyConfig):
+    # A Gymnasium id, or module:id for an environment that importing your module registers.
+    env: str = "Pendulum-v1"
+    # Environments stepped side by side.
+    envs: Count = 4
+    # Updates for each environment step.
+    updates_per_step: Positive = 0.5
+    # Environment steps that replay holds.
+    replay_size: Count = 300_000
+    # The share of the way that the target critics move to the critics in each update.
+    tau: Share = 0.01
+    # The entropy bonus's weight at the start. It is learned from there.
+    temperature: Positive = 0.2
+    # The entropy that the temperature steers to, in nats for each action scaled to [-1, 1].
+    target_entropy: float = -1.0
+
+
+@dataclass(frozen=True)
+class DQNConfig(OffPolicyConfig):
+    # Steps between evaluations on validation starts. 0 turns them off.
+    eval_every: Annotated[Natural, FREE] = 10_000
+    # Steps between checkpoints.
+    save_every: Annotated[Count, FREE] = 10_000
+    # The width of each hidden layer.
+    hidden: tuple[Count, ...] = (128, 128)
+    # Transitions in an update.
+    batch_size: Count = 64
+    # Updates over which the learning rate falls to a tenth.
+    lr_updates: Count = 25_000
+    # The largest gradient norm.
+    clip: Positive = 10.0
+    # Updates between copies to the target network.
+    target_every: Count = 100
+    # The chance of a random action, once it has fallen from 1.
+    epsilon: Share = 0.05
+    # Environment steps over which it falls, after the warm-up.
+    epsilon_steps: Count = 20_000
+    # Replay transitions more often the larger their last error.
+    prioritised: bool = False
+    # How strongly, from 0 (uniformly) to 1 (in proportion).
+    priority_exponent: Share = 0.6
+    # How far the loss's weights undo the bias of that, from 0 to 1.
+    priority_correction: Share = 0.4
