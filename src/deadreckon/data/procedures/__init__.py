@@ -1,0 +1,17 @@
+"""Videos of people following procedures: their steps, their features, and windows to plan over."""
+
+from deadreckon.data.procedures.layouts import describe, read, recognises
+from deadreckon.data.procedures.videos import Procedures, Step, Video
+from deadreckon.data.procedures.windows import Windows, plans_of, windows_of
+
+__all__ = [
+    "Procedures",
+    "Step",
+    "Video",
+    "Windows",
+    "describe",
+    "plans_of",
+    "read",
+    "recognises",
+    "windows_of",
+]

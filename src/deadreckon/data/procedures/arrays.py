@@ -1,0 +1,116 @@
+"""Reading NumPy files, pickled dicts included, without running any code in them.
+
+A pickle never gets hold of a NumPy function here. It fills in inert stand-ins, from whose bytes
+the arrays are made afterwards.
+"""
+
+import pickle
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from deadreckon.errors import InputError
+
+
+def read_array(path: Path, member: str | None = None) -> Any:
+    """The array, or the dict of arrays, in a .npy file or in one `member` of a .npz file."""
+    try:
+        if member is None:
+            with path.open("rb") as file:
+                return _read(file)
+        with zipfile.ZipFile(path) as archive, archive.open(member) as file:
+            return _read(file)
+    except InputError as error:
+        raise InputError(f"Refusing {path}: {error}") from None
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        reason = getattr(error, "strerror", None) or f"it is damaged, or not NumPy's ({error})"
+        raise InputError(f"Cannot read {path}: {reason}.") from error
+
+
+def read_features(path: Path, member: str | None = None) -> Any:
+    """Features that were saved bare, or under the key that PDPP's data sets use."""
+    content = read_array(path, member)
+    if isinstance(content, dict) and "frames_features" not in content:
+        raise InputError(f"{path} holds {list(content)[:8]}, and no 'frames_features'.")
+    return content["frames_features"] if isinstance(content, dict) else content
+
+
+def members(path: Path) -> list[str]:
+    """The files inside a .npz file."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist()
+    except (OSError, zipfile.BadZipFile) as error:
+        raise InputError(f"Cannot read {path} as a .npz file: {error}.") from error
+
+
+def _read(file: IO[bytes]) -> Any:
+    npy = np.lib.format
+    pickled = file.read(len(npy.MAGIC_PREFIX)) != npy.MAGIC_PREFIX  # np.load takes these too.
+    file.seek(0)
+    if not pickled:
+        old = npy.read_magic(file) == (1, 0)
+        *_, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+        if not dtype.hasobject:
+            file.seek(0)
+            return npy.read_array(file, allow_pickle=False)
+    return _built(_Unpickler(file, encoding="latin1").load())
+
+
+class _Dtype:
+    def __init__(self, code: str, *flags: bool) -> None:
+        self.code, self.byte_order = code, "="
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.byte_order = state[1]
+
+
+class _Array:
+    def __init__(self, *placeholders: object) -> None:
+        pass
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.shape, self.dtype, self.fortran, self.content = state[-4:]
+
+    def build(self) -> Any:
+        if self.dtype.code.startswith("O"):
+            items = [_built(item) for item in self.content]
+            return items if self.shape else items[0]  # np.save wraps a dict in a 0-d array.
+        content = self.content.encode("latin1") if isinstance(self.content, str) else self.content
+        flat = np.frombuffer(content, np.dtype(self.dtype.code).newbyteorder(self.dtype.byte_order))
+        return flat.reshape(self.shape, order="F" if self.fortran else "C")[()]
+
+
+def _from_buffer(content: bytes, dtype: _Dtype, shape: Any = (), order: str = "C") -> _Array:
+    array = _Array()
+    array.__setstate__((shape, dtype, order == "F", content))
+    return array
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        match module.partition(".")[0], name:
+            case "numpy", "ndarray" | "_reconstruct":
+                return _Array
+            case "numpy", "dtype":
+                return _Dtype
+            case "numpy", "scalar":
+                return lambda dtype, content: _from_buffer(content, dtype)
+            case "numpy", "_frombuffer":
+                return lambda *parts: _from_buffer(*parts)
+            case "collections", "OrderedDict":
+                return OrderedDict
+            case "_codecs", "encode":  # How protocol 2 spells bytes.
+                return lambda text, encoding: text
+        raise InputError(f"loading it would run code ({module}.{name}). Save plain arrays instead.")
+
+
+def _built(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_built(key): _built(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_built, value))
+    return value.build() if isinstance(value, _Array) else value

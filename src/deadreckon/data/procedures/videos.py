@@ -1,0 +1,73 @@
+"""What every layout is read into."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from deadreckon.errors import InputError
+
+
+class Step(NamedTuple):
+    action: int  # An index into `Procedures.actions`.
+    start: float  # In feature rows.
+    end: float
+    source: str  # Where it is written, such as "steps.csv, row 12".
+
+
+@dataclass(frozen=True)
+class Video:
+    name: str
+    task: int  # An index into `Procedures.tasks`.
+    split: str | None  # train, validation, calibration or test, if the data says.
+    steps: tuple[Step, ...]
+    load: Callable[[], np.ndarray] | None  # Reads its features. None if there are none.
+
+    def __post_init__(self) -> None:
+        for _, start, end, source in self.steps:
+            if not (np.isfinite([start, end]).all() and start >= 0):
+                raise InputError(f"{source}: times must be finite and not negative.")
+            if end < start:
+                raise InputError(f"{source}: the step ends before it starts.")
+
+
+@dataclass(frozen=True)
+class Procedures:
+    layout: str
+    actions: tuple[str, ...]
+    tasks: tuple[str, ...]
+    videos: tuple[Video, ...]
+
+    def features(self) -> Iterator[np.ndarray]:
+        """Each video's features in turn, checked, as float32 [rows, width]."""
+        first: tuple[str, int] | None = None
+        for video in self.videos:
+            about = f"{video.steps[0].source}: video {video.name!r}"
+            if video.load is None:
+                raise InputError(f"{about} has no features, nor has any other in this folder.")
+            try:
+                rows = checked_features(video.load())
+            except InputError as error:
+                raise InputError(f"{about} has unusable features. {error}") from error
+            if rows.ndim != 2:
+                raise InputError(f"{about} has features of shape {rows.shape}, not [rows, width].")
+            name, width = first = first or (video.name, rows.shape[1])
+            if rows.shape[1] != width:
+                raise InputError(
+                    f"{about} has features of width {rows.shape[1]}, and {name!r} of width "
+                    f"{width} ({self.videos[0].steps[0].source})."
+                )
+            yield rows
+
+
+def checked_features(values: object) -> np.ndarray:
+    """`values` as a float32 array, if they are finite numbers."""
+    try:
+        with np.errstate(over="ignore"):
+            array = np.asarray(values, dtype=np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError("They are not an array of numbers.") from error
+    if array.size == 0 or not np.isfinite(array).all():
+        raise InputError("They contain NaN or infinity." if array.size else "They are empty.")
+    return array
