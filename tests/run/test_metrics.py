@@ -1,0 +1,156 @@
+import csv
+import json
+import math
+import tempfile
+import weakref
+from pathlib import Path
+
+import av
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import deadreckon as dr
+from deadreckon.run.journal import Journal, read_rows
+
+from support.equal import assert_same
+
+
+def table():
+    with Path("run/metrics.csv").open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_csv_gains_a_column_that_appears_later():
+    with dr.Run("run") as run:
+        for step in run.steps(2, save_every=1):
+            run.log({"loss": 0.5} if step == 1 else {"loss": 0.25, "eval": {"score": 3}})
+    assert table() == [
+        {"step": "1", "loss": "0.5", "eval/score": ""},
+        {"step": "2", "loss": "0.25", "eval/score": "3"},
+    ]
+
+
+def test_text_reads_back_whole_and_stays_text_in_a_spreadsheet():
+    values = {"note": 'a, "b"\r\nc é', "=name": "=1+1", "at": "@x", "negative": -1.5}
+    with dr.Run("run") as run:
+        run.log(values, step=1)
+    assert dr.read_metrics("run") == [{"step": 1, **values}]
+    assert table() == [
+        {"step": "1", "note": values["note"], "'=name": "'=1+1", "at": "'@x", "negative": "-1.5"}
+    ]
+
+
+def test_scalars_of_every_kind_keep_their_precision_and_the_journal_stays_strict_json():
+    loss = torch.tensor([0.1], dtype=torch.float64, requires_grad=True) * 3
+    values = {"loss": loss, "np": np.float32(0.1), "flag": np.bool_(True), "nan": math.nan}
+    values |= {"inf": -math.inf, "half": torch.tensor(1.5, dtype=torch.bfloat16), "step": 4}
+    alive = weakref.ref(loss)
+    with dr.Run("run") as run:
+        run.log(values)
+        assert (len(values), values["loss"] is loss) == (7, True)
+        del loss, values
+        assert alive() is None
+    json.loads(Path("run/metrics.jsonl").read_text(), parse_constant=pytest.fail)
+    expected = {"step": 4, "loss": 0.1 * 3, "np": float(np.float32(0.1)), "flag": True}
+    expected |= {"nan": math.nan, "inf": -math.inf, "half": 1.5}
+    assert_same(dr.read_metrics("run"), [expected])
+
+
+@pytest.mark.gpu
+def test_logging_a_gpu_tensor_does_not_wait_for_the_gpu():
+    loss = torch.ones((), device="cuda")
+    with dr.Run("run") as run:
+        torch.cuda.set_sync_debug_mode("error")
+        run.log(loss=loss)
+        torch.cuda.set_sync_debug_mode("default")
+        loss += 1
+    assert dr.read_metrics("run") == [{"step": 0, "loss": 1.0}]
+
+
+def test_a_row_holds_the_mean_since_the_last_and_an_explicit_step_forces_one():
+    with dr.Run("run") as run:
+        for step in run.steps(7, log_every=4):
+            run.log(x=step, phase=f"p{step}")
+            if step == 6:
+                run.log(score=9, step=step)
+    assert dr.read_metrics("run") == [
+        {"step": 4, "x": 2.5, "phase": "p4"},
+        {"step": 6, "x": 5.5, "phase": "p6", "score": 9},
+        {"step": 7, "x": 7, "phase": "p7"},
+    ]
+
+
+def test_reopening_keeps_earlier_rows_and_doubles_none():
+    for steps in ([1, 2], [1, 2, 3]):
+        with dr.Run("run") as run:
+            for step in steps:
+                run.log(x=step, step=step)
+    assert [row["x"] for row in read_rows(Path("run/metrics.jsonl"))] == [1, 2, 3]
+    with dr.Run("run") as run:
+        run.log(x=20, test=0.5, step=2)
+    assert [(row["x"], row["test"]) for row in table()] == [("1", ""), ("20", "0.5"), ("3", "")]
+
+
+@pytest.mark.parametrize(("value", "hint"), [(torch.zeros(3), "Histogram"), ([1, 2], "list")])
+def test_a_value_that_is_no_scalar_is_refused_by_name(value, hint):
+    with dr.Run("run") as run, pytest.raises(dr.InputError, match=f"'odd'.*{hint}"):
+        run.log(odd=value)
+
+
+def test_media_become_files_and_no_columns():
+    with dr.Run("run") as run:
+        media = {
+            "../eval/clip": dr.Video(dr.viz.video_grid([torch.rand(4, 3, 9, 9)] * 2)),
+            "picture": dr.Image(torch.rand(3, 8, 10, requires_grad=True)),
+            "weights": dr.Histogram(torch.tensor([0, 1, 1, math.nan]), bins=2),
+            "plot": dr.viz.mean_softmax(torch.randn(5, 3)),
+        }
+        run.log(media, loss=1.0, step=5)
+    assert table() == [{"step": "5", "loss": "1.0"}]
+    with av.open("run/media/eval-clip-5.mp4") as video:
+        assert len(list(video.decode())) == 4
+    assert PIL.Image.open("run/media/picture-5.png").size == (10, 8)
+    assert PIL.Image.open("run/media/plot-5.png").format == "PNG"
+    histogram = json.loads(Path("run/media/weights-5.json").read_text())
+    assert (histogram["counts"], histogram["non_finite"]) == ([1, 2], 1)
+
+
+values = st.floats() | st.integers() | st.text().filter(lambda t: t not in ("NaN", "Infinity"))
+names = st.text(max_size=3)
+
+
+@given(st.lists(st.dictionaries(names, values, max_size=3), min_size=1, max_size=6), st.data())
+def test_a_journal_torn_at_any_byte_keeps_exactly_its_whole_rows(logged, data):
+    rows = [{"step": step, **row} for step, row in enumerate(logged)]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "journal")
+        journal = Journal(path)
+        journal.append(rows)
+        journal.close()
+        kept = path.read_bytes()[: data.draw(st.integers(0, path.stat().st_size))]
+        path.write_bytes(kept)
+        journal = Journal(path)
+        journal.append([{"step": 99}])
+        journal.close()
+        assert_same(list(read_rows(path)), [*rows[: kept.count(b"\n")], {"step": 99}])
+
+
+@settings(max_examples=15)
+@given(st.integers(1, 7), st.integers(2, 7), st.lists(st.integers(1, 15), max_size=3))
+def test_stopping_anywhere_leaves_the_journal_of_an_unbroken_run(log_every, save_every, stops):
+    def launch(folder, stop=None):
+        with dr.Run(folder) as run:
+            for step in run.steps(15, log_every=log_every, save_every=save_every):
+                run.log({"x": step / 7, f"sometimes-{step % 4}": step})
+                if step == stop:
+                    break
+        return [Path(folder, name).read_bytes() for name in ("metrics.jsonl", "metrics.csv")]
+
+    with tempfile.TemporaryDirectory() as whole, tempfile.TemporaryDirectory() as broken:
+        for stop in stops:
+            launch(broken, stop)
+        assert launch(broken) == launch(whole)
