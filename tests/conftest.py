@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 # Set before any test starts a process, so that those inherit them too.
 os.environ.update(
+    GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     OMP_NUM_THREADS="1",
     PYTHONPATH=os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])),
     SDL_VIDEODRIVER="dummy",

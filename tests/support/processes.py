@@ -75,7 +75,6 @@ def deadreckon(*words, env=None):
 def ranks(count, *words):
     """One process for each rank, with the variables that torchrun would set."""
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(count)}
-    job["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     return [
         Process(*words, env={**job, "RANK": str(rank), "LOCAL_RANK": str(rank)})
         for rank in range(count)
@@ -98,4 +97,5 @@ def _run(words, environment, logs):
         runpy.run_module(words[1], run_name="__main__", alter_sys=True)
     else:
         sys.argv = words
+        sys.path.insert(0, str(Path(words[0]).parent))
         runpy.run_path(words[0], run_name="__main__")

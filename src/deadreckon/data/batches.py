@@ -77,7 +77,8 @@ class Batches:
         return self
 
     def __next__(self) -> Any:
-        stream, self._stream = self._stream or self._start(), None
+        stream = self._start() if self._stream is None else self._stream
+        self._stream = None
         batch = next(stream)  # If this raises, the next call starts afresh from the same place.
         self._stream, self._place = stream, self._order.span(self._place)[2]
         return batch if self._device is None else nested.to_device(batch, self._device)

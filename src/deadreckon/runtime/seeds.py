@@ -36,8 +36,8 @@ def seed_all(seed: int, *, per_rank: bool = False, deterministic: bool = False) 
     if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
         raise InputError(f"A seed is a whole number from 0 to 2**64 - 1, not {seed!r}.")
     seed = derive_seed(seed, "rank", ranks.rank()) if per_rank and ranks.rank() else int(seed)
-    seed_host(seed)
     torch.manual_seed(seed)
+    seed_host(seed)
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.backends.cudnn.benchmark = False
@@ -47,8 +47,9 @@ def seed_all(seed: int, *, per_rank: bool = False, deterministic: bool = False) 
 def seed_host(seed: int) -> None:
     """Seed the three CPU streams, cheaply enough to do it for every item of a data set."""
     random.seed(seed)
-    np.random.seed((seed ^ seed >> 32) % 2**32)
-    torch.default_generator.manual_seed(seed)
+    high, low = divmod(seed, 2**32)  # NumPy and torch each read 32 bits.
+    np.random.seed(low ^ high)
+    torch.default_generator.manual_seed((low + high) % 2**32)
 
 
 class GlobalStreams:

@@ -1,0 +1,106 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import deadreckon as dr
+from deadreckon import ops
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("visits", "temperature"),
+    [([10, 40], 0), ([10, 40], 0.005), (np.float32([300, 500]), 0.05), (torch.tensor([0, 1]), 9)],
+)
+def test_a_cold_selection_takes_the_most_visited_without_overflow(visits, temperature, rng):
+    action, entropy = ops.select_action(visits, temperature, rng)
+    assert (action, entropy) == (1, pytest.approx(0, abs=1e-3))
+
+
+def test_a_batch_is_drawn_in_proportion_to_powers_of_its_visits(rng):
+    action, entropy = ops.select_action(np.tile([1, 0, 3], (20_000, 1)), 0.5, rng)
+    assert np.bincount(action) / 20_000 == pytest.approx([0.1, 0, 0.9], abs=0.01)
+    assert entropy == pytest.approx(-0.1 * math.log(0.1) - 0.9 * math.log(0.9))
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_no_visits_means_uniform_over_the_legal_actions(temperature, rng):
+    action, _ = ops.select_action(np.zeros((4000, 3)), temperature, rng, legal=[0, 1, 1])
+    assert np.bincount(action) / 4000 == pytest.approx([0, 0.5, 0.5], abs=0.03)
+
+
+def test_impossible_selections_are_refused(rng):
+    for visits, options in [([1, -1], {}), ([1, math.nan], {}), ([1, 1], {"legal": [0, 0]})]:
+        with pytest.raises(dr.InputError):
+            ops.select_action(visits, 1, rng, **options)
+
+
+def test_entropy_is_in_nats_with_a_finite_gradient_at_zero():
+    assert ops.entropy([0.25] * 4) == pytest.approx(1.386, abs=1e-3) == ops.max_entropy(4)
+    certain = torch.tensor([1.0, 0.0], requires_grad=True)
+    ops.entropy(certain).backward()
+    assert certain.grad.isfinite().all()
+
+
+def test_negative_cosine_works_on_the_last_axis_and_on_zero_vectors():
+    x, zero = torch.randn(2, 5, 8), torch.zeros(8, requires_grad=True)
+    torch.testing.assert_close(ops.negative_cosine(x, x), -torch.ones(2, 5))
+    ops.negative_cosine(zero, x).sum().backward()
+    assert zero.grad.isfinite().all()
+    assert ops.negative_cosine(zero, zero) == 0
+
+
+def test_padding_gives_true_lengths_and_leaves_its_input():
+    discrete = [[4, 5], [6], []]
+    padded, lengths = ops.pad_actions(discrete, fill=-1)
+    assert (padded.tolist(), lengths.tolist()) == ([[4, 5], [6, -1], [-1, -1]], [2, 1, 0])
+    assert (padded.dtype, discrete) == (np.int64, [[4, 5], [6], []])
+    padded, lengths = ops.pad_actions([np.ones((2, 3), np.float32), torch.ones(1, 3)], width=4)
+    assert (padded.shape, padded.dtype, padded.sum()) == ((2, 4, 3), np.float32, 9)
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 4, 4)])
+def test_stacks_slide_one_frame_for_each_unrolled_step(shape):
+    frames = torch.randn(2, 2 + 3, *shape)
+    root, targets = ops.stack_observations(frames, stack=2)
+    assert torch.equal(root, torch.cat([frames[:, 0], frames[:, 1]], 1))
+    assert targets.shape == (2, 3, 6, *shape[1:])
+    assert torch.equal(targets[:, 2], torch.cat([frames[:, 3], frames[:, 4]], 1))
+
+
+@given(st.floats(-300, 300, width=32), st.integers(2, 601))
+def test_two_hot_and_scaling_give_back_any_scalar_in_range(number, bins):
+    value, support = torch.tensor(number), ops.Support(300, bins)
+    weights = support.encode(value)
+    assert weights.sum() == pytest.approx(1, abs=1e-4)
+    assert (weights > 1e-4).sum() <= 2
+    assert support.decode(weights) == pytest.approx(number, rel=1e-4, abs=1e-4)
+    assert ops.unscale_value(ops.scale_value(value)) == pytest.approx(number, rel=1e-5, abs=1e-9)
+
+
+def test_scaling_is_the_published_formula_and_the_support_clips():
+    assert ops.scale_value(torch.tensor([-8.0, 99.0])).tolist() == pytest.approx([-2.008, 9.099])
+    support = ops.Support(10, 5)
+    assert support.decode(support.encode(torch.tensor(1e6))) == pytest.approx(10)
+
+
+def test_top_k_takes_indices_or_one_hot_and_ignores_batching():
+    scores = torch.tensor([[3.0, 2, 1], [1, 2, 3], [0, 0, 0], [1, 3, 2]])
+    labels = torch.tensor([0, 1, 2, 0])
+    for given_labels in (labels, torch.eye(3)[labels]):
+        assert [ops.top_k_accuracy(scores, given_labels, k) for k in (1, 2, 9)] == [0.25, 0.5, 1]
+    assert sum(ops.top_k_accuracy(s, y, 2) for s, y in zip(scores, labels, strict=True)) == 2
+
+
+def test_n_step_returns_stop_where_told_and_discount_the_bootstrap():
+    rewards = np.array([[1.0, 2, 4]] * 3)
+    returns = ops.n_step_returns(rewards, np.array([3, 1, 0]), np.array([8.0, 8, 8]), 0.5)
+    assert returns.tolist() == [4, 5, 8]

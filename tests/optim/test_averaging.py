@@ -1,0 +1,83 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import deadreckon as dr
+
+from support.equal import assert_same
+
+
+def filled(value, dtype=torch.float32):
+    model = nn.Linear(1, 1, bias=False, dtype=dtype)
+    nn.init.constant_(model.weight, value)
+    return model
+
+
+def test_buffers_follow_too_and_tau_1_copies_exactly():
+    source, target = nn.BatchNorm1d(1), nn.BatchNorm1d(1)
+    ema = dr.EMA(source, decay=0.75)
+    source(torch.tensor([[9.0], [11.0]]))
+    source.running_var = torch.tensor([5.0])  # Rebound, not written in place.
+    ema.update()
+    assert [buffer.item() for buffer in ema.model.buffers()] == [0.25, 2, 1]
+    assert not ema.model.training
+    dr.soft_update(target, source, tau=1)
+    assert_same(target.state_dict(), source.state_dict())
+
+
+def test_bf16_weights_keep_moving_where_steps_are_too_small_for_bf16():
+    source, target = filled(1, torch.bfloat16), filled(1, torch.bfloat16)
+    ema = dr.EMA(source, decay=0.999)
+    nn.init.constant_(source.weight, 2)
+    for _ in range(1000):
+        ema.update()
+        dr.soft_update(target, source, tau=0.001)
+    assert ema.model.weight.item() == target.weight.item() == pytest.approx(1.632, abs=0.004)
+    nn.init.constant_(target.weight, 4)
+    dr.soft_update(target, source, tau=0.5)
+    assert target.weight.item() == 3
+
+
+def test_tied_weights_move_once_and_a_mask_of_infinities_stays_one():
+    source = nn.Sequential(filled(0), filled(0))
+    source[1].weight = source[0].weight
+    source.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(2))
+    ema = dr.EMA(source, decay=0.5)
+    nn.init.ones_(source[0].weight)
+    ema.update()
+    assert ema.model[1].weight.item() == 0.5
+    assert_same(ema.model.mask, source.mask)
+
+
+@pytest.mark.parametrize("other", [nn.Linear(2, 1, bias=False), nn.Linear(1, 1)])
+def test_models_that_differ_in_structure_are_an_error(other):
+    with pytest.raises(dr.InputError, match="differs in structure"):
+        dr.soft_update(filled(0), other, tau=0.5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("resume_at", range(1, 8))
+def test_copying_at_first_and_updating_every_few_calls_resume_exactly(dtype, resume_at):
+    source, seen = filled(0, dtype), []
+    ema = dr.EMA(source, decay=0.5, start=4, every=2)
+    for call in range(1, 9):
+        nn.init.constant_(source.weight, call)
+        ema.update()
+        seen.append(ema.model.weight.item())
+        if call == resume_at:
+            state, ema = copy.deepcopy(ema.state_dict()), dr.EMA(source, 0.5, start=4, every=2)
+            ema.load_state_dict(state)
+    assert seen == [0, 2, 2, 4, 4, 5, 5, 6.5]
+
+
+def test_a_bf16_average_resumes_with_the_digits_that_bf16_cannot_hold():
+    source = filled(1, torch.bfloat16)
+    ema, resumed = dr.EMA(source, decay=0.999), dr.EMA(source, decay=0.999)
+    nn.init.constant_(source.weight, 2)
+    ema.update()
+    resumed.load_state_dict(ema.state_dict())
+    ema.update()
+    resumed.update()
+    assert_same(resumed.state_dict(), ema.state_dict())

@@ -1,0 +1,83 @@
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import deadreckon as dr
+from deadreckon.run.folder import checkpoint_steps
+
+from support.processes import Process, free_port, ranks
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def reaches(folder, step):
+    return lambda: max(checkpoint_steps(Path(folder)), default=0) >= step
+
+
+def assert_same_runs(a, b):
+    for name in ("model.safetensors", "metrics.jsonl"):
+        assert Path(a, name).read_bytes() == Path(b, name).read_bytes(), name
+
+
+@pytest.mark.parametrize(
+    ("example", "kills", "metric", "learned"),
+    [("supervised", (25, 150), "accuracy", 0.97), ("own_agent", (2000, 9000), "success", 0.25)],
+)
+def test_a_users_loop_learns_and_resumes_exactly_after_sigkill(example, kills, metric, learned):
+    script = EXAMPLES / f"{example}.py"
+    Process(script, "--dir", "whole").succeed()
+    assert dr.read_metrics("whole")[-1][metric] > learned
+    for step in kills:
+        process = Process(script, "--dir", "killed")
+        process.wait_until(reaches("killed", step))
+        assert process.signal(signal.SIGKILL).wait().status == -signal.SIGKILL
+    Process(script, "--dir", "killed").succeed()
+    assert_same_runs("whole", "killed")
+
+
+def test_two_ranks_resume_exactly_after_one_is_killed_or_asked_to_stop():
+    script = EXAMPLES / "distributed.py"
+    meeting = "--master-addr", "127.0.0.1", "--master-port", str(free_port())
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *meeting
+    subprocess.run([*torchrun, script, "--dir", "whole"], check=True, timeout=300)
+    assert dr.read_metrics("whole")[-1]["loss"] < 0.15
+
+    first, second = ranks(2, script, "--dir", "killed")
+    second.wait_until(reaches("killed", 25))  # Mid-epoch, with half a gradient accumulated.
+    assert second.signal(signal.SIGKILL).wait().status == -signal.SIGKILL
+    assert first.wait().status != 0
+
+    first, second = ranks(2, script, "--dir", "killed")
+    second.wait_until(reaches("killed", 125))
+    assert (second.signal(signal.SIGTERM).wait().status, first.wait().status) == (75, 75)
+
+    for process in ranks(2, script, "--dir", "killed"):
+        process.succeed()
+    assert_same_runs("whole", "killed")
+
+
+def test_a_run_continues_at_another_world_size_and_says_that_it_is_inexact():
+    script = EXAMPLES / "distributed.py"
+    alone = Process(script, "--dir", "run")
+    alone.wait_until(reaches("run", 25))
+    assert alone.signal(signal.SIGTERM).wait().status == 75
+
+    first, second = ranks(2, script, "--dir", "run")
+    first.wait_until(reaches("run", 150))
+    assert "inexact: world size was 1 and is now 2" in first.signal(signal.SIGTERM).wait().err
+    assert second.wait().status == 75
+
+    assert "world size was 2 and is now 1" in Process(script, "--dir", "run").succeed().err
+    assert [row["step"] for row in dr.read_metrics("run")] == list(range(10, 301, 10))
+
+
+def test_a_hydra_config_is_stored_resolved():
+    command = [sys.executable, EXAMPLES / "hydra_config.py", "optimizer.lr=0.05"]
+    subprocess.run(command, check=True, timeout=300)
+    [folder] = Path("runs/hydra").iterdir()
+    config = dr.read_config(folder)
+    assert (config["optimizer"]["lr"], config["save_every"]) == (0.05, 100)
+    assert dr.read_metrics(folder)[-1]["loss"] < 1e-3
