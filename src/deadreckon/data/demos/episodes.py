@@ -1,0 +1,180 @@
+"""What every format is read into: episodes whose fields stay on the disk until asked for."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, overload
+
+import numpy as np
+
+from deadreckon.errors import InputError
+
+_SMALLEST_IMAGE = 16  # Pixels a side. Smaller arrays of bytes are grids of symbols.
+_BLOCK_BYTES = 4_000_000
+
+
+class Field(NamedTuple):
+    """The form of one step's value."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def is_image(self) -> bool:
+        """Whether it is a camera's picture: uint8 [height, width, channels]."""
+        pictorial = self.dtype == "uint8" and len(self.shape) == 3 and self.shape[2] in (1, 3, 4)
+        return pictorial and min(self.shape[:2]) >= _SMALLEST_IMAGE
+
+    @property
+    def bytes(self) -> int:
+        return int(np.prod(self.shape)) * np.dtype(self.dtype).itemsize
+
+
+class Column(Protocol):
+    """One field of one episode. It can be pickled, and holds nothing open that a fork shares."""
+
+    @property
+    def file(self) -> Path: ...
+
+    @property
+    def field(self) -> Field: ...
+
+    def read(self, steps: np.ndarray) -> np.ndarray:
+        """The values at `steps`, which rise strictly."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Episode:
+    """One demonstration. At every step, the action is the one taken after seeing the rest.
+
+    Its fields are observations by name, and "action" and "reward" where those were recorded.
+    """
+
+    source: Path  # The data set that it belongs to: a file or a folder.
+    name: str
+    length: int
+    columns: Mapping[str, Column]
+    instruction: str | None = None
+    fps: float | None = None
+    splits: tuple[str, ...] = ()  # The data set's own parts that list it, such as "train".
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __repr__(self) -> str:
+        return f"<Episode {self.name} of {self.source}: {self.length} steps>"
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        return {name: column.field for name, column in self.columns.items()}
+
+    def read(self, field: str, steps: Any = slice(None)) -> np.ndarray:
+        """A field's values at a step, a slice or any array of steps. Only those are loaded."""
+        if field not in self.columns:
+            raise fault(self.source, self.name, field, f"is missing. It has {list(self.columns)}")
+        column, wanted = self.columns[field], np.arange(self.length)[steps]
+        if wanted.size == 0:
+            return np.empty((*wanted.shape, *column.field.shape), column.field.dtype)
+        rising = wanted.ndim == 1 and (wanted[1:] > wanted[:-1]).all()
+        distinct, places = (wanted, slice(None)) if rising else np.unique(wanted, False, True)
+        try:
+            values = column.read(distinct)
+        except (OSError, ValueError, KeyError) as error:
+            raise fault(column.file, self.name, field, f"cannot be read: {error}") from error
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            first = tuple(np.argwhere(~np.isfinite(values))[0])
+            problem = f"is {values[first]} at step {distinct[first[0]]}"
+            raise fault(column.file, self.name, field, problem)
+        return values[places]
+
+    def blocks(self, field: str) -> Iterator[np.ndarray]:
+        """All of a field, a few megabytes at a time."""
+        size = self.columns[field].field.bytes if field in self.columns else 1
+        count = max(1, _BLOCK_BYTES // max(1, size))
+        for start in range(0, self.length, count):
+            yield self.read(field, slice(start, start + count))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Demonstrations(Sequence[Episode]):
+    """A sequence of episodes. A slice or an array of indices gives another such sequence."""
+
+    format: str
+    episodes: Sequence[Episode]
+    notes: Sequence[str] = ()  # What the data set lacks, or says wrongly about itself.
+
+    def __len__(self) -> int:
+        return len(self.episodes)
+
+    def __repr__(self) -> str:
+        return f"<Demonstrations ({self.format}): {len(self)} episodes, {self.steps} steps>"
+
+    @overload
+    def __getitem__(self, index: int) -> Episode: ...
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> "Demonstrations": ...
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int | np.integer):
+            return self.episodes[index]
+        chosen = [self.episodes[number] for number in np.arange(len(self))[index]]
+        return Demonstrations(self.format, chosen, self.notes)
+
+    @property
+    def steps(self) -> int:
+        return sum(map(len, self.episodes))
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """Every field that any episode has, in the form that the first such episode gives it."""
+        found: dict[str, Field] = {}
+        for episode in self.episodes:
+            for name, column in episode.columns.items():
+                found.setdefault(name, column.field)
+        return found
+
+    @property
+    def cameras(self) -> list[str]:
+        return [name for name, field in self.fields.items() if field.is_image]
+
+    def having(self, *fields: str) -> "Demonstrations":
+        """The episodes that have all of these fields."""
+        kept = [episode for episode in self.episodes if episode.columns.keys() >= set(fields)]
+        return Demonstrations(self.format, kept, self.notes)
+
+    def check(self, fields: Iterable[str] | None = None) -> None:
+        """Read every number, and each camera's last frame, so that faults show now."""
+        chosen = None if fields is None else set(fields)
+        for episode in self.episodes:
+            for name, field in episode.fields.items():
+                if chosen is not None and name not in chosen:
+                    continue
+                if field.is_image:
+                    episode.read(name, -1)
+                else:
+                    for _ in episode.blocks(name):
+                        pass
+
+
+def fault(file: Path, episode: str, field: str, problem: str) -> InputError:
+    return InputError(f"{file}, episode {episode}: the field {field!r} {problem.rstrip('.')}.")
+
+
+def listing(names: Sequence[object], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + more
+
+
+def wrong_totals(source: Path, claims: Mapping[str, tuple[Any, int]]) -> list[str]:
+    """A note for each (claimed, found) pair that differs."""
+    return [
+        f"{source} claims {claimed} {what}, and {found} are there."
+        for what, (claimed, found) in claims.items()
+        if claimed not in (None, found)
+    ]
+
+
+def is_present(path: Path) -> bool:
+    """False also for what a download leaves in a file's place: nothing, or a Git LFS pointer."""
+    if not path.is_file() or (size := path.stat().st_size) == 0:
+        return False
+    return size > 1024 or not path.read_bytes().startswith(b"version https://git-lfs")

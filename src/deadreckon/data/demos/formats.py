@@ -1,0 +1,72 @@
+"""Telling the formats apart by what a path holds."""
+
+import logging
+from pathlib import Path
+
+from deadreckon import files
+from deadreckon.data.demos import video
+from deadreckon.data.demos.episodes import Demonstrations, is_present, listing
+from deadreckon.data.demos.lerobot import read_lerobot
+from deadreckon.data.demos.minari import read_minari
+from deadreckon.data.demos.robomimic import read_robomimic
+from deadreckon.errors import InputError
+
+_HDF5 = (".hdf5", ".h5", ".hdf")
+_log = logging.getLogger("deadreckon")
+
+
+def read(path: files.PathLike, *, warn: bool = True) -> Demonstrations:
+    """Index the demonstrations at `path`. No array is loaded, and nothing there is written to.
+
+    It may be a robomimic or LIBERO file, a LeRobot or Minari folder, a video, or a folder of any
+    of those. What is absent is left out, and said in `notes` and, with `warn`, in the log.
+    """
+    where = Path(path).expanduser()
+    if not where.exists():
+        raise InputError(f"{where} does not exist.")
+    parts = _file(where) if where.is_file() else _folder(where, depth=3)
+    episodes = [episode for part in parts for episode in part.episodes]
+    notes = [note for part in parts for note in part.notes]
+    if not episodes:
+        raise InputError(
+            f"{where} holds no demonstrations. {' '.join(notes)}".rstrip()
+            + " Expected robomimic or LIBERO HDF5, a LeRobot folder (meta/info.json), a Minari "
+            "folder (data/main_data.hdf5), or videos."
+        )
+    for note in notes if warn else ():
+        _log.warning("%s", note)
+    formats = dict.fromkeys(part.format for part in parts if part.episodes)
+    return Demonstrations(", ".join(formats), episodes, notes)
+
+
+def _file(path: Path) -> list[Demonstrations]:
+    if not is_present(path):
+        raise InputError(f"{path} is empty, or a Git LFS pointer: it was not downloaded.")
+    if path.name == "main_data.hdf5":
+        return [read_minari(path.parent)]
+    if path.suffix.lower() in video.SUFFIXES:
+        return [video.read_videos(path, [path])]
+    with path.open("rb") as file:
+        signed = file.read(4) == b"\x89HDF"
+    return [read_robomimic(path)] if signed or path.suffix.lower() in _HDF5 else []
+
+
+def _folder(folder: Path, depth: int) -> list[Demonstrations]:
+    if (folder / "meta" / "info.json").exists():
+        return [read_lerobot(folder)]
+    if (folder / "data" / "chunk-000").exists():
+        raise InputError(f"{folder} looks like LeRobot, but meta/info.json is missing.")
+    if (folder / "main_data.hdf5").exists():
+        return [read_minari(folder)]
+    if (folder / "data" / "metadata.json").exists():
+        return [read_minari(folder / "data")]
+    entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    tables = [path for path in entries if path.suffix.lower() in _HDF5 and not path.is_dir()]
+    # Videos beside data files are previews of those, and not episodes of their own.
+    clips = [] if tables else [path for path in entries if path.suffix.lower() in video.SUFFIXES]
+    parts = [read_robomimic(path) for path in tables if is_present(path)]
+    parts.append(video.read_videos(folder, list(filter(is_present, clips))))
+    if absent := [path.name for path in tables + clips if not is_present(path)]:
+        parts.append(Demonstrations("", [], [f"{folder}: not downloaded: {listing(absent)}."]))
+    inner = [path for path in entries if path.is_dir() and depth and not tables]
+    return parts + [part for path in inner for part in _folder(path, depth - 1)]

@@ -1,0 +1,61 @@
+"""Statistics that are fitted on training episodes, and saved among a policy's weights."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, Self
+
+import numpy as np
+import torch
+from torch import nn
+
+from deadreckon.data.demos.episodes import Episode
+from deadreckon.errors import InputError
+
+_FLOOR = 0.01  # Of the widest number's scale, so that one which barely moves is not blown up.
+
+
+class Normaliser(nn.Module):
+    """Shifts and scales a field [..., *shape]. Until it is fitted or loaded, it changes nothing."""
+
+    centre: torch.Tensor
+    scale: torch.Tensor
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(tuple(shape)))
+        self.register_buffer("scale", torch.ones(tuple(shape)))
+
+    def fit(
+        self, episodes: Iterable[Episode], field: str, to: Literal["unit", "range"] = "unit"
+    ) -> Self:
+        """Aim for mean 0 and deviation 1, or for the range -1 to 1, in one pass over the data.
+
+        Episodes without the field are passed over.
+        """
+        count, (mean, squares) = 0, np.zeros((2, *self.centre.shape))
+        low, high = mean + np.inf, mean - np.inf
+        for episode in episodes:
+            for block in episode.blocks(field) if field in episode.columns else ():
+                if block.shape[1:] != self.centre.shape:
+                    raise InputError(
+                        f"{episode} has {field!r} of shape {block.shape[1:]}, and this "
+                        f"normaliser is for {tuple(self.centre.shape)}."
+                    )
+                block = block.astype(np.float64)
+                before, count, gap = count, count + len(block), block.mean(0) - mean
+                mean = mean + gap * len(block) / count
+                squares = squares + (block.var(0) + gap**2 * before / count) * len(block)
+                low, high = np.minimum(low, block.min(0)), np.maximum(high, block.max(0))
+        if count == 0:
+            raise InputError(f"No episode has the field {field!r}, so there is nothing to fit.")
+        centre, scale = mean, np.sqrt(squares / count)
+        if to == "range":
+            centre, scale = (high + low) / 2, (high - low) / 2
+        self.centre.copy_(torch.as_tensor(centre))
+        self.scale.copy_(torch.as_tensor(np.maximum(scale, _FLOOR * scale.max() or 1.0)))
+        return self
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        return (values.float() - self.centre) / self.scale
+
+    def undo(self, values: torch.Tensor) -> torch.Tensor:
+        return values * self.scale + self.centre

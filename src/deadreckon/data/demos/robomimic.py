@@ -1,0 +1,99 @@
+"""robomimic's HDF5 layout, which robosuite, MimicGen, RoboCasa and LIBERO share."""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from deadreckon.data.demos import hdf5
+from deadreckon.data.demos.episodes import Demonstrations, Episode, fault, listing, wrong_totals
+from deadreckon.errors import InputError
+
+
+def read_robomimic(path: Path) -> Demonstrations:
+    file = hdf5.File(path)
+    with file.indexing() as root:
+        data = root.get("data")
+        if not hasattr(data, "keys") or not (names := hdf5.numbered(data, "demo")):
+            raise InputError(f"{path} has no data/demo_N groups, as robomimic and LIBERO files do.")
+        problem, env = _json(data.attrs, "problem_info"), _json(data.attrs, "env_args")
+        # LIBERO stores each observation after its action, so the next action answers it.
+        late = "language_instruction" in problem and "macros_image_convention" in data.attrs
+        flipped = hdf5.text(data.attrs.get("macros_image_convention")) == "opengl"
+        fps = (env.get("env_kwargs") or {}).get("control_freq") or data.attrs.get("fps")
+        splits = _splits(root)
+        episodes, rows = [], 0
+        for name in names:
+            group = data[name]
+            count, columns = _columns(file, name, group, late, flipped)
+            said = _json(group.attrs, "ep_meta").get("lang") or problem.get("language_instruction")
+            rows += count
+            episodes.append(
+                Episode(
+                    path,
+                    name,
+                    count - late,
+                    columns,
+                    _instruction(said),
+                    float(fps) if fps else None,
+                    tuple(splits[name]),
+                )
+            )
+        claims = {
+            "steps": (data.attrs.get("total"), rows),
+            "episodes": (data.attrs.get("num_demos"), len(names)),
+        }
+    hdf5.check_alike(episodes)
+    notes = wrong_totals(path, claims)
+    if empty := [episode.name for episode in episodes if episode.length < 1]:
+        notes.append(f"{path}: left out for having no steps: {listing(empty)}.")
+    kept = [episode for episode in episodes if episode.length > 0]
+    return Demonstrations("LIBERO" if late else "robomimic", kept, notes)
+
+
+def _columns(
+    file: hdf5.File, name: str, group: Any, late: bool, flipped: bool
+) -> tuple[int, dict[str, hdf5.Array]]:
+    members = set(group)
+    if "obs" in members:
+        found = hdf5.datasets(group["obs"])
+    else:  # A raw robosuite recording has only the simulator's state.
+        found = {"states": group["states"]} if "states" in members else {}
+    found = {key: data for key, data in found.items() if data.dtype.kind in "biuf" and data.shape}
+    if not found:
+        raise fault(file.path, name, "obs", "is missing or empty")
+    results = {key: group[f"{key}s"] for key in ("action", "reward") if f"{key}s" in members}
+    for key, data in results.items():
+        if not getattr(data, "shape", None) or data.dtype.kind not in "biuf":
+            raise fault(file.path, name, key, "is not an array of numbers")
+    rows = {key: data.shape[0] for key, data in (found | results).items()}
+    leader = "action" if "action" in rows else next(iter(rows))
+    hdf5.check_rows(file.path, name, rows, rows[leader], leader)
+    columns = {}
+    for key, data in (found | results).items():
+        field = hdf5.field_of(data)
+        upside_down = flipped and len(field.shape) == 3
+        columns[key] = hdf5.Array(file, data.name, field, late and key in results, upside_down)
+    return rows[leader], columns
+
+
+def _splits(root: Any) -> defaultdict[str, list[str]]:
+    splits = defaultdict(list)
+    for split, members in root.get("mask", {}).items():
+        for member in members[()]:
+            splits[hdf5.text(member)].append(split)
+    return splits
+
+
+def _json(attributes: Any, key: str) -> dict[str, Any]:
+    try:
+        value = json.loads(hdf5.text(attributes[key])) if key in attributes else {}
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _instruction(said: Any) -> str | None:
+    """LIBERO's is sometimes a list of words, and sometimes in quotes."""
+    words = " ".join(map(str, said)) if isinstance(said, list) else str(said or "")
+    return words.strip().strip('"') or None

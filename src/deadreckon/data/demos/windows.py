@@ -1,0 +1,131 @@
+"""Histories, action chunks and future frames around each step."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import PIL.Image
+
+from deadreckon.data.demos.episodes import Episode, Field, fault
+from deadreckon.errors import InputError
+from deadreckon.runtime import nested
+
+
+class Window(NamedTuple):
+    """What surrounds one step. In a batch, every array has another axis in front."""
+
+    values: dict[str, Any]  # [offsets, ...] for each field.
+    valid: dict[str, Any]  # [offsets]: False where the value is padding.
+    episode: Any  # Its index among the episodes.
+    step: Any
+
+
+class Windows:
+    """A map-style data set with one `Window` for every step of every episode.
+
+        Windows(demos, {"state": [-1, 0], "wrist": [-1, 0, 16], "action": range(16)})
+
+    A window never crosses an episode's end: it repeats the first or last step, marked not valid.
+    An episode without actions gives zeros for them, also not valid. Floats come as float32.
+    An array of indices gives a whole batch, much faster than its items one by one.
+
+    Args:
+        offsets: For each field, the steps wanted, counted from the window's own.
+        image_size: (height, width) to resize every camera to.
+        memory: Bytes to spend on keeping whole fields, smallest first. Others stay on the disk.
+    """
+
+    def __init__(
+        self,
+        episodes: Sequence[Episode],
+        offsets: Mapping[str, Iterable[int]],
+        *,
+        image_size: tuple[int, int] | None = None,
+        memory: int = 64_000_000,
+    ) -> None:
+        self._episodes, self._size = list(episodes), image_size
+        self._offsets = {name: np.array(list(steps), int) for name, steps in offsets.items()}
+        if not self._episodes or not offsets or not all(map(len, self._offsets.values())):
+            raise InputError("Windows need an episode, a field, and an offset for each field.")
+        self.starts = np.cumsum([0, *map(len, self._episodes)])
+        """The index of each episode's first window, and after those the number of windows."""
+        self.fields = {name: self._common_field(name) for name in offsets}
+        """The form in which each field comes."""
+        self._acted = np.array(["action" in episode.columns for episode in self._episodes])
+        self._held: dict[str, np.ndarray] = {}
+        for name, field in sorted(self.fields.items(), key=lambda item: item[1].bytes):
+            if (memory := memory - field.bytes * len(self)) >= 0:
+                self._held[name] = self._load(name)
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def __getitem__(self, index: Any) -> Window:
+        places = np.asarray(index)
+        if places.ndim == 0:
+            return nested.take(self[places[None]], 0)
+        if ((places < -len(self)) | (places >= len(self))).any():
+            raise IndexError(f"There are {len(self)} windows, and {index} was asked for.")
+        places = places % len(self)
+        episode = np.searchsorted(self.starts, places, side="right") - 1
+        first, last = self.starts[episode, None], self.starts[episode + 1, None] - 1
+        values, valid = {}, {}
+        for name, offsets in self._offsets.items():
+            wanted = places[:, None] + offsets
+            rows = np.minimum(np.maximum(wanted, first), last)
+            held = self._held.get(name)
+            values[name] = self._fetch(name, episode, rows - first) if held is None else held[rows]
+            valid[name] = (rows == wanted) & (name != "action" or self._acted[episode, None])
+        return Window(values, valid, episode, places - first[:, 0])
+
+    def _common_field(self, name: str) -> Field:
+        common = None
+        for episode in self._episodes:
+            if name not in episode.columns:
+                if name == "action":
+                    continue
+                problem = f"is missing. It has {list(episode.columns)}"
+                raise fault(episode.source, episode.name, name, problem)
+            shape, dtype = field = episode.columns[name].field
+            if field.is_image and self._size:
+                shape = (*self._size, shape[2])
+            common = common or Field(shape, "float32" if dtype.startswith("float") else dtype)
+            if shape != common.shape:
+                problem = f"has shape {shape}, and earlier episodes have {common.shape}"
+                raise fault(episode.source, episode.name, name, problem)
+        if common is None:
+            raise InputError(f"No episode of {self._episodes[0].source} has actions.")
+        return common
+
+    def _load(self, name: str) -> np.ndarray:
+        field = self.fields[name]
+        whole = np.zeros((len(self), *field.shape), field.dtype)
+        for episode, row in zip(self._episodes, self.starts, strict=False):
+            for block in episode.blocks(name) if name in episode.columns else ():
+                whole[row : row + len(block)] = _resized(block, field)
+                row += len(block)
+        return whole
+
+    def _fetch(self, name: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        field = self.fields[name]
+        values = np.zeros((*steps.shape, *field.shape), field.dtype)
+        for number in np.unique(episodes):
+            if name in (episode := self._episodes[number]).columns:
+                here = episodes == number
+                found = _resized(episode.read(name, steps[here].ravel()), field)
+                values[here] = found.reshape(-1, *values.shape[1:])
+        return values
+
+
+def _resized(values: np.ndarray, field: Field) -> np.ndarray:
+    return values if values.shape[1:] == field.shape else resize(values, field.shape[:2])
+
+
+def resize(frames: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """uint8 [N, H, W, C] as [N, *size, C]. Use it at run time too, to match what training saw."""
+    pictures = (
+        PIL.Image.fromarray(frame.squeeze(-1) if frame.shape[-1] == 1 else frame)
+        for frame in frames
+    )
+    smooth = PIL.Image.Resampling.BILINEAR
+    return np.stack([np.atleast_3d(each.resize((size[1], size[0]), smooth)) for each in pictures])
