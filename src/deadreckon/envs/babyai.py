@@ -1,0 +1,70 @@
+"""BabyAI's levels as arrays and an instruction, with the bot that solves them.
+
+Importing this module registers `BabyAI/LEVEL` and `BabyAI/LEVEL-pixels`.
+"""
+
+import contextlib
+import io
+from typing import Any, ClassVar
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from deadreckon.errors import require
+
+_BOT = require("minigrid.utils.baby_ai_bot", "robots").BabyAIBot
+_VIEW, _ACTIONS = 7, 7
+_TILE, _VIDEO_TILE = 8, 16
+
+
+class BabyAI(gym.Env):
+    """One level. Each episode's own instruction is in `info["instruction"]` after a reset.
+
+    An observation is the "grid" ahead, as [7, 7, (object, colour, state)], or with `pixels` an
+    "image" of it; and the "last_action", one-hot, without which an agent turns to and fro.
+    """
+
+    metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 4}  # type: ignore[misc]
+
+    def __init__(self, level: str, pixels: bool = False, render_mode: str | None = None) -> None:
+        self.render_mode, self._pixels = render_mode, pixels
+        self._level: Any = gym.make(level, disable_env_checker=True).unwrapped
+        side = _VIEW * (_TILE if pixels else 1)
+        view = {"image" if pixels else "grid": spaces.Box(0, 255, (side, side, 3), np.uint8)}
+        self.observation_space = spaces.Dict({**view, "last_action": spaces.Box(0, 1, (_ACTIONS,))})
+        self.action_space = spaces.Discrete(_ACTIONS)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        with contextlib.redirect_stdout(io.StringIO()):  # It reports each layout that it rejects.
+            seen, _ = self._level.reset(seed=seed)
+        self._bot: Any = None
+        self._last_action: int | None = None
+        return self._observation(seen), {"instruction": seen["mission"]}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._last_action = int(action)
+        seen, reward, terminated, truncated, _ = self._level.step(self._last_action)
+        return self._observation(seen), reward, terminated, truncated, {"success": reward > 0}
+
+    def expert_action(self) -> int:
+        """The bot keeps a plan, so ask it once at every step of the episode."""
+        self._bot = self._bot or _BOT(self._level)
+        return int(self._bot.replan(self._last_action))
+
+    def render(self) -> Any:
+        return self._level.get_frame(tile_size=_VIDEO_TILE)
+
+    def _observation(self, seen: dict[str, Any]) -> dict[str, np.ndarray]:
+        last = (np.arange(_ACTIONS) == self._last_action).astype(np.float32)
+        if self._pixels:
+            image = self._level.get_frame(tile_size=_TILE, agent_pov=True)
+            return {"image": image, "last_action": last}
+        return {"grid": seen["image"], "last_action": last}
+
+
+for _id in [name for name in gym.registry if name.startswith("BabyAI-") and name.endswith("-v0")]:
+    _name = _id.removeprefix("BabyAI-").removesuffix("-v0")
+    gym.register(f"BabyAI/{_name}", BabyAI, kwargs={"level": _id})
+    gym.register(f"BabyAI/{_name}-pixels", BabyAI, kwargs={"level": _id, "pixels": True})

@@ -1,0 +1,88 @@
+"""Recording whole episodes from a scripted expert, or from any other way of acting."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from deadreckon.envs.episodes import Episodes
+from deadreckon.envs.making import make_env
+from deadreckon.errors import InputError
+from deadreckon.runtime import nested
+
+_HOMES = {"MetaWorld": "deadreckon.envs.meta_world", "BabyAI": "deadreckon.envs.babyai"}
+_PATIENCE = 100  # Failures in a row, after which more tries are pointless.
+
+
+def make_task(name: str, *, render: bool = False) -> gym.Env:
+    """Like `make_env`, and it also knows "MetaWorld/TASK" and "BabyAI/LEVEL"."""
+    home = _HOMES.get(name.partition("/")[0])
+    return make_env(f"{home}:{name}" if home else name, render=render)
+
+
+def named_fields(observation: Any, name: str = "") -> dict[str, Any]:
+    """An observation under the names that demonstrations use: "state", or keys joined by dots."""
+    if not isinstance(observation, Mapping | tuple):
+        return {name or "state": observation}
+    items = observation.items() if isinstance(observation, Mapping) else enumerate(observation)
+    prefix = f"{name}." if name else ""
+    return {k: v for key, item in items for k, v in named_fields(item, f"{prefix}{key}").items()}
+
+
+def succeeded(info: Mapping[str, Any]) -> bool:
+    return bool(info.get("success") or info.get("is_success"))
+
+
+def expert_of(env: gym.Env, name: str) -> Callable[[Episodes], Any]:
+    """The expert of an environment that has an `expert_action()` method."""
+    if not env.has_wrapper_attr("expert_action"):
+        raise InputError(
+            f"{name} has no scripted expert. MetaWorld/TASK and BabyAI/LEVEL have one, and so has "
+            "an environment of your own with an expert_action() method."
+        )
+    return lambda _: env.get_wrapper_attr("expert_action")()
+
+
+def record(
+    env: gym.Env,
+    act: Callable[[Episodes], Any],
+    episodes: int,
+    *,
+    seed: int,
+    limit: int = 10_000,
+    failures: bool = False,
+) -> Iterator[dict[str, Any]]:
+    """Yield episodes as `demos.write` takes them, from starts that no evaluation uses.
+
+    Unless `failures` is set, one that reports its success and has none is played anew.
+    """
+    player, kept, in_a_row = Episodes(env, "train", (seed,)), 0, 0
+    for attempt in itertools.count():
+        if kept == episodes:
+            return
+        if attempt:
+            player.begin()
+        episode, failed = _play(player, act, limit)
+        in_a_row = in_a_row + 1 if failed and not failures else 0
+        if in_a_row == _PATIENCE:
+            raise InputError(
+                f"{_PATIENCE} episodes in a row failed. To record them anyway, add --failures."
+            )
+        if not in_a_row:
+            kept += 1
+            yield episode
+
+
+def _play(player: Episodes, act: Callable[[Episodes], Any], limit: int) -> tuple[Any, bool]:
+    instruction, steps, success = player.info.get("instruction"), [], False
+    while len(steps) < limit:
+        seen, action = named_fields(player.observation), act(player)
+        result = player.step(action)
+        steps.append({**seen, "action": np.asarray(action), "reward": np.float32(result.reward)})
+        success |= succeeded(player.info)
+        if result.terminated or result.truncated:
+            break
+    judged = bool(player.info.keys() & {"success", "is_success"})
+    return {**nested.stack(steps), "instruction": instruction}, judged and not success

@@ -1,0 +1,85 @@
+"""Meta-World's fifty manipulation tasks, with seeded starts and their scripted experts.
+
+Importing this module registers `MetaWorld/TASK` and `MetaWorld/TASK-pixels`.
+"""
+
+import warnings
+from typing import Any, ClassVar
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from deadreckon.envs.mujoco_camera import Camera
+from deadreckon.errors import require
+
+_TASKS = require("metaworld.env_dict", "robots").ALL_V3_ENVIRONMENTS
+_EXPERTS = require("metaworld.policies", "robots").ENV_POLICY_MAP
+_HAND = 4  # An observation begins with the hand's position and opening.
+_VIDEO_SIDE = 160
+
+
+class MetaWorld(gym.Env):
+    """One task, with a fresh start for every seed. Success pays 1 and ends the episode.
+
+    An observation is Meta-World's 39 numbers, goal included. With `pixels` it is an "image" of
+    that many pixels a side, and the "hand": objects and goal must then be seen.
+    """
+
+    metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 80}  # type: ignore[misc]
+
+    def __init__(self, task: str, pixels: int = 0, render_mode: str | None = None) -> None:
+        self.render_mode, self._pixels = render_mode, pixels
+        self._instruction = task.replace("-", " ")
+        self._expert = _EXPERTS[f"{task}-v3"]()
+        self._world = world = _TASKS[f"{task}-v3"]()
+        # Its public interface offers only 50 fixed starts, and ignores seeds.
+        world._set_task_called = world.seeded_rand_vec = True
+        world._freeze_rand_vec = world._partially_observable = False
+        del world.sawyer_observation_space  # Cached with the goal clipped to zero.
+        # These serve only the shaped reward, and cost more than the physics.
+        world.touching_object = world._gripper_caging_reward = lambda *_, **__: 0.0
+        self._camera = Camera(world.model, world.data, "corner2", upside_down=True)
+        self.action_space = spaces.Box(-1, 1, (4,))
+        self.observation_space = spaces.Box(-np.inf, np.inf, (39,))
+        if pixels:
+            image = spaces.Box(0, 255, (pixels, pixels, 3), np.uint8)
+            hand = spaces.Box(-np.inf, np.inf, (_HAND,))
+            self.observation_space = spaces.Dict({"hand": hand, "image": image})
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._world.np_random = self.np_random
+        self._state, _ = self._world.reset()
+        return self._observation(), {"instruction": self._instruction}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._state, _, _, truncated, info = self._world.step(np.clip(action, -1, 1))
+        success = bool(info["success"])
+        return self._observation(), float(success), success, truncated, {"success": success}
+
+    def expert_action(self) -> np.ndarray:
+        with warnings.catch_warnings(action="ignore"):  # That it asks for more than the limits.
+            action = self._expert.get_action(self._state.copy())
+        return np.clip(action, -1, 1).astype(np.float32)
+
+    def render(self) -> Any:
+        return self._camera.picture(_VIDEO_SIDE)
+
+    def close(self) -> None:
+        self._camera.close()
+
+    def _observation(self) -> Any:
+        state = self._state.astype(np.float32)
+        if self._pixels:
+            return {"hand": state[:_HAND], "image": self._camera.picture(self._pixels)}
+        return state
+
+
+for _name in _TASKS:
+    _task = _name.removesuffix("-v3")
+    for _suffix, _side in ("", 0), ("-pixels", 64):
+        _arguments = {"task": _task, "pixels": _side}
+        gym.register(
+            f"MetaWorld/{_task}{_suffix}", MetaWorld, max_episode_steps=200, kwargs=_arguments
+        )
