@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 CATALOGUE = {
     "muzero": "deadreckon.agents.muzero.recipes:MUZERO",
+    "sac": "deadreckon.agents.offpolicy.recipes:SAC",
+    "dqn": "deadreckon.agents.offpolicy.recipes:DQN",
 }
 
 

@@ -30,6 +30,7 @@ class Recipe:
             nothing: the run's folder does not exist yet.
         policy: (config, spec) -> the untrained policy module that saved weights go into.
         tuned: For a config's `subject`, the values that replace the defaults.
+        families: The same for every id in a namespace, such as "ALE". `tuned` overrides them.
         smoke: Values for a run of seconds that passes through every phase and saves five times.
         assess: (saved policy, episodes=, seed=, video=) -> the outcome that `eval` prints.
         deploy: (saved policy, seed=) -> what `load_policy` returns.
@@ -41,6 +42,7 @@ class Recipe:
     experiment: Callable[[Any, "device"], "Experiment"]
     policy: Callable[[Any, Mapping[str, Any]], "nn.Module"]
     tuned: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    families: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     smoke: Mapping[str, Any] = field(default_factory=dict)
     assess: Callable[..., "Outcome"] = field(default=lazy("deadreckon.train.online:assess"))
     deploy: Callable[..., Any] = field(default=lazy("deadreckon.train.actor:Actor"))
@@ -52,5 +54,7 @@ class Recipe:
         return override(self.base(subject, smoke=smoke), values)
 
     def base(self, subject: str, *, smoke: bool = False) -> TrainConfig:
-        tuned = override(self.defaults, self.tuned.get(subject, {}))
+        namespace = subject.rpartition(":")[2].partition("/")[0]
+        family = override(self.defaults, self.families.get(namespace, {}))
+        tuned = override(family, self.tuned.get(subject, {}))
         return override(tuned, self.smoke if smoke else {})
