@@ -1,6 +1,7 @@
 """Batched Monte Carlo tree search, for any model that can say what an action leads to."""
 
 from deadreckon.search.base import Found, Root, Step
+from deadreckon.search.drawing import draw
 from deadreckon.search.policies import gumbel, puct
 
-__all__ = ["Found", "Root", "Step", "gumbel", "puct"]
+__all__ = ["Found", "Root", "Step", "draw", "gumbel", "puct"]

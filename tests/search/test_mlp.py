@@ -1,0 +1,75 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+import deadreckon as dr
+from deadreckon import search
+from deadreckon.agents.muzero.config import ModelConfig
+from deadreckon.agents.muzero.model import Model
+from deadreckon.search import mlp
+
+ODD = ModelConfig(latent=19, hidden=33, head=7, bins=50)
+
+
+@torch.no_grad()
+def random_model(config, actions, roots):
+    torch.manual_seed(0)
+    model = Model(config, gym.spaces.Box(-1, 1, (3,)), actions)
+    for parameter in model.parameters():
+        parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    state = model.represent(torch.randn(roots, 3))
+    predicted = model.predict(state)
+    return model, search.Root(predicted.policy, model.scalar(predicted.value), state)
+
+
+def in_torch(model, discount):
+    def step(state, action):
+        state = model.imagine(state, action)
+        reward, value, policy = model.predict(state)
+        return search.Step(model.scalar(reward), discount, policy, model.scalar(value), state)
+
+    return step
+
+
+@pytest.mark.parametrize("run", [search.puct, search.gumbel])
+@pytest.mark.parametrize(
+    ("config", "actions", "roots", "discount"), [(ModelConfig(), 2, 1, 0.99), (ODD, 21, 19, -1.0)]
+)
+def test_the_compiled_model_searches_like_the_torch_one(run, config, actions, roots, discount):
+    model, root = random_model(config, actions, roots)
+    legal = np.broadcast_to(np.arange(actions) != 3, (roots, actions))
+    fast = run(root, model.compiled(discount), simulations=30, legal=legal)
+    general = run(root, in_torch(model, discount), simulations=30, legal=legal)
+    assert (fast.visits == general.visits).all()
+    np.testing.assert_allclose(fast.q, general.q, atol=1e-4, rtol=1e-4)
+    assert len(mlp._grow.signatures) == 1
+
+
+def test_it_reads_the_weights_as_they_are_now_and_notices_nan():
+    model, root = random_model(ODD, 3, 2)
+    compiled = model.compiled(0.9)
+    before = search.puct(root, compiled).value
+    model.heads[0].bias.data[-1] += 5
+    assert (search.puct(root, compiled).value > before + 1).all()
+    model.dynamics_in.bias.data[0] = torch.nan
+    with pytest.raises(dr.InputError, match="not finite"):
+        search.puct(root, compiled)
+
+
+def test_a_roots_result_does_not_depend_on_threads_or_neighbours():
+    model, root = random_model(ODD, 5, 130)
+    threads, found = torch.get_num_threads(), []
+    for count in (1, 3):
+        torch.set_num_threads(count)
+        found.append(search.puct(root, model.compiled(0.9)).q)
+    torch.set_num_threads(threads)
+    assert (found[0] == found[1]).all()
+    alone = search.puct(dr.nested.take(root, slice(77, 78)), model.compiled(0.9))
+    assert (alone.q[0] == found[0][77]).all()
+
+
+def test_layers_that_do_not_fit_the_roots_are_refused():
+    (model, _), (_, root) = random_model(ODD, 3, 2), random_model(ODD, 4, 2)
+    with pytest.raises(dr.InputError, match="action layer"):
+        search.puct(root, model.compiled(0.9))

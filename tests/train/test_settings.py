@@ -1,0 +1,54 @@
+from pathlib import Path
+
+import pytest
+
+import deadreckon as dr
+from deadreckon.agents.muzero.recipes import MUZERO
+from deadreckon.cli.flags import configure
+
+
+def from_file(name, content, *flags):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return configure("muzero", MUZERO, list(flags), file=Path(name))
+
+
+def test_flags_beat_the_file_which_beats_tuned_values_which_beat_defaults():
+    tuned = MUZERO.tuned["CartPole-v1"]
+    config = from_file("a.yaml", "env: Acrobot-v1\nwarmup: 1\nsteps: 2", "--steps", "3")
+    assert (config.lr_updates, config.warmup, config.steps) == (MUZERO.defaults.lr_updates, 1, 3)
+    config = from_file("a.yaml", "env: Acrobot-v1\nwarmup: 1", "--env", "CartPole-v1")
+    assert (config.lr_updates, config.warmup) == (tuned["lr_updates"], 1)
+    assert tuned["lr_updates"] != MUZERO.defaults.lr_updates
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.yaml", "lr: 3e-4\r\nsteps: 1e4\r\nsearch:\r\n  simulations: 7\r\n"),
+        ("a.YML", "lr: 0.0003\nsteps: 10_000\nsearch.simulations: 7"),
+        ("a.toml", "lr = 3e-4\r\nsteps = 10_000\r\n[search]\r\nsimulations = 7\r\n"),
+        ("a.json", '{"agent": "muzero", "lr": 3e-4, "steps": 1e4, "search": {"simulations": 7}}'),
+    ],
+)
+def test_config_files_work_as_people_type_and_save_them(name, text, encoding):
+    config = from_file(name, text.encode(encoding))
+    assert (config.lr, repr(config.steps), config.search.simulations) == (3e-4, "10000", 7)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("search: {simulation: 7}", "Did you mean 'search.simulations'"),
+        ("steps: 1.5", "steps must be a whole number"),
+        ("steps: yes", "steps must be a whole number"),
+        ("search: 3", "group of settings"),
+        ("wandb: {mode: ofline}", "Did you mean 'offline'"),
+        ("agent: dqn", "another agent"),
+        ("- 1", "named settings"),
+        ("steps: [", "Cannot parse"),
+    ],
+)
+def test_a_mistake_in_a_config_file_is_named(text, message):
+    with pytest.raises(dr.InputError, match=message):
+        from_file("a.yaml", text)
