@@ -1,0 +1,147 @@
+"""deadreckon sweep AGENT --seeds 0 1 2 --grid lr=1e-3,3e-4 --dir DIR [flags]"""
+
+import argparse
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from deadreckon.agents.catalogue import CATALOGUE, find_recipe
+from deadreckon.cli.flags import apply_flags
+from deadreckon.cli.parsing import Parser, count
+from deadreckon.cli.wording import number, printable, typed
+from deadreckon.errors import RESUMABLE, InputError
+from deadreckon.run.config import plain_config
+from deadreckon.sweep import cluster, grid, local
+from deadreckon.sweep.job import Ending, Job
+from deadreckon.train import settings
+from deadreckon.train.config import TrainConfig
+from deadreckon.train.recipe import Recipe
+from deadreckon.train.results import read_summary
+
+
+def main(arguments: list[str]) -> int:
+    parser = _parser()
+    if not arguments or (arguments[0].startswith("-") and arguments[0] not in ("-h", "--help")):
+        parser.error(f"name an agent first: {', '.join(CATALOGUE)}")
+    options, flags = parser.parse_known_args(arguments)
+    if not options.cluster and (options.resources or options.detach):
+        parser.error("--resources and --detach need --cluster")
+    resources = cluster.read_resources(options.resources)
+    recipe = find_recipe(options.agent)
+    jobs = _plan(recipe, options, flags)
+    free = settings.free_settings(recipe.defaults)
+    free = [name for name in free if name != "steps" or recipe.extendable]
+    todo = [job for job in jobs if not job.is_finished(free)]
+    runs = f"{len(jobs)} run{'s' * (len(jobs) > 1)}"
+    print(f"{runs} in {typed(options.dir)}: {len(jobs) - len(todo)} finished, {len(todo)} to do.")
+    if options.dry_run:
+        for job in todo:
+            print(f"  {typed(job.folder)}")
+        return 0
+
+    tally = _Tally(len(jobs), len(jobs) - len(todo))
+    if todo and options.cluster:
+        resources = {"cpus_per_task": todo[0].config["threads"], **resources}
+        handles = cluster.submit(todo, options.cluster, options.dir, resources, options.jobs)
+        print(f"Submitted as {', '.join(handle.job_id for handle in handles)}.", flush=True)
+        if options.detach:
+            return 0
+        cluster.follow(todo, handles, tally.tell)
+    elif todo:
+        at_once = min(len(todo), options.jobs or _room_for(todo))
+        print(f"Training {at_once} at a time, with logs such as {typed(todo[0].log)}.", flush=True)
+        local.run_here(todo, at_once, tally.tell)
+    return tally.conclude(options.dir)
+
+
+def _parser() -> Parser:
+    parser = Parser("sweep")
+    parser.epilog = "Any flag of 'deadreckon train AGENT' may follow, and applies to every run."
+    add = parser.add_argument
+    words: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    add("agent", help="as for train")
+    add("--dir", type=Path, required=True, help="runs go into DIR/NAME=VALUE/seed-N")
+    add("--seeds", type=int, nargs="+", default=range(5), metavar="N", help="default: 0 to 4")
+    add("--grid", **words, metavar="NAME=A,B", help="values to try, in every combination")
+    add("--jobs", type=count, help="runs at once; default: what the cores allow, or 1 on a GPU")
+    add("--config", type=Path, metavar="FILE", help="settings for every run")
+    add("--smoke", action="store_true", help="shrink every run to seconds")
+    add("--dry-run", action="store_true", help="check the settings and list the runs to do")
+    add("--cluster", choices=["slurm", "local"], help="submit through submitit; local rehearses")
+    add("--resources", **words, metavar="NAME=VALUE", help=", ".join(cluster.RESOURCES))
+    add("--detach", action="store_true", help="return once the cluster has the jobs")
+    return parser
+
+
+def _plan(recipe: Recipe, options: argparse.Namespace, flags: list[str]) -> list[Job]:
+    """Every run, checked, with each setting's first seed before any setting's second."""
+    axes = grid.read_grid(options.grid, recipe.defaults)
+    _check_flags(flags, axes)
+    if len(set(options.seeds)) < len(options.seeds):
+        raise InputError(f"A seed is listed twice: {' '.join(map(str, options.seeds))}.")
+    if options.dir.is_file() or (options.dir / "provenance.json").exists():
+        raise InputError(f"{options.dir} is a file or a run. A sweep needs a folder of its own.")
+    values = settings.read_settings(options.config) if options.config else {}
+    if values.pop("agent", options.agent) != options.agent:
+        raise InputError(f"{options.config} is a config for another agent than {options.agent}.")
+
+    @functools.cache
+    def base(subject: str | None) -> TrainConfig:
+        start = recipe.defaults if subject is None else recipe.base(subject, smoke=options.smoke)
+        return apply_flags(settings.override(start, values), flags)
+
+    jobs, cells = [], grid.cells(axes, len(options.seeds))
+    for seed in options.seeds:
+        for cell in cells:
+            # The grid may name the subject, whose tuned values lie under everything else.
+            subject = settings.override(base(None), cell).subject
+            config = settings.override(base(subject), {**cell, "seed": seed})
+            settings.check_ranges(config)
+            config.check()
+            folder = options.dir.absolute() / grid.cell_folder(cell) / f"seed-{seed}"
+            jobs.append(Job(options.agent, plain_config(config), folder))
+    return jobs
+
+
+def _check_flags(flags: list[str], axes: Mapping[str, Any]) -> None:
+    for flag in (word.partition("=")[0] for word in flags if word.startswith("--")):
+        name = flag[2:].replace("no-", "", 1).replace("-", "_")
+        if name in axes:
+            raise InputError(f"{name} is in the grid, and {flag} sets it too. Drop one of them.")
+        if flag == "--seed":
+            raise InputError("A sweep takes its seeds as --seeds 0 1 2.")
+        if flag == "--fresh":
+            raise InputError("A sweep continues what its folder holds. Choose another --dir.")
+
+
+def _room_for(jobs: list[Job]) -> int:
+    if any(job.config["device"] != "cpu" for job in jobs):
+        return 1
+    return max(1, local.usable_cores() // max(job.config["threads"] for job in jobs))
+
+
+class _Tally:
+    def __init__(self, total: int, finished: int) -> None:
+        self._total, self._finished, self._failed = total, finished, 0
+
+    def tell(self, ending: Ending) -> None:
+        self._finished += ending.state == "finished"
+        self._failed += ending.state == "failed"
+        line = f"{self._finished + self._failed:>{len(str(self._total))}}/{self._total}"
+        line += f"  {ending.state:<8}  {typed(ending.job.folder)}"
+        if ending.state == "finished" and (summary := read_summary(ending.job.folder)):
+            line += f"  score {printable(number(summary.get('score')))}"
+        elif ending.state == "failed":
+            line += f"\n     {printable(ending.reason)}\n     Log: {typed(ending.job.log)}"
+        print(line, flush=True)
+
+    def conclude(self, folder: Path) -> int:
+        left = self._total - self._finished - self._failed
+        counts = {"finished": self._finished, "failed": self._failed, "left to do": left}
+        print(f"\n{', '.join(f'{n} {state}' for state, n in counts.items() if n)}.")
+        if self._failed or left:
+            print("Repeat the command to continue.")
+        if self._finished:
+            print(f"Next   deadreckon report {typed(folder)}")
+        return 1 if self._failed else RESUMABLE if left else 0

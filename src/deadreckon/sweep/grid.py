@@ -1,0 +1,82 @@
+"""A grid of settings as it is typed, and the folder that each of its cells gets."""
+
+import contextlib
+import hashlib
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from deadreckon import files
+from deadreckon.errors import InputError
+from deadreckon.run.config import flatten, plain_config
+from deadreckon.train.config import TrainConfig
+from deadreckon.train.settings import override
+
+MAX_RUNS = 10_000
+
+_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
+
+
+def read_grid(axes: Iterable[str], defaults: TrainConfig) -> dict[str, list[Any]]:
+    """Words such as "lr=1e-3,3e-4", as each setting's values in that setting's own type."""
+    grid: dict[str, list[Any]] = {}
+    for axis in axes:
+        typed, equals, listed = axis.partition("=")
+        name = typed.strip().replace("-", "_")
+        texts = [text.strip() for text in _COMMA_OUTSIDE_BRACKETS.split(listed)]
+        if not equals or not all(texts):
+            raise InputError(
+                f"Cannot read the grid axis {axis!r}. Write NAME=VALUE,VALUE without spaces, "
+                "such as lr=1e-3,3e-4."
+            )
+        if name == "seed":
+            raise InputError("Seeds are not an axis of the grid. Give them as --seeds 0 1 2.")
+        if name in grid:
+            raise InputError(f"{name} is in the grid twice. List all of its values once.")
+        values = [_value(defaults, name, text) for text in texts]
+        if any(values.count(value) > 1 for value in values):
+            raise InputError(f"The grid repeats a value of {name}: {listed}.")
+        grid[name] = values
+    return grid
+
+
+def cells(grid: Mapping[str, list[Any]], seeds: int) -> list[dict[str, Any]]:
+    """Every combination of the grid's values."""
+    if (runs := seeds * math.prod(map(len, grid.values()))) > MAX_RUNS:
+        raise InputError(f"That makes {runs:,} runs, and a sweep takes up to {MAX_RUNS:,}.")
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+
+
+def cell_folder(cell: Mapping[str, Any]) -> Path:
+    """Such as batch_size=64/lr=0.001, however the values were spelled or ordered."""
+    return Path(*(f"{name}={_file_name(cell[name])}" for name in sorted(cell)))
+
+
+def _value(defaults: TrainConfig, name: str, text: str) -> Any:
+    def converted(value: Any) -> Any:
+        settings = flatten(plain_config(override(defaults, {name: value})))
+        if name not in settings:
+            raise InputError(f"{name} is a group of settings. Name one of them in the grid.")
+        return settings[name]
+
+    if text.lower() in ("none", "null"):
+        with contextlib.suppress(InputError):
+            return converted(None)
+    if text.lower() in ("true", "false") or text.startswith("["):
+        with contextlib.suppress(InputError, yaml.YAMLError):
+            return converted(yaml.safe_load(text))
+    return converted(text)
+
+
+def _file_name(value: Any) -> str:
+    text = "x".join(map(str, value)) if isinstance(value, list) else str(value)
+    name = files.safe_name(text)
+    if name == text or isinstance(value, int | float):
+        return text
+    # Two values may lose what tells them apart, as "a/b" and "a:b" do.
+    return f"{name}-{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:6]}"

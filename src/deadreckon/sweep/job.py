@@ -1,0 +1,102 @@
+"""One run of a sweep: whether it still has work to do, and the process that does it."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, Literal
+
+from deadreckon import files
+from deadreckon.errors import RESUMABLE, InputError
+from deadreckon.run.config import differences
+from deadreckon.run.folder import read_config
+from deadreckon.train.results import read_summary
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    agent: str
+    config: dict[str, Any]  # Every setting, so that later edits of a config file change nothing.
+    folder: Path
+
+    @property
+    def log(self) -> Path:
+        return self.folder.with_name(f"{self.folder.name}.log")
+
+    def is_finished(self, free: Collection[str]) -> bool:
+        """Raises if the folder holds a run whose settings differ, other than in those `free`."""
+        try:
+            before, summary = read_config(self.folder), read_summary(self.folder)
+        except InputError:
+            return False  # It is new, or damaged, which training will say and which stops no other.
+        if changes := differences(before, {"agent": self.agent, **self.config}, free):
+            raise InputError(
+                f"{self.folder} holds a run with other settings: {'; '.join(changes)}. "
+                "Repeat the earlier settings to continue this sweep, or choose another --dir."
+            )
+        return summary is not None and before.get("steps") == self.config["steps"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Ending:
+    job: Job
+    state: Literal["finished", "stopped", "failed"]
+    reason: str = ""
+
+
+class Training:
+    """A job's process. It has a process group of its own, so that only we pass on a Ctrl-C."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self._asked_to_stop = job, False
+        settings = job.folder / ".sweep.json"
+        files.write_json(settings, job.config)
+        train = ["train", job.agent, "--config", str(settings), "--dir", str(job.folder)]
+        with job.log.open("ab") as log:
+            self._log_start = log.tell()
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-m", "deadreckon.sweep.tether", job.folder, *train],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def stop(self) -> None:
+        """Ask it to save and end."""
+        self._asked_to_stop = True
+        self._process.terminate()
+
+    def kill(self) -> None:
+        """End it now, with the workers that it started."""
+        self._process.kill()
+        if sys.platform != "win32":
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def ending(self) -> Ending | None:
+        """How it ended, or None while it runs."""
+        if (status := self._process.poll()) is None:
+            return None
+        assert self._process.stdin
+        self._process.stdin.close()
+        if status < 0:
+            self.kill()  # It had no chance to end its workers.
+        if status == 0:
+            return Ending(self.job, "finished")
+        if status in (RESUMABLE, -signal.SIGTERM) or (status < 0 and self._asked_to_stop):
+            return Ending(self.job, "stopped")
+        if status < 0:
+            return Ending(self.job, "failed", f"Ended by a signal ({signal.strsignal(-status)}).")
+        return Ending(self.job, "failed", self._last_words() or f"Exit status {status}.")
+
+    def _last_words(self) -> str:
+        with contextlib.suppress(OSError), self.job.log.open("rb") as log:
+            log.seek(max(self._log_start, self.job.log.stat().st_size - 2000))
+            last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            return last.removeprefix("Error: ")
+        return ""

@@ -1,0 +1,52 @@
+"""Running a sweep's jobs on this machine, several at once."""
+
+import collections
+import os
+import time
+from collections.abc import Callable, Iterable
+
+from deadreckon.run.signals import StopRequest, handling_stops
+from deadreckon.sweep.job import Ending, Job, Training
+
+POLL_SECONDS = 0.05
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_here(jobs: Iterable[Job], at_once: int, tell: Callable[[Ending], None]) -> None:
+    """Run the jobs in order, and `tell` of each as it ends.
+
+    After a stop signal none starts, and those running save. A second Ctrl-C kills them.
+    """
+    waiting, stop = collections.deque(jobs), StopRequest()
+    running: list[Training] = []
+
+    def collect() -> None:
+        time.sleep(POLL_SECONDS)
+        for training in running.copy():
+            if ending := training.ending():
+                running.remove(training)
+                tell(ending)
+
+    with handling_stops(stop):
+        try:
+            while (waiting or running) and not stop.made:
+                if not waiting or len(running) >= at_once:
+                    collect()
+                    continue
+                job = waiting.popleft()
+                try:
+                    running.append(Training(job))
+                except OSError as error:
+                    tell(Ending(job, "failed", f"Cannot start: {error}."))
+            for training in running:
+                training.stop()
+            while running:
+                collect()
+        finally:
+            for training in running:
+                training.kill()
+            while any(training.ending() is None for training in running):
+                time.sleep(POLL_SECONDS)
