@@ -1,0 +1,1 @@
+"""Reading many runs, comparing them honestly, and showing the result. It needs no torch."""

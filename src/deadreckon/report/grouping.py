@@ -1,0 +1,168 @@
+"""Which runs may be averaged: those of one environment whose settings differ in the seed alone."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from deadreckon.errors import unknown
+from deadreckon.report.runs import Record, in_natural_order
+from deadreckon.report.wording import label
+
+_ENVIRONMENT = re.compile(
+    r"(^|\.)(env|environment|task|game|suite|domain|data|dataset)([._](id|name|path))?$"
+)
+_FOLDER = "(folder)"
+_NAMES_IN_A_LABEL = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The seeds of one setting, on one environment."""
+
+    environment: str
+    label: str  # The same for this setting on other environments.
+    settings: dict[str, Any]  # Without the seed, the environment and what is ignored.
+    runs: list[Record]
+
+
+def group_runs(
+    records: Sequence[Record], ignore: Collection[str], free: Mapping[str | None, Collection[str]]
+) -> list[Group]:
+    """Settings in `ignore` separate no runs, nor do those that `free` lists for a run's agent.
+
+    What `free` lists for None holds for every agent that it does not name.
+    """
+    known = {key for record in records for key in record.settings}
+    for name in ignore:
+        if not any(_among(key, [name]) for key in known):
+            raise unknown("setting", name, sorted(known))
+    alike: dict[tuple[str, str], list[Record]] = defaultdict(list)
+    for record in records:
+        skip = [*ignore, *(free.get(record.agent, free.get(None, ())) if record.agent else ())]
+        alike[environment_of(record), _canonical(_settings(record, skip))].append(record)
+    parts = []
+    for (environment, text), runs in alike.items():
+        settings = json.loads(text)
+        for folder, some in _by_folder(runs, ignore).items():
+            parts.append((environment, settings | ({_FOLDER: folder} if folder else {}), some))
+    names = _telling_names([(environment, settings) for environment, settings, _ in parts])
+    parts.sort(key=lambda part: (in_natural_order(part[0]), _rank(part[1], names)))
+    return [
+        Group(environment, _label(settings, names), settings, runs)
+        for environment, settings, runs in parts
+    ]
+
+
+def environment_of(record: Record) -> str:
+    """The values of settings such as env, env_id, task.name and data. Empty if there are none."""
+    settings = sorted(record.settings.items())
+    return " / ".join(value for key, value in settings if _is_environment(key, value))
+
+
+def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The names whose values are not the same in all of `settings`."""
+    names = dict.fromkeys(name for one in settings for name in one)
+    return [name for name in names if len({_picked(one, [name]) for one in settings}) > 1]
+
+
+def _is_environment(key: str, value: Any) -> bool:
+    return bool(isinstance(value, str) and value and _ENVIRONMENT.search(key))
+
+
+def _among(key: str, names: Iterable[str]) -> bool:
+    return any(f"{key}.".startswith(f"{name}.") for name in names)
+
+
+def _canonical(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)
+
+
+def _picked(settings: Mapping[str, Any], names: Iterable[str]) -> str:
+    return _canonical({name: settings[name] for name in names if name in settings})
+
+
+def _settings(record: Record, skip: Collection[str]) -> dict[str, Any]:
+    def is_seed(key: str, value: Any) -> bool:
+        return key == "seed" or (key.endswith(".seed") and record.seed in (None, value))
+
+    return {
+        key: int(value) if isinstance(value, float) and value.is_integer() else value
+        for key, value in record.settings.items()
+        if not (is_seed(key, value) or _is_environment(key, value) or _among(key, skip))
+    }
+
+
+def _by_folder(runs: list[Record], ignore: Collection[str]) -> dict[str, list[Record]]:
+    """Split runs with equal settings by their folders, where they are not seeds of one thing.
+
+    A seed that occurs twice is a copy, or was run with other code. Runs that stored no settings
+    could be anything.
+    """
+
+    def are_distinct(some: list[Record]) -> bool:
+        draws = [
+            (run.seed, _picked(run.settings, (key for key in run.settings if _among(key, ignore))))
+            for run in some
+            if run.seed is not None
+        ]
+        return len(set(draws)) == len(draws)
+
+    if runs[0].settings.keys() - {"seed"} and are_distinct(runs):
+        return {"": runs}
+    stems: dict[str, list[Record]] = defaultdict(list)
+    for run in runs:
+        number = r"\d+" if run.seed is None else run.seed
+        word = r"[-_/]?seed[-_=]?" + ("" if run.seed is None else r"|[-_/]s?|^")
+        stems[re.sub(f"({word}){number}$", "", run.name)].append(run)
+    split = {}
+    for stem, some in stems.items():
+        split |= {stem: some} if are_distinct(some) else {run.name: [run] for run in some}
+    return split
+
+
+def _telling_names(parts: list[tuple[str, dict[str, Any]]]) -> dict[str, list[str]]:
+    """For each agent, the names that tell its settings apart within an environment."""
+    rivals: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
+    for environment, settings in parts:
+        rivals[_agent(settings)][environment].append(settings)
+    telling = {}
+    for agent, by_environment in rivals.items():
+        sets = list(by_environment.values())
+        names = sorted({name for one in sets for name in differing(one)})
+        # Of many, keep only enough to tell the settings apart, and prefer the short ones.
+        lengths = {n: max(len(_picked(one, [n])) for some in sets for one in some) for n in names}
+        for name in sorted(names, key=lengths.__getitem__, reverse=True):
+            rest = [other for other in names if other != name]
+            if len(names) > _NAMES_IN_A_LABEL and all(
+                len({_picked(one, rest) for one in some}) == len(some) for some in sets
+            ):
+                names = rest
+        telling[agent] = names
+    return telling
+
+
+def _agent(settings: Mapping[str, Any]) -> str:
+    return label(settings.get("agent", ""), limit=10**6)
+
+
+def _label(settings: Mapping[str, Any], names: Mapping[str, list[str]]) -> str:
+    agent = _agent(settings)
+    words = [
+        settings[name] if name == _FOLDER else f"{name}={label(settings[name], limit=10**6)}"
+        for name in names[agent]
+        if name in settings
+    ]
+    if agent and (len(names) > 1 or not words):
+        words.insert(0, agent)
+    return ", ".join(words) or ("others" if len(names) > 1 or names[agent] else "all runs")
+
+
+def _rank(settings: Mapping[str, Any], names: Mapping[str, list[str]]) -> list[Any]:
+    values = [_agent(settings), *(settings.get(name, "") for name in names[_agent(settings)])]
+    return [
+        (0, value) if isinstance(value, int | float) else (1, in_natural_order(str(value)))
+        for value in values
+    ]

@@ -1,0 +1,121 @@
+"""Final scores, their interquartile means, and how likely one setting is to beat another."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from deadreckon import files, stats
+from deadreckon.errors import InputError
+from deadreckon.report.runs import Record
+from deadreckon.report.series import LARGEST
+from deadreckon.train.settings import read_settings
+
+FEWEST_SEEDS = 3
+"""For an interval. Two seeds would only ever give their own range."""
+MOST_COMPARED = 12
+
+_GOOD = "score|return|reward|success|acc"
+_LIKELY_METRICS = ["^eval/score$", f"(eval|test|val).*({_GOOD})", _GOOD, "(eval|test|val)", "loss"]
+
+Scores = Mapping[str, Sequence[float]]  # For each environment, a score for each run.
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: tuple[float, float] | None  # 95%. None with too few seeds.
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How one setting did."""
+
+    label: str
+    scores: list[float]
+    iqm: Estimate | None  # None without scores, or without a scale that they share.
+
+
+@dataclass(frozen=True)
+class Ranking:
+    standings: list[Standing]
+    improvement: dict[tuple[int, int], Estimate]  # Of one standing over another, by position.
+
+
+def rank(settings: Sequence[tuple[str, Scores]], *, one_scale: bool = True) -> Ranking:
+    """Compare settings that were all run on the same environments."""
+    standings = [
+        Standing(name, [*itertools.chain(*scores.values())], _iqm(scores) if one_scale else None)
+        for name, scores in settings
+    ]
+    heights = {
+        index: standing.iqm.value if standing.iqm else 0
+        for index, standing in enumerate(standings)
+        if standing.scores
+    }
+    compared = sorted(heights, key=heights.__getitem__, reverse=True)[:MOST_COMPARED]
+    improvement = {}
+    for first, second in itertools.combinations(sorted(compared), 2):
+        pair = settings[first][1], settings[second][1]
+        chance = stats.probability_of_improvement(*pair)
+        interval = stats.improvement_interval(*pair) if all(map(_has_enough, pair)) else None
+        improvement[first, second] = Estimate(chance, interval)
+        improvement[second, first] = Estimate(
+            1 - chance, (1 - interval[1], 1 - interval[0]) if interval else None
+        )
+    return Ranking(standings, improvement)
+
+
+def likely_metric(runs: Iterable[Record]) -> str | None:
+    """The metric that sounds most like a result."""
+    names = list(dict.fromkeys(name for run in runs for name in run.series))
+    likely = (name for hint in _LIKELY_METRICS for name in names if re.search(hint, name, re.I))
+    return next(likely, names[0] if names else None)
+
+
+def final_score(run: Record, metric: str | None, guess: str | None) -> tuple[float, str] | None:
+    """A run's score, which may be NaN, and what it measures. An unfinished run has none."""
+    if run.status == "unfinished":
+        return None
+    summary, name = run.summary or {}, metric or "score"
+    if summary.get(name) in ("NaN", "Infinity", "-Infinity") or _is_number(summary.get(name)):
+        value = summary[name]
+        measure = str(summary.get("measure") or name) if name == "score" else f"final {name}"
+        return float(value) if _is_number(value) and abs(value) <= LARGEST else math.nan, measure
+    if (logged := metric or guess) in run.series:
+        return run.series[logged].last, f"last logged {logged}"
+    return None
+
+
+def read_scales(path: files.PathLike) -> dict[str, tuple[float, float]]:
+    """For each environment, the scores that count as 0 and as 1."""
+    scales = {}
+    for name, pair in read_settings(path).items():
+        try:
+            low, high = map(float, pair if isinstance(pair, list) else ())
+        except (TypeError, ValueError, OverflowError):
+            low = high = math.nan
+        if not math.isfinite(high - low) or low == high:
+            raise InputError(
+                f"In {path}, {name!r} must be a list of two different numbers, such as [22, 500], "
+                f"not {pair!r}."
+            )
+        scales[str(name)] = low, high
+    return scales
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+def _has_enough(scores: Scores) -> bool:
+    return all(len(runs) >= FEWEST_SEEDS for runs in scores.values())
+
+
+def _iqm(scores: Scores) -> Estimate | None:
+    if not all(scores.values()):
+        return None
+    interval = stats.interquartile_interval(scores) if _has_enough(scores) else None
+    return Estimate(stats.interquartile_mean(scores), interval)

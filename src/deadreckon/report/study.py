@@ -1,0 +1,174 @@
+"""Everything that a report says, before it is a page, a table or a figure."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from deadreckon.errors import InputError, unknown
+from deadreckon.report import scores
+from deadreckon.report.grouping import Group, differing, group_runs
+from deadreckon.report.runs import Record, Skipped, read_runs
+from deadreckon.report.scores import FEWEST_SEEDS, MOST_COMPARED, Ranking
+from deadreckon.report.wording import counted, label, some
+
+_TRUSTY_SEEDS = 10
+
+
+@dataclass(frozen=True)
+class Section:
+    """The runs on one environment."""
+
+    environment: str  # Empty where the runs name none.
+    groups: list[Group]
+    scores: dict[Record, float]  # Of the runs that have one. It may be NaN.
+    measure: str
+    metric: str | None  # The learning curve to show first.
+    ranking: Ranking  # A standing for each group.
+    notes: list[str]
+
+    @property
+    def runs(self) -> list[Record]:
+        return [run for group in self.groups for run in group.runs]
+
+    @property
+    def differing(self) -> list[str]:
+        return differing([group.settings for group in self.groups])
+
+
+@dataclass(frozen=True)
+class Overall:
+    """The settings that were scored on every environment."""
+
+    ranking: Ranking
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Study:
+    sections: list[Section]
+    overall: Overall | None
+    skipped: list[Skipped]
+
+
+def build_study(
+    folders: Sequence[Path],
+    *,
+    metric: str | None = None,
+    ignore: Collection[str] = (),
+    free: Mapping[str | None, Collection[str]] | None = None,
+    scales: Mapping[str, tuple[float, float]] | None = None,
+) -> Study:
+    """Read, group and compare the runs under `folders`. `group_runs` explains two arguments."""
+    records, skipped = read_runs(folders)
+    if not records:
+        reasons = "".join(f"\n  {label(one.name)}: {label(one.reason, 500)}" for one in skipped)
+        raise InputError(f"Found no run to report on.{reasons}")
+    names = {name for run in records for name in [*run.series, *(run.summary or ())]}
+    if metric is not None and metric not in names:
+        raise unknown("metric", metric, sorted(map(label, names)))
+    by_environment: dict[str, list[Group]] = {}
+    for group in group_runs(records, ignore, free or {}):
+        by_environment.setdefault(group.environment, []).append(group)
+    sections = [_section(name, groups, metric) for name, groups in by_environment.items()]
+    return Study(sections, _overall(sections, scales), skipped)
+
+
+def _section(environment: str, groups: list[Group], metric: str | None) -> Section:
+    runs = [run for group in groups for run in group.runs]
+    guess = scores.likely_metric(run for run in runs if not run.summary)
+    finals = {run: final for run in runs if (final := scores.final_score(run, metric, guess))}
+    values = {run: value for run, (value, _) in finals.items()}
+    measures = list(dict.fromkeys(measure for _, measure in finals.values()))
+    usable = {run: value for run, value in values.items() if math.isfinite(value)}
+    ranking = scores.rank(
+        [(g.label, {environment: [usable[r] for r in g.runs if r in usable]}) for g in groups]
+    )
+    notes = [*_notes_on_seeds(ranking), *_notes_on_runs(runs, values), *_notes_on_groups(groups)]
+    if len(measures) > 1:
+        notes.insert(
+            0, f"These scores are not one measure, so compare with care: {some(measures)}."
+        )
+    is_logged = any(metric in run.series for run in runs)
+    first = metric if is_logged else scores.likely_metric(runs)
+    return Section(environment, groups, values, " or ".join(measures), first, ranking, notes)
+
+
+def _notes_on_seeds(ranking: Ranking) -> Iterator[str]:
+    scored = [standing for standing in ranking.standings if standing.scores]
+    if few := [one.label for one in scored if len(one.scores) < FEWEST_SEEDS]:
+        yield f"Too few seeds for an interval, which takes {FEWEST_SEEDS}: {some(few)}."
+    if any(FEWEST_SEEDS <= len(one.scores) < _TRUSTY_SEEDS for one in scored):
+        yield f"With under {_TRUSTY_SEEDS} seeds, bootstrap intervals tend to be too narrow."
+    if len(scored) > MOST_COMPARED:
+        yield f"Only the {MOST_COMPARED} settings with the highest scores are compared in pairs."
+
+
+def _notes_on_runs(runs: list[Record], values: Mapping[Record, float]) -> Iterator[str]:
+    kinds = {
+        "Unfinished, so in the curves but not in the scores": lambda r: r.status == "unfinished",
+        "Without a score": lambda r: r.status != "unfinished" and r not in values,
+        "Left out for a score that is not finite, which flatters the rest": lambda r: math.isnan(
+            values.get(r, 0)
+        ),
+        "Logged values that are not finite": lambda r: any(
+            series.first_not_finite is not None for series in r.series.values()
+        ),
+        "Damaged lines of metrics.jsonl were passed over": lambda r: r.damaged_lines,
+        "Resumed under other conditions, so not exactly repeatable": lambda r: r.inexact,
+    }
+    for saying, applies in kinds.items():
+        if names := [run.name for run in runs if applies(run)]:
+            yield f"{saying}: {some(names)}."
+
+
+def _notes_on_groups(groups: list[Group]) -> Iterator[str]:
+    def varies(group: Group, attribute: str) -> bool:
+        return len({getattr(r, attribute) for r in group.runs if r.status != "unfinished"}) > 1
+
+    def is_own(group: Group) -> bool:
+        return group.runs[0].agent is None
+
+    if uneven := [group.label for group in groups if is_own(group) and varies(group, "step")]:
+        yield f"Seeds are scored at different steps, so some may be unfinished: {some(uneven)}."
+    if mixed := [group.label for group in groups if varies(group, "commit")]:
+        yield f"Seeds were run from different code: {some(mixed)}."
+    if any("(folder)" in group.settings for group in groups):
+        yield "Runs that store no settings, or repeat a seed, are told apart by their folders."
+    elif len(groups) >= FEWEST_SEEDS and all(len(g.runs) == 1 and is_own(g) for g in groups):
+        for name in differing([group.settings for group in groups]):
+            texts = {value for g in groups if isinstance(value := g.settings.get(name), str)}
+            if len(texts) == len(groups):
+                yield f"Every run has its own {name}. To pool the seeds, add: --ignore {name}"
+
+
+def _overall(
+    sections: list[Section], scales: Mapping[str, tuple[float, float]] | None
+) -> Overall | None:
+    named = [section for section in sections if section.environment]
+    if len(named) < 2:
+        return None
+    found: dict[str, dict[str, list[float]]] = {}
+    for section in named:
+        if scales is not None and section.environment not in scales:
+            raise InputError(f"The file of scales has no entry for {section.environment!r}.")
+        low, high = scales[section.environment] if scales else (0, 1)
+        for one in section.ranking.standings:
+            if scaled := [(score - low) / (high - low) for score in one.scores]:
+                found.setdefault(one.label, {})[section.environment] = scaled
+    complete = {name: each for name, each in found.items() if len(each) == len(named)}
+    if len(complete) < (1 if scales else 2):
+        return None
+    notes = []
+    if not scales:
+        notes.append(
+            f"The {counted(len(named), 'environment')} have scales of their own, so their scores "
+            "are not averaged. --normalise FILE puts them on one."
+        )
+    elif any(len(set(map(len, each.values()))) > 1 for each in complete.values()):
+        notes.append("An environment with more seeds weighs more in the interquartile mean.")
+    if partial := [name for name in found if name not in complete]:
+        notes.append(f"Left out for lack of a score on every environment: {some(partial)}.")
+    if len(complete) > MOST_COMPARED:
+        notes.append(f"Only {MOST_COMPARED} settings are compared in pairs.")
+    return Overall(scores.rank(list(complete.items()), one_scale=bool(scales)), notes)

@@ -1,0 +1,201 @@
+import csv
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+
+from deadreckon import stats
+
+from support.written_runs import agent_run, own_run, seeds
+
+LOW, HIGH = [1, 2, 3, 4, 50], [3, 6, 7, 8, 9]
+ROWS = [{"step": 1, "score": 1.0}]
+
+
+@pytest.fixture
+def report(cli):
+    def run(*words):
+        ended = cli("report", *words, "--json")
+        assert ended.status == 0, ended.err
+        return json.loads(ended.out)
+
+    return run
+
+
+def counts(section):
+    return {one["setting"]: one["count"] for one in section["settings"]}
+
+
+def says(part, words):
+    return any(words in note for note in part["notes"])
+
+
+def test_seeds_are_pooled_and_settings_compared_alike_in_json_csv_and_the_terminal(report, cli):
+    seeds("runs/a", LOW, lr=0.01)
+    seeds("runs/b", HIGH, lr=0.002)
+    [section] = report("runs", "runs/a", "--csv", "t.csv")["environments"]
+    assert not Path("report.html").exists()
+    high, low = section["settings"]
+    assert (high["setting"], high["config"], high["iqm"]) == ("lr=0.002", {"lr": 0.002}, 7)
+    assert (low["count"], low["iqm"]) == (5, 3)
+    assert low["interval"] == list(stats.interquartile_interval(LOW))
+    forth, back = section["improvement"]
+    assert (forth["setting"], forth["probability"]) == ("lr=0.002", pytest.approx(0.74))
+    assert forth["interval"] == list(stats.improvement_interval(HIGH, LOW))
+    assert back["interval"] == pytest.approx([1 - end for end in reversed(forth["interval"])])
+
+    row = list(csv.DictReader(Path("t.csv").read_text().splitlines()))[1]
+    wanted = {"iqm": 3, "low": low["interval"][0], "mean": 12, "median": 3, "config.lr": 0.01}
+    assert {name: float(row[name]) for name in wanted} == wanted
+    [line] = [line for line in cli("report", "runs").out.splitlines() if "  lr=0.01 " in line]
+    assert "3 (1.333 to" in line
+    assert "0.26 (" in line
+
+
+def test_two_seeds_get_no_interval_and_the_report_says_so(report, cli):
+    seeds("runs/a", [1, 2], lr=1)
+    seeds("runs/b", HIGH, lr=2)
+    [section] = report("runs")["environments"]
+    assert [one["interval"] is None for one in section["settings"]] == [True, False]
+    assert section["improvement"][0]["interval"] is None
+    assert says(section, "Too few seeds for an interval, which takes 3: lr=1.")
+    assert "1.5 (too few seeds)" in cli("report", "runs").out
+    assert "too few seeds" in Path("report.html").read_text()
+
+
+def test_unfinished_and_diverged_runs_are_named_and_kept_out_of_the_scores(report):
+    seeds("runs", [1, 2, 3, None, math.nan])
+    [section] = report("runs")["environments"]
+    assert (counts(section), section["settings"][0]["iqm"]) == ({"muzero": 3}, 2)
+    assert says(section, "not in the scores: seed-3.")
+    assert says(section, "flatters the rest: seed-4.")
+
+
+def test_environments_are_averaged_only_on_a_scale_that_the_user_gives(report, cli):
+    for env, size, tuned in (("Big-v0", 100, 64), ("Small-v0", 1, 8)):
+        seeds(f"runs/{env}/a", [size * s for s in LOW], env=env, lr=1, batch=tuned)
+        seeds(f"runs/{env}/b", [size * s for s in HIGH], env=env, lr=2, batch=tuned)
+    seeds("runs/alone", HIGH, env="Big-v0", lr=3, batch=64)
+    plain = report("runs")
+    assert [section["settings"][0]["iqm"] for section in plain["environments"]] == [300, 3]
+    assert [one["iqm"] for one in plain["overall"]["settings"]] == [None, None]
+    assert plain["overall"]["improvement"][1]["probability"] == pytest.approx(0.74)
+    assert says(plain["overall"], "not averaged")
+    assert says(plain["overall"], "every environment: lr=3")
+
+    Path("scales.yaml").write_text("Big-v0: [0, 1e3]\nSmall-v0: [0, 10]\n")
+    overall = report("runs", "--normalise", "scales.yaml", "--out", "page.html")["overall"]
+    assert [one["iqm"] for one in overall["settings"]] == pytest.approx([0.3, 0.7])
+    for text, cause in {"Big-v0: [0, 1]": "'Small-v0'", "Big-v0: [1, 1]": "two different"}.items():
+        Path("scales.yaml").write_text(text)
+        assert cause in cli("report", "runs", "--normalise", "scales.yaml").err
+
+
+@pytest.mark.parametrize("key", ["env_id", "task.name", "args.dataset", "level"])
+def test_own_runs_on_different_environments_are_never_pooled(report, key):
+    for seed, name in enumerate("AABB"):
+        own_run(f"runs/{seed}", ROWS, seed=seed, **{key: name})
+    sections = report("runs")["environments"]
+    assert [count for section in sections for count in counts(section).values()] == [2, 2]
+
+
+def test_settings_that_change_no_result_split_no_seeds_and_a_longer_run_does(report):
+    agent_run("runs/0", 1, seed=0)
+    agent_run("runs/1", 1, seed=1, threads=8, device="cuda", log_every=1)
+    agent_run("runs/2", None, seed=2, steps=80)
+    assert counts(report("runs")["environments"][0]) == {"steps=40": 2, "steps=80": 0}
+
+
+def test_a_repeated_seed_is_never_counted_as_another_seed(report):
+    seeds("runs/before", LOW)
+    seeds("runs/after", HIGH)
+    shutil.copytree("runs/after/seed-0", "runs/after/seed-0-2")
+    [section] = report("runs")["environments"]
+    assert counts(section) == {"after": 5, "after/seed-0-2": 1, "before": 5}
+
+
+def test_runs_without_a_config_are_pooled_only_with_their_folders_other_seeds(report):
+    for name, seed in {"pong-1": 1, "pong-2": 2, "qbert-3": 3, "env4": 4, "env5": 5}.items():
+        own_run(f"runs/{name}", ROWS, seed=seed)
+    [section] = report("runs")["environments"]
+    assert counts(section) == {"env4": 1, "env5": 1, "pong": 2, "qbert": 1}
+
+
+def test_a_name_of_its_own_for_each_run_is_noticed_and_can_be_ignored(report):
+    for seed in range(3):
+        own_run(f"runs/{seed}", ROWS, seed=seed, run_name=f"run-{seed}")
+    assert says(report("runs")["environments"][0], "--ignore run_name")
+    assert counts(report("runs", "--ignore", "run_name")["environments"][0]) == {"all runs": 3}
+
+
+def test_a_label_names_enough_settings_to_tell_runs_apart(report):
+    for number in range(3):
+        many = {f"long_setting_{index}": number // 2 for index in range(6)}
+        agent_run(f"runs/{number}", 1, z=number % 2, **many)
+    agent_run("runs/other", 1, agent="mine:AGENT")
+    labels = list(counts(report("runs")["environments"][0]))
+    assert len(labels) == 4
+    assert labels[0] == "mine:AGENT"
+    assert all(label.startswith("muzero, ") and label.count("=") == 3 for label in labels[1:])
+
+
+def test_another_metric_can_be_the_score(report):
+    seeds("runs", LOW)
+    [section] = report("runs", "--metric", "loss")["environments"]
+    assert section["measure"] == "last logged loss"
+    assert section["settings"][0]["iqm"] == pytest.approx(1 / 40)
+
+
+def test_damaged_and_foreign_folders_are_skipped_with_the_reason_and_left_untouched(report, cli):
+    damage = {
+        "config.json": ("{", "config.json is not valid JSON"),
+        "summary.json": ("[]", "does not hold named results"),
+        "provenance.json": ('{"format": 99, "launches": []}', "Upgrade deadreckon"),
+        "metrics.jsonl": ("garbage\n", "No line of metrics.jsonl"),
+    }
+    for name, (content, _) in damage.items():
+        (agent_run(f"runs/{name}", 1) / name).write_text(content)
+    (agent_run("runs/emptied", 1) / "metrics.jsonl").unlink()
+    (agent_run("runs/good", 1) / "timing.jsonl").write_text("garbage")
+    Path("runs/photos/2020/june").mkdir(parents=True)
+    Path("runs/loop").symlink_to(".")
+    Path("notes.txt").touch()
+    before = {path: path.lstat().st_mtime_ns for path in Path("runs").rglob("*")}
+
+    found = report("runs", "absent", "notes.txt")
+    reasons = {one["name"]: one["reason"] for one in found["skipped"]}
+    wanted = {name: reason for name, (_, reason) in damage.items()}
+    wanted |= {"emptied": "Cannot read metrics.jsonl", "photos": "holds no deadreckon run"}
+    wanted |= {"absent": "does not exist", "notes.txt": "not a folder"}
+    assert reasons.keys() == wanted.keys()
+    assert all(wanted[name] in reasons[name] for name in wanted), reasons
+    assert counts(found["environments"][0]) == {"muzero": 1}
+    assert "Skipped photos: It holds no" in cli("report", "runs").out
+    page = Path("report.html").read_text()
+    assert "Upgrade deadreckon" in page
+    assert str(Path.cwd()) not in page
+    assert before == {path: path.lstat().st_mtime_ns for path in Path("runs").rglob("*")}
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("absent", "Found no run to report on.\n  absent: It does not exist."),
+        ("run --metric los", "Did you mean 'loss'"),
+        ("run --plot lo*z", "Unknown metric 'lo*z'"),
+        ("run --ignore treads", "Did you mean 'threads'"),
+        ("run --out run/config.json", "ends in .html"),
+        ("run --csv run/metrics.csv", "belongs to a run"),
+        ("run --figures report.html", "takes a folder"),
+        ("run", "report.html exists, and is not a report"),
+    ],
+)
+def test_a_mistake_is_named_and_overwrites_nothing(cli, words, cause):
+    agent_run("run", 1)
+    Path("report.html").write_text("mine")
+    ended = cli("report", *words.split(), *["--json"] * (words != "run"))
+    assert (ended.status, ended.out) == (2, "")
+    assert cause in ended.err
+    assert Path("report.html").read_text() == "mine"
