@@ -16,6 +16,7 @@ from deadreckon import files
 from deadreckon.errors import InputError
 from deadreckon.run.weights import load_model, save_model
 from deadreckon.runtime.seeds import preserve_rng
+from deadreckon.train import hub
 from deadreckon.train.recipe import Recipe
 from deadreckon.train.settings import check_ranges, override
 
@@ -43,11 +44,16 @@ def save_policy(
 
 
 def read_policy(path: Path, find: Callable[[str], Recipe], device: torch.device) -> SavedPolicy:
-    """Load a policy folder, or the one in a run. `find` gives the recipe for an agent's name."""
+    """Load a policy folder, the one in a run, or the one that hf://OWNER/NAME names.
+
+    `find` gives the recipe for an agent's name.
+    """
+    path = hub.download_policy(path) if hub.is_on_hub(path) else path
     folder = path if (path / "policy.json").exists() else path / "policy"
     if not (folder / "policy.json").exists():
         why = "does not exist" if not path.exists() else "has no policy.json or policy/policy.json"
-        raise InputError(f"{path} {why}. A run writes its policy along with its first checkpoint.")
+        advice = " A run writes its policy along with its first checkpoint."
+        raise InputError(f"{path} {why}.{hub.hub_advice(path) or advice}")
     match record := files.read_json(folder / "policy.json"):
         case {"format": int(version)}:
             files.check_format(version, FORMAT, folder)
