@@ -69,7 +69,7 @@ class Priorities:
     def _catch_up(self, replay: Replay) -> None:
         known, held = self._known, replay.rows
         if not known:
-            self._tree = _SumTree(np.zeros(replay.most_rows, np.float32))
+            self._tree = _SumTree(np.zeros(replay.capacity, np.float32))
         self._set(np.arange(known.start, min(known.stop, held.start)), 0)
         # A row can start a window from the moment that another row follows it.
         left = replay.previous(np.arange(max(known.stop, held.start), held.stop))

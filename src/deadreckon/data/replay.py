@@ -1,16 +1,19 @@
 """Experience replay that stores each observation once and saves only what is new."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
-from deadreckon.data.ring import Ring
+from deadreckon.data.ring import Ring, check_memory
 from deadreckon.errors import InputError
 from deadreckon.runtime import nested, ranks
 from deadreckon.runtime.seeds import generator
 
 _NONE = -1
+_STEP_BYTES = 29  # Beside its observation, a row has two links, an action, a reward and a flag.
 
 
 @dataclass(frozen=True)
@@ -37,14 +40,14 @@ class Replay:
     needs no flag: its chain just ends without `terminated`, like one that is still running.
 
     Args:
-        capacity: Rows to keep, at least. An episode takes one more row than it has steps.
+        capacity: Rows to keep. An episode takes one more row than it has steps.
         seed: Of the draws in `sample`, which differ between ranks.
     """
 
     def __init__(self, capacity: int, *, seed: int = 0) -> None:
         if capacity < 2:
             raise InputError(f"A replay needs a capacity of at least 2, not {capacity}.")
-        self._capacity = capacity
+        self.capacity = capacity
         self._rng = generator(seed, "replay", ranks.rank())
         self._ring: Ring | None = None
         self._layout: Any = None  # An observation, with each array replaced by its column's name.
@@ -59,11 +62,6 @@ class Replay:
     def rows(self) -> range:
         """The numbers of the rows held. A row keeps its number for as long as it stays."""
         return range(0) if self._ring is None else range(self._ring.start, self._ring.end)
-
-    @property
-    def most_rows(self) -> int:
-        """What `len` never exceeds, once a step has been added: a little over the capacity."""
-        return self._filled.capacity
 
     def add(
         self,
@@ -81,29 +79,36 @@ class Replay:
         to keep about the step, such as the policy that chose the action.
         """
         step = {
-            "action": np.asarray(action),
-            "reward": np.asarray(reward, np.float32),
-            "terminated": np.asarray(terminated, bool),
-            **{f"notes/{name}": np.asarray(value) for name, value in notes.items()},
-            **_columns(next_observation),
+            "action": _array(action, "action"),
+            "reward": _array(reward, "reward").astype(np.float32),
+            "terminated": _array(terminated, "terminated").astype(bool),
+            **{f"notes/{name}": _array(value, name) for name, value in notes.items()},
         }
-        before = _columns(observation)
+        layout = _layout_of(observation) if self._ring is None else self._layout
+        before, step = _columns(layout, observation), step | _columns(layout, next_observation)
+        truncated = _array(truncated, "truncated").astype(bool)
+        if truncated.shape != step["terminated"].shape:
+            raise InputError("terminated and truncated each need a flag for every environment.")
         if self._ring is None:
-            self._allocate(observation, step)
+            self._allocate(layout, step)
         ring, count = self._filled, len(self._latest)
+        if unmatched := step.keys() ^ (ring.columns.keys() - {"previous"}):
+            raise InputError(
+                f"Every step needs the same fields. These differ: {sorted(unmatched)}."
+            )
         self._check(step)
-        self._check(step | before)
+        self._check(before)
 
         # An environment that was reset behind our back shows as a jump in its observations.
         continues = self._latest >= ring.start
         for name, column in before.items():
-            same = ring.columns[name][self._latest % ring.capacity] == column
-            continues &= same.reshape(count, -1).all(1)
+            stored = ring.columns[name][self._latest % ring.slots]
+            continues &= (stored == column.astype(stored.dtype)).reshape(count, -1).all(1)
         previous, new = self._latest.copy(), np.flatnonzero(~continues)
         if len(new):
             previous[new] = self._append(nested.take(before, new), np.full(len(new), _NONE))
         rows = self._append(step, previous)
-        self._latest = np.where(step["terminated"] | np.asarray(truncated, bool), _NONE, rows)
+        self._latest = np.where(step["terminated"] | truncated, _NONE, rows)
 
     def sample(self, count: int, steps: int = 1) -> Windows:
         """Windows of up to `steps` steps, which start at transitions drawn uniformly."""
@@ -113,18 +118,20 @@ class Replay:
         starts, missing = np.empty(count, np.int64), np.arange(count)
         while len(missing):  # Redraw the rows from which no step has been taken.
             starts[missing] = self._rng.integers(ring.start, ring.end, len(missing))
-            missing = missing[self._following[starts[missing] % ring.capacity] == starts[missing]]
+            missing = missing[self._following[starts[missing] % ring.slots] == starts[missing]]
         return self.windows(starts, steps)
 
     def windows(self, starts: np.ndarray, steps: int) -> Windows:
         """The windows that begin at the given rows. Past its end, a window's last row repeats."""
-        ring = self._filled
+        ring = self._holding(np.asarray(starts))
+        if steps < 1:
+            raise InputError(f"A window needs at least one step, not {steps}.")
         path = np.empty((steps + 1, len(starts)), np.int64)
         path[0] = starts
         for step in range(steps):
-            path[step + 1] = self._following[path[step] % ring.capacity]
+            path[step + 1] = self._following[path[step] % ring.slots]
         rows = np.ascontiguousarray(path.T)
-        past_end, slots = rows[:, 1:] == rows[:, :-1], rows[:, 1:] % ring.capacity
+        past_end, slots = rows[:, 1:] == rows[:, :-1], rows[:, 1:] % ring.slots
 
         def gather(name: str) -> np.ndarray:
             values = ring.columns[name].take(slots, axis=0)
@@ -143,7 +150,7 @@ class Replay:
 
     def previous(self, rows: np.ndarray) -> np.ndarray:
         """The row before each of `rows` in its episode, or -1. It may no longer be held."""
-        return self._filled.columns["previous"][rows % self._filled.capacity]
+        return self._filled.columns["previous"][rows % self._filled.slots]
 
     def observations(self, rows: np.ndarray, stack: int | None = None) -> Any:
         """The observations at `rows` [...], as arrays [..., *shape].
@@ -151,18 +158,21 @@ class Replay:
         With `stack`, each comes after those before it, as [..., stack, *shape]. The first of an
         episode, or the oldest still held, repeats to fill the stack.
         """
-        ring = self._filled
+        rows = np.asarray(rows)
+        ring = self._holding(rows)
         if stack is not None:
-            history = [rows]
-            for _ in range(stack - 1):
-                earlier = self.previous(history[-1])
-                history.append(np.where(earlier >= ring.start, earlier, history[-1]))
-            rows = np.stack(history[::-1], axis=-1)
-        slots = rows % ring.capacity
+            if stack < 1:
+                raise InputError(f"A stack needs at least one observation, not {stack}.")
+            rows = rows[..., None].repeat(stack, -1)
+            for place in range(stack - 1, 0, -1):
+                earlier = self.previous(rows[..., place])
+                rows[..., place - 1] = np.where(earlier >= ring.start, earlier, rows[..., place])
+        slots = rows % ring.slots
         return nested.apply(lambda name: ring.columns[name].take(slots, axis=0), self._layout)
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "capacity": self.capacity,
             "rng": self._rng.bit_generator.state,
             "layout": self._layout,
             "latest": self._latest,
@@ -170,12 +180,14 @@ class Replay:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["capacity"] != self.capacity:
+            raise InputError(f"The capacity was {state['capacity']:,}, not {self.capacity:,}.")
         self._rng.bit_generator.state = state["rng"]
         self._layout, self._latest, self._ring = state["layout"], state["latest"].copy(), None
         if state["ring"] is not None:
-            self._ring = ring = Ring(self._capacity, state["ring"]["chunks"][0])
+            self._ring = ring = Ring(self.capacity, state["ring"]["chunks"][0])
             ring.load_state_dict(state["ring"])
-            self._following = np.zeros(ring.capacity, np.int64)
+            self._following = np.zeros(ring.slots, np.int64)
             rows = np.arange(ring.start, ring.end)
             self._link(rows, self.previous(rows))
 
@@ -184,28 +196,31 @@ class Replay:
         assert self._ring is not None
         return self._ring
 
-    def _allocate(self, observation: Any, step: dict[str, np.ndarray]) -> None:
+    def _holding(self, rows: np.ndarray) -> Ring:
+        """The ring, once it is sure that no slot of `rows` has gone to a newer row."""
+        held = self.rows
+        if not held or (rows.size and not held.start <= rows.min() <= rows.max() < held.stop):
+            raise InputError(f"Some of these rows are not in the replay, which holds {held}.")
+        return self._filled
+
+    def _allocate(self, layout: Any, step: dict[str, np.ndarray]) -> None:
         count = step["reward"].size
         if any(column.shape[:1] != (count,) for column in step.values()):
             shapes = {name: column.shape for name, column in step.items()}
             raise InputError(f"Every field needs a first axis over the environments: {shapes}.")
-        if self._capacity < 2 * count:
+        if self.capacity < 2 * count:
             raise InputError(f"A replay for {count} environments needs a capacity of {2 * count}.")
-        self._ring = Ring(self._capacity, step | {"previous": np.zeros(1, np.int64)})
-        names = iter(_columns(observation))
-        self._layout = nested.apply(lambda _: next(names), observation)
-        self._following = np.zeros(self._ring.capacity, np.int64)
+        self._ring = Ring(self.capacity, step | {"previous": np.zeros(1, np.int64)})
+        self._layout = layout
+        self._following = np.zeros(self._ring.slots, np.int64)
         self._latest = np.full(count, _NONE)
 
     def _check(self, step: dict[str, np.ndarray]) -> None:
         columns = self._filled.columns
-        if unmatched := step.keys() ^ (columns.keys() - {"previous"}):
-            raise InputError(
-                f"Every step needs the same fields. These differ: {sorted(unmatched)}."
-            )
         for name, value in step.items():
             shape, dtype = (len(self._latest), *columns[name].shape[1:]), columns[name].dtype
-            if value.shape != shape or not np.can_cast(value.dtype, dtype, "same_kind"):
+            fits = value.dtype == dtype or np.can_cast(value.dtype, dtype, "same_kind")
+            if value.shape != shape or not fits:
                 raise InputError(
                     f"{name} is {value.dtype} {value.shape}, but began as {dtype} {shape}."
                 )
@@ -218,13 +233,43 @@ class Replay:
     def _link(self, rows: np.ndarray, previous: np.ndarray) -> None:
         """Point each row's predecessor at it. The end of a chain points at itself."""
         ring = self._filled
-        self._following[rows % ring.capacity] = rows
+        self._following[rows % ring.slots] = rows
         held = previous >= ring.start
-        self._following[previous[held] % ring.capacity] = rows[held]
+        self._following[previous[held] % ring.slots] = rows[held]
 
 
-def _columns(observation: Any) -> dict[str, np.ndarray]:
+def check_fits(capacity: int, observation: Any) -> None:
+    """Refuse a replay of such observations (one, not a batch) if memory cannot hold it."""
+    check_memory(capacity, sum(leaf.nbytes for leaf in nested.leaves(observation)) + _STEP_BYTES)
+
+
+def _layout_of(observation: Any) -> Any:
+    names = (f"observation/{number}" for number in itertools.count())
+    return nested.apply(lambda _: next(names), _unlisted(observation))
+
+
+def _columns(layout: Any, observation: Any) -> dict[str, np.ndarray]:
+    """An observation's arrays by column. They are matched by key, whatever a dict's order."""
+    columns: dict[str, np.ndarray] = {}
+
+    def keep(name: str, leaf: Any) -> None:
+        columns[name] = _array(leaf, "observation")
+
+    nested.apply(keep, layout, _unlisted(observation))
+    return columns
+
+
+def _unlisted(observation: Any) -> Any:
+    """A list is a batch, where a tuple or a dict is one observation's parts."""
     if isinstance(observation, list):
-        observation = np.asarray(observation)
-    leaves = nested.leaves(observation)
-    return {f"observation/{number}": np.asarray(leaf) for number, leaf in enumerate(leaves)}
+        return np.asarray(observation)
+    if isinstance(observation, dict):
+        return {key: _unlisted(part) for key, part in observation.items()}
+    return observation
+
+
+def _array(value: Any, name: str) -> np.ndarray:
+    array = np.asarray(nested.to_numpy(value) if isinstance(value, torch.Tensor) else value)
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must be an array of numbers, and is {value!r:.60}.")
+    return array

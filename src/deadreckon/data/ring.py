@@ -1,6 +1,9 @@
 """The newest rows of an append-only table, stored so that a checkpoint costs only what is new."""
 
+import contextlib
+import math
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,77 +11,101 @@ import numpy as np
 from deadreckon.errors import InputError
 from deadreckon.run.codec import Sealed
 
-_CHUNK_BYTES = 2**21
+_LARGEST_CHUNK_BYTES = 2**25
+_LINK_BYTES = 2**14  # Linking a file into a checkpoint costs about as much as writing this many.
 
 
 class Ring:
-    """Columns of equal length. Row number n lives in slot n % capacity until it is overwritten.
+    """Columns of equal length. Row number n lives in slot n % slots until it is overwritten.
 
-    The rows fall into chunks of fixed length. A full chunk never changes, so it goes into a
-    checkpoint as `Sealed`. The capacity is a whole number of chunks, and the oldest chunk goes
-    all at once, when the first row of a new one needs its place.
+    A save cuts the rows that are new into chunks. Those never change, so they go into that and
+    later checkpoints as `Sealed`. There are spare slots for one chunk, so that the oldest stays
+    whole for as long as any of its rows is held.
     """
 
-    def __init__(self, at_least: int, example: dict[str, np.ndarray]) -> None:
-        """`example` has one row, or several, of each column."""
-        row_bytes = sum(column[0].nbytes for column in example.values())
-        self.chunk = max(1, min(_CHUNK_BYTES // row_bytes, at_least // 16))
-        self.capacity = (-(-at_least // self.chunk) + 1) * self.chunk
-        _check_memory(self.capacity * row_bytes, at_least)
+    def __init__(self, capacity: int, example: dict[str, np.ndarray]) -> None:
+        """`example` has any number of rows of each column."""
+        row_bytes = sum(c.itemsize * math.prod(c.shape[1:]) for c in example.values())
+        check_memory(capacity, row_bytes)
+        self._capacity = capacity
+        self._largest = max(1, min(_LARGEST_CHUNK_BYTES // row_bytes, capacity // 8))
+        # Every save links each chunk, and rewrites the rows too few to be one. This balances them.
+        balanced = math.isqrt(2 * capacity * _LINK_BYTES // row_bytes)
+        self._smallest = max(1, min(balanced, self._largest))
+        self.slots = capacity + self._largest
         self.columns = {
-            name: np.zeros((self.capacity, *column.shape[1:]), column.dtype)
+            name: np.zeros((self.slots, *column.shape[1:]), column.dtype)
             for name, column in example.items()
         }
         self.end = 0
         """The number that the next row will get."""
-        self._sealed: dict[int, Sealed] = {}
+        self._chunks: dict[range, Sealed] = {}
 
     @property
     def start(self) -> int:
-        """The number of the oldest row that is still here."""
-        return max(0, -(-self.end // self.chunk) * self.chunk - self.capacity)
+        """The number of the oldest row that is held."""
+        return max(0, self.end - self._capacity)
 
     def append(self, rows: dict[str, np.ndarray], count: int) -> np.ndarray:
         """Add `count` rows, with zeros in the columns left out, and return their numbers."""
         numbers = np.arange(self.end, self.end + count)
-        slots = numbers % self.capacity
+        slots = numbers % self.slots
         for name, column in self.columns.items():
             column[slots] = rows.get(name, 0)
         self.end += count
         return numbers
 
     def state_dict(self) -> dict[str, Any]:
-        full = range(self.start, self.end - self.chunk + 1, self.chunk)
-        self._sealed = {
-            first: self._sealed.get(first) or Sealed(self._rows(first, self.chunk))
-            for first in full
+        self._chunks = {rows: c for rows, c in self._chunks.items() if rows.stop > self.start}
+        first = next(reversed(self._chunks)).stop if self._chunks else self.start
+        while first + min(self._smallest, self._room(first)) <= self.end:
+            rows = range(first, min(self.end, first + min(self._largest, self._room(first))))
+            self._chunks[rows], first = Sealed(self._views(rows)), rows.stop
+        rest = range(first, self.end)
+        return {
+            "first": next(iter(self._chunks), rest).start,
+            "slots": self.slots,
+            "chunks": [*self._chunks.values(), self._views(rest)],
         }
-        rest = self.end % self.chunk
-        chunks = [*self._sealed.values(), self._rows(self.end - rest, rest)]
-        return {"start": self.start, "chunk": self.chunk, "chunks": chunks}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.end, self._sealed = state["start"], {}
-        for rows in state["chunks"]:
-            first, count = self.end, len(next(iter(rows.values())))
-            self.append(rows, count)
-            if isinstance(rows, Sealed) and state["chunk"] == self.chunk:
-                self._sealed[first] = Sealed(self._rows(first, count))
-                self._sealed[first].checksum = rows.checksum
+        self.end, self._chunks = state["first"], {}
+        for saved in state["chunks"]:
+            rows = range(self.end, self.end + len(next(iter(saved.values()))))
+            self.append(saved, len(rows))
+            if isinstance(saved, Sealed) and state["slots"] == self.slots:
+                self._chunks[rows] = Sealed(self._views(rows))
+                self._chunks[rows].checksum = saved.checksum
 
-    def _rows(self, first: int, count: int) -> dict[str, np.ndarray]:
-        """Views of rows within one chunk."""
-        slot = first % self.capacity
-        return {name: column[slot : slot + count] for name, column in self.columns.items()}
+    def _room(self, first: int) -> int:
+        """How many rows, from this one on, lie side by side in memory."""
+        return self.slots - first % self.slots
+
+    def _views(self, rows: range) -> dict[str, np.ndarray]:
+        slot = rows.start % self.slots
+        return {name: column[slot : slot + len(rows)] for name, column in self.columns.items()}
 
 
-def _check_memory(needed: int, rows: int) -> None:
+def check_memory(rows: int, row_bytes: int) -> None:
     """Zeroed memory is handed out lazily, so without this the run would die hours later."""
-    if not hasattr(os, "sysconf"):
-        return  # Windows commits memory at once, and raises by itself.
-    have = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    needed, have = rows * row_bytes * sharing, _memory()
     if needed > have:
+        whose = f" for the {sharing} ranks here" if sharing > 1 else ""
         raise InputError(
-            f"A replay of {rows:,} steps needs {needed / 1e9:,.1f} GB, and this machine has "
+            f"A replay of {rows:,} steps needs {needed / 1e9:,.1f} GB{whose}, and there is "
             f"{have / 1e9:,.1f} GB of memory. Choose a smaller replay."
         )
+
+
+def _memory() -> float:
+    """The machine's memory in bytes, or the limit that a container or a scheduler has set."""
+    if not hasattr(os, "sysconf"):
+        return math.inf  # Windows commits memory at once, and raises by itself.
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    with contextlib.suppress(OSError):
+        group = Path(Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip())
+        for level in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):  # No limit reads "max".
+                limits.append(int(Path(f"/sys/fs/cgroup/{level}/memory.max").read_text()))
+    return min(limits)

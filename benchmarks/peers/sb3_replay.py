@@ -1,0 +1,37 @@
+"""Fills Stable-Baselines3's buffer with 84x84 frames, then saves it for each line of input.
+
+It gets single frames and its memory-saving mode, which is its cheapest way to hold them.
+"""
+
+import sys
+import time
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.save_util import save_to_pkl
+
+size, path, envs = int(sys.argv[1]), sys.argv[2], 50
+frames = np.random.default_rng(0).integers(256, size=(envs, 1, 84, 84), dtype=np.uint8)
+buffer = ReplayBuffer(
+    size,
+    spaces.Box(0, 255, (1, 84, 84), np.uint8),
+    spaces.Discrete(4),
+    n_envs=envs,
+    optimize_memory_usage=True,
+    handle_timeout_termination=False,
+)
+
+
+def add(steps):
+    zeros = np.zeros(envs)
+    for _ in range(steps // envs):
+        buffer.add(frames, frames, zeros, zeros, zeros, [{}] * envs)
+
+
+add(size)
+for _ in sys.stdin:
+    add(1_000)
+    cpu, wall = time.process_time(), time.perf_counter()
+    save_to_pkl(path, buffer)  # All that `save_replay_buffer` does.
+    print(time.process_time() - cpu, time.perf_counter() - wall, flush=True)
