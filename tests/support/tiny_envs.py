@@ -4,6 +4,8 @@ Use them as "support.tiny_envs:NAME-v0".
 """
 
 import os
+import signal
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -100,3 +102,66 @@ gym.register("NanReward-v0", Faulty, max_episode_steps=7, kwargs={"field": "rewa
 gym.register("NanObservation-v0", Faulty, max_episode_steps=7, kwargs={"field": "observation"})
 gym.register("Unseeded-v0", Unseeded, max_episode_steps=7)
 gym.register("Wordy-v0", Wordy)
+
+
+class Aim(gym.Env):
+    """One step, which pays for an action near the observed point. The bounds are lopsided."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Box(
+        np.array([[10.1, -0.3, 2]]), np.array([[30.1, -0.1, 2]]), dtype=np.float64
+    )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.point = self.np_random.uniform(0.1, 0.9, 1).astype(np.float32)
+        return self.point, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        low, high = self.action_space.low[0, :2], self.action_space.high[0, :2]
+        miss = np.abs((action[0, :2] - low) / (high - low) - self.point).mean()
+        return self.point, -miss, True, False, {}
+
+
+class Flash(gym.Env):
+    """Lights the left or right of an image for one step, and asks on the next which it was."""
+
+    observation_space = spaces.Dict(
+        image=spaces.Box(0, 255, (6, 6), np.uint8), asking=spaces.Discrete(2)
+    )
+
+    def __init__(self, continuous=False):
+        self.action_space = spaces.Box(0, 1, (1,)) if continuous else spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, self.asked = self.np_random.integers(2), False
+        image = np.zeros((6, 6), np.uint8)
+        image[:, 3 * self.side : 3 * self.side + 3] = 255
+        return {"image": image, "asking": 0}, {}
+
+    def step(self, action):
+        ended, self.asked = self.asked, True
+        reward = ended * (1 - abs(np.sum(action) - self.side))
+        return {"image": np.zeros((6, 6), np.uint8), "asking": 1}, reward, ended, False, {}
+
+
+class Breakable(Drip):
+    """Fails on its 70th step, in the way that a file named `break` says, if there is one."""
+
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 70 and (order := Path("break")).exists():
+            if order.read_text() == "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise ZeroDivisionError("the solver diverged")
+        return super().step(action)
+
+
+gym.register("Aim-v0", Aim)
+gym.register("Flash-v0", Flash)
+gym.register("ContinuousFlash-v0", Flash, kwargs={"continuous": True})
+gym.register("Breakable-v0", Breakable, max_episode_steps=7)

@@ -1,14 +1,19 @@
 """Several environments stepped as one, which join a checkpoint like any model."""
 
+import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
 from typing import Any, Self
 
+import gymnasium as gym
 import numpy as np
 
-from deadreckon.envs.episodes import Episodes
-from deadreckon.envs.making import EnvSource, make_env
+from deadreckon.envs.episodes import Episodes, Moment, Result, open_episodes
+from deadreckon.envs.making import EnvSource
+from deadreckon.envs.pool import Pool
 from deadreckon.errors import InexactResumeWarning, InputError
 from deadreckon.runtime import nested, ranks
 
@@ -25,7 +30,7 @@ class Situation:
 
 @dataclass(frozen=True)
 class Transition:
-    """One step of N environments. The first six fields are the arguments of `Replay.add`."""
+    """One step of N environments."""
 
     observation: Any
     action: Any
@@ -36,8 +41,14 @@ class Transition:
     returns: list[float]  # Of the episodes that ended on this step.
     lengths: list[int]
 
+    @property
+    def for_replay(self) -> tuple[Any, ...]:
+        """The first six fields, for `replay.add(*step.for_replay)`."""
+        outcome = self.next_observation, self.terminated, self.truncated
+        return self.observation, self.action, self.reward, *outcome
 
-def situation_of(episodes: Sequence[Episodes]) -> Situation:
+
+def situation_of(episodes: Sequence[Episodes | Moment]) -> Situation:
     masks = [episode.legal for episode in episodes]
     given = next((mask for mask in masks if mask is not None), None)
     legal = None
@@ -58,22 +69,28 @@ class Envs:
 
     Args:
         env: A Gymnasium id, `module:id`, or a function that makes one environment.
+        workers: Processes to spread the copies over. The results are the same as with none.
     """
 
-    def __init__(self, env: EnvSource, count: int = 1, *, seed: int = 0) -> None:
+    def __init__(self, env: EnvSource, count: int = 1, *, seed: int = 0, workers: int = 0) -> None:
         if count < 1:
             raise InputError(f"There must be at least one environment, not {count}.")
-        self._rank = ranks.rank()
-        self._episodes = [
-            Episodes(make_env(env), "train", (seed, self._rank, index)) for index in range(count)
-        ]
-        self.observation_space = self._episodes[0].env.observation_space
-        self.action_space = self._episodes[0].env.action_space
-        self.situation = situation_of(self._episodes)
-        """What to act on next."""
+        self._count, self._rank = count, ranks.rank()
+        keys = seed, self._rank
+        makers = [partial(open_episodes, env, "train", (*keys, index)) for index in range(count)]
+        self._pool = Pool(makers, workers, keys)
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.close)
+            spaces, *others = self._each(_spaces)
+            if odd := [other for other in others if other != spaces]:
+                raise InputError(f"The copies' spaces differ: {spaces} against {odd[0]}.")
+            self.observation_space, self.action_space = spaces
+            self.situation = situation_of(self._each(attrgetter("moment")))
+            """What to act on next."""
+            undo.pop_all()
 
     def __len__(self) -> int:
-        return len(self._episodes)
+        return self._count
 
     @property
     def observation(self) -> Any:
@@ -85,41 +102,60 @@ class Envs:
         action = nested.to_numpy(np.array(action) if isinstance(action, list) else action)
         if any(np.shape(leaf)[:1] != (len(self),) for leaf in nested.leaves(action)):
             raise InputError(f"There must be one action for each of {len(self)} environments.")
-        results: list[Any] = []
-        returns, lengths = [], []
-        for index, episode in enumerate(self._episodes):
-            results.append(result := episode.step(nested.take(action, index)))
-            if result.terminated or result.truncated:
-                returns.append(episode.score)
-                lengths.append(episode.length)
-                episode.begin()
-        before, self.situation = self.observation, situation_of(self._episodes)
-        after, reward, terminated, truncated = nested.stack(results)
-        reward = reward.astype(np.float32)
-        return Transition(before, action, reward, after, terminated, truncated, returns, lengths)
+        actions = [nested.take(action, index) for index in range(len(self))]
+        results, ends, moments = zip(*self._each(_step, actions), strict=True)
+        after, reward, terminated, truncated = zip(*results, strict=True)
+        before, self.situation = self.observation, situation_of(moments)
+        return Transition(
+            observation=before,
+            action=action,
+            reward=np.array(reward, np.float32),
+            next_observation=nested.stack(after),
+            terminated=np.array(terminated),
+            truncated=np.array(truncated),
+            returns=[score for score, _ in filter(None, ends)],
+            lengths=[length for _, length in filter(None, ends)],
+        )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rank": self._rank, "episodes": [each.state_dict() for each in self._episodes]}
+        return {"rank": self._rank, "episodes": self._each(Episodes.state_dict)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if len(state["episodes"]) != len(self):
             raise InputError(f"There were {len(state['episodes'])} environments, not {len(self)}.")
         if state["rank"] != self._rank:
             return  # The job has grown, and this rank has no past of its own to return to.
-        pairs = zip(self._episodes, state["episodes"], strict=True)
-        if lost := sum(not episode.restore(saved) for episode, saved in pairs):
+        lost = self._each(Episodes.restore, state["episodes"]).count(False)
+        self.situation = situation_of(self._each(attrgetter("moment")))
+        if lost:
             message = (
                 f"{lost} of {len(self)} environments did not repeat their episodes, and restarted"
             )
             warnings.warn(InexactResumeWarning(message), stacklevel=2)
-        self.situation = situation_of(self._episodes)
 
     def close(self) -> None:
-        for episode in self._episodes:
-            episode.env.close()
+        self._pool.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _each(self, function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
+        """`function(episodes, ...)` for each environment, with its item of each of `columns`."""
+        arguments = {i: tuple(column[i] for column in columns) for i in range(len(self))}
+        return list(self._pool.call(function, arguments).values())
+
+
+def _spaces(episodes: Episodes) -> tuple[gym.Space, gym.Space]:
+    return episodes.env.observation_space, episodes.env.action_space
+
+
+def _step(episodes: Episodes, action: Any) -> tuple[Result, tuple[float, int] | None, Moment]:
+    """What the action led to, the return and length if that was the end, and what comes next."""
+    result, end = episodes.step(action), None
+    if result.terminated or result.truncated:
+        end = episodes.score, episodes.length
+        episodes.begin()
+    return result, end, episodes.moment

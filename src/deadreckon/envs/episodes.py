@@ -5,12 +5,15 @@ and breaks Box2D. But an episode is a function of its seed and its actions. So e
 a seed of its own, its actions are kept, and a resume plays them again.
 """
 
+import contextlib
 import math
+import traceback
 from typing import Any, Literal, NamedTuple, get_args
 
 import gymnasium as gym
 import numpy as np
 
+from deadreckon.envs.making import EnvSource, make_env
 from deadreckon.envs.spaces import as_arrays, describe
 from deadreckon.errors import InputError, RunError
 from deadreckon.runtime import nested
@@ -28,6 +31,21 @@ class Result(NamedTuple):
     truncated: bool
 
 
+class Moment(NamedTuple):
+    """Where an episode stands."""
+
+    observation: Any
+    legal: np.ndarray | None
+    length: int
+
+
+def blame(error: Exception) -> RunError:
+    """What an environment raised, with the line that raised it."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    what = f"{type(error).__name__}: {error}".rstrip(": .")
+    return RunError(f"The environment raised {what} ({place.filename}, line {place.lineno}).")
+
+
 def episode_seed(split: Split, *keys: int) -> int:
     """A 31-bit seed. Its two lowest bits name the split, so that splits never share one."""
     return derive_seed("episode", *keys) % 2**29 * 4 + get_args(Split).index(split)
@@ -43,9 +61,13 @@ class Episodes:
         self.legal: np.ndarray | None = None
         self.begin()
 
-    def begin(self) -> None:
-        """Start the next episode."""
-        self._number += 1
+    @property
+    def moment(self) -> Moment:
+        return Moment(self.observation, self.legal, self.length)
+
+    def begin(self, keys: tuple[int, ...] | None = None) -> None:
+        """Start the next episode, or the first of those that new `keys` decide."""
+        self._keys, self._number = (keys, 0) if keys else (self._keys, self._number + 1)
         self._reset()
 
     def step(self, action: Any) -> Result:
@@ -75,29 +97,44 @@ class Episodes:
             self.score, self.length = state["score"], state["length"]
             _set_elapsed_steps(self.env, self.length)
             return True
-        for index in range(state["length"] if state["actions"] is not None else 0):
-            result = self.step(nested.take(state["actions"], index))
-            if result.terminated or result.truncated:
-                break
-        else:
-            same = nested.apply(np.array_equal, self.observation, state["observation"])
-            if all(nested.leaves(same)) and self.score == state["score"]:
+        # An episode that has gone another way may well refuse the old actions.
+        with contextlib.suppress(RunError):
+            if self._repeats(state):
                 return True
         self._reset()
         return False
 
+    def close(self) -> None:
+        self.env.close()
+
+    def _repeats(self, state: dict[str, Any]) -> bool:
+        for index in range(state["length"] if state["actions"] is not None else 0):
+            result = self.step(nested.take(state["actions"], index))
+            if result.terminated or result.truncated:
+                return False
+        now = self.observation, self.score, self.length
+        saved = state["observation"], state["score"], state["length"]
+        return all(nested.leaves(nested.apply(np.array_equal, now, saved)))
+
     def _reset(self) -> None:
         seed = episode_seed(self._split, *self._keys, self._number)
-        self._saves_itself = self.env.has_wrapper_attr("load_state_dict")
+        self._saves_itself = all(map(self.env.has_wrapper_attr, ["state_dict", "load_state_dict"]))
         self._actions: list[Any] = []
         self.score, self.length = 0.0, 0
-        self._observe(*self.env.reset(seed=seed))
+        try:
+            observation, info = self.env.reset(seed=seed)
+        except Exception as error:
+            raise blame(error) from error
+        self._observe(observation, info)
 
     def _advance(self, action: Any) -> Result:
         discrete = isinstance(self.env.action_space, gym.spaces.Discrete)
         given = int(action) if discrete else nested.apply(np.array, action)
-        observation, reward, terminated, truncated, info = self.env.step(given)
-        reward = float(np.asarray(reward).item())
+        try:
+            observation, reward, terminated, truncated, info = self.env.step(given)
+            reward = float(np.asarray(reward).item())
+        except Exception as error:
+            raise blame(error) from error
         if not math.isfinite(reward):
             raise RunError(f"The environment gave a reward of {reward}, which is not finite.")
         self.score, self.length = self.score + reward, self.length + 1
@@ -109,9 +146,27 @@ class Episodes:
             self.observation = as_arrays(self.env.observation_space, observation)
         except InputError as error:
             raise RunError(f"The environment is at fault. {error}") from None
-        mask = info.get("action_mask")
-        self.legal = None if mask is None else np.array(mask, bool)
-        self.info = info
+        mask, actions = info.get("action_mask"), self.env.action_space
+        self.info, self.legal = info, None
+        if mask is not None and isinstance(actions, gym.spaces.Discrete):
+            self.legal = np.array(mask, bool)
+            if self.legal.shape != (actions.n,):
+                raise RunError(
+                    f"The environment's action_mask has shape {self.legal.shape}, and needs a "
+                    f"flag for each of {actions.n} actions."
+                )
+
+
+def open_episodes(
+    source: EnvSource, split: Split, keys: tuple[int, ...], render: bool = False
+) -> Episodes:
+    """A new environment at the start of an episode. It is closed again if that fails."""
+    env = make_env(source, render=render)
+    try:
+        return Episodes(env, split, keys)
+    except BaseException:
+        env.close()
+        raise
 
 
 def _set_elapsed_steps(env: gym.Env, steps: int) -> None:

@@ -37,3 +37,7 @@ def _make_named(name: str, render: bool) -> gym.Env:
     except (gym.error.Error, ImportError) as error:
         reason = str(error).partition(". Environment registration via")[0]
         raise InputError(f"Cannot make the environment {name!r}: {reason}") from error
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"Cannot make the environment {name!r}: it raised {error!r}.") from error

@@ -6,6 +6,7 @@ The comment above a field is its help on the command line.
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from deadreckon.errors import InputError
 from deadreckon.train.settings import FREE, Count, Natural, Positive, Range
 
 
@@ -70,6 +71,8 @@ class OnlineConfig(TrainConfig):
     steps: Annotated[Count, FREE] = 100_000
     # Environments stepped side by side.
     envs: Count = 8
+    # Processes to spread them over, for slow simulators. It changes no result.
+    workers: Annotated[Natural, FREE] = 0
     # Environment steps before the first update.
     warmup: Natural = 1_000
     # Updates for each environment step.
@@ -86,6 +89,12 @@ class OnlineConfig(TrainConfig):
     @property
     def subject(self) -> str:
         return self.env
+
+    def check(self) -> None:
+        if self.replay_size < 2 * self.envs:
+            raise InputError(
+                f"replay_size must be at least {2 * self.envs} for {self.envs} environments."
+            )
 
 
 ONLINE_SMOKE = {

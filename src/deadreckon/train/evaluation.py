@@ -1,17 +1,18 @@
 """Playing episodes that training never saw, and filming one of them."""
 
-import contextlib
 import dataclasses
 import logging
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import PIL.Image
 
 from deadreckon.envs.batch import situation_of
-from deadreckon.envs.episodes import Episodes, Split
-from deadreckon.envs.making import EnvSource, make_env
+from deadreckon.envs.episodes import Episodes, Moment, Split, open_episodes
+from deadreckon.envs.making import EnvSource
+from deadreckon.envs.pool import Pool
 from deadreckon.run.media import Video
 from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import generator
@@ -20,7 +21,7 @@ from deadreckon.train.protocols import Outcome, Policy
 from deadreckon.viz.frames import to_rgb
 
 _AT_ONCE = 50
-_VIDEO_FRAMES, _VIDEO_SIDE = 1_000, 400
+_VIDEO_FRAMES, _VIDEO_SIDE, _SMALLEST_SIDE = 1_000, 400, 120
 _log = logging.getLogger("deadreckon")
 
 
@@ -57,72 +58,81 @@ def play(
     limit: int,
     video: bool = False,
     instruction: str | None = None,
+    workers: int = 0,
 ) -> Played:
     """Play `episodes` whole episodes, many at a time. (split, seed, number) decides each start."""
     zeros = np.zeros(episodes)
     played = Played(zeros, zeros.astype(int), zeros.astype(bool), zeros.astype(bool))
-    rng, camera = generator(seed, "play", split), _Camera() if video else None
-    with contextlib.ExitStack() as closing:
-        envs = [
-            closing.enter_context(make_env(env, render=video and index == 0))
-            for index in range(min(episodes, _AT_ONCE))
-        ]
-        for first in range(0, episodes, len(envs)):
-            numbers = range(first, min(first + len(envs), episodes))
-            running = {n: Episodes(envs[n - first], split, (seed, n)) for n in numbers}
-            memory = None
+    rng, seats = generator(seed, "play", split), min(episodes, _AT_ONCE)
+    makers = [partial(open_episodes, env, split, (seed, n), video and n == 0) for n in range(seats)]
+    with Pool(makers, workers, (seed,)) as pool:
+        camera = _Camera(pool) if video else None
+        for first in range(0, episodes, seats):
+            keys = {seat: (seed, first + seat) for seat in range(min(seats, episodes - first))}
+            if first:
+                pool.call(Episodes.begin, {seat: (key,) for seat, key in keys.items()})
+            running, memory = pool.call(attrgetter("moment"), dict.fromkeys(keys, ())), None
             while running:
-                if camera and 0 in running:
-                    camera.capture(envs[0])
+                if camera and first == 0 and 0 in running:
+                    camera.capture()
                 situation = situation_of(list(running.values()))
                 if instruction is not None:
                     situation = dataclasses.replace(
                         situation, instruction=[instruction] * len(running)
                     )
                 action, memory = policy.act(situation, memory, rng)
-                going_on = [
-                    _step(episode, nested.take(action, index), played, number, limit)
-                    for index, (number, episode) in enumerate(running.items())
-                ]
-                running = dict(
-                    item for item, on in zip(running.items(), going_on, strict=True) if on
-                )
-                memory = nested.take(memory, np.flatnonzero(going_on))
-        played.video = camera.video(envs[0]) if camera else None
+                actions = {seat: (nested.take(action, i),) for i, seat in enumerate(running)}
+                steps, running = pool.call(_step, actions), {}
+                for seat, (moment, score, success, ended) in steps.items():
+                    number = first + seat
+                    played.returns[number], played.lengths[number] = score, moment.length
+                    played.successes[number] |= success
+                    played.cut[number] = not ended
+                    if not ended and moment.length < limit:
+                        running[seat] = moment
+                memory = nested.take(memory, np.flatnonzero([seat in running for seat in steps]))
+        played.video = camera.video() if camera else None
     return played
 
 
-def _step(episode: Episodes, action: Any, played: Played, number: int, limit: int) -> bool:
-    """Take a step, keep the tally, and return whether the episode goes on."""
+def _step(episode: Episodes, action: Any) -> tuple[Moment, float, bool, bool]:
+    """Where the episode now stands, its return so far, and whether it succeeded and ended."""
     result = episode.step(action)
-    if episode.info.get("success") or episode.info.get("is_success"):
-        played.successes[number] = True
-    ended = result.terminated or result.truncated
-    if not ended and episode.length < limit:
-        return True
-    played.returns[number], played.lengths[number] = episode.score, episode.length
-    played.cut[number] = not ended
-    return False
+    success = bool(episode.info.get("success") or episode.info.get("is_success"))
+    return episode.moment, episode.score, success, result.terminated or result.truncated
 
 
 class _Camera:
-    """Keeps small frames, and gives up if the environment cannot draw."""
+    """Films the pool's first environment, and gives up if that cannot draw."""
 
-    def __init__(self) -> None:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
         self._frames: list[np.ndarray] | None = []
 
-    def capture(self, env: gym.Env) -> None:
+    def capture(self) -> None:
         if self._frames is None or len(self._frames) >= _VIDEO_FRAMES:
             return
-        try:
-            if env.render_mode != "rgb_array":
-                raise ValueError("it has no 'rgb_array' render mode")
-            image = PIL.Image.fromarray(to_rgb([env.render()])[0])
-            self._frames.append(np.asarray(image.reduce(-(-max(image.size) // _VIDEO_SIDE))))
-        except Exception as error:
-            _log.warning("No video: the environment cannot render (%s).", error)
+        frame = self._pool.call(_draw, {0: ()})[0]
+        if isinstance(frame, str):
+            _log.warning("No video: the environment cannot render (%s).", frame)
             self._frames = None
+        else:
+            self._frames.append(frame)
 
-    def video(self, env: gym.Env) -> Video | None:
-        fps = env.metadata.get("render_fps") or 30
+    def video(self) -> Video | None:
+        fps = self._pool.call(attrgetter("env.metadata"), {0: ()})[0].get("render_fps") or 30
         return Video(np.stack(self._frames), fps) if self._frames else None
+
+
+def _draw(episode: Episodes) -> np.ndarray | str:
+    """A frame of a size that is cheap to keep and fit to watch, or why there is none."""
+    if episode.env.render_mode != "rgb_array":
+        return "it has no 'rgb_array' render mode"
+    try:
+        image = PIL.Image.fromarray(to_rgb([episode.env.render()])[0])
+    except Exception as error:
+        return str(error)
+    side = max(image.size)
+    zoom = max(1, _SMALLEST_SIDE // side)
+    frame = np.asarray(image.reduce(-(-side // _VIDEO_SIDE)))
+    return frame if zoom == 1 else frame.repeat(zoom, 0).repeat(zoom, 1)

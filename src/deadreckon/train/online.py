@@ -9,12 +9,12 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from deadreckon.data.replay import Replay
+from deadreckon.data.replay import Replay, check_fits
 from deadreckon.envs import spaces
 from deadreckon.envs.batch import Envs
 from deadreckon.envs.episodes import Split
 from deadreckon.errors import InputError
-from deadreckon.runtime import ranks
+from deadreckon.runtime import nested, ranks
 from deadreckon.runtime.seeds import generator
 from deadreckon.train.config import OnlineConfig
 from deadreckon.train.evaluation import play
@@ -50,13 +50,19 @@ class Online:
         build: Callable[[Any, Mapping[str, Any], torch.device], OnlineAgent],
     ) -> None:
         self._config = config
-        self._envs = Envs(config.env, config.envs, seed=config.seed)
+        self._envs = Envs(config.env, config.envs, seed=config.seed, workers=config.workers)
         self.total, self.stride = config.steps, config.envs
-        self.spec = {
-            "observation_space": spaces.describe(self._envs.observation_space),
-            "action_space": spaces.describe(self._envs.action_space),
-        }
-        self._agent = build(config, self.spec, device)
+        try:
+            self.spec = {
+                "observation_space": spaces.describe(self._envs.observation_space),
+                "action_space": spaces.describe(self._envs.action_space),
+            }
+            # Replay checks this too, but by then a folder would be bound to the bad setting.
+            check_fits(config.replay_size, nested.take(self._envs.observation, 0))
+            self._agent = build(config, self.spec, device)
+        except BaseException:
+            self.close()
+            raise
         self.policy = self._agent.policy
         self._replay = Replay(config.replay_size, seed=config.seed)
         self._rng = generator(config.seed, "explore", ranks.rank())
@@ -72,15 +78,7 @@ class Online:
         )
         self._carried["memory"] = decision.memory
         taken = self._envs.step(decision.action)
-        self._replay.add(
-            taken.observation,
-            taken.action,
-            taken.reward,
-            taken.next_observation,
-            taken.terminated,
-            taken.truncated,
-            **decision.notes,
-        )
+        self._replay.add(*taken.for_replay, **decision.notes)
         values = dict(decision.metrics)
         if taken.returns:
             values |= {
@@ -124,7 +122,13 @@ def _measure(
     seed: int,
     video: bool = False,
 ) -> Outcome:
-    limit = config.episode_limit
     return play(
-        policy, config.env, episodes, split=split, seed=seed, limit=limit, video=video
+        policy,
+        config.env,
+        episodes,
+        split=split,
+        seed=seed,
+        limit=config.episode_limit,
+        video=video,
+        workers=config.workers,
     ).outcome()
