@@ -18,13 +18,14 @@ from deadreckon.envs.batch import Situation
 from deadreckon.envs.history import recent_observations
 from deadreckon.nn.observations import Features
 from deadreckon.optim.averaging import EMA
-from deadreckon.optim.parameters import adamw, frozen
+from deadreckon.optim.parameters import frozen
 from deadreckon.optim.updater import Updater
 from deadreckon.runtime import nested
 from deadreckon.train.online import Online, spaces_of, unfit_actions
 from deadreckon.train.protocols import Decision, Values
 
 _LOG_STD_RANGE = (-10.0, 2.0)
+_LOG_CONSTANT = math.log(4 * math.sqrt(2 * math.pi))  # Of tanh's slope, and of the Gaussian.
 
 
 def experiment(config: SACConfig, device: torch.device) -> Online:
@@ -69,10 +70,9 @@ class SquashedGaussian(nn.Module):
         mean, log_std = self.layers(features).chunk(2, -1)
         log_std = log_std.clamp(*_LOG_STD_RANGE)
         raw = torch.addcmul(mean, log_std.exp(), noise)
-        log_gaussian = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std
-        # log(1 - tanh(raw) ** 2), in a form that survives where tanh rounds to 1.
-        log_slope = 2 * (math.log(2) - raw - functional.softplus(-2 * raw))
-        return raw.tanh(), (log_gaussian - log_slope).sum(-1)
+        # The slope of tanh is 4 / (e^x + e^-x)^2, a form that survives where tanh rounds to 1.
+        surprise = log_std.addcmul(noise, noise, value=0.5).sub(raw.logaddexp(-raw), alpha=2)
+        return raw.tanh(), -self.size * _LOG_CONSTANT - surprise.sum(-1)
 
     def for_environment(self, squashed: torch.Tensor) -> np.ndarray:
         action = self._rescale(squashed).numpy(force=True).astype(self._space.dtype)
@@ -93,7 +93,7 @@ class Critics(nn.Module):
 
     def forward(self, features: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
         """Each one's value for features [B, F] and actions [B, A]: [2, B]."""
-        return self.layers(torch.cat([features, action], 1).T.expand(2, -1, -1)).squeeze(1)
+        return self.layers(torch.cat([features.T, action.T]).expand(2, -1, -1)).squeeze(1)
 
 
 class SAC:
@@ -105,7 +105,9 @@ class SAC:
         self._model = nn.ModuleDict({"policy": self.policy, "critics": self.critics})
         self._model.register_parameter("log_temperature", self._log_temperature)
         self._model.to(device)
-        self._update = Updater(self._model, adamw(self._model, config.lr, weight_decay=0))
+        self._critic_weights = list(self.critics.layers.parameters())
+        optimizer = torch.optim.Adam(self._model.parameters(), config.lr, fused=True)
+        self._update = Updater(self._model, optimizer, accumulate=2)
         self._target = EMA(self.critics, decay=1 - config.tau)
 
     def parts(self) -> dict[str, Any]:
@@ -131,7 +133,7 @@ class SAC:
         taken = nested.to_device(windows.notes["squashed"][:, 0], self._device)
         temperature = self._log_temperature.detach().exp()
 
-        with torch.no_grad():
+        with torch.inference_mode():
             target = self._target.model
             action, log_density = policy.sample(
                 policy.features(batch.later), torch.randn_like(taken)
@@ -140,18 +142,19 @@ class SAC:
             returns = batch.reward + batch.discount * (worth - temperature * log_density)
         features = critics.features(batch.observation)
         values = critics(features, taken)
-        critic_loss = (values - returns).square().mean()
+        critic_loss = functional.mse_loss(values, returns.expand(2, -1).clone())
+        self._update(critic_loss)  # Only gathers the gradient, while the activations are in cache.
 
         features = features.detach()  # Only the critics train the convolutions, if there are any.
         action, log_density = policy.sample(features, torch.randn_like(taken))
-        with frozen(critics.layers):
+        with frozen(self._critic_weights):
             actor_loss = (temperature * log_density - critics(features, action).amin(0)).mean()
 
         entropy = -log_density.detach().mean() / policy.size
         temperature_loss = self._log_temperature * (entropy - config.target_entropy)
 
-        # The three losses reach separate weights, so one backward pass and one Adam serve all.
-        self._update(critic_loss + actor_loss + temperature_loss)
+        # The three losses reach separate weights, so one step of Adam serves them all.
+        self._update(actor_loss + temperature_loss)
         self._target.update()
         return {
             "loss/critic": critic_loss,
@@ -177,4 +180,4 @@ class _TwinLinear(nn.Module):
 
 def _layers(linear: Callable[[int, int], nn.Module], widths: Sequence[int]) -> nn.Sequential:
     pairs = ((linear(*sizes), nn.ReLU(inplace=True)) for sizes in itertools.pairwise(widths))
-    return nn.Sequential(*itertools.chain(*pairs))[:-1]
+    return nn.Sequential(*list(itertools.chain(*pairs))[:-1])

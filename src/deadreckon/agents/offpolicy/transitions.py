@@ -7,7 +7,6 @@ import torch
 
 from deadreckon.agents.offpolicy.config import OffPolicyConfig
 from deadreckon.data.replay import Replay, Windows
-from deadreckon.ops import n_step_returns
 from deadreckon.runtime import nested
 
 
@@ -25,10 +24,7 @@ def transitions(
 ) -> Transitions:
     rewards = np.sign(windows.reward) if config.clip_rewards else windows.reward
     discount = config.discount**windows.length * ~windows.terminated
-    arrays = (
-        replay.observations(windows.rows[:, 0], config.frame_stack),
-        n_step_returns(rewards, windows.length, np.zeros(len(rewards)), config.discount),
-        discount.astype(np.float32),
-        replay.observations(windows.rows[:, -1], config.frame_stack),
-    )
-    return Transitions(*nested.to_device(arrays, device))
+    reward = rewards @ config.discount ** np.arange(rewards.shape[1])  # They are 0 past the end.
+    ends = replay.observations(windows.rows.T[[0, -1]], config.frame_stack)
+    ends, terms = nested.to_device((ends, np.array([reward, discount], np.float32)), device)
+    return Transitions(nested.take(ends, 0), terms[0], terms[1], nested.take(ends, 1))
