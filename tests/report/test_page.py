@@ -165,13 +165,15 @@ def test_the_gallery_shows_the_median_runs_newest_files_and_names_what_it_left_o
     picture("private.png", 7)
     (media / "linked-1.png").symlink_to(Path("private.png").absolute())
     (media / "broken-1.png").write_text("not a picture")
-    (media / "long-1.mp4").write_bytes(b"\0\0\0\0ftyp" + bytes(100))
+    (media / "cut-1.mp4").write_bytes(b"\0\0\0\0ftyp")
+    viz.write_video(media / "long-1.mp4", np.zeros((3, 16, 16, 3), np.uint8))
     [section] = build_study([Path("runs")]).sections
 
     gallery = Gallery(video_bytes=50)
     [shown] = gallery.exhibits(section)
-    assert base64.b64decode(shown.address.partition(",")[2]) == (media / "heat-10.png").read_bytes()
-    left_out = ["seed-2/media/broken-1.png (damaged)", "seed-2/media/long-1.mp4 (no room)"]
-    assert gallery.left_out == left_out
-    assert [one.name for one in Gallery(picture_bytes=10).exhibits(section)] == ["long"]
+    assert base64.b64decode(shown.picture.partition(",")[2]) == (media / "heat-10.png").read_bytes()
+    left_out = ["broken-1.png (damaged)", "cut-1.mp4 (damaged)", "long-1.mp4 (no room)"]
+    assert gallery.left_out == [f"seed-2/media/{name}" for name in left_out]
+    assert [one.name for one in Gallery().exhibits(section)] == ["heat", "long"]
+    assert not Gallery(picture_bytes=10).exhibits(section)
     assert [one.name for one in Gallery(videos=False).exhibits(section)] == ["heat"]

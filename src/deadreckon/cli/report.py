@@ -102,7 +102,7 @@ def _free_settings() -> dict[str | None, list[str]]:
 
 def _lines(study: "Study") -> Iterator[str]:
     for section in study.sections:
-        heading = ": ".join(filter(None, [section.environment, section.measure]))
+        heading = ": ".join(filter(None, [section.title, section.measure]))
         yield from _block(heading, section.ranking, "seeds", section.notes)
     if study.overall:
         yield from _block("All environments", study.overall.ranking, "runs", study.overall.notes)
@@ -121,7 +121,7 @@ def _block(heading: str, ranking: "Ranking", counting: str, notes: list[str]) ->
             chance = ranking.improvement.get((index, first))
             rows[-1].append("baseline" if index == first else _estimate(chance, "{:.2f}"))
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    yield printable(heading or "Runs")
+    yield printable(heading)
     for row in rows:
         padded = (text + " " * (w - cell_len(text)) for text, w in zip(row, widths, strict=True))
         yield f"  {'   '.join(padded)}".rstrip()

@@ -54,6 +54,12 @@ class Chart:
         return np.array([[x.min(), x.max()], [y.min(), y.max()]])
 
     @property
+    def run_strength(self) -> float:
+        """How strongly to draw single runs. Many noisy ones would drown the intervals."""
+        points = sum(run.shape[1] for curve in self.curves for run in curve.runs)
+        return 0.32 if points < 2_000 else 0.17
+
+    @property
     def is_logarithmic(self) -> bool:
         low, high = self.extent[1]
         return bool(low > 0 and high / 10**_DECADES_FOR_LOG > low)

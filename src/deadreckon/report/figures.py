@@ -6,6 +6,7 @@ from pathlib import Path
 
 import matplotlib
 import numpy as np
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
@@ -17,8 +18,8 @@ from deadreckon.report.wording import label, tick
 from deadreckon.viz.canvas import new_figure
 
 # Names stay text, whatever a matplotlibrc says. Publishers refuse the default Type 3 fonts.
-_STYLE = {"text.usetex": False, "text.parse_math": False, "pdf.fonttype": 42, "font.size": 9}
-_WIDTH, _LEGEND_CHARACTERS = 5.5, 90
+_STYLE = {"text.usetex": False, "text.parse_math": False, "pdf.fonttype": 42, "font.size": 8}
+_WIDTH, _LEGEND_CHARACTERS = 5.5, 88
 
 
 def write_figures(
@@ -34,7 +35,7 @@ def write_figures(
                 stem += "_"
             written[stem.lower()] = path = folder / f"{stem}.{suffix}"
             with files.replacing(path) as scratch:
-                figure.savefig(scratch, format=suffix, dpi=200)
+                figure.savefig(scratch, format=suffix, dpi=200, bbox_inches="tight")
     return list(written.values())
 
 
@@ -45,13 +46,13 @@ def _figures(study: Study, patterns: Collection[str]) -> Iterator[tuple[str, Fig
         ranking = study.overall.ranking
         yield "overall-scores", _scores(ranking, "All environments", "normalised score", colours)
     for section in study.sections:
-        title = label(section.environment, 50)
+        title, stem = label(section.title, 60), label(section.environment, 40)
         if any(standing.scores for standing in section.ranking.standings):
-            yield f"{title}-scores", _scores(section.ranking, title, section.measure, colours)
+            yield f"{stem}-scores", _scores(section.ranking, title, section.measure, colours)
         for metric in curves.metrics_of(section, patterns)[: None if patterns else 1]:
             for axis in curves.AXES:
                 if chart := curves.chart(section, metric, axis):
-                    yield f"{title}-{label(metric, 40)}-by-{axis}", _curves(chart, title, colours)
+                    yield f"{stem}-{label(metric, 40)}-by-{axis}", _curves(chart, title, colours)
 
 
 def _curves(chart: curves.Chart, title: str, colours: Mapping[str, str]) -> Figure:
@@ -62,9 +63,10 @@ def _curves(chart: curves.Chart, title: str, colours: Mapping[str, str]) -> Figu
     handles = []
     for curve in chart.curves:
         colour, whole = colours[curve.label], np.where(curve.is_whole, curve.middle, np.nan)
-        axes.fill_between(curve.x, *curve.band, color=colour, alpha=0.15, linewidth=0)
+        axes.fill_between(curve.x, *curve.band, color=colour, alpha=0.18, linewidth=0)
+        tint = 1 - chart.run_strength * (1 - np.array(to_rgb(colour)))  # Transparency would add up.
         for run in curve.runs:
-            axes.plot(*run, color=colour, alpha=0.25, linewidth=0.5)
+            axes.plot(*run, color=tint, linewidth=0.6, zorder=0.9)
         axes.plot(curve.x, curve.middle, ":", color=colour, linewidth=1)
         marker = "o" if curve.is_whole.sum() == 1 else None
         handles += axes.plot(curve.x, whole, color=colour, linewidth=1.8, marker=marker, zorder=3)

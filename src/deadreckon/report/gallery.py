@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import av
 import PIL.Image
 
 from deadreckon.report.grouping import Group
@@ -18,6 +19,10 @@ PICTURE_BYTES, VIDEO_BYTES = 5_000_000, 50_000_000
 
 _NAME = re.compile(r"(.+)-([0-9]+)\.(png|mp4)", re.DOTALL)
 _LONGEST_SIDE, _SMALL_ENOUGH = 1400, 150_000
+_DAMAGE = (
+    *(OSError, ValueError, LookupError, SyntaxError, StopIteration),
+    *(av.FFmpegError, PIL.Image.DecompressionBombError),
+)
 
 
 @dataclass(frozen=True)
@@ -26,8 +31,8 @@ class Exhibit:
     step: int
     setting: str
     run: Record
-    is_video: bool
-    address: str  # The file itself, as a data: URI.
+    picture: str  # A data: URI. Of a video, its first frame.
+    video: str | None
 
 
 @dataclass
@@ -49,38 +54,44 @@ class Gallery:
         found = []
         for (is_video, name), setting, run, step, path in sorted(wanted, key=lambda one: one[0]):
             try:
-                address = self._video(path) if is_video else self._picture(path)
-            except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError):
+                addresses = self._take(path, is_video)
+            except _DAMAGE:
                 self.left_out.append(f"{run.name}/media/{path.name} (damaged)")
                 continue
-            if address:
-                found.append(Exhibit(name, step, setting, run, is_video, address))
+            if addresses:
+                found.append(Exhibit(name, step, setting, run, *addresses))
             else:
                 self.left_out.append(f"{run.name}/media/{path.name} (no room)")
         return found
 
-    def _video(self, path: Path) -> str | None:
-        if path.stat().st_size > self.video_bytes:
+    def _take(self, path: Path, is_video: bool) -> tuple[str, str | None] | None:
+        if self.picture_bytes <= 0 or (is_video and path.stat().st_size > self.video_bytes):
             return None
         content = path.read_bytes()
-        if content[4:8] != b"ftyp":
-            raise ValueError("not an MP4 file")
-        self.video_bytes -= len(content)
-        return _address("video/mp4", content)
-
-    def _picture(self, path: Path) -> str | None:
-        if self.picture_bytes <= 0:
+        kind, picture = _first_frame(content) if is_video else _picture(content)
+        self.picture_bytes -= len(picture)
+        if self.picture_bytes < 0:
             return None
-        kind, content = "image/png", path.read_bytes()
-        with PIL.Image.open(io.BytesIO(content), formats=["PNG"]) as image:
-            image.load()
-            if len(content) > _SMALL_ENOUGH:
-                smaller, buffer = image.convert("RGBA"), io.BytesIO()
-                smaller.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-                smaller.save(buffer, "WEBP", quality=85, method=0)
-                kind, content = "image/webp", buffer.getvalue()
-        self.picture_bytes -= len(content)
-        return _address(kind, content) if self.picture_bytes >= 0 else None
+        self.video_bytes -= len(content) * is_video
+        return _address(kind, picture), _address("video/mp4", content) if is_video else None
+
+
+def _picture(content: bytes) -> tuple[str, bytes]:
+    with PIL.Image.open(io.BytesIO(content), formats=["PNG"]) as image:
+        image.load()
+        return ("image/png", content) if len(content) <= _SMALL_ENOUGH else _shrunk(image)
+
+
+def _first_frame(content: bytes) -> tuple[str, bytes]:
+    with av.open(io.BytesIO(content), "r", format="mp4") as video:
+        return _shrunk(next(video.decode(video=0)).to_image())
+
+
+def _shrunk(image: PIL.Image.Image) -> tuple[str, bytes]:
+    smaller, buffer = image.convert("RGBA"), io.BytesIO()
+    smaller.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    smaller.save(buffer, "WEBP", quality=85, method=0)
+    return "image/webp", buffer.getvalue()
 
 
 _Newest = dict[tuple[bool, str], tuple[int, Path]]  # (is a video, name): (step, file)

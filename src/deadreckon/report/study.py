@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from deadreckon.errors import InputError, unknown
@@ -32,6 +32,12 @@ class Section:
         return [run for group in self.groups for run in group.runs]
 
     @property
+    def title(self) -> str:
+        """Such as "dqn on CartPole-v1"."""
+        agent, *others = {run.agent for run in self.runs}
+        return " on ".join(filter(None, [None if others else agent, self.environment])) or "Runs"
+
+    @property
     def differing(self) -> list[str]:
         return differing([group.settings for group in self.groups])
 
@@ -41,7 +47,7 @@ class Overall:
     """The settings that were scored on every environment."""
 
     ranking: Ranking
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,12 @@ def build_study(
     for group in group_runs(records, ignore, free or {}):
         by_environment.setdefault(group.environment, []).append(group)
     sections = [_section(name, groups, metric) for name, groups in by_environment.items()]
-    return Study(sections, _overall(sections, scales), skipped)
+    for section in sections if ignore else ():
+        section.notes.append(f"Runs are pooled whatever their {some(list(ignore))}, as asked.")
+    overall = _overall(sections, scales)
+    if scales is not None and not overall:
+        raise InputError("Nothing to normalise: no setting has scores on several environments.")
+    return Study(sections, overall, skipped)
 
 
 def _section(environment: str, groups: list[Group], metric: str | None) -> Section:

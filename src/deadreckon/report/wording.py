@@ -35,4 +35,4 @@ def counted(count: int, noun: str) -> str:
 def some(names: list[str], limit: int = 3) -> str:
     """The first few names, and how many more there are."""
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
+    return ("; " if any("," in name for name in names) else ", ").join(names[:limit]) + more

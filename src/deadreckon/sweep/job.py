@@ -59,7 +59,7 @@ class Training:
         with job.log.open("ab") as log:
             self._log_start = log.tell()
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-m", "deadreckon.sweep.tether", job.folder, *train],
+                [sys.executable, "-uP", "-m", "deadreckon.sweep.tether", job.folder, *train],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

@@ -1,6 +1,7 @@
 """Running a sweep's jobs on this machine, several at once."""
 
 import collections
+import contextlib
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -23,30 +24,32 @@ def run_here(jobs: Iterable[Job], at_once: int, tell: Callable[[Ending], None]) 
     waiting, stop = collections.deque(jobs), StopRequest()
     running: list[Training] = []
 
-    def collect() -> None:
+    def collect(tell: Callable[[Ending], None]) -> None:
         time.sleep(POLL_SECONDS)
         for training in running.copy():
             if ending := training.ending():
                 running.remove(training)
                 tell(ending)
 
-    with handling_stops(stop):
-        try:
-            while (waiting or running) and not stop.made:
-                if not waiting or len(running) >= at_once:
-                    collect()
-                    continue
-                job = waiting.popleft()
-                try:
-                    running.append(Training(job))
-                except OSError as error:
-                    tell(Ending(job, "failed", f"Cannot start: {error}."))
-            for training in running:
-                training.stop()
-            while running:
-                collect()
-        finally:
-            for training in running:
-                training.kill()
-            while any(training.ending() is None for training in running):
-                time.sleep(POLL_SECONDS)
+    def end_all(end: Callable[[Training], None]) -> None:
+        # Telling waits until all have ended: Ctrl-C may have closed the pipe that we print to.
+        endings: list[Ending] = []
+        for training in running:
+            end(training)
+        while running:
+            collect(endings.append)
+        for ending in endings:
+            tell(ending)
+
+    with handling_stops(stop), contextlib.ExitStack() as ending_with:
+        ending_with.callback(end_all, Training.kill)  # Any that are left when waiting is cut short.
+        ending_with.callback(end_all, Training.stop)
+        while (waiting or running) and not stop.made:
+            if not waiting or len(running) >= at_once:
+                collect(tell)
+                continue
+            job = waiting.popleft()
+            try:
+                running.append(Training(job))
+            except OSError as error:
+                tell(Ending(job, "failed", f"Cannot start: {error}."))
