@@ -7,6 +7,9 @@ import deadreckon as dr
 from deadreckon import search
 from deadreckon.agents.muzero.config import ModelConfig
 from deadreckon.agents.muzero.model import Model
+from deadreckon.agents.muzero.moves import Choices
+from deadreckon.agents.muzero.policy import Planner
+from deadreckon.agents.muzero.recipes import STOCHASTIC_MUZERO
 from deadreckon.search import mlp
 
 ODD = ModelConfig(latent=19, hidden=33, head=7, bins=50)
@@ -15,7 +18,7 @@ ODD = ModelConfig(latent=19, hidden=33, head=7, bins=50)
 @torch.no_grad()
 def random_model(config, actions, roots):
     torch.manual_seed(0)
-    model = Model(config, gym.spaces.Box(-1, 1, (3,)), actions)
+    model = Model(config, gym.spaces.Box(-1, 1, (3,)), Choices(gym.spaces.Discrete(actions), 0))
     for parameter in model.parameters():
         parameter.add_(torch.randn_like(parameter), alpha=0.1)
     state = model.represent(torch.randn(roots, 3))
@@ -26,7 +29,7 @@ def random_model(config, actions, roots):
 def in_torch(model, discount):
     def step(state, action):
         state = model.imagine(state, action)
-        reward, value, policy = model.predict(state)
+        reward, value, policy, _ = model.predict(state)
         return search.Step(model.scalar(reward), discount, policy, model.scalar(value), state)
 
     return step
@@ -50,9 +53,9 @@ def test_it_reads_the_weights_as_they_are_now_and_notices_nan():
     model, root = random_model(ODD, 3, 2)
     compiled = model.compiled(0.9)
     before = search.puct(root, compiled).value
-    model.heads[0].bias.data[-1] += 5
+    model.reward.bias.data[-1] += 5
     assert (search.puct(root, compiled).value > before + 1).all()
-    model.dynamics_in.bias.data[0] = torch.nan
+    model.dynamics.inward.bias.data[0] = torch.nan
     with pytest.raises(dr.InputError, match="not finite"):
         search.puct(root, compiled)
 
@@ -73,3 +76,18 @@ def test_layers_that_do_not_fit_the_roots_are_refused():
     (model, _), (_, root) = random_model(ODD, 3, 2), random_model(ODD, 4, 2)
     with pytest.raises(dr.InputError, match="action layer"):
         search.puct(root, model.compiled(0.9))
+
+
+def test_chance_moves_in_the_compiled_model_as_in_the_agents_general_path():
+    config = STOCHASTIC_MUZERO.configure({"model.codes": 3, "search.simulations": 40})
+    spaces = {"observation_space": {"kind": "Discrete", "n": 2, "start": 0}}
+    spec = {**spaces, "action_space": spaces["observation_space"], "players": 1}
+    torch.manual_seed(0)
+    planner, states = Planner(config, spec), torch.randn(5, config.model.latent)
+    for parameter in planner.parameters():
+        parameter.data.add_(torch.randn_like(parameter), alpha=0.1)
+    fast = planner.plan(states, None, None)
+    planner.model.compilable = False
+    general = planner.plan(states, None, None)
+    assert (fast.policy == general.policy).all()
+    np.testing.assert_allclose(fast.value, general.value, rtol=1e-3, atol=1e-3)

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 
 CATALOGUE = {
     "muzero": "deadreckon.agents.muzero.recipes:MUZERO",
+    "efficientzero": "deadreckon.agents.muzero.recipes:EFFICIENTZERO",
+    "gumbel-muzero": "deadreckon.agents.muzero.recipes:GUMBEL_MUZERO",
+    "sampled-muzero": "deadreckon.agents.muzero.recipes:SAMPLED_MUZERO",
+    "stochastic-muzero": "deadreckon.agents.muzero.recipes:STOCHASTIC_MUZERO",
     "sac": "deadreckon.agents.offpolicy.recipes:SAC",
     "dqn": "deadreckon.agents.offpolicy.recipes:DQN",
 }

@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from deadreckon.envs import openspiel
 from deadreckon.errors import require
 
 # Their physics world outlives `reset`, so earlier episodes leave a trace in later ones.
@@ -14,6 +15,8 @@ _LEAKY = ("gymnasium.envs.box2d.bipedal_walker", "gymnasium.envs.box2d.car_racin
 
 def make_registered(name: str, **options: Any) -> gym.Env:
     """`gym.make`, with `ALE/...` and `MinAtar/...` ids registered, and Atari preprocessed."""
+    if name.startswith(openspiel.PREFIX):
+        return openspiel.Game(name, **options)
     namespace = name.rpartition(":")[2].partition("/")[0]
     if namespace == "MinAtar" and not any(key.startswith("MinAtar/") for key in gym.registry):
         with warnings.catch_warnings(action="ignore"):

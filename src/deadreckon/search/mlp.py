@@ -3,7 +3,7 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -38,7 +38,8 @@ class CompiledMLP:
         next = norm(state + dynamics_out(relu(dynamics_in(state) + action(a))))
         reward, value, policy = each head on its third of relu(trunk(next))
 
-    Rewards and values are logits over the `centres` of an `ops.Support`.
+    Rewards and values are logits over the `centres` of an `ops.Support`. The last `outcomes`
+    actions are chance's: it moves after each of the others, and only its move pays and discounts.
     """
 
     action: nn.Embedding
@@ -51,6 +52,7 @@ class CompiledMLP:
     policy: nn.Linear
     centres: torch.Tensor
     discount: float
+    outcomes: int = 0
 
     def simulate(self, tree: Tree, root: Root) -> None:
         """Run every simulation, on as many threads as torch may use and the batch can feed."""
@@ -65,13 +67,13 @@ class CompiledMLP:
             self.value,
             self.policy,
         )
-        arrays = [dense.pack(host(layer.weight), host(layer.bias)) for layer in layers]
+        arrays: list[Any] = [dense.pack(host(layer.weight), host(layer.bias)) for layer in layers]
         arrays += map(host, (self.action.weight, self.norm.weight, self.norm.bias, self.centres))
-        network = _Network(*arrays)
+        network = _Network._make([*arrays, f32(self.discount), actions - self.outcomes])
 
         def grow(thread: int) -> int:
             first, last = thread * batch // threads, (thread + 1) * batch // threads
-            return _grow(tree, network, f32(self.discount), states, first, last)
+            return _grow(tree, network, states, first, last)
 
         threads = max(1, min(torch.get_num_threads(), batch // _ROOTS_PER_THREAD))
         if threads == 1:
@@ -110,23 +112,25 @@ class _Network(NamedTuple):
     scale: np.ndarray
     shift: np.ndarray
     centres: np.ndarray
+    discount: float
+    decisions: int  # The actions from here on are chance's.
 
 
 @compiled(cache=True, nogil=True)
-def _grow(
-    tree: Tree, net: _Network, discount: float, roots: np.ndarray, first: int, last: int
-) -> int:
+def _grow(tree: Tree, net: _Network, roots: np.ndarray, first: int, last: int) -> int:
     widest = max(len(net.dynamics_in), len(net.dynamics_out), len(net.trunk))
     widest = LANES * max(widest, len(net.reward), len(net.policy))
     work = np.zeros((3, _BLOCK + ROWS, widest), np.float32)
     states = np.empty((tree.nodes.shape[1], _BLOCK, roots.shape[1]), np.float32)
-    legal = np.ones(tree.edges.shape[2], np.bool_)
+    legal = np.empty((2, tree.edges.shape[2]), np.bool_)  # For the agent, and for chance.
+    for a in range(legal.shape[1]):
+        legal[0, a], legal[1, a] = a < net.decisions, a >= net.decisions
     for start in range(first, last, _BLOCK):
         rows = min(_BLOCK, last - start)
         for r in range(rows):
             _copy(roots[start + r], states[0, r])
         for new in range(1, len(states)):
-            status = _simulate(tree, net, discount, start, rows, new, states, work, legal)
+            status = _simulate(tree, net, start, rows, new, states, work, legal)
             if status != OK:
                 return status
     return OK
@@ -136,7 +140,6 @@ def _grow(
 def _simulate(
     tree: Tree,
     net: _Network,
-    discount: float,
     start: int,
     rows: int,
     new: int,
@@ -172,8 +175,10 @@ def _simulate(
 
     for r in range(rows):
         node, value = tree.nodes[start + r, new], _scalar(out[r], net.centres)
-        node.discount = discount
-        if open_node(node, tree.edges[start + r, new], state[r], legal, value, False) != OK:
+        chance = node.action < net.decisions < legal.shape[1]
+        node.reward, node.discount = (f32(0), f32(1)) if chance else (node.reward, net.discount)
+        edges = tree.edges[start + r, new]
+        if open_node(node, edges, state[r], legal[int(chance)], value, chance) != OK:
             return NOT_FINITE
         back_up(tree, start + r, new)
     return OK

@@ -90,9 +90,10 @@ def _loop(run: Run, experiment: Experiment, config: TrainConfig, stored: dict[st
 def _conclude(
     run: Run, experiment: Experiment, config: TrainConfig, stored: dict[str, Any]
 ) -> dict[str, Any]:
-    save_policy(run.folder / "policy", experiment.policy, stored, experiment.spec)
     with _naming_the_step(run):
         outcome = experiment.conclude(run.folder)
+    # Only now, because concluding may calibrate the policy.
+    save_policy(run.folder / "policy", experiment.policy, stored, experiment.spec)
     run.log(outcome.media)
     summary = {
         "agent": stored["agent"],

@@ -8,35 +8,36 @@ import torch
 
 from deadreckon import ops
 from deadreckon.agents.muzero.config import MuZeroConfig
+from deadreckon.agents.muzero.losses import Batch, Fit, Objective
 from deadreckon.agents.muzero.policy import Planner
-from deadreckon.agents.muzero.targets import bootstrap_rows, make_targets
-from deadreckon.data.replay import Replay
+from deadreckon.agents.muzero.targets import bootstrap_rows, make_targets, return_horizons
+from deadreckon.data.priorities import Priorities
+from deadreckon.data.replay import Replay, Windows
 from deadreckon.envs.batch import Situation
 from deadreckon.optim.parameters import adamw
 from deadreckon.optim.schedules import warmup_cosine
 from deadreckon.optim.updater import Updater
 from deadreckon.runtime import nested, ranks
 from deadreckon.runtime.seeds import generator
-from deadreckon.train.online import Online
 from deadreckon.train.protocols import Decision, Values
-
-
-def experiment(config: MuZeroConfig, device: torch.device) -> Online:
-    return Online(config, device, MuZero)
 
 
 class MuZero:
     def __init__(self, config: MuZeroConfig, spec: Mapping[str, Any], device: torch.device) -> None:
         self._config, self._device = config, device
         self.policy = Planner(config, spec).to(device)
-        self._model = self.policy.model
-        optimizer = adamw(self._model, config.lr, config.weight_decay)
+        self._objective = Objective(config, self.policy).to(device)  # It holds the model too.
+        optimizer = adamw(self._objective, config.lr, config.weight_decay)
         schedule = warmup_cosine(optimizer, config.lr_updates, floor=0.1)
-        self._update = Updater(self._model, optimizer, clip=config.clip, schedule=schedule)
+        self._update = Updater(self._objective, optimizer, clip=config.clip, schedule=schedule)
         self._rng = generator(config.seed, "muzero", ranks.rank())
+        self._priorities = (
+            Priorities(config.priority, seed=config.seed) if config.priority else None
+        )
 
     def parts(self) -> dict[str, Any]:
-        return {"policy": self.policy, "updater": self._update, "learn": self._rng}
+        parts = {"networks": self._objective, "updater": self._update, "learn": self._rng}
+        return parts | ({"priorities": self._priorities} if self._priorities else {})
 
     def explore(
         self, situation: Situation, memory: Any, rng: np.random.Generator, step: int
@@ -44,61 +45,73 @@ class MuZero:
         search = self._config.search
         temperatures = search.temperature, search.final_temperature
         temperature = float(np.interp(step, (0, search.temperature_steps), temperatures))
-        found = self.policy.plan(situation, rng, search.noise, temperature)
+        state, memory = self.policy.perceive(situation, memory)
+        plan = self.policy.plan(state, situation.legal, rng, search.noise, temperature)
+        notes = {"move": plan.move, "policy": plan.policy, "candidates": plan.candidates}
+        if self._config.reanalyse and not self.policy.moves.sampled:
+            notes["legal"] = (
+                np.ones_like(plan.policy, bool) if situation.legal is None else situation.legal
+            )
         return Decision(
-            action=found.action + self.policy.first_action,
-            notes={"policy": found.policy},
+            action=self.policy.moves.to_env(plan.move),
+            memory=memory,
+            notes={name: note for name, note in notes.items() if note is not None},
             metrics={
-                "search/value": float(found.value.mean()),
-                "search/entropy": float(ops.entropy(found.policy).mean()),
+                "search/value": float(plan.value.mean()),
+                "search/entropy": float(ops.entropy(plan.policy).mean()),
             },
         )
 
     def learn(self, replay: Replay) -> Values:
-        config, model, unroll = self._config, self._model, self._config.unroll
-        windows = replay.sample(config.batch_size, unroll + config.return_steps)
-        with torch.no_grad():
-            later = self._represent(replay, windows.rows[:, 1 : unroll + 1])
-            far = self._represent(replay, bootstrap_rows(windows, unroll))
-            bootstrap = model.scalar(model.predict(far).value).cpu().numpy()
-        targets = make_targets(windows, bootstrap, config.discount)
-        # After the end every action leads nowhere, so the model is shown all of them there.
-        anything = self._rng.integers(self.policy.actions, size=targets.reward.shape)
-        taken = windows.action[:, :unroll] - self.policy.first_action
-        actions = np.where(targets.acted[:, :-1], taken, anything)
+        size, steps = self._config.batch_size, self._config.unroll + self._config.return_steps
+        if self._priorities:
+            windows, weights = self._priorities.sample(replay, size, steps)
+        else:
+            windows, weights = replay.sample(size, steps), np.ones(size)
+        fit = self.fit(replay, windows, weights)
+        self._update(fit.loss)
+        if self._priorities:
+            self._priorities.update(windows.rows[:, 0], fit.value_error.cpu().numpy())
+        return {**fit.metrics, "grad_norm": self._update.grad_norm}
 
+    def fit(self, replay: Replay, windows: Windows, weights: np.ndarray) -> Fit:
+        """How well the model explains some windows."""
+        config, model, unroll = self._config, self.policy.model, self._config.unroll
+        ages = replay.rows.stop - windows.rows[:, 0]
+        horizons = return_horizons(ages, config.return_steps, config.stale_steps)
         root = self._represent(replay, windows.rows[:, 0])
-        losses = self._losses(root, later, *nested.to_device((actions, targets), self._device))
-        self._update(
-            losses["loss/reward"]
-            + losses["loss/policy"]
-            + config.value_weight * losses["loss/value"]
-            + config.consistency_weight * losses["loss/consistency"]
+        with torch.no_grad():
+            rows = windows.rows[:, 1 : unroll + 1], bootstrap_rows(windows, unroll, horizons)
+            later, far = self._represent(replay, np.hstack(rows)).split([unroll, unroll + 1], dim=1)
+            observed = torch.cat([root[:, None], later], dim=1)
+            bootstrap = model.scalar(model.predict(far).value).cpu().numpy()
+        targets = make_targets(windows, horizons, bootstrap, self.policy.discount)
+        notes = {name: note[:, : unroll + 1] for name, note in windows.notes.items()}
+        self._reanalyse(notes, observed, targets.acted)
+        # After the end every move leads nowhere, so the model is shown all of them there.
+        moves, ended = notes["move"][:, :-1], ~targets.acted[:, :-1]
+        moves[ended] = self.policy.moves.random(self._rng, (ended.sum(),))
+        arrays = (
+            moves,
+            notes["policy"],
+            notes.get("candidates"),
+            targets,
+            np.float32(weights[:, None]),
         )
-        return {**losses, "grad_norm": self._update.grad_norm}
+        return self._objective(root, Batch(observed, *nested.to_device(arrays, self._device)))
 
     def _represent(self, replay: Replay, rows: np.ndarray) -> torch.Tensor:
-        observations = nested.to_device(replay.observations(rows.ravel()), self._device)
-        return self._model.represent(observations).unflatten(0, rows.shape)
+        frames = replay.observations(rows.ravel(), self._config.model.stack)
+        return self.policy.model.represent(nested.to_device(frames, self._device)).unflatten(
+            0, rows.shape
+        )
 
-    def _losses(
-        self, root: torch.Tensor, later: torch.Tensor, actions: torch.Tensor, targets: Any
-    ) -> dict[str, torch.Tensor]:
-        model, path = self._model, [root]
-        for action in actions.unbind(1):
-            path.append(model.imagine(path[-1], action))
-        states = torch.stack(path, dim=1)
-        predicted = model.predict(states)  # Once for all steps, which is far cheaper than for each.
-        reward, value = model.support.encode(targets.reward), model.support.encode(targets.value)
-        distance = 1 + ops.negative_cosine(states[:, 1:], later)
-        return {
-            "loss/reward": _cross_entropy(predicted.reward[:, 1:], reward, targets.known[:, :-1]),
-            "loss/value": _cross_entropy(predicted.value, value, targets.known),
-            "loss/policy": _cross_entropy(predicted.policy, targets.policy, targets.acted),
-            "loss/consistency": (distance * targets.acted[:, :-1]).mean(),
-        }
-
-
-def _cross_entropy(logits: torch.Tensor, target: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    weights = target * (mask / -mask.numel()).unsqueeze(-1)
-    return (logits.log_softmax(-1) * weights).sum()
+    def _reanalyse(self, notes: dict[str, Any], states: torch.Tensor, acted: np.ndarray) -> None:
+        """Replace the first windows' policy targets with what the search finds now."""
+        chosen = np.nonzero(acted[: round(self._config.reanalyse * len(acted))])
+        if len(chosen[0]):
+            legal = notes["legal"][chosen] if "legal" in notes else None
+            plan = self.policy.plan(states[chosen], legal, self._rng, self._config.search.noise)
+            notes["policy"][chosen] = plan.policy
+            if plan.candidates is not None:
+                notes["candidates"][chosen] = plan.candidates

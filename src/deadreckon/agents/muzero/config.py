@@ -1,19 +1,23 @@
-"""MuZero's settings. The comment above a field is its help on the command line."""
+"""The settings of the MuZero family, whose members are choices among them.
+
+The comment above a field is its help on the command line.
+"""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
+from deadreckon.errors import InputError
 from deadreckon.train.config import OnlineConfig
-from deadreckon.train.settings import Count, NonNegative, Positive, Range, Share
+from deadreckon.train.settings import Count, Natural, NonNegative, Positive, Range, Share
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     """The representation, dynamics and prediction networks."""
 
-    # Numbers in a latent state.
+    # Numbers in an MLP's latent state.
     latent: Count = 64
-    # Width of the hidden layers of representation and dynamics.
+    # Width of the hidden layers of an MLP's representation and dynamics.
     hidden: Count = 64
     # Width of the hidden layer of each head: reward, value and policy.
     head: Count = 32
@@ -21,22 +25,44 @@ class ModelConfig:
     value_limit: Positive = 400.0
     # Bins that values and rewards are spread over.
     bins: Annotated[int, Range(2)] = 41
+    # Residual blocks of a convolutional model, for images and boards. 0 is an MLP.
+    blocks: Natural = 0
+    # Channels of a convolutional model.
+    channels: Count = 16
+    # Consecutive observations that the model sees.
+    stack: Count = 1
+    # Predict the sum of rewards so far with an LSTM, as EfficientZero does, instead of each one.
+    value_prefix: bool = False
+    # Width of the SimSiam heads before the consistency loss. 0 compares latent states directly.
+    projection: Natural = 0
+    # Chance outcomes to learn after each action, as Stochastic MuZero does. 0 assumes none.
+    codes: Natural = 0
 
 
 @dataclass(frozen=True)
 class SearchConfig:
     """The tree search behind every action."""
 
+    # PUCT trains the policy towards the visits. Gumbel needs far fewer simulations.
+    rule: Literal["puct", "gumbel"] = "puct"
     # Nodes added to the tree for each action taken.
     simulations: Count = 25
-    # The share of Dirichlet noise in the root's prior, while collecting.
+    # Actions drawn from the policy at each node, as Sampled MuZero does. 0 considers all.
+    samples: Natural = 0
+    # While collecting: PUCT's share of Dirichlet noise, or the scale of Gumbel's.
     noise: Share = 0.25
-    # Of the draw from the visit counts, at the start of collecting.
+    # PUCT scales Q among a node's children, or over the whole tree.
+    scaling: Literal["siblings", "min-max"] = "min-max"
+    # PUCT draws its action from the visits at this temperature, at the start of collecting.
     temperature: NonNegative = 1.0
     # The temperature that it falls to.
     final_temperature: NonNegative = 0.25
     # Environment steps over which it falls.
     temperature_steps: Count = 50_000
+    # Root actions that enter Gumbel's sequential halving.
+    considered: Count = 16
+    # Gumbel's weight of Q against the prior.
+    value_scale: Positive = 0.1
 
 
 @dataclass(frozen=True)
@@ -47,8 +73,14 @@ class MuZeroConfig(OnlineConfig):
     unroll: Count = 5
     # Real rewards in a value target, before the network's own estimate takes over.
     return_steps: Count = 30
+    # Off-policy correction: by this age in environment steps, that has fallen to 1. 0 is off.
+    stale_steps: Natural = 0
+    # The share of each batch whose policy targets come from a new search.
+    reanalyse: Share = 0.0
+    # Replay draws by value error to this power. 0 draws uniformly.
+    priority: Share = 0.0
     # Windows in an update.
-    batch_size: Count = 128
+    batch_size: Count = 64
     # AdamW's peak learning rate.
     lr: Positive = 3e-3
     # Updates over which the learning rate falls to a tenth of that.
@@ -63,3 +95,8 @@ class MuZeroConfig(OnlineConfig):
     consistency_weight: NonNegative = 2.0
     model: ModelConfig = ModelConfig()
     search: SearchConfig = SearchConfig()
+
+    def check(self) -> None:
+        super().check()
+        if self.model.codes and (self.model.value_prefix or self.search.samples):
+            raise InputError("model.codes goes with neither model.value_prefix nor search.samples.")

@@ -1,14 +1,18 @@
-"""MuZero's three networks."""
+"""The learned model: what a state is, what a move does to it, and what it is worth.
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple, cast
+With chance codes, chance is one more player. Its moves follow the agent's in the same embedding
+and the same policy head, and an afterstate is a state in which chance is to move.
+"""
+
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import torch
 from torch import nn
 
 from deadreckon.agents.muzero.config import ModelConfig
-from deadreckon.nn.observations import Features
+from deadreckon.agents.muzero.moves import Moves
+from deadreckon.agents.muzero.networks import build_networks
 from deadreckon.ops import Support
 from deadreckon.search.mlp import CompiledMLP
 
@@ -16,56 +20,63 @@ from deadreckon.search.mlp import CompiledMLP
 class Prediction(NamedTuple):
     """Logits for a latent state."""
 
-    reward: torch.Tensor  # [..., bins], of the step that led to it.
+    reward: torch.Tensor  # [..., bins]: of the step that led to it, or the value prefix.
     value: torch.Tensor  # [..., bins]
-    policy: torch.Tensor  # [..., A]
+    policy: torch.Tensor  # [..., the moves' policy width + codes]
+    memory: Any = None  # The value prefix's LSTM state.
 
 
 class Model(nn.Module):
-    def __init__(self, config: ModelConfig, observations: gym.Space, actions: int) -> None:
+    def __init__(self, config: ModelConfig, observations: gym.Space, moves: Moves) -> None:
         super().__init__()
-        latent, hidden = config.latent, config.hidden
-        features = Features(observations)
-        self.representation = nn.Sequential(
-            features,
-            nn.Linear(features.width, hidden),
-            nn.ReLU(),
-            nn.Linear(hidden, latent),
-            nn.LayerNorm(latent),
-        )
-        self.action = nn.Embedding(actions, hidden)
-        self.dynamics_in, self.dynamics_out = nn.Linear(latent, hidden), nn.Linear(hidden, latent)
-        self.dynamics_norm = nn.LayerNorm(latent)
-        self.trunk = nn.Linear(latent, 3 * config.head)  # The three heads' hidden layers, as one.
-        self.heads = nn.ModuleList(
-            nn.Linear(config.head, width) for width in (config.bins, config.bins, actions)
-        )
+        self._config = config
+        networks = build_networks(config, observations)
+        self.representation, self.dynamics, self.latent, hidden = networks
+        self.embedding: Any = moves.embedding(hidden, config.codes)
+        self.trunk = nn.Linear(self.latent, 3 * config.head)  # The heads' hidden layers, as one.
+        self.prefix = nn.LSTMCell(config.head, config.head) if config.value_prefix else None
+        widths = config.bins, config.bins, moves.policy_width + config.codes
+        self.reward, self.value, self.policy = (_blank(config.head, width) for width in widths)
         self.support = Support(config.value_limit, config.bins)
-        nn.init.normal_(self.action.weight, std=0.3)
-        # A new model predicts 0 and a uniform policy, so early searches follow no phantom.
-        for parameter in self.heads.parameters():
-            nn.init.zeros_(parameter)
+        self.compilable = not (config.blocks or config.value_prefix or moves.sampled)
 
-    def represent(self, observation: Any) -> torch.Tensor:
-        """Observations [B, ...] to latent states [B, latent]."""
-        return self.representation(observation)
+    def represent(self, frames: Any) -> torch.Tensor:
+        """Stacked observations [B, stack, ...] to latent states [B, latent]."""
+        return self.representation(frames)
 
-    def imagine(self, state: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
-        """The latent states that actions [B] lead to."""
-        hidden = (self.dynamics_in(state) + self.action(action)).relu()
-        return self.dynamics_norm(state + self.dynamics_out(hidden))
+    def imagine(self, state: torch.Tensor, move: torch.Tensor) -> torch.Tensor:
+        """The latent states that moves [B, ...] lead to."""
+        return self.dynamics(state, self.embedding(move))
 
-    def predict(self, state: torch.Tensor) -> Prediction:
-        hidden = self.trunk(state).relu().chunk(3, dim=-1)
-        return Prediction(*(head(part) for head, part in zip(self.heads, hidden, strict=True)))
+    def predict(self, states: torch.Tensor, memory: Any = None) -> Prediction:
+        """For paths of states [B, T, latent] or single ones [B, latent].
+
+        A value prefix sums the rewards along the path, going on from `memory` if there is one.
+        """
+        reward, value, policy = self.trunk(states).relu().chunk(3, dim=-1)
+        if self.prefix is not None:
+            outputs = []
+            for step in reward.reshape(len(reward), -1, reward.shape[-1]).unbind(1):
+                memory = self.prefix(step, memory)
+                outputs.append(memory[0])
+            reward = torch.stack(outputs, dim=1).view(reward.shape)
+        return Prediction(self.reward(reward), self.value(value), self.policy(policy), memory)
 
     def scalar(self, logits: torch.Tensor) -> torch.Tensor:
         """The reward or value that logits [..., bins] stand for."""
         return self.support.decode(logits.softmax(-1))
 
     def compiled(self, discount: float) -> CompiledMLP:
-        """`imagine`, `predict` and `scalar` for a search on the CPU, many times faster."""
-        dynamics = self.action, self.dynamics_in, self.dynamics_out, self.dynamics_norm
-        reward, value, policy = cast(Iterable[nn.Linear], self.heads)
-        centres = self.support.centres
-        return CompiledMLP(*dynamics, self.trunk, reward, value, policy, centres, discount)
+        """`imagine`, `predict` and `scalar` of a `compilable` model, many times faster on a CPU."""
+        dynamics: Any = self.dynamics
+        layers = self.embedding, dynamics.inward, dynamics.outward, dynamics.norm, self.trunk
+        heads = self.reward, self.value, self.policy
+        return CompiledMLP(*layers, *heads, self.support.centres, discount, self._config.codes)
+
+
+def _blank(inputs: int, outputs: int) -> nn.Linear:
+    """A new model predicts 0 and a uniform policy, so that early searches follow no phantom."""
+    layer = nn.Linear(inputs, outputs)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer

@@ -1,22 +1,113 @@
-"""MuZero in the catalogue."""
+"""The MuZero family in the catalogue: one agent, and the choices that make each member."""
+
+from collections.abc import Mapping
+from typing import Any
 
 from deadreckon.agents.muzero.config import MuZeroConfig
 from deadreckon.train.config import ONLINE_SMOKE
 from deadreckon.train.recipe import Recipe, lazy
+from deadreckon.train.settings import override
 
-MUZERO = Recipe(
-    summary="Plans by tree search in a learned model. For discrete actions.",
-    defaults=MuZeroConfig(),
-    experiment=lazy("deadreckon.agents.muzero.agent:experiment"),
-    policy=lazy("deadreckon.agents.muzero.policy:Planner"),
-    tuned={
-        "CartPole-v1": {
-            "steps": 12_000,
-            "warmup": 400,
-            "lr_updates": 2_900,
-            "search.temperature_steps": 8_000,
-            "eval_episodes": 5,
-        },
+Settings = Mapping[str, Any]
+
+
+def _budget(steps: int, envs: int, updates: int, warmup: int = 1_000) -> Settings:
+    """A run's length, with the schedules that should end when it does."""
+    return {
+        "steps": steps,
+        "envs": envs,
+        "warmup": warmup,
+        "replay_size": min(steps, 200_000),
+        "updates_per_step": updates / (steps - warmup),
+        "lr_updates": updates,
+        "search.temperature_steps": steps * 2 // 3,
+        "log_every": steps // 50,
+        "eval_every": steps // 5,
+        "save_every": steps // 5,
+    }
+
+
+_GUMBEL = {"search.rule": "gumbel", "search.noise": 1.0, "search.simulations": 16}
+_CARTPOLE = {**_budget(6_000, 8, 1_400, warmup=400), "eval_episodes": 5}
+_WIDE = {"model.latent": 128, "model.hidden": 128, "model.head": 64, "batch_size": 128}
+_BOARD = {
+    **_WIDE,
+    "discount": 1.0,
+    "unroll": 3,
+    "return_steps": 3,
+    "model.value_limit": 1.0,
+    "model.bins": 3,
+    "test_episodes": 200,
+    "eval_episodes": 50,
+}
+_TIC_TAC_TOE = {**_BOARD, **_budget(150_000, 64, 6_000)}
+_CONNECT_FOUR = {**_BOARD, **_budget(150_000, 64, 5_000), "return_steps": 8}
+_2048 = {
+    **_WIDE,
+    **_budget(200_000, 64, 6_000),
+    "discount": 0.99,
+    "unroll": 3,
+    "return_steps": 10,
+    "model.value_limit": 2_000.0,
+    "search.simulations": 50,
+}
+_PENDULUM = {**_budget(20_000, 16, 4_000), "discount": 0.97, "return_steps": 5}
+_MINATAR = {
+    **_WIDE,
+    **_budget(50_000, 32, 6_000),
+    "discount": 0.99,
+    "return_steps": 5,
+    "model.value_limit": 50.0,
+}
+_ATARI = {"model.blocks": 1, "model.channels": 32, "model.stack": 4, "return_steps": 5, "lr": 1e-3}
+_SMOKE = {
+    **ONLINE_SMOKE,
+    "batch_size": 8,
+    "unroll": 2,
+    "return_steps": 3,
+    "updates_per_step": 0.1,
+    "search.simulations": 4,
+}
+
+
+def _member(summary: str, choices: Settings, tuned: Mapping[str, Settings]) -> Recipe:
+    return Recipe(
+        summary=summary,
+        defaults=override(MuZeroConfig(), choices),
+        experiment=lazy("deadreckon.agents.muzero.experiment:MuZeroExperiment"),
+        policy=lazy("deadreckon.agents.muzero.policy:Planner"),
+        tuned=tuned,
+        families={"MinAtar": _MINATAR, "ALE": _ATARI},
+        smoke=_SMOKE,
+    )
+
+
+MUZERO = _member(
+    "Plans by tree search in a learned model. For discrete actions.",
+    {},
+    {"CartPole-v1": _CARTPOLE, "OpenSpiel/2048": _2048},
+)
+EFFICIENTZERO = _member(
+    "MuZero that needs fewer steps: a value prefix, SimSiam consistency and reanalysis.",
+    {"model.value_prefix": True, "model.projection": 64, "reanalyse": 0.25, "stale_steps": 100_000},
+    {"CartPole-v1": _CARTPOLE},
+)
+GUMBEL_MUZERO = _member(
+    "MuZero that improves with very few simulations, by sequential halving.",
+    _GUMBEL,
+    {
+        "CartPole-v1": _CARTPOLE,
+        "OpenSpiel/tic_tac_toe": _TIC_TAC_TOE,
+        "OpenSpiel/connect_four": _CONNECT_FOUR,
     },
-    smoke={**ONLINE_SMOKE, "batch_size": 16, "return_steps": 5, "search.simulations": 5},
+)
+SAMPLED_MUZERO = _member(
+    "MuZero for continuous or very many actions, which it samples at each node.",
+    {**_GUMBEL, "env": "Pendulum-v1", "search.samples": 8},
+    {"Pendulum-v1": _PENDULUM},
+)
+STOCHASTIC_MUZERO = _member(
+    "MuZero for environments with chance, whose outcomes it learns and searches over.",
+    {"env": "OpenSpiel/2048", "model.codes": 8},
+    {"OpenSpiel/2048": _2048},
 )

@@ -1,0 +1,97 @@
+"""Representation and dynamics, as MLPs or as convolutional residual networks.
+
+Either way a latent state is a flat vector, so that nothing else needs to know which.
+"""
+
+import math
+from typing import NamedTuple
+
+import gymnasium as gym
+import torch
+from torch import nn
+
+from deadreckon.agents.muzero.config import ModelConfig
+from deadreckon.errors import InputError
+from deadreckon.nn.observations import Features, _image_axes
+
+_LARGEST_MAP = 12
+
+
+class Dynamics(nn.Module):
+    """The next latent state, from a state and the embedding of a move."""
+
+    def __init__(self, inward: nn.Module, outward: nn.Module, latent: int) -> None:
+        super().__init__()
+        self.inward, self.outward, self.norm = inward, outward, nn.LayerNorm(latent)
+
+    def forward(self, state: torch.Tensor, move: torch.Tensor) -> torch.Tensor:
+        return self.norm(state + self.outward((self.inward(state) + move).relu()))
+
+
+class Networks(NamedTuple):
+    representation: nn.Module
+    dynamics: Dynamics
+    latent: int  # Numbers in a state.
+    hidden: int  # Numbers in the embedding of a move.
+
+
+def build_networks(config: ModelConfig, space: gym.Space) -> Networks:
+    return _convolutional(config, space) if config.blocks else _dense(config, space)
+
+
+def _dense(config: ModelConfig, space: gym.Space) -> Networks:
+    latent, hidden, features = config.latent, config.hidden, Features(space, config.stack)
+    layers = nn.Linear(features.width, hidden), nn.ReLU(), nn.Linear(hidden, latent)
+    dynamics = Dynamics(nn.Linear(latent, hidden), nn.Linear(hidden, latent), latent)
+    return Networks(
+        nn.Sequential(features, *layers, nn.LayerNorm(latent)), dynamics, latent, hidden
+    )
+
+
+def _convolutional(config: ModelConfig, space: gym.Space) -> Networks:
+    if not isinstance(space, gym.spaces.Box) or len(space.shape) < 2:
+        raise InputError(f"model.blocks needs images or boards, and the observations are {space}.")
+    planes, width = _Planes(space, config.stack), config.channels
+    sides, layers = planes.sides, [planes, _conv(planes.channels, width)]
+    while max(sides) > _LARGEST_MAP:
+        layers += [nn.ReLU(), _conv(width, width, stride=2)]
+        sides = [(side + 1) // 2 for side in sides]
+    latent = width * math.prod(sides)
+
+    def blocks(count: int) -> list[nn.Module]:
+        return [_Residual(width) for _ in range(count)]
+
+    def on_map(*inner: nn.Module) -> nn.Module:
+        return nn.Sequential(nn.Unflatten(1, (width, *sides)), *inner, nn.Flatten())
+
+    layers += [*blocks(config.blocks), nn.Flatten(), nn.LayerNorm(latent)]
+    # Dynamics is itself a residual block, so it takes one fewer of the others.
+    outward = on_map(_conv(width, width), *blocks(config.blocks - 1))
+    dynamics = Dynamics(on_map(_conv(width, width)), outward, latent)
+    return Networks(nn.Sequential(*layers), dynamics, latent, latent)
+
+
+class _Planes(nn.Module):
+    """Stacked observations as float planes [B, channels, height, width]."""
+
+    def __init__(self, space: gym.spaces.Box, stack: int) -> None:
+        super().__init__()
+        frames, *self.sides, depth = _image_axes(space.shape)
+        self._shape, self.channels = (stack * frames, *self.sides, depth), stack * frames * depth
+        self._scale = 1 / max(1.0, float(space.high.max())) if space.is_bounded() else 1.0
+
+    def forward(self, observation: torch.Tensor) -> torch.Tensor:
+        frames = observation.reshape(-1, *self._shape).permute(0, 1, 4, 2, 3)
+        return frames.flatten(1, 2).float() * self._scale
+
+
+class _Residual(nn.Sequential):
+    def __init__(self, width: int) -> None:
+        super().__init__(nn.ReLU(), _conv(width, width), nn.ReLU(), _conv(width, width))
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return input + super().forward(input)
+
+
+def _conv(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
+    return nn.Conv2d(inputs, outputs, 3, stride, padding=1)

@@ -1,0 +1,125 @@
+"""The family on environments whose true values are known."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import deadreckon as dr
+from deadreckon.agents.catalogue import find_recipe
+from deadreckon.envs.batch import Situation
+
+QUICK = {"steps": 1600, "warmup": 100, "updates_per_step": 0.125, "lr_updates": 190, "lr": 0.01}
+QUICK |= {"batch_size": 32, "unroll": 2, "return_steps": 3, "discount": 0.5}
+QUICK |= {"model.value_limit": 4, "model.bins": 9, "search.simulations": 10}
+
+
+def trained(agent, env, **changes):
+    recipe = find_recipe(agent)
+    config = recipe.configure({**QUICK, "env": f"support.{env}-v0", **changes})
+    dr.seed_all(0)
+    experiment = recipe.experiment(config, torch.device("cpu"))
+    for step in range(config.envs, config.steps + 1, config.envs):
+        experiment.advance(step)
+    return experiment
+
+
+def states_of(planner, observations):
+    return planner.perceive(
+        Situation(np.array(observations), np.ones(len(observations), bool)), None
+    )[0]
+
+
+@pytest.mark.parametrize(("env", "value"), [("Truncated", 2.0), ("Terminated", 1.0)])
+def test_the_value_goes_on_through_truncation_and_stops_at_termination(env, value):
+    planner = trained("muzero", f"tiny_envs:{env}").policy
+    predicted = planner.model.predict(states_of(planner, [[0.0]]))
+    assert planner.model.scalar(predicted.value).item() == pytest.approx(value, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("agent", "changes"),
+    [
+        ("muzero", {"priority": 0.5, "model.stack": 2}),
+        ("efficientzero", {}),
+        ("gumbel-muzero", {"search.simulations": 4}),
+    ],
+)
+def test_it_passes_up_a_small_reward_for_a_larger_later_one(agent, changes):
+    experiment = trained(agent, "tiny_envs:Corridor", discount=0.9, **changes)
+    assert experiment.evaluate()["score"] == 1
+
+
+def test_sampled_search_aims_a_continuous_action():
+    experiment = trained(
+        "sampled-muzero", "planning_envs:Aim", steps=3000, lr_updates=360, unroll=1
+    )
+    assert experiment.evaluate()["score"] > -0.2  # Without looking, the best is -0.5.
+
+
+def test_stochastic_search_recovers_the_values_and_the_odds_of_a_gamble():
+    changes = {"steps": 6400, "envs": 16, "lr_updates": 400, "updates_per_step": 1 / 16}
+    changes |= {"batch_size": 128, "discount": 1.0, "return_steps": 1, "model.codes": 4}
+    changes |= {"search.temperature_steps": 3000, "search.final_temperature": 0}
+    planner = trained("stochastic-muzero", "planning_envs:Gamble", **changes).policy
+    model, states = planner.model, states_of(planner, [0, 1, 2])
+    rng = np.random.default_rng(0)
+    assert planner.plan(states, None, rng).move.tolist() == [1, 0, 1]
+    values = model.scalar(model.predict(states).value).tolist()
+    assert values == pytest.approx([1.5, 1, 3], abs=0.25)
+
+    gambled = model.imagine(states[:1], torch.tensor([1]))
+    odds = model.predict(gambled).policy[0, 2:].softmax(0)
+    outcomes = model.scalar(model.predict(model.imagine(gambled, torch.arange(2, 6))).value)
+    assert odds[outcomes > 2].sum().item() == pytest.approx(0.25, abs=0.08)
+    assert (odds @ outcomes).item() == pytest.approx(1.5, abs=0.25)
+
+
+@pytest.mark.parametrize(
+    ("agent", "changes"),
+    [
+        ("muzero", {"reanalyse": 1}),
+        ("gumbel-muzero", {}),
+        ("stochastic-muzero", {"model.codes": 2}),
+        ("sampled-muzero", {"search.samples": 3}),
+    ],
+)
+def test_no_member_ever_takes_an_illegal_action(agent, changes):
+    experiment = trained(agent, "tiny_envs:Masked", steps=240, **changes)  # It would raise.
+    assert experiment.evaluate()["score"] > 0
+
+
+@torch.no_grad()
+def test_a_search_takes_rewards_from_differences_of_the_value_prefix_and_resets_it():
+    planner = trained("efficientzero", "tiny_envs:Corridor", steps=8).policy
+    model, move = planner.model, torch.tensor([0])
+    torch.nn.init.normal_(model.reward.weight)
+    state = states_of(planner, [0])
+    node, steps = (state, planner._no_prefix(model.predict(state).memory, torch.zeros(1))), []
+    for _ in range(4):
+        steps.append(planner._step(None, node, move))
+        node = steps[-1].state
+    for unrolled in (steps[:2], steps[2:]):
+        path = torch.stack([step.state[0] for step in unrolled], dim=1)
+        rewards = torch.stack([step.reward for step in unrolled], dim=1)
+        torch.testing.assert_close(rewards.cumsum(1), model.scalar(model.predict(path).reward))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "efficientzero --env MinAtar/Breakout-v1 --model.blocks 2 --model.stack 2",
+        "muzero --env MinAtar/Breakout-v1",
+        "gumbel-muzero --env OpenSpiel/connect_four --model.blocks 1 --test-episodes 2",
+        pytest.param("stochastic-muzero --device cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_images_and_boards_train_and_a_game_is_scored_against_both_opponents(cli, flags):
+    assert cli("train", *flags.split(), "--smoke", "--steps", 60, "--dir", "run").status == 0
+    metrics = dr.read_metrics("run")[-1]
+    assert {"model/policy_entropy", "model/policy_accuracy", "search/entropy"} <= metrics.keys()
+    summary = json.loads(Path("run/summary.json").read_text())
+    games = [sum(value.values()) for name, value in summary.items() if name.startswith("against")]
+    assert games == [2, 2] * ("connect_four" in flags)

@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+import deadreckon as dr
+from deadreckon.agents.muzero.targets import bootstrap_rows, make_targets, return_horizons
+
+
+def targets_of(ending, discount=0.5, horizon=2, unroll=4):
+    """An episode through states 0 to 3 with rewards 1, 2, 4, where state s is valued at 100 s."""
+    replay = dr.Replay(16)
+    for state, reward in enumerate([1.0, 2.0, 4.0]):
+        flags = ([state == 2 and ending == kind] for kind in ("terminated", "truncated"))
+        replay.add(np.array([state]), [0], [reward], np.array([state + 1]), *flags)
+    windows, horizons = replay.windows(np.array([0]), unroll + 3), np.array([horizon])
+    values = 100.0 * replay.observations(bootstrap_rows(windows, unroll, horizons))
+    return make_targets(windows, horizons, values, discount)
+
+
+def test_after_termination_nothing_is_added_and_the_model_learns_that():
+    targets = targets_of("terminated")
+    assert targets.value.tolist() == [[1 + 1 + 50, 2 + 2, 4, 0, 0]]
+    assert targets.reward.tolist() == [[1, 2, 4, 0]]
+    assert targets.known.all()
+    assert targets.acted.tolist() == [[1, 1, 1, 0, 0]]
+
+
+@pytest.mark.parametrize("ending", ["truncated", "still running"])
+def test_truncation_bootstraps_from_the_true_last_state_and_masks_what_follows(ending):
+    targets = targets_of(ending)
+    assert targets.value[0, :3].tolist() == [1 + 1 + 50, 2 + 2 + 75, 4 + 150]
+    assert targets.known.tolist() == [[1, 1, 1, 0, 0]]
+
+
+def test_with_two_players_each_value_is_for_the_one_to_move():
+    assert targets_of("terminated", -1.0, horizon=3).value[0, :3].tolist() == [1 - 2 + 4, 2 - 4, 4]
+    assert targets_of("terminated", -1.0, horizon=1).value[0, :3].tolist() == [-99, -198, 4]
+
+
+def test_older_experience_trusts_fewer_of_its_rewards():
+    ages = np.array([0, 500, 1000, 9000])
+    assert return_horizons(ages, 10, stale=1000).tolist() == [10, 5, 1, 1]
+    assert return_horizons(ages, 10, stale=0).tolist() == [10] * 4
