@@ -1,0 +1,132 @@
+"""Simulations per CPU-second, taking turns with LightZero and mctx on one thread.
+
+A is the number of actions and B of roots. Each figure is the median of three turns.
+"""
+
+import itertools
+import json
+import os
+import statistics
+import subprocess
+
+import gymnasium as gym
+import numba
+import numpy as np
+import torch
+from harness import HERE, ONE_THREAD, QUIET, header, peer_python, row
+from peers import search_cases as cases
+
+from deadreckon import search
+from deadreckon.agents.muzero.config import ModelConfig
+from deadreckon.agents.muzero.model import Model
+from deadreckon.agents.muzero.moves import Choices
+from deadreckon.search import tree as kernels
+from deadreckon.search.mlp import CompiledMLP
+
+
+def peer(name):
+    """Starts a peer's server, and returns the function that asks it for one rate."""
+    command = peer_python(name), HERE / "peers" / f"{name}_search.py"
+    xla = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
+    environment = os.environ | ONE_THREAD | QUIET | {"XLA_FLAGS": xla}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    server = subprocess.Popen(command, env=environment, text=True, **pipes)
+
+    def ask(*case):
+        print(json.dumps(case), file=server.stdin, flush=True)
+        return next(float(line[5:]) for line in server.stdout if line.startswith("rate "))
+
+    return ask
+
+
+@numba.njit
+def grow_from_tables(tree, numbers, logits, legal):
+    scratch, chosen = np.empty(legal.shape[1], np.float32), np.empty((2, len(legal)), np.int64)
+    for new in range(1, len(numbers)):
+        kernels.select(tree, new, scratch, chosen)
+        kernels.expand(tree, new, numbers[new], logits[new], legal)
+
+
+def tree_alone(actions, roots, simulations=cases.SIMULATIONS):
+    """The compiled tree with no model and no Python between simulations, and its mean depth."""
+    _, rewards, values, logits = cases.outputs(actions, roots, simulations)
+    numbers = np.stack([rewards, 0 * rewards + cases.DISCOUNT, values, 0 * rewards], axis=1)
+    legal = np.ones((roots, actions), bool)
+    rule = through_puct(actions, roots, simulations)().tree.rule
+
+    def run():
+        nodes = np.empty((roots, simulations + 1), kernels.NODE)
+        tree = kernels.Tree(nodes, np.empty((*nodes.shape, actions), kernels.EDGE), rule)
+        kernels.plant(tree, logits[0], legal, values[0])
+        grow_from_tables(tree, numbers, logits, legal)
+        return nodes
+
+    return run, run()["visits"][:, 1:].sum() / (roots * simulations)
+
+
+def through_puct(actions, roots, simulations=cases.SIMULATIONS):
+    """The public function with a step in Python, scaling Q as LightZero does."""
+    _, rewards, values, logits = cases.outputs(actions, roots, simulations)
+    root = search.Root(logits[0], values[0], np.zeros(roots, np.int64))
+
+    def run():
+        leaves = zip(rewards[1:], logits[1:], values[1:], strict=True)
+
+        def step(state, action):
+            reward, prior, value = next(leaves)
+            return search.Step(reward, cases.DISCOUNT, prior, value, state)
+
+        return search.puct(root, step, simulations=simulations, scaling="min-max")
+
+    return run
+
+
+def network(actions) -> CompiledMLP:
+    config = ModelConfig(cases.LATENT, cases.LATENT, cases.HEAD, cases.LIMIT, cases.BINS)
+    model = Model(config, gym.spaces.Discrete(1), Choices(gym.spaces.Discrete(actions), 0))
+    layers, embedding = cases.weights(actions)
+    model.embedding.weight.data = torch.from_numpy(embedding)
+    for name, pair in layers.items():
+        layer = getattr(model.dynamics if name.endswith("ward") else model, name)
+        layer.weight.data, layer.bias.data = map(torch.from_numpy, pair)
+    return model.compiled(cases.DISCOUNT)
+
+
+def compare(actions, roots, lightzero, mctx):
+    latent, _, values, logits = cases.outputs(actions, roots)
+    root, model = search.Root(logits[0], values[0], latent), network(actions)
+    ours = {
+        "tree": tree_alone(actions, roots)[0],
+        "public": through_puct(actions, roots),
+        "min-max": lambda: search.puct(root, model, scaling="min-max"),
+        "puct": lambda: search.puct(root, model),
+        "gumbel": lambda: search.gumbel(root, model),
+    }
+    theirs = {
+        "tree": lambda: lightzero("tree", actions, roots),
+        "public": lambda: lightzero("tree", actions, roots),
+        "min-max": lambda: lightzero("network", actions, roots),
+        "puct": lambda: mctx("puct", actions, roots),
+        "gumbel": lambda: mctx("gumbel", actions, roots),
+    }
+    cells = []
+    for name, run in ours.items():
+        turns = [(cases.rate(run, roots), theirs[name]()) for _ in range(3)]
+        a, b = (statistics.median(rates) for rates in zip(*turns, strict=True))
+        cells.append(f"{a / 1e3:,.0f}k, {a / b:.1f}x")
+    row(f"A{actions} B{roots}", *cells)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    peers = peer("lightzero"), peer("mctx")
+    alone = "Tree alone / LightZero", "Through `puct` / LightZero's tree"
+    header("Case", *alone, "Network / LightZero", "PUCT / mctx", "Gumbel / mctx")
+    for case in itertools.product([2, 18], [1, 16, 256]):
+        compare(*case, *peers)
+
+    header("Simulations (A18 B16)", "Mean depth", "ns a simulation", "ns a level")
+    for simulations in (50, 200, 800):
+        run, depth = tree_alone(18, 16, simulations)
+        each = 1e9 / statistics.median(cases.rate(run, 16, simulations) for _ in range(3))
+        row(simulations, depth, each, each / depth)
