@@ -16,6 +16,9 @@ COMMANDS = {
     "resume": "Continue the run in a folder",
     "eval": "Score a trained policy on fresh episodes",
     "show": "Say how far a run got, and with what result",
+    "sweep": "Train several seeds of every setting in a grid",
+    "report": "Compare runs, in a table and a page that works offline",
+    "export": "Write a trained policy as an ONNX model",
     "list": "Name the agents",
 }
 
