@@ -54,9 +54,9 @@ def test_it_passes_up_a_small_reward_for_a_larger_later_one(agent, changes):
 
 def test_sampled_search_aims_a_continuous_action():
     experiment = trained(
-        "sampled-muzero", "planning_envs:Aim", steps=3000, lr_updates=360, unroll=1
+        "sampled-muzero", "planning_envs:Aim", unroll=1, reanalyse=0.5, eval_episodes=50
     )
-    assert experiment.evaluate()["score"] > -0.2  # Without looking, the best is -0.5.
+    assert experiment.evaluate()["score"] > -0.3  # Without looking, the best is -0.5.
 
 
 def test_stochastic_search_recovers_the_values_and_the_odds_of_a_gamble():

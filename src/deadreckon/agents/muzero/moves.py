@@ -1,6 +1,6 @@
 """What the search chooses among, for each kind of action space.
 
-A move is an action in the model's terms: an index from 0, or numbers from -1 to 1 before tanh.
+A move is an action in the model's terms: an index from 0, or numbers before tanh squashes them.
 """
 
 import math
@@ -13,7 +13,8 @@ from torch import nn
 
 from deadreckon.train.online import unfit_actions
 
-_LOG_STD = -2.5, 0.5  # The floor keeps samples apart, so that the search has something to compare.
+_LOG_STD = -2.0, 0.5  # The floor keeps samples apart, so that the search has something to compare.
+_REACH = 2.5  # Further out on tanh's plateau, every move is the same action.
 
 
 class Proposal(NamedTuple):
@@ -70,10 +71,12 @@ class Continuous:
 
     def propose(self, policy: torch.Tensor, legal: Any, rng: np.random.Generator) -> Proposal:
         mean, log_std = self._gaussian(policy)
-        noise = rng.standard_normal((len(policy), self._samples, self._size), np.float32)
-        moves = mean + log_std.exp() * policy.new_tensor(noise)
+        moves = policy.new_tensor(self.random(rng, (len(policy), self._samples)))
+        # A quarter ignore the policy, which could otherwise narrow before the model is right.
+        own = self._samples - self._samples // 4
+        moves[:, :own] = mean + log_std.exp() * moves[:, :own]
         # The moves were drawn from the prior already, so among them it is uniform.
-        return Proposal(moves.new_zeros(moves.shape[:2]), None, moves)
+        return Proposal(moves.new_zeros(moves.shape[:2]), None, moves.clamp(-_REACH, _REACH))
 
     def log_probability(self, policy: torch.Tensor, moves: Any) -> torch.Tensor:
         """Up to what the policy cannot change."""
@@ -91,8 +94,7 @@ class Continuous:
     def _gaussian(self, policy: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         mean, spread = policy.unsqueeze(-2).chunk(2, dim=-1)
         low, high = _LOG_STD
-        # A mean far out on tanh's plateau would make every sample the same action.
-        return 2 * (mean / 2).tanh(), low + (high - low) * (spread + 1.5).sigmoid()
+        return mean, low + (high - low) * (spread + 1.5).sigmoid()
 
 
 Moves = Choices | Continuous
