@@ -1,3 +1,4 @@
+import json
 import signal
 import subprocess
 import sys
@@ -81,3 +82,10 @@ def test_a_hydra_config_is_stored_resolved():
     config = dr.read_config(folder)
     assert (config["optimizer"]["lr"], config["save_every"]) == (0.05, 100)
     assert dr.read_metrics(folder)[-1]["loss"] < 1e-3
+
+
+def test_a_new_agent_gets_the_command_line_and_learns(cli, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    flags = "--dir", "run", "--no-video", "--eval-every", 0
+    assert cli("train", "new_agent:SARSA", *flags).status == 0
+    assert json.loads(cli("eval", "run", "--json").out)["score"] > 0.3  # Random play: 0.015.
