@@ -26,7 +26,10 @@ class Frames:
     start: float = 0.0
 
     def read(self, steps: np.ndarray) -> np.ndarray:
-        height, width, _ = self.field.shape
+        from av.video.reformatter import VideoReformatter
+
+        # PyAV's shared converter has threads, which a forked worker would wait on for ever.
+        converter, (height, width, _) = VideoReformatter(), self.field.shape
         frames, done = np.empty((len(steps), height, width, 3), np.uint8), 0
         # Stored times are rounded, so a step takes the frame within half a period of it.
         earliest = self.start + (steps - 0.5) / self.fps
@@ -36,7 +39,8 @@ class Frames:
                 container.seek(origin + int((earliest[0] + 0.5 / self.fps) / unit), stream=stream)
             for frame in container.decode(stream):
                 while (frame.pts - origin) * unit > earliest[done]:
-                    frames[done] = frame.to_ndarray(format="rgb24", width=width, height=height)
+                    picture = converter.reformat(frame, width, height, "rgb24", threads=1)
+                    frames[done] = picture.to_ndarray()
                     done += 1
                     if done == len(steps):
                         return frames

@@ -1,0 +1,1 @@
+"""Lifelong imitation: tasks learned one after another from demonstrations."""

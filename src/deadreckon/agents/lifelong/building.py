@@ -1,0 +1,161 @@
+"""A new policy that fits the tasks: untrained, or continuing from a pretrained one."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from deadreckon.agents.lifelong import instructions
+from deadreckon.agents.lifelong.config import LifelongConfig
+from deadreckon.agents.lifelong.policy import Imitator, matched
+from deadreckon.agents.lifelong.recipes import LIFELONG
+from deadreckon.agents.lifelong.tasks import Task
+from deadreckon.data import demos
+from deadreckon.envs import spaces
+from deadreckon.envs.experts import named_fields
+from deadreckon.errors import InputError
+from deadreckon.runtime.modules import check_fit
+from deadreckon.train.recipe import Recipe
+from deadreckon.train.saved import SavedPolicy, read_policy
+
+
+def build_policy(
+    config: LifelongConfig, tasks: Sequence[Task], inputs: list[str], envs: Mapping[str, gym.Env]
+) -> tuple[Imitator, dict[str, Any]]:
+    """The policy, and the spec from which it can be built again."""
+    earlier = None
+    if config.pretrained:
+        earlier = read_policy(Path(config.pretrained), _only_lifelong, torch.device("cpu"))
+    spec = _sensing(config, tasks, inputs, envs) | _telling(config, tasks, earlier)
+    policy = Imitator(config, spec)
+    if earlier:
+        _continue_from(earlier, policy, config)
+    else:
+        policy.fit([episode for task in tasks for episode in task.train])
+        policy.instructions.fit()
+    return policy, spec
+
+
+def _everything(task: Task) -> list[demos.Episode]:
+    return [*task.train, *task.validation, *task.test]
+
+
+def _sensing(
+    config: LifelongConfig, tasks: Sequence[Task], inputs: list[str], envs: Mapping[str, gym.Env]
+) -> dict[str, Any]:
+    episodes = [episode for task in tasks for episode in _everything(task)]
+    recorded = episodes[0].fields
+    cameras = [name for name in inputs if recorded[name].is_image]
+    sizes = {(name, each.columns[name].field.shape[:2]) for each in episodes for name in cameras}
+    side = config.model.image_size
+    resized = len(sizes) > len(cameras) or any(max(size) > side for _, size in sizes)
+    image_size = (side, side) if resized else None
+    offsets = dict.fromkeys([*inputs, "action"], range(1))
+    fields = demos.Windows(episodes, offsets, image_size=image_size, memory=0).fields
+    action = fields.pop("action")
+    for name, env in envs.items():
+        _check_env(name, env, fields, action, next(iter(envs.values())).action_space)
+    observations: gym.Space
+    if envs:
+        first = next(iter(envs.values()))
+        observations, actions = first.observation_space, first.action_space
+    else:
+        boxes: dict[str, Any] = {name: _box(recorded[name]) for name in inputs}
+        observations = boxes["state"] if inputs == ["state"] else gym.spaces.Dict(boxes)
+        actions = _box(action)
+    if isinstance(actions, gym.spaces.Discrete) or (not envs and _is_choice(action)):
+        actions = _choices(episodes, actions)
+    return {
+        "observation_space": spaces.describe(observations),
+        "action_space": spaces.describe(actions),
+        "inputs": {name: [list(field.shape), field.dtype] for name, field in fields.items()},
+        "image_size": image_size,
+    }
+
+
+def _telling(
+    config: LifelongConfig, tasks: Sequence[Task], earlier: SavedPolicy | None
+) -> dict[str, Any]:
+    told = [list(dict.fromkeys(map(task.instruction, _everything(task)))) for task in tasks]
+    before = earlier.spec["instructions"] if earlier else {}
+    language = instructions.describe(config.model.language, (t for ts in told for t in ts), before)
+    numbers = {text: number for number, text in enumerate(language["known"])}
+    listed = [
+        {"name": task.name, "env": task.env, "instructions": [numbers[text] for text in texts]}
+        for task, texts in zip(tasks, told, strict=True)
+    ]
+    return {"instructions": language, "tasks": listed}
+
+
+def _box(field: demos.Field) -> gym.spaces.Box:
+    if field.dtype == "uint8":
+        return gym.spaces.Box(0, 255, field.shape, np.uint8)
+    return gym.spaces.Box(-np.inf, np.inf, field.shape)
+
+
+def _is_choice(action: demos.Field) -> bool:
+    return np.dtype(action.dtype).kind in "biu" and action.shape in ((), (1,))
+
+
+def _choices(episodes: list[demos.Episode], given: gym.Space) -> gym.spaces.Discrete:
+    """The environment's actions if it gave any, and otherwise all up to the highest taken."""
+    low, high = 0, 0
+    for episode in episodes:
+        taken = episode.read("action").astype(int)
+        low, high = min(low, int(taken.min())), max(high, int(taken.max()))
+        if isinstance(given, gym.spaces.Discrete) and not (
+            given.contains(taken.min()) and given.contains(taken.max())
+        ):
+            raise InputError(f"{episode} has an 'action' outside the environment's {given}.")
+    if isinstance(given, gym.spaces.Discrete):
+        return given
+    return gym.spaces.Discrete(high - low + 1, start=low)
+
+
+def _check_env(
+    name: str, env: gym.Env, fields: dict[str, demos.Field], action: demos.Field, first: gym.Space
+) -> None:
+    space = env.action_space
+    continuous = isinstance(space, gym.spaces.Box) and space.shape == action.shape
+    discrete = isinstance(space, gym.spaces.Discrete) and action.shape in ((), (1,))
+    if not (continuous or discrete):
+        raise InputError(f"{name} takes actions from {space}, and the data's have {action.shape}.")
+    if space != first:
+        raise InputError(f"{name} takes actions from {space}, and the first task from {first}.")
+    spaces.describe(env.observation_space)
+    for key, value in matched(named_fields(env.observation_space.sample()), fields).items():
+        offered = demos.Field(np.shape(value), np.asarray(value).dtype.name)
+        if offered.shape != fields[key].shape and not (offered.is_image and fields[key].is_image):
+            raise InputError(
+                f"{name} gives {key!r} of shape {offered.shape}, and the data {fields[key].shape}."
+            )
+
+
+def _only_lifelong(agent: str) -> Recipe:
+    if agent != "lifelong":
+        raise InputError(f"--pretrained takes a lifelong run, and this one is {agent!r}.")
+    return LIFELONG
+
+
+def _continue_from(earlier: SavedPolicy, policy: Imitator, config: LifelongConfig) -> None:
+    old, what = earlier.module, f"The pretrained policy in {config.pretrained} does not fit"
+    for aspect, theirs, ours in (
+        ("inputs", list(old.inputs), list(policy.inputs)),
+        ("model.language", old.instructions.encoder, policy.instructions.encoder),
+        ("model.temporal", earlier.config.model.temporal, config.model.temporal),
+    ):
+        if theirs != ours:
+            raise InputError(f"{what}: it has {aspect} {theirs!r}, and this run {ours!r}.")
+    weights, wanted = old.state_dict(), policy.state_dict()
+    # Words that are new in this run follow the old ones, and keep their fresh weights.
+    for key in "network.language.weight", "network.gates.weight":
+        if len(weights[key]) == len(wanted[key]):
+            weights[key] = torch.cat([weights[key], wanted[key][:, weights[key].shape[1] :]], dim=1)
+    own = "instructions.", "packing."
+    weights = {key: value for key, value in weights.items() if not key.startswith(own)}
+    check_fit({k: v for k, v in wanted.items() if not k.startswith(own)}, weights, what)
+    policy.load_state_dict(weights, strict=False)
+    policy.instructions.fit(old.instructions)

@@ -1,0 +1,137 @@
+"""Lifelong imitation's settings. The comment above a field is its help on the command line."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from deadreckon.errors import InputError
+from deadreckon.train.config import TrainConfig
+from deadreckon.train.settings import FREE, Count, Natural, NonNegative, Positive, Range, Share
+
+Method = Literal["sequential", "multitask", "er", "agem", "ewc", "packnet"]
+Fraction = Annotated[float, Range(0, 1, exclusive=True)]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The policy's network."""
+
+    # words, one-hot, none, or a text model for embed_tasks: bert, clip, a name or a folder.
+    language: str = "words"
+    # What turns recent frames into one vector.
+    temporal: Literal["mlp", "lstm", "transformer"] = "mlp"
+    # Frames that the policy sees. The default is 1 for the MLP, and otherwise 5.
+    history: Count | None = None
+    # Layers of the temporal model.
+    layers: Count = 2
+    # Width of each hidden layer.
+    hidden: Count = 256
+    # Channels of the image encoders.
+    channels: Count = 32
+    # If any camera has a longer side, all are resized to a square of this side.
+    image_size: Annotated[int, Range(16)] = 64
+    # Gaussians in the mixture over continuous actions.
+    modes: Count = 5
+
+    @property
+    def frames(self) -> int:
+        return self.history or (1 if self.temporal == "mlp" else 5)
+
+
+@dataclass(frozen=True)
+class EwcConfig:
+    """Elastic weight consolidation."""
+
+    # Weight of the penalty on moving what earlier tasks rely on.
+    strength: NonNegative = 1000.0
+    # What each new task leaves of the earlier Fisher information.
+    decay: Share = 1.0
+    # Steps at the end of each task that estimate it.
+    steps: Count = 10
+    # Examples in each of those steps.
+    examples: Count = 25
+
+
+@dataclass(frozen=True)
+class PackNetConfig:
+    """PackNet."""
+
+    # The share of the free weights that each task gives up to later ones. The paper's is 0.75.
+    # The default leaves every task the same number.
+    prune: Fraction | None = None
+    # The share of a task's steps that come after pruning.
+    retrain: Fraction = 0.5
+
+
+@dataclass(frozen=True)
+class LifelongConfig(TrainConfig):
+    # Built-in tasks, whose demonstrations are collected on first use.
+    suite: Literal["cw10", "babyai"] = "cw10"
+    # How earlier tasks are kept.
+    method: Method = "er"
+    # Your own demonstrations, in place of a suite: files or folders in any format that we read.
+    data: tuple[str, ...] = ()
+    # Environments to score --data in, as id or module:id: one for all tasks, or one for each.
+    # Without --data, each is a task to be shown by its own scripted expert.
+    env: tuple[str, ...] | None = None
+    # What makes a task of --data. auto takes instructions if there is only one data set.
+    task_by: Literal["auto", "source", "instruction"] = "auto"
+    # The observation fields to use. The default is all.
+    inputs: tuple[str, ...] = ()
+    # The tasks to learn, by their numbers from 0, in this order.
+    order: tuple[Natural, ...] = ()
+    # Shuffle the order of the tasks with this seed.
+    order_seed: Natural | None = None
+    # Learn only this many tasks, from the start of the order.
+    tasks: Count | None = None
+    # Training episodes for each task. The default is the suite's own number, or all of --data.
+    demonstrations: Count | None = None
+    # A lifelong run, or its policy/ folder, whose weights and normalisation to start from.
+    pretrained: str | None = None
+    # Updates in all, shared evenly among the tasks.
+    steps: Count = 10_000
+    # Windows in an update. er and agem draw as many again from memory.
+    batch_size: Count = 64
+    # AdamW's peak learning rate. It rises and falls anew for each task.
+    lr: Positive = 2e-3
+    # AdamW's weight decay.
+    weight_decay: NonNegative = 1e-4
+    # The largest gradient norm.
+    clip: Positive = 1.0
+    # Episodes that er and agem remember, shared evenly among the earlier tasks.
+    memory: Count = 150
+    # Validations while a task is learned. The best of them is the checkpoint that is kept.
+    checks: Count = 2
+    # Episodes for each task in a validation.
+    validation_episodes: Count = 3
+    # Episodes that test each task just after it is learned, and at the end.
+    test_episodes: Count = 10
+    # How many of those are played again after each task in between.
+    retest_episodes: Count = 3
+    # An episode that has not succeeded after this many steps has failed.
+    episode_limit: Count = 200
+    # Processes that load batches ahead, for data that is too large to keep in memory.
+    workers: Annotated[Natural, FREE] = 0
+    # Steps between extra validations on all tasks so far. 0 turns them off.
+    eval_every: Annotated[Natural, FREE] = 0
+    model: ModelConfig = ModelConfig()
+    ewc: EwcConfig = EwcConfig()
+    packnet: PackNetConfig = PackNetConfig()
+
+    @property
+    def source(self) -> str:
+        """A name for where the tasks come from."""
+        names = [Path(path).absolute().stem for path in self.data] or self.env or [self.suite]
+        return names[0] + (f"-and-{len(names) - 1}-more" if len(names) > 1 else "")
+
+    @property
+    def subject(self) -> str:
+        return f"{self.source}-{self.method}"
+
+    def check(self) -> None:
+        if (self.data or self.env) and self.suite != LifelongConfig.suite:
+            raise InputError("--data and --env take the place of --suite. Give one or the other.")
+        if len(set(self.order)) < len(self.order):
+            raise InputError(f"The order {list(self.order)} names a task twice.")
+        if self.model.temporal == "transformer" and self.model.hidden % 4:
+            raise InputError("model.hidden must be a multiple of 4, the transformer's heads.")

@@ -1,0 +1,83 @@
+"""Instructions as the vectors that a policy is conditioned on."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from deadreckon.errors import InputError, unknown
+from deadreckon.nn.language import embed_tasks
+
+_COUNTED = ("words", "one-hot", "none")  # These need no model: a vector counts tokens.
+
+
+def describe(encoder: str, texts: Iterable[str], earlier: Mapping[str, Any]) -> dict[str, Any]:
+    """What `Instructions` is built from. The tokens of an `earlier` policy keep their places."""
+    known = list(dict.fromkeys(texts))
+    found = [token for text in known for token in _tokens(encoder, text)]
+    tokens = list(dict.fromkeys([*earlier.get("tokens", ()), *found]))
+    width = len(tokens) if encoder in _COUNTED else embed_tasks(known, encoder).shape[1]
+    return {"encoder": encoder, "known": known, "tokens": tokens, "width": max(1, width)}
+
+
+class Instructions(nn.Module):
+    """The vectors of the known instructions are saved, so acting on those needs no text model."""
+
+    table: torch.Tensor
+    centre: torch.Tensor
+    scale: torch.Tensor
+
+    def __init__(self, encoder: str, known: list[str], tokens: list[str], width: int) -> None:
+        super().__init__()
+        self.encoder, self.width, self._tokens = encoder, width, tokens
+        self.numbers = {text: number for number, text in enumerate(known)}
+        self._others: dict[str, torch.Tensor] = {}
+        self.register_buffer("table", torch.zeros(len(known), width))
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("scale", torch.ones(()))
+
+    def fit(self, earlier: "Instructions | None" = None) -> None:
+        """Fill the table. A text model's vectors all point nearly one way, so they are centred."""
+        raw = self._embed(list(self.numbers))
+        if self.encoder not in _COUNTED:
+            spread = (raw - raw.mean(0)).norm(dim=1).mean() if len(raw) > 1 else raw.norm()
+            self.centre.copy_(earlier.centre if earlier else raw.mean(0))
+            self.scale.copy_(earlier.scale if earlier else spread.clamp(min=1e-6))
+        self.table.copy_((raw - self.centre) / self.scale)
+
+    def forward(self, texts: Sequence[str]) -> torch.Tensor:
+        return torch.stack([self._vector(text.strip()) for text in texts])
+
+    def strange(self, text: str) -> list[str]:
+        """The words of `text` that training never saw, and that are therefore ignored."""
+        words = _tokens(self.encoder, text) if self.encoder == "words" else []
+        return [word for word in words if word not in self._tokens]
+
+    def _vector(self, text: str) -> torch.Tensor:
+        if text in self.numbers:
+            return self.table[self.numbers[text]]
+        if text not in self._others:
+            if self.encoder == "one-hot":
+                raise unknown("instruction", text, self.numbers)
+            if not text and self.encoder != "none":
+                raise InputError("The instruction is blank.")
+            self._others[text] = self._embed([text])[0]
+        return (self._others[text].to(self.centre.device) - self.centre) / self.scale
+
+    def _embed(self, texts: list[str]) -> torch.Tensor:
+        if self.encoder not in _COUNTED:
+            return embed_tasks(texts, self.encoder)
+        if not self._tokens:
+            return torch.zeros(len(texts), 1)
+        vectors = dict(zip(self._tokens, embed_tasks(self._tokens, "one-hot"), strict=True))
+        counted = ([vectors.get(token, 0) for token in _tokens(self.encoder, t)] for t in texts)
+        counts = torch.stack([sum(parts, torch.zeros(self.width)) for parts in counted])
+        return nn.functional.normalize(counts, dim=1)
+
+
+def _tokens(encoder: str, text: str) -> list[str]:
+    if encoder == "words":
+        return re.findall(r"[^\W_]+", text.casefold())
+    return [text] if encoder == "one-hot" else []

@@ -1,0 +1,71 @@
+"""Transfer and forgetting, from the matrix of each task's score after each stage."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from deadreckon.viz.canvas import new_figure
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_LABEL = 32
+
+
+def transfer(
+    rows: Sequence[Sequence[Sequence[float]]],
+    curves: Sequence[Sequence[float]],
+    chosen: Sequence[int],
+    sign: int = 1,
+) -> dict[str, float | None]:
+    """Forward transfer, negative backward transfer, and the area under the curve.
+
+    Args:
+        rows: [t][k] has each test episode's score on task k after learning task t, for k <= t.
+            A later cell may have only the first few, and is then compared with just those.
+        curves: Each task's validation scores: before it was learned, and at each check.
+        chosen: Where on each curve the kept checkpoint is. From there on the curve is held at that
+            checkpoint's test score, because the validation score that won it is biased.
+        sign: -1 where lower scores are better, so that forgetting is always positive.
+    """
+    forward, backward, area = [], [], []
+    for task, (curve, peak) in enumerate(zip(curves, chosen, strict=True)):
+        learned, *later = (row[task] for row in rows[task:])
+        forward.append(fmean([*curve[:peak], *[fmean(learned)] * (len(curve) - peak)]))
+        area.append(fmean([forward[-1], *map(fmean, later)]))
+        if later:
+            drops = [fmean(learned[: len(cell)]) - fmean(cell) for cell in later]
+            backward.append(sign * fmean(drops))
+    return {"fwt": fmean(forward), "nbt": fmean(backward) if backward else None, "auc": fmean(area)}
+
+
+def heat_map(table: dict[str, Any]) -> "Figure":
+    """The matrix that matrix.json holds, with each cell's score above its interval."""
+    tasks, stages, scores = table["tasks"], table["after"], table["scores"]
+    values = np.array(scores, dtype=float)
+    size = 3.2 + 0.62 * min(len(tasks), 30), 2.2 + 0.46 * min(len(stages), 30)
+    figure, axes = new_figure(table["measure"].capitalize(), "Task", "After learning", size)
+    success = table["measure"] == "success rate"
+    top = 1.0 if success else float(np.nanmax(values)) or 1.0
+    axes.imshow(values, cmap="Blues" if success else "Oranges", vmin=0, vmax=top, aspect="auto")
+    slanted = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
+    axes.set_xticks(range(len(tasks)), map(_label, tasks), parse_math=False, **slanted)
+    axes.set_yticks(range(len(stages)), map(_label, stages), parse_math=False)
+    for row, column in np.argwhere(~np.isnan(values)) if len(tasks) <= 30 else ():
+        value, interval = values[row, column], table["intervals"][row][column]
+        style: Any = {"ha": "center", "color": "white" if value > 0.6 * top else "black"}
+        axes.text(column, row, f"{value:.2f}", va="bottom", fontsize=9, **style)
+        if interval:
+            between = f"{interval[0]:.2f}\N{EN DASH}{interval[1]:.2f}"
+            axes.text(column, row + 0.08, between, va="top", fontsize=6, **style)
+    return figure
+
+
+def _label(name: str) -> str:
+    short = " ".join(name.removeprefix("MetaWorld/").removeprefix("BabyAI/").split())
+    half = _LABEL // 2  # Instructions often differ only in their last words.
+    return (
+        short if len(short) <= _LABEL else f"{short[:half]}\N{HORIZONTAL ELLIPSIS}{short[-half:]}"
+    )

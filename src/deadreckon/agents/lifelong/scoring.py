@@ -1,0 +1,186 @@
+"""How well a policy does its tasks: in their environments, or on episodes that it never saw."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from deadreckon import stats, viz
+from deadreckon.agents.lifelong.config import LifelongConfig
+from deadreckon.agents.lifelong.lessons import Examples
+from deadreckon.agents.lifelong.policy import Imitator
+from deadreckon.agents.lifelong.tasks import Task, load_tasks
+from deadreckon.data.demos import resize
+from deadreckon.envs.batch import Situation
+from deadreckon.envs.episodes import Episodes, Split
+from deadreckon.envs.experts import make_task, succeeded
+from deadreckon.run.media import Video
+from deadreckon.runtime import nested
+from deadreckon.runtime.seeds import derive_seed
+from deadreckon.train.protocols import Outcome
+from deadreckon.train.saved import SavedPolicy
+from deadreckon.viz.frames import to_rgb
+
+_VIDEO_FPS, _VIDEO_SIDE = 20, 160
+_log = logging.getLogger("deadreckon")
+
+
+class Rollouts:
+    """Scores by success. An episode ends at its first."""
+
+    name, sign = "success rate", 1
+
+    def __init__(self, config: LifelongConfig, envs: Sequence[str], seed: int) -> None:
+        self._config, self._seed = config, seed
+        self.envs = {name: make_task(name) for name in dict.fromkeys(envs)}
+        self._silent: set[str] = set()
+
+    def measure(self, policy: Imitator, task: int, split: Split, count: int = 0) -> list[float]:
+        """1 or 0 for each episode. The same task and split always have the same starts."""
+        config, env = self._config, self.envs[policy.tasks[task]["env"]]
+        count = count or (config.test_episodes if split == "test" else config.validation_episodes)
+        with _acting(policy, task) as actor:
+            ends = [[*self._play(actor, env, task, split, n)][-1] for n in range(count)]
+        return [float(end) for end in ends]
+
+    def interval(self, results: Sequence[float]) -> tuple[float, float] | None:
+        return stats.success_interval(round(sum(results)), len(results))
+
+    def film(self, policy: Imitator) -> dict[str, Video]:
+        """Every task's first test episode, side by side."""
+        clips, fps = [], 30.0
+        try:
+            for task, listed in enumerate(policy.tasks):
+                with make_task(listed["env"], render=True) as env, _acting(policy, task) as actor:
+                    if env.render_mode != "rgb_array":
+                        raise ValueError("it has no 'rgb_array' render mode")
+                    rate = env.metadata.get("render_fps") or 30
+                    fps = rate / (stride := max(1, round(rate / _VIDEO_FPS)))
+                    steps = enumerate(self._play(actor, env, task, "test", 0))
+                    clips.append([_frame(env) for n, won in steps if won or n % stride == 0])
+        except Exception as error:
+            _log.warning("No video: the environment cannot render (%s).", str(error).rstrip("."))
+            return {}
+        return {"tasks": Video(viz.video_grid(clips, columns=min(len(clips), 5)), fps)}
+
+    def close(self) -> None:
+        for env in self.envs.values():
+            env.close()
+
+    def _play(
+        self, policy: Imitator, env: gym.Env, task: int, split: Split, number: int
+    ) -> Iterator[bool]:
+        """Play an episode, yielding at the start and after each step whether it has succeeded."""
+        listed = policy.tasks[task]
+        episode = Episodes(env, split, (self._seed, derive_seed(listed["name"]), number))
+        taught = list(policy.instructions.numbers)[listed["instructions"][0]]
+        told, memory = [episode.info.get("instruction") or taught], None
+        yield False
+        while episode.length < self._config.episode_limit:
+            legal = None if episode.legal is None else episode.legal[None]
+            seen = nested.take(episode.observation, None)
+            situation = Situation(seen, np.array([episode.length == 0]), legal, told)
+            action, memory = policy.act(situation, memory)
+            result = episode.step(action[0])
+            yield (won := succeeded(episode.info))
+            if won or result.terminated or result.truncated:
+                break
+        if (
+            not episode.info.keys() & {"success", "is_success"}
+            and listed["env"] not in self._silent
+        ):
+            self._silent.add(listed["env"])
+            _log.warning(
+                "An episode of %s ended with no info['success'] or info['is_success'], and such "
+                "episodes count as failures.",
+                listed["env"],
+            )
+
+
+class HeldOut:
+    """Scores by the error of actions: squared, in units of their deviation, or the share wrong."""
+
+    name, sign = "action error", -1
+
+    def __init__(self, config: LifelongConfig, tasks: Sequence[Task]) -> None:
+        self._tasks, self._batch_size = tasks, config.batch_size
+        self.envs: dict[str, gym.Env] = {}
+
+    @torch.no_grad()
+    def measure(self, policy: Imitator, task: int, split: Split, count: int = 0) -> list[float]:
+        """The mean error in each episode."""
+        errors, device = [], policy.instructions.table.device
+        with _acting(policy, task) as actor:
+            for episode in getattr(self._tasks[task], split)[: count or None]:
+                examples, total = Examples(policy, [(self._tasks[task], episode)]), 0.0
+                for start in range(0, len(episode), self._batch_size):
+                    steps = np.arange(start, min(start + self._batch_size, len(episode)))
+                    lesson = nested.to_device(examples[steps], device)
+                    gap = actor(lesson) - actor.target(lesson.action)
+                    total += float((gap != 0 if policy.discrete else gap.square().mean(1)).sum())
+                errors.append(total / len(episode))
+        return errors
+
+    def interval(self, results: Sequence[float]) -> tuple[float, float] | None:
+        if len(results) < 2:
+            return None
+        low, high = stats.mean_interval(results)
+        return max(0.0, low), high
+
+    def film(self, policy: Imitator) -> dict[str, Video]:
+        return {}
+
+    def close(self) -> None:
+        pass
+
+
+def outcome(judge: Rollouts | HeldOut, policy: Imitator, row: Sequence[list[float]]) -> Outcome:
+    """The result of all tasks' test episodes together."""
+    pooled = [result for cell in row for result in cell]
+    episodes = f"{len(pooled)} unseen episode{'s' * (len(pooled) > 1)}"
+    tasks = f"{len(row)} task{'s' * (len(row) > 1)}"
+    by_task: Mapping[str, Any] = {
+        task["name"]: fmean(cell) for task, cell in zip(policy.tasks, row, strict=True)
+    }
+    return Outcome(
+        score=fmean(pooled),
+        interval=judge.interval(pooled),
+        measure=f"{judge.name} over {episodes} of {tasks}",
+        metrics={"by_task": by_task},
+    )
+
+
+def assess(saved: SavedPolicy, *, episodes: int | None, seed: int | None, video: bool) -> Outcome:
+    """Score a saved policy on every task, with `episodes` of each."""
+    config, policy = saved.config, saved.module
+    envs = [task["env"] for task in policy.tasks if task["env"]]
+    judge: Rollouts | HeldOut
+    if envs:
+        judge = Rollouts(config, envs, config.seed if seed is None else seed)
+    else:  # The seed stays the run's: any other would hold out episodes that it trained on.
+        judge = HeldOut(config, load_tasks(config)[0])
+    with contextlib.closing(judge):
+        row = [judge.measure(policy, n, "test", episodes or 0) for n in range(len(policy.tasks))]
+        media = judge.film(policy) if video else {}
+    return dataclasses.replace(outcome(judge, policy, row), media=media)
+
+
+@contextlib.contextmanager
+def _acting(policy: Imitator, task: int) -> Iterator[Imitator]:
+    training = policy.training
+    try:
+        yield policy.eval().for_task(task)
+    finally:
+        policy.train(training)
+
+
+def _frame(env: gym.Env) -> np.ndarray:
+    frame = to_rgb([env.render()])
+    size = [max(1, round(side * _VIDEO_SIDE / max(frame.shape[1:3]))) for side in frame.shape[1:3]]
+    return resize(frame, size)[0]

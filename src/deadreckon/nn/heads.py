@@ -1,0 +1,53 @@
+"""Last layers that give a distribution over actions, for learning from demonstrations."""
+
+import math
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+class MixtureHead(nn.Module):
+    """A mixture of diagonal Gaussians, which need not average two ways of doing a thing.
+
+    `floor` is the smallest deviation. Without one, a scripted expert's constant actions would
+    draw all of the gradient.
+    """
+
+    def __init__(self, width: int, actions: int, modes: int = 5, floor: float = 0.1) -> None:
+        super().__init__()
+        self._actions, self._modes, self._floor = actions, modes, floor
+        self.layer = nn.Linear(width, modes * (1 + 2 * actions))
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        """The mean of the heaviest mode, [B, actions]."""
+        logits, means, _ = self._parts(features)
+        return means[torch.arange(len(means), device=means.device), logits.argmax(-1)]
+
+    def loss(self, features: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
+        """The negative log-likelihood of each action, [B]."""
+        logits, means, raw = self._parts(features)
+        deviations = functional.softplus(raw) + self._floor
+        errors = (action[:, None] - means) / deviations
+        surprise = (errors.square() / 2 + deviations.log()).sum(-1)
+        constant = self._actions * math.log(2 * math.pi) / 2
+        return constant - (logits.log_softmax(-1) - surprise).logsumexp(-1)
+
+    def _parts(self, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        modes = self.layer(features).unflatten(-1, (self._modes, -1))
+        return modes[..., 0], modes[..., 1 : 1 + self._actions], modes[..., 1 + self._actions :]
+
+
+class CategoricalHead(nn.Module):
+    def __init__(self, width: int, actions: int) -> None:
+        super().__init__()
+        self.layer = nn.Linear(width, actions)
+
+    def forward(self, features: torch.Tensor, legal: torch.Tensor | None = None) -> torch.Tensor:
+        """The likeliest of the legal actions, [B]."""
+        logits = self.layer(features)
+        return (logits if legal is None else logits.masked_fill(~legal, -math.inf)).argmax(-1)
+
+    def loss(self, features: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
+        """The negative log-likelihood of each action, [B]."""
+        return functional.cross_entropy(self.layer(features), action, reduction="none")
