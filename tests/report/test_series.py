@@ -37,9 +37,11 @@ def test_columns_hold_the_latest_number_of_each_step_in_order(rows):
         np.testing.assert_array_equal(line.T, sorted(wanted[name].items()))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_journal_that_an_editor_saved_again_reads_the_same(encoding):
-    text = '{"step": 1, "é": 2}\r\n\r\n{"step": 2, "é": 3}'
+@pytest.mark.parametrize(
+    ("encoding", "end"), [("utf-8-sig", "\r\n\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
+)
+def test_a_journal_that_an_editor_saved_again_reads_the_same(encoding, end):
+    text = end.join(['{"step": 1, "é": 2}', '{"step": 2, "é": 3}'])
     JOURNAL.write_bytes(text.encode(encoding))
     columns, damaged = series.read_columns(JOURNAL)
     assert (columns["é"].tolist(), damaged) == ([[1, 2], [2, 3]], 0)

@@ -101,6 +101,13 @@ def test_own_runs_on_different_environments_are_never_pooled(report, key):
     assert [count for section in sections for count in counts(section).values()] == [2, 2]
 
 
+def test_lists_of_data_sets_are_environments_too(report):
+    for number, data in enumerate([[], ["a.h5"], ["a.h5", "b.h5"]]):
+        agent_run(f"runs/{number}", 1, env=None, suite="cw10", data=data)
+    names = [section["environment"] for section in report("runs")["environments"]]
+    assert names == ["a.h5", "a.h5 + b.h5", "cw10"]
+
+
 def test_settings_that_change_no_result_split_no_seeds_and_a_longer_run_does(report):
     agent_run("runs/0", 1, seed=0)
     agent_run("runs/1", 1, seed=1, threads=8, device="cuda", log_every=1)

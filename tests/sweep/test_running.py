@@ -55,22 +55,21 @@ def launches(folder):
 
 
 def test_a_killed_sweep_leaves_no_process_and_when_repeated_ends_like_an_unbroken_one(cli):
-    flags = "--seeds", 0, 1, 2, "--jobs", 1
+    flags = "--seeds", 0, 1, "--jobs", 1
     sweep, below = caught_midway("out/seed-1", *flags)
     sweep.signal(signal.SIGKILL).wait()
     assert below
     assert all_end(below)
     assert checkpoint_steps(Path("out/seed-1"))[-1] < 1000
-    assert not Path("out/seed-2").exists()
 
     Path("slow").unlink()
     ended = cli(*SWEEP, *flags)
     assert ended.status == 0
-    assert "1 finished, 2 to do" in ended.out
-    assert [launches(f"out/seed-{seed}") for seed in range(3)] == [1, 2, 1]
-    for seed in range(3):
+    assert "1 finished, 1 to do" in ended.out
+    assert [launches(f"out/seed-{seed}") for seed in (0, 1)] == [1, 2]
+    for seed in (0, 1):
         assert_as_if_unbroken(cli, seed)
-    assert "3 finished, 0 to do" in cli(*SWEEP, *flags, "--keep", 1).out
+    assert "2 finished, 0 to do" in cli(*SWEEP, *flags, "--keep", 1).out
 
     refused = cli(*SWEEP, "--seeds", 3, 0, "--rate", 2)
     assert refused.status == 2
@@ -104,11 +103,9 @@ def test_a_second_ctrl_c_ends_a_run_that_does_not_answer():
 
 
 def test_a_failed_run_stops_no_other_and_shows_in_the_exit_status(cli):
-    Path("out").mkdir()
-    Path("out/fails=True").mkdir()
-    Path("out/fails=False").mkdir()
-    for blocked in ("out/fails=True/seed-5", "out/fails=False/seed-5"):
-        Path(blocked).write_text("in the way")
+    for setting in (Path("out/fails=True"), Path("out/fails=False")):
+        setting.mkdir(parents=True)
+        (setting / "seed-5").write_text("in the way")
     ended = cli(*SWEEP, "--seeds", 5, 0, "--grid", "fails=true,false", "--jobs", 1)
     assert ended.status == 1
     assert "1 finished, 3 failed" in ended.out

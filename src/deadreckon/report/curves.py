@@ -48,9 +48,8 @@ class Chart:
     def extent(self) -> np.ndarray:
         """[[lowest x, highest x], [lowest y, highest y]]"""
         points = np.concatenate([run for curve in self.curves for run in curve.runs], axis=1)
-        x = [0, *(place for curve in self.curves for place in curve.breaks)]
+        x = np.concatenate([[0], points[0], *(curve.breaks for curve in self.curves)])
         y = points[1] if points.size else np.zeros(1)
-        x = np.concatenate([x, points[0]])
         return np.array([[x.min(), x.max()], [y.min(), y.max()]])
 
     @property

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -18,7 +19,7 @@ from deadreckon.report.wording import label, tick
 from deadreckon.viz.canvas import new_figure
 
 # Names stay text, whatever a matplotlibrc says. Publishers refuse the default Type 3 fonts.
-_STYLE = {"text.usetex": False, "text.parse_math": False, "pdf.fonttype": 42, "font.size": 8}
+_STYLE: Any = {"text.usetex": False, "text.parse_math": False, "pdf.fonttype": 42, "font.size": 8}
 _WIDTH, _LEGEND_CHARACTERS = 5.5, 88
 
 

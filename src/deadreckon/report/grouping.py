@@ -14,7 +14,7 @@ from deadreckon.report.wording import label
 _ENVIRONMENT = re.compile(
     r"(^|\.)(env|environment|task|game|suite|domain|data|dataset)([._](id|name|path))?$"
 )
-_FOLDER = "(folder)"
+FOLDER = "(folder)"  # The setting that stands for whatever else tells runs apart.
 _NAMES_IN_A_LABEL = 3
 
 
@@ -47,7 +47,7 @@ def group_runs(
     for (environment, text), runs in alike.items():
         settings = json.loads(text)
         for folder, some in _by_folder(runs, ignore).items():
-            parts.append((environment, settings | ({_FOLDER: folder} if folder else {}), some))
+            parts.append((environment, settings | ({FOLDER: folder} if folder else {}), some))
     names = _telling_names([(environment, settings) for environment, settings, _ in parts])
     parts.sort(key=lambda part: (in_natural_order(part[0]), _rank(part[1], names)))
     return [
@@ -58,8 +58,10 @@ def group_runs(
 
 def environment_of(record: Record) -> str:
     """The values of settings such as env, env_id, task.name and data. Empty if there are none."""
-    settings = sorted(record.settings.items())
-    return " / ".join(value for key, value in settings if _is_environment(key, value))
+    named = {key: value for key, value in record.settings.items() if _is_environment(key, value)}
+    if record.agent and len(named) > 1:
+        named.pop("suite", None)  # For our agents, data or an env takes the default suite's place.
+    return " / ".join(" + ".join(_as_list(named[key])) for key in sorted(named))
 
 
 def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -69,7 +71,12 @@ def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _is_environment(key: str, value: Any) -> bool:
-    return bool(isinstance(value, str) and value and _ENVIRONMENT.search(key))
+    is_text = value and all(isinstance(item, str) for item in _as_list(value))
+    return bool(is_text and _ENVIRONMENT.search(key))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _among(key: str, names: Iterable[str]) -> bool:
@@ -88,8 +95,11 @@ def _settings(record: Record, skip: Collection[str]) -> dict[str, Any]:
     def is_seed(key: str, value: Any) -> bool:
         return key == "seed" or (key.endswith(".seed") and record.seed in (None, value))
 
+    def is_whole(value: Any) -> bool:  # One config's 1.0 is another's 1.
+        return isinstance(value, float) and value.is_integer() and abs(value) < 1e15
+
     return {
-        key: int(value) if isinstance(value, float) and value.is_integer() else value
+        key: int(value) if is_whole(value) else value
         for key, value in record.settings.items()
         if not (is_seed(key, value) or _is_environment(key, value) or _among(key, skip))
     }
@@ -117,7 +127,7 @@ def _by_folder(runs: list[Record], ignore: Collection[str]) -> dict[str, list[Re
         number = r"\d+" if run.seed is None else run.seed
         word = r"[-_/]?seed[-_=]?" + ("" if run.seed is None else r"|[-_/]s?|^")
         stems[re.sub(f"({word}){number}$", "", run.name)].append(run)
-    split = {}
+    split: dict[str, list[Record]] = {}
     for stem, some in stems.items():
         split |= {stem: some} if are_distinct(some) else {run.name: [run] for run in some}
     return split
@@ -151,7 +161,7 @@ def _agent(settings: Mapping[str, Any]) -> str:
 def _label(settings: Mapping[str, Any], names: Mapping[str, list[str]]) -> str:
     agent = _agent(settings)
     words = [
-        settings[name] if name == _FOLDER else f"{name}={label(settings[name], limit=10**6)}"
+        settings[name] if name == FOLDER else f"{name}={label(settings[name], limit=10**6)}"
         for name in names[agent]
         if name in settings
     ]

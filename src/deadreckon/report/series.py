@@ -80,8 +80,9 @@ def _blocks(path: Path) -> Iterator[tuple[int, list[Any]]]:
     """The parsed lines, None for one that is damaged, and the number of each block's first."""
     first = 0
     with path.open("rb") as stored:
-        saved_wide = stored.peek()[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        file = io.BytesIO(files.read_text(path).encode()) if saved_wide else stored
+        head = stored.peek()
+        resaved = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"}\r{" in head
+        file = io.BytesIO(files.read_text(path).encode()) if resaved else stored
         while lines := file.readlines(_BLOCK_BYTES):
             try:
                 rows = list(map(orjson.loads, lines))

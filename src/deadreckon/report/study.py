@@ -7,7 +7,7 @@ from pathlib import Path
 
 from deadreckon.errors import InputError, unknown
 from deadreckon.report import scores
-from deadreckon.report.grouping import Group, differing, group_runs
+from deadreckon.report.grouping import FOLDER, Group, differing, group_runs
 from deadreckon.report.runs import Record, Skipped, read_runs
 from deadreckon.report.scores import FEWEST_SEEDS, MOST_COMPARED, Ranking
 from deadreckon.report.wording import counted, label, some
@@ -144,7 +144,7 @@ def _notes_on_groups(groups: list[Group]) -> Iterator[str]:
         yield f"Seeds are scored at different steps, so some may be unfinished: {some(uneven)}."
     if mixed := [group.label for group in groups if varies(group, "commit")]:
         yield f"Seeds were run from different code: {some(mixed)}."
-    if any("(folder)" in group.settings for group in groups):
+    if any(FOLDER in group.settings for group in groups):
         yield "Runs that store no settings, or repeat a seed, are told apart by their folders."
     elif len(groups) >= FEWEST_SEEDS and all(len(g.runs) == 1 and is_own(g) for g in groups):
         for name in differing([group.settings for group in groups]):

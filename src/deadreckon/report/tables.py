@@ -27,7 +27,7 @@ def as_json(study: Study) -> dict[str, Any]:
 def write_csv(study: Study, path: Path) -> None:
     names = list(dict.fromkeys(name for section in study.sections for name in section.differing))
     header = ["environment", "setting", "measure", "seeds", "iqm", "low", "high", "mean", "median"]
-    rows = [[*header, *(f"config.{name}" for name in names)]]
+    rows: list[list[Any]] = [[*header, *(f"config.{name}" for name in names)]]
     for section in study.sections:
         for group, one in zip(section.groups, section.ranking.standings, strict=True):
             numbers: list[Any] = [None] * 5
