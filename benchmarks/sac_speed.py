@@ -5,6 +5,7 @@ and films one. The peer stops as soon as it first scores -200. About eight minut
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import subprocess
@@ -13,38 +14,43 @@ import time
 import torch
 from harness import HERE, ONE_THREAD, header, measure, peer_python, row, train
 
-from deadreckon.agents.offpolicy.recipes import SAC
-from deadreckon.agents.offpolicy.sac import SAC as Agent
-from deadreckon.data.replay import Replay
-from deadreckon.envs.batch import Envs
-from deadreckon.envs.spaces import describe
-from deadreckon.runtime.seeds import generator
+from deadreckon.agents.offpolicy import recipes
+from deadreckon.agents.offpolicy.sac import SAC
+from deadreckon.train.online import Online
 
 PEER = HERE / "peers" / "sb3_sac.py"
-UPDATES = 20
+UPDATES = 10
+# The peer's defaults. Both sides also train the actor and the temperature in every update.
+EQUAL = {"hidden": (256, 256), "batch_size": 256, "return_steps": 1, "lr": 3e-4, "tau": 0.005}
+EQUAL |= {"envs": 1, "updates_per_step": 1, "warmup": 1_000}
 
 
-def update_rates(rounds=20):
-    """Both have two layers of 256, batches of 256, one-step targets and no delayed actor."""
-    config = SAC.configure({"hidden": (256, 256), "batch_size": 256, "return_steps": 1, "lr": 3e-4})
-    with Envs(config.env, 4) as envs:
-        spaces = {"observation_space": envs.observation_space, "action_space": envs.action_space}
-        agent = Agent(config, {k: describe(v) for k, v in spaces.items()}, torch.device("cpu"))
-        replay, rng = Replay(config.replay_size), generator(0)
-        for _ in range(250):
-            decision = agent.explore(envs.situation, None, rng, step=0)
-            replay.add(*envs.step(decision.action).for_replay, **decision.notes)
+def update_rates(rounds=30):
+    """Updates alone, and in the training loop, where each comes with a step of the environment."""
+    config, device = recipes.SAC.configure(EQUAL), torch.device("cpu")
+    experiment, steps = Online(config, device, SAC), itertools.count(1)
+    for step in itertools.islice(steps, config.warmup):
+        experiment.advance(step)
+    agent, replay = SAC(config, experiment.spec, device), experiment.parts()["replay"]
+    ways = {
+        "alone": lambda: agent.learn(replay),
+        "in the loop": lambda: experiment.advance(next(steps)),
+    }
+    ours, theirs = {way: [] for way in ways}, {way: [] for way in ways}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command, ours, theirs = [peer_python("sb3"), PEER, "updates"], [], []
+    command = peer_python("sb3"), PEER, "updates"
     with subprocess.Popen(command, env=os.environ | ONE_THREAD, **pipes) as peer:
-        for _ in range(rounds + 1):
-            print(file=peer.stdin, flush=True)
-            theirs.append(float(peer.stdout.readline()))
+        for way, update in [*ways.items()] * rounds:
+            print(way, file=peer.stdin, flush=True)
+            theirs[way].append(float(peer.stdout.readline()))
             began = time.process_time()
             for _ in range(UPDATES):
-                agent.learn(replay)
-            ours.append(time.process_time() - began)
-    return [UPDATES / statistics.median(times[1:]) for times in (ours, theirs)]
+                update()
+            ours[way].append(time.process_time() - began)
+    header("Updates per CPU-second", "Ours", "Stable-Baselines3", "Ratio")
+    for way in ways:
+        mine, peers = (UPDATES / statistics.median(side[way]) for side in (ours, theirs))
+        row(way.capitalize(), mine, peers, mine / peers)
 
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -54,9 +60,7 @@ options = parser.parse_args()
 torch.set_num_threads(1)
 
 if not options.no_updates:
-    fast, slow = update_rates()
-    header("Updates per CPU-second", "Stable-Baselines3", "Ratio")
-    row(fast, slow, fast / slow)
+    update_rates()
 
 header("Seed", "Score", "CPU-s", "Peer's steps", "Peer's score", "Peer's CPU-s", "Ours over peer's")
 for seed in options.seeds:

@@ -1,7 +1,7 @@
 """Stable-Baselines3's SAC on Pendulum-v1.
 
 `learn SEED` trains until 20 episodes score -200, at a learning rate of 1e-3.
-`updates` makes 20 updates for each line of input, and prints their CPU seconds.
+`updates` prints the CPU seconds of 10 updates for each line of input: "alone", or in its loop.
 """
 
 import sys
@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from stable_baselines3 import SAC
+from stable_baselines3.common.logger import Logger
 
 torch.set_num_threads(1)
 
@@ -32,8 +33,13 @@ if sys.argv[1] == "learn":
         model.learn(250, reset_num_timesteps=False)
     print(model.num_timesteps, score(model))
 else:
-    model = SAC("MlpPolicy", "Pendulum-v1", learning_starts=1_000, seed=0).learn(1_000)
-    for _ in sys.stdin:
+    model = SAC("MlpPolicy", "Pendulum-v1", learning_starts=1_000, seed=0)
+    model.set_logger(Logger(None, []))
+    model.learn(1_000)
+    for line in sys.stdin:
         began = time.process_time()
-        model.train(gradient_steps=20, batch_size=256)
+        if line.strip() == "alone":
+            model.train(gradient_steps=10, batch_size=256)
+        else:
+            model.learn(10, reset_num_timesteps=False)
         print(time.process_time() - began, flush=True)

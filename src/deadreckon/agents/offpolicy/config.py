@@ -12,7 +12,7 @@ class OffPolicyConfig(OnlineConfig):
     # Of future rewards, for each step.
     discount: Share = 0.99
     # Real rewards in a target, before the target network's estimate takes over.
-    return_steps: Count = 3
+    return_steps: Count = 1
     # Learn from the sign of each reward, as is usual for Atari. Scores stay unclipped.
     clip_rewards: bool = False
     # Consecutive observations that the networks see. Replay holds each once.
@@ -49,6 +49,8 @@ class DQNConfig(OffPolicyConfig):
     eval_every: Annotated[Natural, FREE] = 10_000
     # Steps between checkpoints.
     save_every: Annotated[Count, FREE] = 10_000
+    # Real rewards in a target, before the target network's estimate takes over.
+    return_steps: Count = 3
     # The width of each hidden layer.
     hidden: tuple[Count, ...] = (128, 128)
     # Transitions in an update.

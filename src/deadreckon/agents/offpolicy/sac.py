@@ -1,24 +1,22 @@
 """Soft actor-critic (Haarnoja et al., 2018), with twin critics and a learned temperature."""
 
-import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional
 
 from deadreckon.agents.offpolicy.config import SACConfig
-from deadreckon.agents.offpolicy.transitions import transitions
+from deadreckon.agents.offpolicy.perceptrons import Perceptrons, Trace
+from deadreckon.agents.offpolicy.transitions import Transitions, transitions
 from deadreckon.data.replay import Replay
 from deadreckon.envs.batch import Situation
 from deadreckon.envs.history import recent_observations
 from deadreckon.nn.observations import Features
 from deadreckon.optim.averaging import EMA
-from deadreckon.optim.parameters import frozen
 from deadreckon.optim.updater import Updater
 from deadreckon.runtime import nested
 from deadreckon.train.online import Online, spaces_of, unfit_actions
@@ -32,6 +30,16 @@ def experiment(config: SACConfig, device: torch.device) -> Online:
     return Online(config, device, SAC)
 
 
+class Draw(NamedTuple):
+    """tanh(mean + offset), where the offset is std * noise."""
+
+    action: torch.Tensor  # [B, A]
+    surprise: torch.Tensor  # [B]: minus its log density.
+    offset: torch.Tensor  # [B, A]
+    log_std: torch.Tensor  # [B, A], before it was clamped.
+    trace: Trace
+
+
 class SquashedGaussian(nn.Module):
     """The actor. Learning sees flat actions in [-1, 1], and only the environment its own units."""
 
@@ -41,42 +49,46 @@ class SquashedGaussian(nn.Module):
     def __init__(self, config: SACConfig, spec: Mapping[str, Any]) -> None:
         super().__init__()
         observations, actions = spaces_of(spec)
-        box = isinstance(actions, gym.spaces.Box) and np.issubdtype(actions.dtype, np.floating)
-        if not (box and isinstance(actions, gym.spaces.Box) and actions.is_bounded()):
+        floats = np.issubdtype(actions.dtype or object, np.floating)
+        if not (isinstance(actions, gym.spaces.Box) and floats and actions.is_bounded()):
             raise unfit_actions("sac needs bounded continuous actions", config.env, actions)
         self._space, self.size = actions, actions.low.size
         self._stack, self.feed_forward = config.frame_stack, config.frame_stack == 1
         self.features = Features(observations, config.frame_stack)
-        self.layers = _layers(nn.Linear, [self.features.width, *config.hidden, 2 * self.size])
+        self.network = Perceptrons(1, [self.features.width, *config.hidden, 2 * self.size])
         self.register_buffer("low", torch.tensor(actions.low).float(), persistent=False)
         self.register_buffer("high", torch.tensor(actions.high).float(), persistent=False)
 
     def forward(self, observation: Any) -> torch.Tensor:
-        mean = self.layers(self.features(observation))[:, : self.size]
-        return self._rescale(mean.tanh())
+        return self._rescale(self._likeliest(self.features(observation)))
 
     @torch.no_grad()
     def act(self, situation: Situation, memory: Any, rng: np.random.Generator) -> tuple[Any, Any]:
         features, frames = self.perceive(situation, memory)
-        return self.for_environment(self.layers(features)[:, : self.size].tanh()), frames
+        return self.for_environment(self._likeliest(features)), frames
 
     def perceive(self, situation: Situation, memory: Any) -> tuple[torch.Tensor, Any]:
         """Features [B, F], and the memory to pass next time."""
         frames = recent_observations(situation, memory, self._stack)
         return self.features(nested.to_device(frames, self.low.device)), frames
 
-    def sample(self, features: torch.Tensor, noise: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """The actions [B, A] that standard normal `noise` leads to, and their log densities [B]."""
-        mean, log_std = self.layers(features).chunk(2, -1)
-        log_std = log_std.clamp(*_LOG_STD_RANGE)
-        raw = torch.addcmul(mean, log_std.exp(), noise)
+    def draw(self, features: torch.Tensor, noise: torch.Tensor) -> Draw:
+        """The actions that standard normal `noise` [B, A] leads to."""
+        trace = self.network(features)
+        mean, unclamped = trace.outputs[0].chunk(2, -1)
+        log_std = unclamped.clamp(*_LOG_STD_RANGE)
+        offset = log_std.exp() * noise
+        raw = mean + offset
         # The slope of tanh is 4 / (e^x + e^-x)^2, a form that survives where tanh rounds to 1.
         surprise = log_std.addcmul(noise, noise, value=0.5).sub(raw.logaddexp(-raw), alpha=2)
-        return raw.tanh(), -self.size * _LOG_CONSTANT - surprise.sum(-1)
+        return Draw(raw.tanh(), (surprise + _LOG_CONSTANT).sum(-1), offset, unclamped, trace)
 
     def for_environment(self, squashed: torch.Tensor) -> np.ndarray:
         action = self._rescale(squashed).numpy(force=True).astype(self._space.dtype)
         return action.clip(self._space.low, self._space.high)  # float64 bounds round in float32.
+
+    def _likeliest(self, features: torch.Tensor) -> torch.Tensor:
+        return self.network(features).outputs[0, :, : self.size].tanh()
 
     def _rescale(self, squashed: torch.Tensor) -> torch.Tensor:
         share = (squashed.reshape(squashed.shape[0], *self.low.shape) + 1) / 2
@@ -84,31 +96,27 @@ class SquashedGaussian(nn.Module):
 
 
 class Critics(nn.Module):
-    """Two value networks, stacked so that each layer of both is one product of matrices."""
+    """Two value networks. They share the actor's features, which they alone train."""
 
-    def __init__(self, features: Features, actions: int, hidden: Sequence[int]) -> None:
+    def __init__(self, policy: SquashedGaussian, hidden: tuple[int, ...]) -> None:
         super().__init__()
-        self.features = features
-        self.layers = _layers(_TwinLinear, [features.width + actions, *hidden, 1])
-
-    def forward(self, features: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
-        """Each one's value for features [B, F] and actions [B, A]: [2, B]."""
-        return self.layers(torch.cat([features.T, action.T]).expand(2, -1, -1)).squeeze(1)
+        self.features = policy.features
+        self.network = Perceptrons(2, [self.features.width + policy.size, *hidden, 1])
 
 
 class SAC:
+    """Its gradients are written out, for speed. A test holds them to autograd's."""
+
     def __init__(self, config: SACConfig, spec: Mapping[str, Any], device: torch.device) -> None:
         self._config, self._device = config, device
         self.policy = SquashedGaussian(config, spec)
-        self.critics = Critics(self.policy.features, self.policy.size, config.hidden)
+        self._critics = Critics(self.policy, config.hidden)
         self._log_temperature = nn.Parameter(torch.tensor(math.log(config.temperature)))
-        self._model = nn.ModuleDict({"policy": self.policy, "critics": self.critics})
+        self._model = nn.ModuleDict({"policy": self.policy, "critics": self._critics})
         self._model.register_parameter("log_temperature", self._log_temperature)
-        self._model.to(device)
-        self._critic_weights = list(self.critics.layers.parameters())
-        optimizer = torch.optim.Adam(self._model.parameters(), config.lr, fused=True)
-        self._update = Updater(self._model, optimizer, accumulate=2)
-        self._target = EMA(self.critics, decay=1 - config.tau)
+        optimizer = torch.optim.Adam(self._model.to(device).parameters(), config.lr, fused=True)
+        self._update = Updater(self._model, optimizer)
+        self._target = EMA(self._critics, decay=1 - config.tau)
 
     def parts(self) -> dict[str, Any]:
         return {"model": self._model, "target": self._target, "updater": self._update}
@@ -122,62 +130,63 @@ class SAC:
         if step <= self._config.warmup:
             action = features.new_tensor(rng.uniform(-1, 1, shape))
         else:
-            action, _ = self.policy.sample(features, features.new_tensor(rng.normal(size=shape)))
+            action = self.policy.draw(features, features.new_tensor(rng.normal(size=shape))).action
         notes = {"squashed": action.numpy(force=True)}
         return Decision(self.policy.for_environment(action), memory, notes)
 
     def learn(self, replay: Replay) -> Values:
-        config, policy, critics = self._config, self.policy, self.critics
-        windows = replay.sample(config.batch_size, config.return_steps)
-        batch = transitions(replay, windows, config, self._device)
+        windows = replay.sample(self._config.batch_size, self._config.return_steps)
+        batch = transitions(replay, windows, self._config, self._device)
         taken = nested.to_device(windows.notes["squashed"][:, 0], self._device)
-        temperature = self._log_temperature.detach().exp()
-
-        with torch.inference_mode():
-            target = self._target.model
-            action, log_density = policy.sample(
-                policy.features(batch.later), torch.randn_like(taken)
-            )
-            worth = target(target.features(batch.later), action).amin(0)
-            returns = batch.reward + batch.discount * (worth - temperature * log_density)
-        features = critics.features(batch.observation)
-        values = critics(features, taken)
-        critic_loss = functional.mse_loss(values, returns.expand(2, -1).clone())
-        self._update(critic_loss)  # Only gathers the gradient, while the activations are in cache.
-
-        features = features.detach()  # Only the critics train the convolutions, if there are any.
-        action, log_density = policy.sample(features, torch.randn_like(taken))
-        with frozen(self._critic_weights):
-            actor_loss = (temperature * log_density - critics(features, action).amin(0)).mean()
-
-        entropy = -log_density.detach().mean() / policy.size
-        temperature_loss = self._log_temperature * (entropy - config.target_entropy)
-
-        # The three losses reach separate weights, so one step of Adam serves them all.
-        self._update(actor_loss + temperature_loss)
+        features = self.policy.features(batch.observation)
+        with torch.no_grad():
+            temperature = self._log_temperature.exp()
+            returns = self._soft_returns(batch, temperature, torch.randn_like(taken))
+            metrics = self._fit_critics(features, taken, returns)
+            metrics |= self._improve_actor(features, temperature, torch.randn_like(taken))
+            # The temperature rises while the entropy is below its target.
+            self._log_temperature.grad = metrics["entropy"] - self._config.target_entropy
+        self._update.step()
         self._target.update()
-        return {
-            "loss/critic": critic_loss,
-            "loss/actor": actor_loss,
-            "value": values.detach().mean(),
-            "entropy": entropy,
-            "temperature": temperature,
-        }
+        return {**metrics, "temperature": temperature}
 
+    def _soft_returns(
+        self, batch: Transitions, temperature: torch.Tensor, noise: torch.Tensor
+    ) -> torch.Tensor:
+        target = self._target.model
+        drawn = self.policy.draw(self.policy.features(batch.later), noise)
+        values = target.network(torch.cat([target.features(batch.later), drawn.action], 1)).outputs
+        worth = values.amin((0, 2)).addcmul(temperature, drawn.surprise)
+        return batch.reward.addcmul(batch.discount, worth)
 
-class _TwinLinear(nn.Module):
-    """Two linear layers, [2, inputs, B] to [2, outputs, B]. The batch is fastest when last."""
+    def _fit_critics(
+        self, features: torch.Tensor, action: torch.Tensor, returns: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        """The gradient of mean((value - returns) ** 2), over both critics."""
+        network = self._critics.network
+        trace = network(torch.cat([features, action], 1))
+        error = trace.outputs - returns[:, None]
+        seen = slice(features.shape[1]) if features.requires_grad else None  # Images have weights.
+        slope = network.backward(trace, error / len(returns), columns=seen)
+        if seen:
+            self._critics.features.zero_grad()
+            features.backward(slope)
+        return {"loss/critic": error.square().mean(), "value": trace.outputs.mean()}
 
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        bound = inputs**-0.5  # As in nn.Linear.
-        self.weight = nn.Parameter(torch.empty(2, outputs, inputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(2, outputs, 1).uniform_(-bound, bound))
-
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return torch.baddbmm(self.bias, self.weight, inputs)
-
-
-def _layers(linear: Callable[[int, int], nn.Module], widths: Sequence[int]) -> nn.Sequential:
-    pairs = ((linear(*sizes), nn.ReLU(inplace=True)) for sizes in itertools.pairwise(widths))
-    return nn.Sequential(*list(itertools.chain(*pairs))[:-1])
+    def _improve_actor(
+        self, features: torch.Tensor, temperature: torch.Tensor, noise: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        """The gradient of -mean(the lower critic's value + temperature * surprise)."""
+        critics, size = self._critics.network, self.policy.size
+        action, surprise, offset, log_std, actor_trace = self.policy.draw(features, noise)
+        trace = critics(torch.cat([features, action], 1))
+        value, lower = trace.outputs.min(0, keepdim=True)
+        chosen = torch.zeros_like(trace.outputs).scatter_(0, lower, 1)
+        uphill = critics.backward(trace, chosen, learn=False, columns=slice(-size, None))
+        # tanh's slope is 1 - action ** 2, and surprise's slope in what goes into it is -2 * action.
+        by_mean = (uphill * action + 2 * temperature) * action - uphill
+        by_log_std = (by_mean * offset - temperature) * (log_std == log_std.clamp(*_LOG_STD_RANGE))
+        slope = torch.cat([by_mean, by_log_std], 1)[None] / len(action)
+        self.policy.network.backward(actor_trace, slope)
+        entropy = surprise.mean()
+        return {"loss/actor": -value.mean() - temperature * entropy, "entropy": entropy / size}
