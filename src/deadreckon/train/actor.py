@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from deadreckon.envs import spaces
+from deadreckon.envs import openspiel, spaces
 from deadreckon.envs.batch import Situation
 from deadreckon.errors import InputError
 from deadreckon.runtime import nested
@@ -29,7 +29,12 @@ class Actor:
         self._memory, self._first = None, True
 
     def act(self, observation: Any, *, legal: Any = None, instruction: str | None = None) -> Any:
-        """The action for one observation, ready for `env.step`. `legal` has a flag per action."""
+        """The action for one observation, ready for `env.step`. `legal` has a flag per action.
+
+        The observation may be an OpenSpiel state, which brings its own legal actions.
+        """
+        if hasattr(observation, "observation_tensor"):
+            observation, legal = self._from_state(observation, legal)
         arrays = spaces.as_arrays(self.observation_space, nested.to_numpy(observation))
         situation = Situation(
             observation=nested.stack([arrays]),
@@ -41,6 +46,14 @@ class Actor:
         self._first = False
         action = nested.take(action, 0)
         return int(action) if isinstance(self.action_space, gym.spaces.Discrete) else action
+
+    def _from_state(self, state: Any, legal: Any) -> tuple[np.ndarray, np.ndarray]:
+        if state.current_player() < 0:
+            raise InputError("No player is to move in this state: it has ended, or chance is next.")
+        observation, allowed = openspiel.observe(state)
+        if observation.shape != self.observation_space.shape:
+            raise InputError(f"This policy was trained on another game than {state.get_game()}.")
+        return observation, allowed if legal is None else allowed & self._mask(legal)
 
     def _mask(self, legal: Any) -> np.ndarray:
         mask = np.asarray(nested.to_numpy(legal))

@@ -40,8 +40,9 @@ def export_onnx(saved: SavedPolicy, path: Path) -> Exported:
     """Write a model from raw observations to actions, if it acts as the policy does."""
     if not getattr(saved.module, "feed_forward", False):
         raise InputError(
-            f"This {saved.agent} policy is not feed-forward: it searches, samples or remembers, "
-            "and an ONNX model is one pass from observation to action. Use load_policy instead."
+            f"This {saved.agent} policy is not feed-forward: it searches, samples, remembers or "
+            "follows instructions, and our ONNX models are one pass from observation to action. "
+            "Use load_policy instead."
         )
     onnx, runtime, _ = (require(name, "onnx") for name in ("onnx", "onnxruntime", "onnxscript"))
     space = rebuild(saved.spec["observation_space"])
