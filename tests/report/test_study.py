@@ -155,6 +155,16 @@ def test_another_metric_can_be_the_score(report):
     assert section["settings"][0]["iqm"] == pytest.approx(1 / 40)
 
 
+def test_a_familys_own_results_are_summarised_and_can_be_the_score(report):
+    for folder, value in zip(seeds("runs", LOW), HIGH, strict=True):
+        summary = {"steps": 40, "score": 1, "nbt": value, "by_task": {"a": 1}}
+        (folder / "summary.json").write_text(json.dumps(summary))
+    [section] = report("runs", "--metric", "nbt", "--out", "page.html")["environments"]
+    [setting] = section["settings"]
+    assert (section["measure"], setting["iqm"], setting["others"]) == ("final nbt", 7, {"nbt": 7})
+    assert "<code>nbt</code>" in Path("page.html").read_text()
+
+
 def test_damaged_and_foreign_folders_are_skipped_with_the_reason_and_left_untouched(report, cli):
     damage = {
         "config.json": ("{", "config.json is not valid JSON"),

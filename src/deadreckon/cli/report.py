@@ -93,10 +93,10 @@ def _check_suffix(path: Path | None, flag: str, *suffixes: str) -> None:
 
 def _free_settings() -> dict[str | None, list[str]]:
     """For each agent, the settings that change no result. None stands for any other agent."""
-    configs = {None: OnlineConfig(), **{name: find_recipe(name).defaults for name in CATALOGUE}}
+    configs = [(None, OnlineConfig()), *((name, find_recipe(name).defaults) for name in CATALOGUE)]
     return {
         agent: [name for name in free_settings(config) if name != "steps"]
-        for agent, config in configs.items()
+        for agent, config in configs
     }
 
 

@@ -18,7 +18,9 @@ FEWEST_SEEDS = 3
 MOST_COMPARED = 12
 
 _GOOD = "score|return|reward|success|acc"
-_LIKELY_METRICS = ["^eval/score$", f"(eval|test|val).*({_GOOD})", _GOOD, "(eval|test|val)", "loss"]
+_HELD_OUT = "(eval|test|val(?!ue))"
+_NOT_RESULTS = ("score", "seed", "steps")
+_LIKELY_METRICS = ["^eval/score$", f"{_HELD_OUT}.*({_GOOD})", _GOOD, _HELD_OUT, "loss"]
 
 Scores = Mapping[str, Sequence[float]]  # For each environment, a score for each run.
 
@@ -87,6 +89,16 @@ def final_score(run: Record, metric: str | None, guess: str | None) -> tuple[flo
     if (logged := metric or guess) in run.series:
         return run.series[logged].last, f"last logged {logged}"
     return None
+
+
+def other_results(runs: Iterable[Record]) -> dict[str, float]:
+    """The interquartile mean of each further number in the runs' summaries, such as `nbt`."""
+    found: dict[str, list[float]] = {}
+    for run in runs:
+        for name, value in (run.summary or {}).items():
+            if name not in _NOT_RESULTS and _is_number(value) and abs(value) <= LARGEST:
+                found.setdefault(name, []).append(value)
+    return {name: stats.interquartile_mean(values) for name, values in found.items()}
 
 
 def read_scales(path: files.PathLike) -> dict[str, tuple[float, float]]:

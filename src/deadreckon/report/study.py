@@ -38,6 +38,11 @@ class Section:
         return " on ".join(filter(None, [None if others else agent, self.environment])) or "Runs"
 
     @property
+    def other_results(self) -> list[dict[str, float]]:
+        """For each group."""
+        return [scores.other_results(group.runs) for group in self.groups]
+
+    @property
     def differing(self) -> list[str]:
         return differing([group.settings for group in self.groups])
 

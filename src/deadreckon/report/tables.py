@@ -45,7 +45,8 @@ def write_csv(study: Study, path: Path) -> None:
 
 def _section(section: Section) -> dict[str, Any]:
     differing, settings = section.differing, []
-    for group, standing in zip(section.groups, section.ranking.standings, strict=True):
+    rows = zip(section.groups, section.ranking.standings, section.other_results, strict=True)
+    for group, standing, others in rows:
         runs = [
             {
                 "folder": run.folder,
@@ -58,7 +59,7 @@ def _section(section: Section) -> dict[str, Any]:
             for run in group.runs
         ]
         config = {name: group.settings[name] for name in differing if name in group.settings}
-        settings.append({**_standing(standing), "config": config, "runs": runs})
+        settings.append({**_standing(standing), "others": others, "config": config, "runs": runs})
     return {
         "environment": section.environment or None,
         "measure": section.measure or None,
