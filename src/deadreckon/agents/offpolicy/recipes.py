@@ -15,10 +15,10 @@ SAC = Recipe(
     tuned={
         "Pendulum-v1": {
             **_SMALL,
-            "steps": 5_000,
+            "steps": 5_600,
             "envs": 8,
             "warmup": 800,
-            "eval_every": 2_500,
+            "eval_every": 2_800,
             "lr": 4e-3,
             "discount": 0.98,
             "return_steps": 2,
@@ -26,9 +26,9 @@ SAC = Recipe(
         },
         "InvertedPendulum-v5": {
             **_SMALL,
-            "steps": 20_000,
+            "steps": 16_000,
             "envs": 8,
-            "eval_every": 5_000,
+            "eval_every": 4_000,
             "eval_episodes": 5,
             "lr": 2e-3,
             "tau": 0.05,
@@ -45,13 +45,13 @@ DQN = Recipe(
     tuned={
         "CartPole-v1": {
             **_SMALL,
-            "steps": 24_000,
+            "steps": 32_000,
             "envs": 16,
             "eval_every": 4_000,
             "eval_episodes": 5,
             "updates_per_step": 0.125,
             "lr": 2e-3,
-            "lr_updates": 2_800,
+            "lr_updates": 3_800,
             "discount": 0.995,
             "return_steps": 10,
             "target_every": 25,
