@@ -15,13 +15,10 @@ import numpy as np
 from deadreckon.errors import InputError
 
 
-def read_array(path: Path, member: str | None = None) -> Any:
-    """The array, or the dict of arrays, in a .npy file or in one `member` of a .npz file."""
+def read_array(path: Path | zipfile.Path) -> Any:
+    """The array, or the dict of arrays, in a .npy file."""
     try:
-        if member is None:
-            with path.open("rb") as file:
-                return _read(file)
-        with zipfile.ZipFile(path) as archive, archive.open(member) as file:
+        with path.open("rb") as file:
             return _read(file)
     except InputError as error:
         raise InputError(f"Refusing {path}: {error}") from None
@@ -30,19 +27,19 @@ def read_array(path: Path, member: str | None = None) -> Any:
         raise InputError(f"Cannot read {path}: {reason}.") from error
 
 
-def read_features(path: Path, member: str | None = None) -> Any:
+def read_features(path: Path | zipfile.Path) -> Any:
     """Features that were saved bare, or under the key that PDPP's data sets use."""
-    content = read_array(path, member)
+    content = read_array(path)
     if isinstance(content, dict) and "frames_features" not in content:
         raise InputError(f"{path} holds {list(content)[:8]}, and no 'frames_features'.")
     return content["frames_features"] if isinstance(content, dict) else content
 
 
-def members(path: Path) -> list[str]:
-    """The files inside a .npz file."""
+def members(path: Path) -> dict[str, zipfile.Path]:
+    """The files inside a .npz file. They share one handle, since opening it reads all names."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.namelist()
+        archive = zipfile.Path(path)
+        return {name: archive / name for name in archive.root.namelist()}
     except (OSError, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot read {path} as a .npz file: {error}.") from error
 

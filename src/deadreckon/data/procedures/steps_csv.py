@@ -72,15 +72,15 @@ def _split(cell: str, where: str) -> str | None:
 
 def _loaders(folder: Path) -> dict[str, Callable[[], Any]]:
     archive, loose = folder / "features.npz", folder / "features"
-    places: dict[str, tuple[Any, ...]]
+    places: dict[str, Any]
     if archive.is_file():
-        places = {member: (archive, member) for member in members(archive)}
+        places = members(archive)
     elif loose.is_dir():
-        places = {file.relative_to(loose).as_posix(): (file,) for file in loose.rglob("*.npy")}
+        places = {file.relative_to(loose).as_posix(): file for file in loose.rglob("*.npy")}
     else:
         raise InputError(f"{folder} has no features: it needs features.npz or features/VIDEO.npy.")
     return {
-        _composed(name.removesuffix(".npy")): functools.partial(read_features, *place)
+        _composed(name.removesuffix(".npy")): functools.partial(read_features, place)
         for name, place in places.items()
     }
 
