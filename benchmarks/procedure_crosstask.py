@@ -1,0 +1,67 @@
+"""The planner on CrossTask's real annotations, given the true task and both end steps.
+
+DATA holds crosstask_release/. No video features are read: each step gets three rows that spell
+out its task and action, and `deadreckon train procedure` runs on those.
+"""
+
+import argparse
+import csv
+import tempfile
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import numpy as np
+from harness import header, row, train
+
+from deadreckon.agents.procedure.metrics import plan_metrics
+from deadreckon.data import procedures
+
+
+def write_answers_as_features(data, folder):
+    actions, tasks, features = np.eye(len(data.actions)), np.eye(len(data.tasks)), {}
+    with (folder / "steps.csv").open("w", newline="", encoding="utf-8") as file:
+        table = csv.writer(file)
+        table.writerow(["video", "task", "action", "start", "end", "split"])
+        for video in data.videos:
+            for i, step in enumerate(video.steps):
+                names = video.name, data.tasks[video.task], data.actions[step.action]
+                table.writerow([*names, 3 * i, 3 * i + 2, video.split])
+            rows = [np.append(actions[step.action], tasks[video.task]) for step in video.steps]
+            features[video.name] = np.repeat(rows, 3, axis=0).astype(np.float16)
+    np.savez(folder / "features.npz", **features)
+
+
+def most_frequent_plan(data, horizon):
+    seen, tests = defaultdict(Counter), []
+    for video in data.videos:
+        for plan in procedures.plans_of(video, horizon):
+            given = video.task, plan[0], plan[-1]
+            if video.split == "train":
+                seen[given][tuple(plan)] += 1
+            else:
+                tests.append((given, plan))
+    guesses = [
+        max(seen[given] or [(*plan[:1] * (horizon - 1), plan[-1])], key=seen[given].__getitem__)
+        for given, plan in tests
+    ]
+    return plan_metrics(np.array(guesses), np.array([plan for _, plan in tests]))
+
+
+KEYS = "success_rate", "accuracy", "iou", "coverage", "set_size"
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--horizon", type=int, default=3)
+    options = parser.parse_args()
+    crosstask = procedures.read(options.data)
+    header(f"T={options.horizon}", *KEYS, "CPU-s")
+    counted = most_frequent_plan(crosstask, options.horizon)
+    row("The most frequent training plan", *(counted.get(key, "") for key in KEYS), "")
+    with tempfile.TemporaryDirectory() as scratch:
+        write_answers_as_features(crosstask, Path(scratch))
+        for seed in options.seeds:
+            flags = "--data", scratch, "--horizon", options.horizon, "--seed", seed
+            summary, cost = train("procedure", *flags)
+            row(f"Seed {seed}", *(summary[key] for key in KEYS), cost.cpu_seconds)

@@ -1,0 +1,104 @@
+"""The procedure planner's settings. The comment above a field is its help on the command line."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from deadreckon.errors import InputError
+from deadreckon.train.config import TrainConfig
+from deadreckon.train.settings import FREE, Count, Natural, NonNegative, Positive, Range, Share
+
+Fraction = Annotated[float, Range(0, 1, exclusive=True)]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The task classifier and the denoiser."""
+
+    # Width of each hidden layer.
+    hidden: Count = 128
+    # Residual blocks in the denoiser.
+    blocks: Natural = 1
+    # Noise levels of the cosine schedule.
+    levels: Count = 200
+
+
+@dataclass(frozen=True)
+class AugmentConfig:
+    """Damage to training features, which are often cleaner than those of new videos."""
+
+    # Gaussian noise, in standard deviations of each feature.
+    noise: NonNegative = 1.0
+    # The largest share of an observation that is replaced by another's.
+    blend: Share = 0.6
+
+
+@dataclass(frozen=True)
+class SamplingConfig:
+    """How plans get their probabilities."""
+
+    # Plans sampled for each start and goal, which then vote.
+    samples: Count = 32
+    # Denoising steps for each.
+    steps: Count = 10
+    # The exponent of the prior on which step follows which. The default is fitted on validation.
+    prior: Annotated[float, Range(0, 4)] | None = None
+
+
+@dataclass(frozen=True)
+class ConformalConfig:
+    """The sets that should hold the true plan."""
+
+    # How often they should.
+    level: Fraction = 0.9
+    # Widen them until that is guaranteed even if each video's windows all fail together.
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class ProcedureConfig(TrainConfig):
+    # A folder with steps.csv, CrossTask, COIN or NIV. The default is a small synthetic data set.
+    data: str | None = None
+    # Steps in a plan, the first and the last included.
+    horizon: Annotated[int, Range(2, 32)] = 3
+    # Feature rows in one unit of steps.csv's times, such as 30 for seconds at 30 rows a second.
+    rate: Positive = 1.0
+    # The share of videos held out for the score, if the data marks none as test.
+    test_share: Fraction = 0.3
+    # The share of training videos held out to validate, if the data marks none as validation.
+    validation_share: Annotated[float, Range(0, 0.9)] = 0.1
+    # Updates to train for. A larger value extends a finished run.
+    steps: Annotated[Count, FREE] = 1_000
+    # Updates between rows of metrics, each the mean since the last.
+    log_every: Annotated[Count, FREE] = 100
+    # Updates between evaluations on validation videos. 0 turns them off.
+    eval_every: Annotated[Natural, FREE] = 250
+    # Updates between checkpoints.
+    save_every: Annotated[Count, FREE] = 250
+    # Windows in a batch, on each rank.
+    batch_size: Count = 128
+    # Batches in an update.
+    accumulate: Count = 1
+    # AdamW's learning rate.
+    lr: Positive = 2e-3
+    # AdamW's weight decay.
+    weight_decay: NonNegative = 0.3
+    # Decay of the moving average of the weights, which is what plans.
+    ema: Share = 0.99
+    # Updates for which that average is a plain copy.
+    ema_start: Natural = 100
+    model: ModelConfig = ModelConfig()
+    augment: AugmentConfig = AugmentConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    conformal: ConformalConfig = ConformalConfig()
+
+    @property
+    def subject(self) -> str:
+        if self.data is None:
+            return f"synthetic-T{self.horizon}"
+        path = Path(self.data).resolve()
+        return f"{path.parent.name if path.stem.lower() == 'steps' else path.name}-T{self.horizon}"
+
+    def check(self) -> None:
+        if self.sampling.steps > self.model.levels:
+            raise InputError(f"sampling.steps cannot exceed model.levels, {self.model.levels}.")

@@ -1,0 +1,60 @@
+"""The measures of the procedure-planning literature. Plans are arrays [N, T] of actions."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+import numpy as np
+
+from deadreckon.stats import success_interval
+
+POOL = 256
+"""Windows in a batch of the pooled IoU, which grows with this number."""
+
+
+def plan_metrics(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
+    right = predicted == true
+    pools = [slice(first, first + POOL) for first in range(0, len(true), POOL)]
+    pooled = [_iou(predicted[pool], true[pool]) for pool in pools]
+    return {
+        "success_rate": float(right.all(1).mean()),
+        "accuracy": float(right.mean()),
+        "first_accuracy": float(right[:, 0].mean()),
+        "last_accuracy": float(right[:, -1].mean()),
+        "iou": float(np.mean(list(map(_iou, predicted, true)))),
+        f"pooled_iou_{POOL}": float(np.average(pooled, weights=[len(true[p]) for p in pools])),
+    }
+
+
+def mode_metrics(samples: np.ndarray, true: np.ndarray) -> dict[str, float]:
+    """Each window's samples [N, S, T] against the true plans that begin and end like its own.
+
+    Precision is the share of samples that are among them. Recall is the share of them, repeats
+    counted, that were sampled.
+    """
+    modes: dict[tuple[int, int], Counter[tuple[int, ...]]] = defaultdict(Counter)
+    for plan in true.tolist():
+        modes[plan[0], plan[-1]][tuple(plan)] += 1
+    precision, recall = [], []
+    for drawn, plan in zip(samples, true.tolist(), strict=True):
+        alike, sampled = modes[plan[0], plan[-1]], list(map(tuple, drawn.tolist()))
+        precision.append(sum(one in alike for one in sampled) / len(sampled))
+        recall.append(sum(alike[one] for one in set(sampled)) / alike.total())
+    return {"mode_precision": float(np.mean(precision)), "mode_recall": float(np.mean(recall))}
+
+
+def clustered_interval(successes: np.ndarray, video: np.ndarray) -> tuple[float, float]:
+    """Wilson's interval, for as many independent trials as these correlated ones are worth."""
+    _, index, sizes = np.unique(video, return_inverse=True, return_counts=True)
+    rate, videos = float(successes.mean()), len(sizes)
+    trials: Any = videos  # All that is safe where there is no spread between videos to measure.
+    if videos > 1 and 0 < rate < 1:
+        excess = np.bincount(index, successes - rate) / len(successes)
+        variance = np.square(excess).sum() * videos / (videos - 1)
+        trials = rate * (1 - rate) / max(variance, rate * (1 - rate) / len(successes))
+    low, high = success_interval(rate * trials, trials)
+    return float(low), float(high)
+
+
+def _iou(one: np.ndarray, other: np.ndarray) -> float:
+    ours, theirs = set(one.ravel().tolist()), set(other.ravel().tolist())
+    return len(ours & theirs) / len(ours | theirs)

@@ -1,0 +1,66 @@
+"""The task classifier, and the denoiser of one-hot plans.
+
+PDPP denoises a table whose task and observation columns are overwritten after every step. Here
+those enter as a context that is computed once, and only the steps are noised.
+"""
+
+import torch
+from torch import nn
+
+from deadreckon.agents.procedure.config import ModelConfig
+from deadreckon.data.procedures.windows import ROWS
+from deadreckon.diffusion import Diffusion, cosine_schedule
+
+HEIGHT = 2.5
+"""Of a one-hot step. At 1, noise would drown it for all but the last few denoising steps."""
+
+_LEAST_VARIANCE = 0.01  # Keeps the evidence of a clean step finite.
+
+
+class Model(nn.Module):
+    def __init__(
+        self, config: ModelConfig, width: int, horizon: int, actions: int, tasks: int
+    ) -> None:
+        super().__init__()
+        hidden, self.horizon, self.actions = config.hidden, horizon, actions
+        self.diffusion = Diffusion(cosine_schedule(config.levels), predicts="clean")
+        self.classifier = _mlp(2 * ROWS * width, hidden, tasks)
+        self.ends = nn.ModuleList(_mlp(ROWS * width, hidden, hidden) for _ in ("start", "goal"))
+        self.task = nn.Embedding(tasks, hidden)
+        self.read = nn.Linear(horizon * actions, hidden)
+        self.blocks = nn.ModuleList(_mlp(hidden, hidden, hidden) for _ in range(config.blocks))
+        self.write = nn.Sequential(nn.ReLU(), nn.Linear(hidden, horizon * actions))
+        nn.init.normal_(self.task.weight, std=0.1)
+
+    def observe(self, ends: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Task logits [B, K] and a context [B, H], from start and goal [B, 2, ROWS, width]."""
+        start, goal = (net(ends[:, i].flatten(1)) for i, net in enumerate(self.ends))
+        return self.classifier(ends.flatten(1)), start + goal
+
+    def encode(self, plan: torch.Tensor) -> torch.Tensor:
+        """Steps [..., T] as the data [..., T, A] that is noised."""
+        return HEIGHT * nn.functional.one_hot(plan, self.actions).float()
+
+    def forward(
+        self, noisy: torch.Tensor, level: torch.Tensor, context: torch.Tensor
+    ) -> torch.Tensor:
+        """Logits [B, T, A] of the clean steps, each of which has its own noise level [B, T].
+
+        What a noisy one-hot says about its own step is known in closed form. The network adds
+        only what the context and the other steps say.
+        """
+        signal, spread = self.diffusion.scales(level, noisy)
+        evidence = noisy * (HEIGHT * signal / spread.square().clamp(min=_LEAST_VARIANCE))
+        hidden = context + self.read(HEIGHT * softmax(evidence).flatten(1))
+        for block in self.blocks:
+            hidden = hidden + block(hidden)
+        return evidence + self.write(hidden).view_as(noisy)
+
+
+def softmax(logits: torch.Tensor) -> torch.Tensor:
+    """With a floor, because a CPU multiplies subnormal numbers many times slower than others."""
+    return (logits - logits.detach().amax(-1, keepdim=True)).clamp_(min=-30).softmax(-1)
+
+
+def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))

@@ -1,0 +1,25 @@
+"""The procedure planner in the catalogue."""
+
+from deadreckon.agents.procedure.config import ProcedureConfig
+from deadreckon.train.recipe import Recipe, lazy
+
+PROCEDURE = Recipe(
+    summary="Predicts the steps between a start and a goal seen in video, with conformal sets.",
+    defaults=ProcedureConfig(),
+    experiment=lazy("deadreckon.agents.procedure.experiment:Experiment"),
+    policy=lazy("deadreckon.agents.procedure.policy:Planner"),
+    assess=lazy("deadreckon.agents.procedure.experiment:assess"),
+    deploy=lambda saved, seed: saved.module,  # Its calibration holds for its own seed.
+    smoke={
+        "steps": 120,
+        "batch_size": 32,
+        "ema_start": 60,
+        "log_every": 10,
+        "eval_every": 60,
+        "save_every": 20,
+        "keep": 6,
+        "model.hidden": 32,
+        "sampling.samples": 4,
+        "sampling.steps": 4,
+    },
+)

@@ -1,0 +1,58 @@
+"""Which videos train, validate, calibrate and test. A video's windows always stay together."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from deadreckon.agents.procedure.config import ProcedureConfig
+from deadreckon.data import procedures
+from deadreckon.data.procedures import Windows
+from deadreckon.data.procedures.synthetic import synthetic
+from deadreckon.data.splitting import split
+from deadreckon.errors import InputError
+from deadreckon.runtime import nested
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Windows
+    validation: Windows
+    calibration: Windows  # Empty unless the data marks such videos.
+    test: Windows
+    videos: np.ndarray  # Their names.
+    spec: dict[str, Any]
+
+
+def load_splits(config: ProcedureConfig, path: str | None) -> Splits:
+    data = synthetic() if path is None else procedures.read(path, rate=config.rate)
+    roles = np.array([video.split or "train" for video in data.videos], dtype=object)
+    # The test videos do not depend on the seed, so that runs can be compared.
+    for role, share, seed in [
+        ("test", config.test_share, 0),
+        ("validation", config.validation_share, config.seed),
+    ]:
+        pool = np.flatnonzero(roles == "train")
+        if role not in roles and len(pool) > 1:
+            roles[pool[split(pool, [1 - share, share], seed=seed)[1]]] = role
+    for role in ("train", "test"):
+        if role not in roles:
+            raise InputError(f"{path} needs a video to {role} on, and its {len(roles)} leave none.")
+
+    windows, digest = procedures.windows_of(data, config.horizon), hashlib.sha256()
+    for array in nested.leaves(windows):
+        digest.update(np.ascontiguousarray(array))
+    digest.update(repr((data.actions, data.tasks, roles.tolist())).encode())
+    spec = {
+        "actions": data.actions,
+        "tasks": data.tasks,
+        "width": windows.start.shape[-1],
+        "digest": digest.hexdigest(),
+    }
+    train, validation, calibration, test = (
+        nested.take(windows, roles[windows.video] == role)
+        for role in ("train", "validation", "calibration", "test")
+    )
+    names = np.array([video.name for video in data.videos])
+    return Splits(train, validation, calibration, test, names, spec)

@@ -1,0 +1,105 @@
+"""deadreckon plan DIR --start FILE --goal FILE"""
+
+import argparse
+import json
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from deadreckon.agents.catalogue import open_policy
+from deadreckon.cli.parsing import Parser, count
+from deadreckon.cli.wording import printable, typed
+from deadreckon.errors import InputError
+
+if TYPE_CHECKING:
+    from deadreckon.agents.procedure.prediction import Prediction, Sets
+    from deadreckon.train.saved import SavedPolicy
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser("plan")
+    add = parser.add_argument
+    add("dir", type=Path, help="a run of the procedure agent, or its policy/ folder")
+    add("--start", type=Path, metavar="FILE", help="a .npy file with three feature rows, or one")
+    add("--goal", type=Path, metavar="FILE", help="the same for the goal")
+    add("--example", type=count, metavar="N", help="instead, the Nth window of the run's test data")
+    add("--top", type=count, default=5, metavar="N", help="plans to rank; default: 5")
+    add("--level", type=float, help="the coverage of the sets; default: the run's")
+    add("--task", help="the task, if you know it")
+    add("--step", nargs=2, action="append", metavar=("N", "NAME"), help="a step you know, from 1")
+    add("--device", default="cpu", help="cpu, cuda, cuda:N, mps or auto")
+    parser.add_json()
+    options = parser.read(arguments)
+    if {bool(options.start), bool(options.goal)} != {not options.example}:
+        parser.error("give both --start and --goal, or try --example 1")
+
+    import torch
+
+    from deadreckon.agents.procedure.policy import Planner
+
+    saved = open_policy(options.dir, options.device)
+    if not isinstance(planner := saved.module, Planner):
+        raise InputError(f"{typed(options.dir)} holds a {saved.agent} policy, not a procedure one.")
+    torch.set_num_threads(saved.config.threads)
+    known = {}
+    for number, name in options.step or []:
+        if not (number.isdecimal() and 1 <= int(number) <= planner.horizon):
+            parser.error(f"--step takes a number from 1 to {planner.horizon}, not {number!r}")
+        known[int(number) - 1] = name
+    start, goal, about = _problem(saved, options)
+    found = planner.plan(
+        start, goal, top=options.top, level=options.level, task=options.task, known=known
+    )
+    about["synthetic"] = saved.config.data is None
+    if options.json:
+        print(json.dumps({**about, **_record(found)}))
+    else:
+        print("\n".join(map(printable, _lines(found, about))))
+
+
+def _problem(saved: "SavedPolicy", options: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
+    from deadreckon.agents.procedure.experiment import saved_splits
+    from deadreckon.data.procedures.arrays import read_features
+
+    if not options.example:
+        return read_features(options.start), read_features(options.goal), {}
+    splits, index = saved_splits(saved), options.example - 1
+    if index >= len(test := splits.test):
+        raise InputError(f"There is no example {options.example}: the last is {len(test)}.")
+    truth = [saved.module.actions[action] for action in test.plan[index]]
+    about = {"video": str(splits.videos[test.video[index]]), "true_plan": truth}
+    return test.start[index], test.goal[index], about
+
+
+def _record(found: "Prediction") -> dict[str, Any]:
+    record = {**vars(found), "plans": [plan._asdict() for plan in found.plans]}
+    if sets := found.sets:
+        members = [plan._asdict() for plan in sets.plans.plans()]
+        record["sets"] = {**vars(sets), "size": sets.plans.size, "plans": members}
+    return record
+
+
+def _lines(found: "Prediction", about: dict[str, Any]) -> list[str]:
+    lines = ["This planner was trained on synthetic data."] if about["synthetic"] else []
+    if "video" in about:
+        lines.append(f"True plan in {about['video']}: {' > '.join(about['true_plan'])}")
+    lines += [f"Task: {found.task} ({found.task_probability:.2f})", ""]
+    for rank, (steps, probability) in enumerate(found.plans, 1):
+        mark = "*" if found.sets and steps in found.sets.plans else " "
+        lines.append(f"{rank:>3} {mark} {probability:.3f}  {' > '.join(steps)}")
+    no_sets = ["There are no conformal sets: they were calibrated without a given task or step."]
+    return [*lines, "", *(_set_lines(found.sets) if found.sets else no_sets)]
+
+
+def _set_lines(sets: "Sets") -> list[str]:
+    size = f"{'all ' if sets.plans.full else ''}{sets.plans.size:,}"
+    lines = [f"Sets at level {sets.level:g}", f"  Plans   {size}, marked * above"]
+    for number, members in enumerate(sets.steps, 1):
+        listed = ", ".join(f"{name} {probability:.2f}" for name, probability in members.items())
+        lines.append(f"  Step {number:<3}{listed}")
+    if not sets.plans.full:
+        lines.append(
+            f"If new videos are like the {sets.videos:,} used to calibrate, each set holds the "
+            f"truth at least {math.floor(sets.guarantee * 100 + 1e-9)}% of the time."
+        )
+    return lines

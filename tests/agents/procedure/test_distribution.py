@@ -1,0 +1,42 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from deadreckon.agents.procedure.distribution import Distribution, Pooling
+
+
+@given(st.integers(0, 10**6), st.integers(1, 3), st.integers(2, 4), st.integers(2, 4))
+def test_every_answer_agrees_with_listing_all_plans(seed, samples, horizon, actions):
+    rng = np.random.default_rng(seed)
+    votes = rng.dirichlet(np.ones(actions) / 2, (samples, horizon))
+    links = rng.uniform(0.1, 3, (actions, actions))
+    plans = np.array(list(itertools.product(range(actions), repeat=horizon)))
+    listed = votes[:, range(horizon), plans].prod(-1).sum(0)
+    listed *= links[plans[:, :-1], plans[:, 1:]].prod(1)
+    listed /= listed.sum()
+    order, distribution = np.argsort(-listed), Distribution(votes, links)
+
+    assert [distribution.probability(plan) for plan in plans] == pytest.approx(listed)
+    np.testing.assert_allclose(distribution.marginals, [np.bincount(c, listed) for c in plans.T])
+    for count in (1, 3, 1000):
+        assert distribution.best(count).plans.tolist() == plans[order[:count]].tolist()
+    floor = listed[order[2:4]].mean()
+    assert distribution.count(floor) == len(distribution.best(1000, floor).plans) == 3
+
+
+def test_a_set_too_large_to_list_is_still_sized():
+    votes = np.random.default_rng(0).dirichlet(np.ones(30), (1, 4))
+    listed = np.einsum("a,b,c,d->abcd", *votes[0])
+    distribution, floor = Distribution(votes, np.ones((30, 30))), np.quantile(listed, 0.7)
+    assert distribution.count(floor) == pytest.approx(0.3 * 30**4, rel=0.02)
+    assert distribution.count(0) == 30**4
+
+
+def test_the_prior_settles_what_the_votes_leave_open():
+    undecided, counts = np.full((1, 3, 3), 1 / 3), np.array([[0, 0, 9], [0, 0, 0], [0, 9, 0]])
+    undecided[0, 0] = [1, 0, 0]
+    assert Pooling(counts, 1, 1)(undecided).best(1).plans.tolist() == [[0, 2, 1]]
+    assert Pooling(counts, 1, 0)(undecided).best(9).probabilities == pytest.approx(1 / 9)
