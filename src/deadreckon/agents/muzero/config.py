@@ -92,7 +92,7 @@ class MuZeroConfig(OnlineConfig):
     # Weight of the value loss. Those of reward and policy weigh 1.
     value_weight: NonNegative = 1.0
     # Weight of the loss that pulls predicted latent states towards observed ones.
-    consistency_weight: NonNegative = 2.0
+    consistency_weight: NonNegative = 20.0
     model: ModelConfig = ModelConfig()
     search: SearchConfig = SearchConfig()
 
