@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _MODULES = {
+    "demos": "data.demos",
+    "diffusion": "diffusion",
     "nested": "runtime.nested",
     "ops": "ops",
     "ranks": "runtime.ranks",
@@ -44,8 +46,9 @@ _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 __all__ = sorted([*_MODULES, *_HOME_OF])
 
 if TYPE_CHECKING:
-    from deadreckon import ops, search, stats, viz
+    from deadreckon import diffusion, ops, search, stats, viz
     from deadreckon.agents.catalogue import load_policy
+    from deadreckon.data import demos
     from deadreckon.data.batches import Batches
     from deadreckon.data.replay import Replay
     from deadreckon.data.splitting import split

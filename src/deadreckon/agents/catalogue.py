@@ -22,6 +22,8 @@ CATALOGUE = {
     "stochastic-muzero": "deadreckon.agents.muzero.recipes:STOCHASTIC_MUZERO",
     "sac": "deadreckon.agents.offpolicy.recipes:SAC",
     "dqn": "deadreckon.agents.offpolicy.recipes:DQN",
+    "lifelong": "deadreckon.agents.lifelong.recipes:LIFELONG",
+    "procedure": "deadreckon.agents.procedure.recipes:PROCEDURE",
 }
 
 

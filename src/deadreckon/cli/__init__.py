@@ -19,6 +19,8 @@ COMMANDS = {
     "sweep": "Train several seeds of every setting in a grid",
     "report": "Compare runs, in a table and a page that works offline",
     "export": "Write a trained policy as an ONNX model",
+    "data": "Describe a data set, or collect demonstrations",
+    "plan": "Rank the plans between a start and a goal, with conformal sets",
     "list": "Name the agents",
 }
 

@@ -41,6 +41,7 @@ class MuZeroExperiment(Online):
     def _games(self) -> Values:
         config, tally = self._settings, {}
         starts: Any = {"split": "test", "seed": config.seed, "limit": config.episode_limit}
+        starts["workers"] = config.workers
         for opponent in ("random", "mcts"):
             env = openspiel.against(config.env, opponent)
             signs = np.sign(play(self.policy, env, config.test_episodes, **starts).returns)
