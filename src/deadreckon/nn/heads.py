@@ -10,11 +10,11 @@ from torch.nn import functional
 class MixtureHead(nn.Module):
     """A mixture of diagonal Gaussians, which need not average two ways of doing a thing.
 
-    `floor` is the smallest deviation. Without one, a scripted expert's constant actions would
-    draw all of the gradient.
+    `floor` is the smallest deviation. With a low one, an expert's constant actions draw all of
+    the gradient, and the rare steps that decide an episode are learned last.
     """
 
-    def __init__(self, width: int, actions: int, modes: int = 5, floor: float = 0.1) -> None:
+    def __init__(self, width: int, actions: int, modes: int = 5, floor: float = 0.5) -> None:
         super().__init__()
         self._actions, self._modes, self._floor = actions, modes, floor
         self.layer = nn.Linear(width, modes * (1 + 2 * actions))

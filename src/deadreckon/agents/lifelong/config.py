@@ -60,7 +60,7 @@ class PackNetConfig:
     # The default leaves every task the same number.
     prune: Fraction | None = None
     # The share of a task's steps that come after pruning.
-    retrain: Fraction = 0.5
+    retrain: Fraction = 0.65
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class LifelongConfig(TrainConfig):
     # Windows in an update. er and agem draw as many again from memory.
     batch_size: Count = 64
     # AdamW's peak learning rate. It rises and falls anew for each task.
-    lr: Positive = 2e-3
+    lr: Positive = 3e-3
     # AdamW's weight decay.
     weight_decay: NonNegative = 1e-4
     # The largest gradient norm.

@@ -6,13 +6,14 @@ from deadreckon.agents.lifelong.config import LifelongConfig, Method
 from deadreckon.train.recipe import Recipe, lazy
 
 _BABYAI = {
-    "steps": 4_000,
+    "steps": 3_000,
     "model.layers": 1,
     "memory": 600,
-    "validation_episodes": 25,
     "test_episodes": 200,
     "retest_episodes": 200,
     "batch_size": 96,
+    "lr": 2e-3,
+    "validation_episodes": 10,
 }
 
 LIFELONG = Recipe(
@@ -20,7 +21,11 @@ LIFELONG = Recipe(
     defaults=LifelongConfig(),
     experiment=lazy("deadreckon.agents.lifelong.experiment:Lifelong"),
     policy=lazy("deadreckon.agents.lifelong.policy:Imitator"),
-    tuned={f"babyai-{method}": _BABYAI for method in get_args(Method)},
+    tuned={
+        "cw10-multitask": {"batch_size": 128},
+        "cw10-packnet": {"steps": 25_000, "lr": 5e-3},
+        **{f"babyai-{method}": _BABYAI for method in get_args(Method)},
+    },
     smoke={
         "tasks": 2,
         "demonstrations": 2,
