@@ -1,0 +1,160 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from deadreckon.agents.lifelong import instructions, results
+from deadreckon.agents.lifelong.building import build_policy
+from deadreckon.agents.lifelong.lessons import Lessons
+from deadreckon.agents.lifelong.methods import Ewc, project
+from deadreckon.agents.lifelong.recipes import LIFELONG
+from deadreckon.agents.lifelong.schedule import Schedule
+from deadreckon.agents.lifelong.scoring import Rollouts
+from deadreckon.agents.lifelong.tasks import load_tasks
+from deadreckon.runtime import nested
+
+from support.demonstrations import robomimic, shown
+
+
+def prepared(tasks, **values):
+    """Tasks of ten episodes, whose state is (episode, step) with episodes numbered throughout."""
+    data = [str(robomimic(f"{n}.hdf5", [3] * 10, first=10 * n)) for n in range(tasks)]
+    config = LIFELONG.configure({"data": data, "inputs": ["state"], "model.hidden": 8, **values})
+    found, inputs = load_tasks(config)
+    policy, _ = build_policy(config, found, inputs, {})
+    schedule = Schedule(config, tasks)
+    return config, found, policy, schedule, Lessons(config, found, policy, schedule)
+
+
+@given(
+    st.sampled_from(["er", "multitask", "ewc", "packnet"]),
+    st.integers(1, 5),
+    st.integers(4, 70),
+    st.integers(1, 3),
+)
+def test_every_stage_opens_validates_settles_and_closes_in_that_order(method, tasks, steps, checks):
+    assume(steps >= tasks * max(4, 2 * checks))
+    config = LIFELONG.configure({"method": method, "steps": steps, "checks": checks})
+    schedule = Schedule(config, tasks)
+    positions = [schedule.at(step) for step in range(1, steps + 1)]
+    for stage in range(schedule.stages):
+        own = [at for at in positions if at.stage == stage]
+        assert [at for at in own if at.opens or at.closes] == [own[0], own[-1]]
+        assert Counter(at.phase for at in own) == {at.phase: at.length for at in own}
+        checked = [at for at in own if at.validates]
+        assert len(checked) == checks
+        assert (checked[-1].settles, checked[-1].ends_phase) == (True, True)
+
+
+def test_transfer_matches_a_case_worked_by_hand():
+    rows = [[[1, 1, 1, 0]], [[1, 0], [1, 1, 1, 1]], [[0, 0, 0, 0], [1, 0, 0, 0], [1, 1, 0, 0]]]
+    curves = [[0, 1, 0.5], [0.2, 0.3, 0.9], [0, 0, 1]]
+    forward = [(0 + 0.75 + 0.75) / 3, (0.2 + 0.3 + 1) / 3, 0.5 / 3]
+    assert results.transfer(rows, curves, chosen=[1, 2, 2]) == pytest.approx(
+        {
+            "fwt": np.mean(forward),
+            "nbt": ((0.5 + 0.75) / 2 + 0.75) / 2,
+            "auc": np.mean([(forward[0] + 0.5 + 0) / 3, (forward[1] + 0.25) / 2, forward[2]]),
+        }
+    )
+
+
+def test_the_heat_map_draws_names_that_look_like_mathematics():
+    names = ["$a^^ b$", "x" * 90]
+    table = {"measure": "success rate", "tasks": names, "after": names}
+    table |= {"scores": [[1, None], [0, 1]], "intervals": [[(0.7, 1), None], [(0, 0.3), None]]}
+    figure = results.heat_map(table)
+    figure.savefig("map.png", dpi=20)
+    assert figure.axes[0].get_xticklabels()[0].get_text() == names[0]
+
+
+def test_memory_is_bounded_only_shrinks_and_holds_no_held_out_episode():
+    _, tasks, _, _, lessons = prepared(3, steps=12, memory=5, batch_size=400)
+    drawn = [lessons[4 * stage].observation["state"][:, 0, 0] for stage in range(3)]
+    trained = [{int(each.name[5:]) for each in task.train} for task in tasks]
+    assert [set(episodes[:400]) for episodes in drawn] == trained
+    second, third = set(drawn[1][400:]), set(drawn[2][400:])
+    assert (len(second), len(third), len(third & trained[1])) == (5, 5, 2)
+    assert third & trained[0] < second < trained[0]
+
+
+def test_normalisation_comes_from_the_training_split_alone():
+    _, (task,), policy, _, _ = prepared(1, demonstrations=3)
+    numbers = [int(episode.name[5:]) for episode in task.train]
+    assert np.mean(numbers) != 4.5
+    assert policy.normalisers[0].centre[0] == pytest.approx(np.mean(numbers))
+
+
+def test_the_fisher_is_the_mean_of_each_examples_squared_gradient():
+    values = {"method": "ewc", "steps": 4, "ewc.steps": 1, "ewc.examples": 6}
+    config, _, policy, schedule, lessons = prepared(1, **values)
+    learner, lesson = Ewc(config, policy), nested.to_device(lessons[3], "cpu")
+    learner.advance(lesson, schedule.at(4))
+    bias = policy.network.head.layer.bias
+    losses = policy.loss(lesson)
+    each = torch.stack([torch.autograd.grad(loss, bias, retain_graph=True)[0] for loss in losses])
+    assert torch.allclose(learner.fisher[-1], each.square().mean(0), rtol=1e-3, atol=1e-7)
+
+
+def test_a_stronger_penalty_holds_the_weights_closer():
+    def drift(strength):
+        torch.manual_seed(0)
+        values = {"method": "ewc", "steps": 60, "ewc.steps": 2, "ewc.strength": strength}
+        config, _, policy, schedule, lessons = prepared(2, **values)
+        learner, first = Ewc(config, policy), nested.to_device(lessons[0], "cpu")
+        for step in range(1, 59):
+            learner.advance(nested.to_device(lessons[step - 1], "cpu"), schedule.at(step))
+            if step == 30:
+                before = policy.loss(first).detach()
+        return (policy.loss(first) - before).abs().mean()
+
+    assert drift(1e6) < drift(0) / 3
+
+
+def test_agem_projects_only_a_gradient_that_conflicts():
+    reference = [torch.tensor([1.0, 0]), torch.tensor([1.0])]
+    agreeing = [torch.tensor([1.0, 5]), torch.tensor([0.0])]
+    opposed = [torch.tensor([-3.0, 5]), torch.tensor([1.0])]
+    assert (project(agreeing, reference), project(opposed, reference)) == (False, True)
+    assert torch.cat(agreeing).tolist() == [1, 5, 0]
+    assert torch.cat(opposed).tolist() == [-2, 5, 2]
+
+
+def test_the_best_validated_weights_are_kept_and_tested_on_other_starts(monkeypatch):
+    path, env = shown("Left")
+    values = {"data": [str(path)], "env": [env], "steps": 6, "checks": 3, "model.hidden": 8}
+    experiment = LIFELONG.experiment(LIFELONG.configure(values), torch.device("cpu"))
+    scores, weights, starts = iter([0, 0.2, 0.9, 0.5]), [], {"validation": set(), "test": set()}
+    play = Rollouts._play
+
+    def measure(self, policy, task, split, count=0):
+        weights.append(policy.network.state.weight.clone())
+        for number in range(5):
+            next(play(self, policy, self.envs[env], task, split, number))
+            starts[split].add(tuple(self.envs[env].unwrapped.point))
+        return [next(scores, 1)]
+
+    monkeypatch.setattr(Rollouts, "measure", measure)
+    for step in range(1, 7):
+        experiment.advance(step)
+    assert torch.equal(weights[-1], weights[2])
+    assert not torch.equal(weights[-1], weights[3])
+    assert len(starts["validation"] | starts["test"]) == 10
+
+
+def test_a_text_model_embeds_known_and_new_instructions_alike():
+    transformers = pytest.importorskip("transformers")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "go", "left", "right", "up"]
+    transformers.BertTokenizer({w: n for n, w in enumerate(words)}).save_pretrained("tiny")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.BertConfig(vocab_size=9, intermediate_size=8, **sizes)
+    transformers.BertModel(config).save_pretrained("tiny")
+    module = instructions.Instructions(**instructions.describe("tiny", ["go left", "go right"], {}))
+    module.fit()
+    left, right, shouted, up = module(["go left", "go right", "GO LEFT", "go up"])
+    assert torch.allclose(left, -right, atol=1e-4)
+    assert torch.allclose(left, shouted, atol=1e-4)
+    assert not torch.allclose(left, up, atol=1e-2)

@@ -1,0 +1,56 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from support.demonstrations import SAMPLES, libero
+
+LEFT = "support.demonstrations:Left-v0"
+
+
+@pytest.mark.parametrize("name", ["lerobot-2.1", "lerobot-3.0", "minari"])
+def test_info_counts_what_is_there(cli, name):
+    facts = json.loads(cli("data", "info", SAMPLES / name, "--json").out)
+    assert (facts["episodes"], facts["steps"]) == (3, 18)
+    assert facts["fields"]["front"] == {"shape": [32, 48, 3], "dtype": "uint8", "episodes": 3}
+    assert facts["instructions"] == {"open the drawer": 2, "stack the cups": 1}
+
+
+def test_info_describes_procedures_too(cli, public_data):
+    assert (
+        json.loads(cli("data", "info", public_data / "50salads/fold1", "--json").out)["videos"]
+        == 50
+    )
+    assert "Videos        50" in cli("data", "info", public_data / "50salads/fold1").out
+
+
+def test_info_does_not_let_an_instruction_steer_the_terminal(cli):
+    out = cli("data", "info", libero("task.hdf5", "open\x1b[2J it")).out
+    assert "open\\x1b[2J it: 3" in out
+
+
+def test_collect_records_an_expert_and_overwrites_nothing(cli):
+    command = "data", "collect", LEFT, "--episodes", 4, "--out", "new/left.hdf5"
+    assert cli(*command, "--instruction", "west").status == 0
+    before = Path("new/left.hdf5").read_bytes()
+    facts = json.loads(cli("data", "info", "new", "--json").out)
+    assert (facts["format"], facts["instructions"]) == ("robomimic", {"west": 4})
+    assert "exists" in cli(*command).err
+    assert Path("new/left.hdf5").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("inf x", "Did you mean 'info'"),
+        ("info absent", "absent does not exist"),
+        ("collect CartPole-v1", "has no scripted expert"),
+        ("collect BabyAI/GoToRedBal", "Did you mean 'BabyAI/GoToRedBall'"),
+        (f"collect {LEFT} --out left.zip", "end left.zip in .hdf5"),
+        (f"collect {LEFT} --episodes 0", "whole number from 1"),
+    ],
+)
+def test_bad_usage_is_explained_and_writes_nothing(cli, words, message):
+    ended = cli("data", *words.split())
+    assert (ended.status, list(Path().iterdir())) == (2, [])
+    assert message in ended.err

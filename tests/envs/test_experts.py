@@ -1,0 +1,65 @@
+import ctypes.util
+
+import numpy as np
+import pytest
+
+from deadreckon import InputError
+from deadreckon.envs.experts import expert_of, make_task, named_fields, record
+
+
+@pytest.mark.parametrize(
+    ("name", "package"), [("MetaWorld/push", "metaworld"), ("BabyAI/PickupLoc", "minigrid")]
+)
+def test_an_expert_succeeds_from_starts_that_the_seed_alone_decides(name, package, capsys):
+    pytest.importorskip(package)
+    with make_task(name) as env:
+        first, other, again = (
+            next(record(env, expert_of(env, name), 1, seed=seed, failures=True))
+            for seed in (0, 1, 0)
+        )
+    assert min(first["reward"][-1], other["reward"][-1]) > 0
+    assert all(np.array_equal(first[key], again[key]) for key in first)
+    assert not np.array_equal(first["action"], other["action"])
+    assert capsys.readouterr().out == ""
+
+
+def test_skipping_the_shaped_reward_changes_no_observation_and_no_success():
+    pytest.importorskip("metaworld")
+    with make_task("MetaWorld/push-wall") as env:
+        episode = next(record(env, expert_of(env, ""), 1, seed=0))
+        del env.unwrapped._world.touching_object, env.unwrapped._world._gripper_caging_reward
+        whole = next(record(env, expert_of(env, ""), 1, seed=0))
+    assert np.array_equal(episode["state"], whole["state"])
+
+
+def test_meta_world_draws_what_moves():
+    pytest.importorskip("metaworld")
+    if not ctypes.util.find_library("OSMesa"):
+        pytest.skip("needs OSMesa")
+    with make_task("MetaWorld/reach-pixels") as env:
+        frames = next(record(env, expert_of(env, ""), 1, seed=0, limit=8, failures=True))["image"]
+    assert frames.shape == (8, 64, 64, 3)
+    assert (frames[0] != frames[-1]).any()
+
+
+def test_without_open_gl_a_run_trains_and_says_why_it_has_no_video(cli, monkeypatch, caplog):
+    pytest.importorskip("metaworld")
+    for name in "MUJOCO_GL", "DISPLAY", "WAYLAND_DISPLAY":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("sys.platform", "linux")
+    monkeypatch.setattr("ctypes.util.find_library", lambda _: None)
+    ended = cli("train", "lifelong", "--smoke", "--tasks", 1, "--steps", 4)
+    assert (ended.status, "Video" in ended.out) == (0, False)
+    assert "libosmesa6" in caplog.text
+
+
+def test_recording_gives_up_on_a_policy_that_always_fails():
+    with make_task("support.demonstrations:Left-v0") as env:
+        with pytest.raises(InputError, match="in a row failed"):
+            next(record(env, lambda _: np.zeros(2), 1, seed=0, limit=1))
+        assert len(list(record(env, lambda _: np.zeros(2), 2, seed=0, failures=True))) == 2
+
+
+def test_nested_observations_get_dotted_names():
+    assert named_fields(3) == {"state": 3}
+    assert named_fields({"arm": (1, {"tip": 2})}) == {"arm.0": 1, "arm.1.tip": 2}
