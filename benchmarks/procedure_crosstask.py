@@ -63,5 +63,5 @@ if __name__ == "__main__":
         write_answers_as_features(crosstask, Path(scratch))
         for seed in options.seeds:
             flags = "--data", scratch, "--horizon", options.horizon, "--seed", seed
-            summary, cost = train("procedure", *flags)
+            summary, cost = train("procedure", *flags, "--eval-every", 0)
             row(f"Seed {seed}", *(summary[key] for key in KEYS), cost.cpu_seconds)

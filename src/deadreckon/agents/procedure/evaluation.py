@@ -27,9 +27,7 @@ class Answers(NamedTuple):
 def answer(planner: Planner, windows: Windows) -> Answers:
     forecasts = planner.forecast(windows.start, windows.goal)
     rows = [
-        Answers(
-            plans.best(1).plans[0], samples, plans.marginals, tasks.argmax(), scores_of(plans, true)
-        )
+        (plans.best(1).plans[0], samples, plans.marginals, tasks.argmax(), scores_of(plans, true))
         for (plans, samples, tasks), true in zip(forecasts, windows.plan, strict=True)
     ]
     return Answers(*map(np.array, zip(*rows, strict=True)))

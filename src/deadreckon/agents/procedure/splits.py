@@ -42,7 +42,7 @@ def load_splits(config: ProcedureConfig, path: str | None) -> Splits:
 
     windows, digest = procedures.windows_of(data, config.horizon), hashlib.sha256()
     for array in nested.leaves(windows):
-        digest.update(np.ascontiguousarray(array))
+        digest.update(np.ascontiguousarray(array).data)
     digest.update(repr((data.actions, data.tasks, roles.tolist())).encode())
     spec = {
         "actions": data.actions,

@@ -84,7 +84,7 @@ class Sheet:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
             for number, cells in enumerate(reader, 1):
-                yield number, [cell.replace("\ufeff", "").strip() for cell in cells]
+                yield number, [re.sub("[\0\ufeff]", "", cell).strip() for cell in cells]
         except csv.Error as error:
             raise InputError(f"{self._path}, row {reader.line_num}: {error}.") from error
 
