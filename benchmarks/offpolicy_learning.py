@@ -7,7 +7,9 @@ import argparse
 
 from harness import header, row, train
 
+# For each: the agent, the target, the number of seeds, and any flags.
 TASKS = {
+    "Pendulum-v1": ("sac", -200, 5, []),
     "CartPole-v1": ("dqn", 475, 5, []),
     "MinAtar/Breakout-v1": ("dqn", 8, 3, []),
     "InvertedPendulum-v5": ("sac", 950, 3, []),

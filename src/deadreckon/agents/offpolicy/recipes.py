@@ -15,14 +15,15 @@ SAC = Recipe(
     tuned={
         "Pendulum-v1": {
             **_SMALL,
-            "steps": 5_600,
-            "envs": 8,
-            "warmup": 800,
-            "eval_every": 2_800,
-            "lr": 4e-3,
-            "discount": 0.98,
+            "steps": 8_000,
+            "envs": 16,
+            "warmup": 1_600,
+            "eval_every": 4_000,
+            "updates_per_step": 0.25,
+            "lr": 8e-3,
+            "discount": 0.97,
             "return_steps": 2,
-            "tau": 0.05,
+            "tau": 0.1,
         },
         "InvertedPendulum-v5": {
             **_SMALL,
