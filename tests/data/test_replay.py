@@ -176,11 +176,11 @@ def test_dicts_are_matched_by_key_and_tensors_are_taken():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"reward": [0, 0, 0]}, r"reward is float32 \(3,\)"),
+        ({"reward": [0, 0, 0]}, r"the shapes \(\(3,\), "),
         ({"action": [0.5, 1]}, "action is float64 .* began as int64"),
         ({"action": {"arm": [1, 2]}}, "action must be an array of numbers"),
         ({"observation": np.zeros((2, 4))}, r"\(2, 4\), but began as float64 \(2, 3\)"),
-        ({"truncated": [False]}, "a flag for every environment"),
+        ({"truncated": [False]}, "one value for every environment"),
         ({"extra": [1, 2]}, "notes/extra"),
     ],
 )
@@ -194,9 +194,10 @@ def test_a_step_unlike_the_first_is_refused_and_changes_nothing(change, message)
     assert len(replay) == 4
 
 
-def test_a_step_without_an_axis_over_environments_is_refused():
-    with pytest.raises(dr.InputError, match="first axis over the environments"):
-        dr.Replay(10).add(np.zeros(3), 0, 1.0, np.zeros(3), False, False)
+@pytest.mark.parametrize("each", [0, [0], [[0], [0], [0]]])
+def test_a_step_without_just_one_axis_over_environments_is_refused(each):
+    with pytest.raises(dr.InputError, match="environment"):
+        dr.Replay(10).add(np.zeros(3), each, each, np.zeros(3), each, each)
 
 
 def test_rows_that_are_gone_and_an_empty_replay_are_refused():

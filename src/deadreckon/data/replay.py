@@ -87,8 +87,12 @@ class Replay:
         layout = _layout_of(observation) if self._ring is None else self._layout
         before, step = _columns(layout, observation), step | _columns(layout, next_observation)
         truncated = _array(truncated, "truncated").astype(bool)
-        if truncated.shape != step["terminated"].shape:
-            raise InputError("terminated and truncated each need a flag for every environment.")
+        shapes = step["reward"].shape, step["terminated"].shape, truncated.shape
+        if len(set(shapes)) > 1 or truncated.ndim != 1:
+            raise InputError(
+                "reward, terminated and truncated each need one value for every environment, "
+                f"and have the shapes {shapes}."
+            )
         if self._ring is None:
             self._allocate(layout, step)
         ring, count = self._filled, len(self._latest)
