@@ -66,5 +66,7 @@ class BabyAI(gym.Env):
 
 for _id in [name for name in gym.registry if name.startswith("BabyAI-") and name.endswith("-v0")]:
     _name = _id.removeprefix("BabyAI-").removesuffix("-v0")
-    gym.register(f"BabyAI/{_name}", BabyAI, kwargs={"level": _id})
-    gym.register(f"BabyAI/{_name}-pixels", BabyAI, kwargs={"level": _id, "pixels": True})
+    gym.register(f"BabyAI/{_name}", f"{__name__}:BabyAI", kwargs={"level": _id})
+    gym.register(
+        f"BabyAI/{_name}-pixels", f"{__name__}:BabyAI", kwargs={"level": _id, "pixels": True}
+    )

@@ -76,7 +76,8 @@ def record(
 
 
 def _play(player: Episodes, act: Callable[[Episodes], Any], limit: int) -> tuple[Any, bool]:
-    instruction, steps, success = player.info.get("instruction"), [], False
+    instruction, success = player.info.get("instruction"), False
+    steps: list[dict[str, Any]] = []
     while len(steps) < limit:
         seen, action = named_fields(player.observation), act(player)
         result = player.step(action)

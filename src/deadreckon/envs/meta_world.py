@@ -81,5 +81,8 @@ for _name in _TASKS:
     for _suffix, _side in ("", 0), ("-pixels", 64):
         _arguments = {"task": _task, "pixels": _side}
         gym.register(
-            f"MetaWorld/{_task}{_suffix}", MetaWorld, max_episode_steps=200, kwargs=_arguments
+            f"MetaWorld/{_task}{_suffix}",
+            f"{__name__}:MetaWorld",
+            max_episode_steps=200,
+            kwargs=_arguments,
         )

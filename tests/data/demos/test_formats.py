@@ -143,7 +143,8 @@ def test_a_partial_download_loads_what_is_there():
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_metadata_reads_however_it_was_saved(encoding):
-    for path in sample("lerobot-2.1").glob("meta/*"):
+    edit_json(sample("lerobot-2.1") / "meta/info.json", chunks_size=1000.0)
+    for path in Path("lerobot-2.1").glob("meta/*"):
         path.write_text(path.read_text() + "\n\n", encoding=encoding, newline="\r\n")
     assert [episode.instruction for episode in demos.read("lerobot-2.1")] == TASKS
 

@@ -1,6 +1,7 @@
 """Instructions as the vectors that a policy is conditioned on."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -79,5 +80,5 @@ class Instructions(nn.Module):
 
 def _tokens(encoder: str, text: str) -> list[str]:
     if encoder == "words":
-        return re.findall(r"[^\W_]+", text.casefold())
+        return re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold())
     return [text] if encoder == "one-hot" else []

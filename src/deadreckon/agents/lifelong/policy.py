@@ -45,7 +45,7 @@ class Imitator(nn.Module):
         self.normalisers = nn.ModuleList(
             demos.Normaliser(self.inputs[n].shape) for n in self._state
         )
-        self.action_normaliser = demos.Normaliser(self.actions.shape)
+        self.action_normaliser = demos.Normaliser(self.actions.shape or ())
         self.instructions = Instructions(**spec["instructions"])
         self.network = Network(config.model, self.inputs, self.instructions.width, self.actions)
         self.packing = Packing(self.network) if config.method == "packnet" else None

@@ -50,7 +50,7 @@ def heat_map(table: dict[str, Any]) -> "Figure":
     success = table["measure"] == "success rate"
     top = 1.0 if success else float(np.nanmax(values)) or 1.0
     axes.imshow(values, cmap="Blues" if success else "Oranges", vmin=0, vmax=top, aspect="auto")
-    slanted = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
+    slanted: Any = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
     axes.set_xticks(range(len(tasks)), map(_label, tasks), parse_math=False, **slanted)
     axes.set_yticks(range(len(stages)), map(_label, stages), parse_math=False)
     for row, column in np.argwhere(~np.isnan(values)) if len(tasks) <= 30 else ():

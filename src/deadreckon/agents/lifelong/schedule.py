@@ -46,7 +46,9 @@ class Schedule:
         stage = (step * self.stages - 1) // total
         start, stop = (total * n // self.stages for n in (stage, stage + 1))
         phases = self._phases(stop - start)
-        training = {name: n for name, n in phases.items() if name in ("learn", "retrain")}
+        training: dict[Phase, int] = {
+            name: n for name, n in phases.items() if name in ("learn", "retrain")
+        }
         index, trained = step - 1 - start, 0
         for phase, length in phases.items():
             if index < length:

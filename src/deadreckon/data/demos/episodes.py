@@ -115,7 +115,7 @@ class Demonstrations(Sequence[Episode]):
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> "Demonstrations": ...
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, int | np.integer):
-            return self.episodes[index]
+            return self.episodes[int(index)]
         chosen = [self.episodes[number] for number in np.arange(len(self))[index]]
         return Demonstrations(self.format, chosen, self.notes)
 

@@ -38,8 +38,9 @@ class File:
             self._handle = require("h5py", "data").File(self._absolute, "r", locking=False)
             self._process = os.getpid()
             _opened.append(weakref.ref(self))
-            if len(_opened) > _MOST_OPEN and (oldest := _opened.popleft()()) not in (None, self):
-                oldest._handle = None  # type: ignore[union-attr]
+            oldest = _opened.popleft()() if len(_opened) > _MOST_OPEN else None
+            if oldest is not None and oldest is not self:
+                oldest._handle = None
         return self._handle
 
     @contextlib.contextmanager
@@ -81,7 +82,7 @@ class Array:
 
 
 def decode_image(content: bytes) -> np.ndarray:
-    return np.atleast_3d(PIL.Image.open(io.BytesIO(content)))
+    return np.atleast_3d(np.asarray(PIL.Image.open(io.BytesIO(content))))
 
 
 def numbered(group: Any, stem: str) -> list[str]:
@@ -94,7 +95,7 @@ def datasets(node: Any, name: str = "") -> dict[str, Any]:
     """Every dataset at or below `node`, under its keys joined by dots."""
     if not hasattr(node, "keys"):
         return {name or "state": node}
-    found = {}
+    found: dict[str, Any] = {}
     for key in node:
         part = key.removeprefix("_index_")  # Minari's name for an item of a tuple.
         found |= datasets(node[key], f"{name}.{part}" if name else part)

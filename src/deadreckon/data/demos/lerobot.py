@@ -132,7 +132,7 @@ class _Reader:
             return None, 0
         template = self._info.get("video_path")
         try:
-            chunk = number // (self._info.get("chunks_size") or 1000)
+            chunk = number // int(self._info.get("chunks_size") or 1000)
             name = template.format(
                 video_key=key, episode_index=number, episode_chunk=chunk, **places
             )
@@ -148,7 +148,16 @@ class _Reader:
             with parquet.opened(path) as file:
                 keys = [key for key in file.schema_arrow.names if not key.startswith("stats/")]
                 rows += file.read(keys, use_threads=False).to_pylist()
-        return {row["episode_index"]: row for row in rows if "episode_index" in row}
+        try:
+            return {
+                int(row["episode_index"]): row
+                for row in rows
+                if row.get("episode_index") is not None
+            }
+        except (TypeError, ValueError, OverflowError) as error:
+            raise InputError(
+                f"{self._root} lists an episode_index that is no number: {error}."
+            ) from error
 
     def _task_table(self) -> dict[int, str]:
         rows = _json_lines(self._root / "meta" / "tasks.jsonl")

@@ -128,4 +128,5 @@ def resize(frames: np.ndarray, size: Sequence[int]) -> np.ndarray:
         for frame in frames
     )
     smooth = PIL.Image.Resampling.BILINEAR
-    return np.stack([np.atleast_3d(each.resize((size[1], size[0]), smooth)) for each in pictures])
+    resized = np.stack([np.asarray(each.resize((size[1], size[0]), smooth)) for each in pictures])
+    return resized.reshape(len(frames), *size, -1)
