@@ -47,6 +47,8 @@ def most_frequent_plan(data, horizon):
     return plan_metrics(np.array(guesses), np.array([plan for _, plan in tests]))
 
 
+# Chosen on a fifth of the training videos, which then train with the rest.
+TUNED = "--steps 3000 --weight-decay 0.1 --ema 0.998 --sampling.prior 0 --validation-share 0"
 KEYS = "success_rate", "accuracy", "iou", "coverage", "set_size"
 
 if __name__ == "__main__":
@@ -63,5 +65,5 @@ if __name__ == "__main__":
         write_answers_as_features(crosstask, Path(scratch))
         for seed in options.seeds:
             flags = "--data", scratch, "--horizon", options.horizon, "--seed", seed
-            summary, cost = train("procedure", *flags, "--eval-every", 0)
+            summary, cost = train("procedure", *flags, *TUNED.split())
             row(f"Seed {seed}", *(summary[key] for key in KEYS), cost.cpu_seconds)

@@ -177,8 +177,8 @@ class Planner(nn.Module):
 
         noise = noise.repeat(len(start), 1, 1)
         plans = sample(model.diffusion, denoise, noise, steps=steps, project=project).argmax(-1)
-        # Midway, a sample has chosen among the modes, and still gives unlikely steps their due.
-        votes = estimates[(steps - 1) // 2].index_put_((given,), fixed / HEIGHT)
+        # This early, a sample leans towards one mode, and still gives unlikely steps their due.
+        votes = estimates[steps // 4].index_put_((given,), fixed / HEIGHT)
         return votes.unflatten(0, (-1, count)), plans.unflatten(0, (-1, count)), tasks
 
     def _sets(self, distribution: Distribution, level: float | None) -> Sets:
