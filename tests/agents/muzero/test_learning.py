@@ -42,7 +42,7 @@ def test_the_value_goes_on_through_truncation_and_stops_at_termination(env, valu
 @pytest.mark.parametrize(
     ("agent", "changes"),
     [
-        ("muzero", {"priority": 0.5, "model.stack": 2}),
+        ("muzero", {"priority_exponent": 0.5, "frame_stack": 2}),
         ("efficientzero", {}),
         ("gumbel-muzero", {"search.simulations": 4}),
     ],
@@ -110,7 +110,7 @@ def test_a_search_takes_rewards_from_differences_of_the_value_prefix_and_resets_
 @pytest.mark.parametrize(
     "flags",
     [
-        "efficientzero --env MinAtar/Breakout-v1 --model.blocks 2 --model.stack 2",
+        "efficientzero --env MinAtar/Breakout-v1 --model.blocks 2 --frame-stack 2",
         "muzero --env MinAtar/Breakout-v1",
         "gumbel-muzero --env OpenSpiel/connect_four --model.blocks 1 --test-episodes 2",
         pytest.param("stochastic-muzero --device cuda", marks=pytest.mark.gpu),

@@ -32,7 +32,9 @@ class MuZero:
         self._update = Updater(self._objective, optimizer, clip=config.clip, schedule=schedule)
         self._rng = generator(config.seed, "muzero", ranks.rank())
         self._priorities = (
-            Priorities(config.priority, seed=config.seed) if config.priority else None
+            Priorities(config.priority_exponent, seed=config.seed)
+            if config.priority_exponent
+            else None
         )
 
     def parts(self) -> dict[str, Any]:
@@ -101,7 +103,7 @@ class MuZero:
         return self._objective(root, Batch(observed, *nested.to_device(arrays, self._device)))
 
     def _represent(self, replay: Replay, rows: np.ndarray) -> torch.Tensor:
-        frames = replay.observations(rows.ravel(), self._config.model.stack)
+        frames = replay.observations(rows.ravel(), self._config.frame_stack)
         return self.policy.model.represent(nested.to_device(frames, self._device)).unflatten(
             0, rows.shape
         )

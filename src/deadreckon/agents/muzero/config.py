@@ -29,8 +29,6 @@ class ModelConfig:
     blocks: Natural = 0
     # Channels of a convolutional model.
     channels: Count = 16
-    # Consecutive observations that the model sees.
-    stack: Count = 1
     # Predict the sum of rewards so far with an LSTM, as EfficientZero does, instead of each one.
     value_prefix: bool = False
     # Width of the SimSiam heads before the consistency loss. 0 compares latent states directly.
@@ -67,6 +65,8 @@ class SearchConfig:
 
 @dataclass(frozen=True)
 class MuZeroConfig(OnlineConfig):
+    # Consecutive observations that the model sees.
+    frame_stack: Count = 1
     # Of future rewards, for each step.
     discount: Share = 0.997
     # Steps that the model is unrolled for in training.
@@ -78,7 +78,7 @@ class MuZeroConfig(OnlineConfig):
     # The share of each batch whose policy targets come from a new search.
     reanalyse: Share = 0.0
     # Replay draws by value error to this power. 0 draws uniformly.
-    priority: Share = 0.0
+    priority_exponent: Share = 0.0
     # Windows in an update.
     batch_size: Count = 64
     # AdamW's peak learning rate.

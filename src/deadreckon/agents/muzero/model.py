@@ -27,10 +27,12 @@ class Prediction(NamedTuple):
 
 
 class Model(nn.Module):
-    def __init__(self, config: ModelConfig, observations: gym.Space, moves: Moves) -> None:
+    def __init__(
+        self, config: ModelConfig, observations: gym.Space, moves: Moves, stack: int = 1
+    ) -> None:
         super().__init__()
         self._config = config
-        networks = build_networks(config, observations)
+        networks = build_networks(config, observations, stack)
         self.representation, self.dynamics, self.latent, hidden = networks
         self.embedding: Any = moves.embedding(hidden, config.codes)
         self.trunk = nn.Linear(self.latent, 3 * config.head)  # The heads' hidden layers, as one.

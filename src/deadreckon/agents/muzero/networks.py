@@ -35,12 +35,12 @@ class Networks(NamedTuple):
     hidden: int  # Numbers in the embedding of a move.
 
 
-def build_networks(config: ModelConfig, space: gym.Space) -> Networks:
-    return _convolutional(config, space) if config.blocks else _dense(config, space)
+def build_networks(config: ModelConfig, space: gym.Space, stack: int) -> Networks:
+    return _convolutional(config, space, stack) if config.blocks else _dense(config, space, stack)
 
 
-def _dense(config: ModelConfig, space: gym.Space) -> Networks:
-    latent, hidden, features = config.latent, config.hidden, Features(space, config.stack)
+def _dense(config: ModelConfig, space: gym.Space, stack: int) -> Networks:
+    latent, hidden, features = config.latent, config.hidden, Features(space, stack)
     layers = nn.Linear(features.width, hidden), nn.ReLU(), nn.Linear(hidden, latent)
     dynamics = Dynamics(nn.Linear(latent, hidden), nn.Linear(hidden, latent), latent)
     return Networks(
@@ -48,10 +48,10 @@ def _dense(config: ModelConfig, space: gym.Space) -> Networks:
     )
 
 
-def _convolutional(config: ModelConfig, space: gym.Space) -> Networks:
+def _convolutional(config: ModelConfig, space: gym.Space, stack: int) -> Networks:
     if not isinstance(space, gym.spaces.Box) or len(space.shape) < 2:
         raise InputError(f"model.blocks needs images or boards, and the observations are {space}.")
-    planes, width = _Planes(space, config.stack), config.channels
+    planes, width = _Planes(space, stack), config.channels
     sides, layers = planes.sides, [planes, _conv(planes.channels, width)]
     while max(sides) > _LARGEST_MAP:
         layers += [nn.ReLU(), _conv(width, width, stride=2)]

@@ -39,7 +39,7 @@ class Planner(nn.Module):
         observations, actions = spaces_of(spec)
         self._config = config
         self.moves = moves_for(actions, config.search.samples, config.env)
-        self.model = Model(config.model, observations, self.moves)
+        self.model = Model(config.model, observations, self.moves, config.frame_stack)
         self.discount = config.discount * (-1 if spec["players"] == 2 else 1)
         """Negative where two take turns: what is good for the next to move is bad for this one."""
 
@@ -50,7 +50,7 @@ class Planner(nn.Module):
     @torch.no_grad()
     def perceive(self, situation: Situation, memory: Any) -> tuple[torch.Tensor, Any]:
         """The latent state, and the frames to remember."""
-        frames = recent_observations(situation, memory, self._config.model.stack)
+        frames = recent_observations(situation, memory, self._config.frame_stack)
         device = self.model.trunk.weight.device
         return self.model.represent(nested.to_device(frames, device)), frames
 

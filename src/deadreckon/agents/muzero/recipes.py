@@ -22,13 +22,13 @@ def _budget(steps: int, envs: int, updates: int, warmup: int = 1_000) -> Setting
         "lr_updates": updates,
         "search.temperature_steps": steps * 2 // 3,
         "log_every": steps // 50,
-        "eval_every": steps // 5,
+        "eval_every": steps // 3,
         "save_every": steps // 5,
     }
 
 
 _GUMBEL = {"search.rule": "gumbel", "search.noise": 1.0, "search.simulations": 16}
-_CARTPOLE = {**_budget(6_000, 8, 1_400, warmup=400), "eval_episodes": 5}
+_CARTPOLE = {**_budget(9_000, 8, 1_800, warmup=400), "consistency_weight": 40.0, "eval_episodes": 5}
 _WIDE = {"model.latent": 128, "model.hidden": 128, "model.head": 64, "batch_size": 128}
 _BOARD = {
     **_WIDE,
@@ -51,7 +51,7 @@ _2048 = {
     "model.value_limit": 2_000.0,
     "search.simulations": 50,
 }
-_PENDULUM = {**_budget(20_000, 16, 4_000), "discount": 0.97, "return_steps": 5}
+_PENDULUM = {**_budget(8_000, 16, 1_600), "discount": 0.97, "return_steps": 5}
 _MINATAR = {
     **_WIDE,
     **_budget(50_000, 32, 6_000),
@@ -59,7 +59,7 @@ _MINATAR = {
     "return_steps": 5,
     "model.value_limit": 50.0,
 }
-_ATARI = {"model.blocks": 1, "model.channels": 32, "model.stack": 4, "return_steps": 5, "lr": 1e-3}
+_ATARI = {"model.blocks": 1, "model.channels": 32, "frame_stack": 4, "return_steps": 5, "lr": 1e-3}
 _SMOKE = {
     **ONLINE_SMOKE,
     "batch_size": 8,
@@ -85,7 +85,7 @@ def _member(summary: str, choices: Settings, tuned: Mapping[str, Settings]) -> R
 MUZERO = _member(
     "Plans by tree search in a learned model. For discrete actions.",
     {},
-    {"CartPole-v1": _CARTPOLE, "OpenSpiel/2048": _2048},
+    {"CartPole-v1": {**_CARTPOLE, "search.simulations": 40}, "OpenSpiel/2048": _2048},
 )
 EFFICIENTZERO = _member(
     "MuZero that needs fewer steps: a value prefix, SimSiam consistency and reanalysis.",
