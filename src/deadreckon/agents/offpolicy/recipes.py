@@ -15,10 +15,10 @@ SAC = Recipe(
     tuned={
         "Pendulum-v1": {
             **_SMALL,
-            "steps": 8_000,
+            "steps": 9_600,
             "envs": 16,
             "warmup": 1_600,
-            "eval_every": 4_000,
+            "eval_every": 4_800,
             "updates_per_step": 0.25,
             "lr": 8e-3,
             "discount": 0.97,
