@@ -15,6 +15,7 @@ def fresh_policy(folder, agent, observations, actions, **settings):
     recipe = find_recipe(agent)
     config = recipe.configure(settings, smoke=True)
     spec = {"observation_space": describe(observations), "action_space": describe(actions)}
+    spec["players"] = 1
     torch.manual_seed(0)
     module = recipe.policy(config, spec)
     save_policy(Path(folder), module, {"agent": agent, **plain_config(config)}, spec)

@@ -1,6 +1,5 @@
 """A journal as one short series for each metric, so that memory holds one long run at a time."""
 
-import array
 import codecs
 import collections
 import contextlib
@@ -8,7 +7,8 @@ import io
 import itertools
 import json
 import math
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,15 @@ import numpy as np
 import orjson
 
 from deadreckon import files
+from deadreckon.run.journal import Row
 
 OUTLINE_POINTS, TREND_POINTS = 600, 200
 LARGEST = 1e300
 """Anything larger counts as not finite, because sums and ranges of such values overflow."""
 
-_BLOCK_BYTES = 2**19
+_BLOCK_BYTES = 2**16
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+_TEXT = -1.2345678987654321e308  # Stands in a table of numbers for a value that is none.
 
 
 @dataclass(frozen=True)
@@ -55,43 +57,55 @@ def read_series(path: Path) -> tuple[dict[str, Series], int]:
 
 def read_columns(path: Path) -> tuple[dict[str, np.ndarray], int]:
     """Like `read_series`, with each metric in full as [2, length], in order of step."""
-    pieces: dict[str, list[np.ndarray]] = collections.defaultdict(list)
+    pieces: dict[str, list[tuple[np.ndarray, ...]]] = collections.defaultdict(list)
     damaged = 0
-    for first, rows in _blocks(path):
-        # Rows with the same names become one array, which spares a Python step for every value.
-        alike: dict[tuple[str, ...], list[int]] = collections.defaultdict(list)
-        for index, row in enumerate(rows):
-            if type(row) is dict and type(row.get("step")) is int:
-                alike[tuple(row)].append(index)
-            else:
-                damaged += 1
-        for names, indices in alike.items():
-            table, is_number = _table([rows[index] for index in indices])
-            steps, order = table[:, names.index("step")], np.add(indices, first)
-            for column, name in enumerate(names):
-                if name != "step":
-                    piece = np.stack([steps, table[:, column], order])
-                    pieces[name].append(piece if is_number is None else piece[:, is_number[column]])
-    columns = {name: _by_step(np.concatenate(pieces.pop(name), axis=1)) for name in list(pieces)}
+    for names, table, lines in _tables(path):
+        steps = table[:, names.index("step")] if "step" in names else np.full(len(lines), np.nan)
+        if not (usable := np.abs(steps) <= LARGEST).all():
+            damaged += int((~usable).sum())
+            table, steps, lines = table[usable], steps[usable], lines[usable]
+        steps = steps.copy()  # Contiguous, since every column reads it.
+        for name, values in zip(names, table.T, strict=True):
+            pieces[name].append((steps, values, lines))
+    columns = {name: _by_step(some) for name, some in pieces.items() if name != "step"}
     return {name: line for name, line in columns.items() if line.size}, damaged
 
 
-def _blocks(path: Path) -> Iterator[tuple[int, list[Any]]]:
-    """The parsed lines, None for one that is damaged, and the number of each block's first."""
+def _tables(path: Path) -> Iterator[tuple[tuple[str, ...], np.ndarray, np.ndarray]]:
+    """For the rows that have the same names: those names, values [rows, names], line numbers.
+
+    Taking such rows together spares a Python step for every value.
+    """
+    values: dict[tuple[str, ...], bytearray] = collections.defaultdict(bytearray)
+    lines: dict[tuple[str, ...], list[np.ndarray]] = collections.defaultdict(list)
     first = 0
+    for rows in _blocks(path):
+        alike = collections.defaultdict(list)
+        for index, names in enumerate(map(tuple, rows)):
+            alike[names].append(index)
+        for names, indices in alike.items():
+            values[names] += _packed(map(rows.__getitem__, indices))
+            lines[names].append(np.add(indices, first))
+        first += len(rows)
+    for names, packed in values.items():
+        numbers = np.concatenate(lines[names])
+        yield names, np.frombuffer(packed).reshape(len(numbers), len(names)), numbers
+
+
+def _blocks(path: Path) -> Iterator[list[Row]]:
+    """The rows, many at a time. A damaged line becomes an empty row."""
     with path.open("rb") as stored:
         head = stored.peek()
         resaved = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"}\r{" in head
         file = io.BytesIO(files.read_text(path).encode()) if resaved else stored
-        while lines := file.readlines(_BLOCK_BYTES):
+        while block := file.read(_BLOCK_BYTES) + file.readline():
             try:
-                rows = list(map(orjson.loads, lines))
+                rows = orjson.loads(b"[%b]" % block.rstrip().replace(b"\n", b","))
             except orjson.JSONDecodeError:
-                rows = [_parse(line) for line in lines if line.strip()]
-                if rows and rows[-1] is None and not lines[-1].endswith(b"\n"):
+                rows = [_parse(line) for line in block.split(b"\n") if line.strip()]
+                if rows and rows[-1] is None and not block.endswith(b"\n"):
                     rows.pop()  # A run that is writing, or was killed, leaves half a line.
-            yield first, rows
-            first += len(rows)
+            yield [row if type(row) is dict else {} for row in rows]
 
 
 def _parse(line: bytes) -> Any:
@@ -102,33 +116,36 @@ def _parse(line: bytes) -> Any:
     return None
 
 
-def _table(rows: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray | None]:
-    """Values [rows, names], and which are numbers [names, rows] unless all of them are."""
-    values = list(itertools.chain.from_iterable(map(dict.values, rows)))
-    with contextlib.suppress(TypeError, OverflowError):
-        return np.frombuffer(array.array("d", values)).reshape(len(rows), -1), None
-    numbers = [value if type(value) is float else _number(value) for value in values]
-    is_number = np.array([number is not None for number in numbers]).reshape(len(rows), -1)
-    return np.array(numbers, dtype=np.float64).reshape(len(rows), -1), is_number.T
+def _packed(rows: Iterable[Row]) -> bytes:
+    values = tuple(itertools.chain.from_iterable(map(dict.values, rows)))
+    pack = struct.Struct(f"{len(values)}d").pack
+    try:
+        return pack(*values)
+    except struct.error:
+        return pack(*[value if type(value) is float else _number(value) for value in values])
 
 
-def _number(value: Any) -> float | None:
+def _number(value: Any) -> float:
     if isinstance(value, int):
         return float(value) if abs(value) <= LARGEST else math.inf
-    return float(value) if value in _NOT_FINITE else None
+    return float(value) if value in _NOT_FINITE else _TEXT
 
 
-def _by_step(line: np.ndarray) -> np.ndarray:
-    """[steps, values, line numbers] -> [steps, values], with the latest value of each step."""
-    if not (line[0, 1:] > line[0, :-1]).all():
-        line = line[:, np.lexsort((line[2], line[0]))]
-        line = line[:, np.append(line[0, 1:] != line[0, :-1], True)]
-    return line[:2, np.isfinite(line[0])]
+def _by_step(pieces: list[tuple[np.ndarray, ...]]) -> np.ndarray:
+    """Pieces of (steps, values, line numbers) -> [2, length], with each step's latest number."""
+    steps, values, lines = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
+    line = np.stack([steps, values])
+    is_number = line[1] != _TEXT
+    if is_number.all() and (steps[1:] > steps[:-1]).all():
+        return line
+    order = np.lexsort((lines, steps))
+    line = line.take(order[is_number[order]], axis=1)
+    return line.compress(np.diff(line[0], append=np.inf) > 0, axis=1)
 
 
 def _shorten(line: np.ndarray) -> Series:
     finite = np.abs(line[1]) <= LARGEST
-    good = trend = line[:, finite]
+    good = trend = line if finite.all() else line.compress(finite, axis=1)
     if (length := good.shape[1]) > TREND_POINTS:
         edges = np.linspace(0, length, TREND_POINTS + 1).astype(int)
         trend = np.add.reduceat(good, edges[:-1], axis=1) / np.diff(edges)
