@@ -18,6 +18,7 @@ from deadreckon.data.demos.episodes import Episode, Field, fault
 from deadreckon.errors import InputError, require
 
 _MOST_OPEN = 64
+_CACHE_BYTES = 2**18  # As stored. In memory it is many times that.
 _opened: collections.deque[weakref.ref["File"]] = collections.deque()
 
 
@@ -37,6 +38,10 @@ class File:
         if self._handle is None or self._process != os.getpid():
             self._handle = require("h5py", "data").File(self._absolute, "r", locking=False)
             self._process = os.getpid()
+            # HDF5's cache of the file's structure would otherwise grow with the data set.
+            cache = self._handle.id.get_mdc_config()
+            cache.min_size = cache.initial_size = cache.max_size = _CACHE_BYTES
+            self._handle.id.set_mdc_config(cache)
             _opened.append(weakref.ref(self))
             oldest = _opened.popleft()() if len(_opened) > _MOST_OPEN else None
             if oldest is not None and oldest is not self:
