@@ -1,7 +1,9 @@
 import json
+import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -37,6 +39,15 @@ def test_a_users_loop_learns_and_resumes_exactly_after_sigkill(example, kills, m
         assert process.signal(signal.SIGKILL).wait().status == -signal.SIGKILL
     Process(script, "--dir", "killed").succeed()
     assert_same_runs("whole", "killed")
+
+
+def test_sigterm_to_the_whole_group_spares_the_loaders_workers_until_it_has_saved():
+    command = sys.executable, EXAMPLES / "supervised.py", "--dir", "run", "--steps", "1000000"
+    with subprocess.Popen(command, start_new_session=True) as process:
+        while not checkpoint_steps(Path("run")) and process.poll() is None:
+            time.sleep(0.01)
+        os.killpg(process.pid, signal.SIGTERM)
+        assert process.wait(timeout=300) == 75
 
 
 def test_two_ranks_resume_exactly_after_one_is_killed_or_asked_to_stop():

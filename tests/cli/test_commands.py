@@ -93,6 +93,7 @@ def test_a_signal_exits_75_and_show_says_how_to_go_on(cli):
     assert (locked.status, "locked" in locked.err) == (2, True)
     ended = process.signal(signal.SIGTERM).wait()
     assert (ended.status, "Traceback" in ended.err) == (75, False)
+    assert f"deadreckon resume {RUN.absolute()}" in ended.out
     assert f"deadreckon resume {RUN}" in cli("show", RUN).out
     assert cli("resume", RUN, "--steps", checkpoint_steps(RUN)[-1] + 2).status == 0
 

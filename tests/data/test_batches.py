@@ -85,6 +85,7 @@ def test_augmentation_is_the_same_with_workers_and_after_a_resume_and_disturbs_n
         (torch.zeros(0, 2), {}, "empty"),
         (torch.zeros(3), {"drop_last": True}, "fewer than one batch"),
         ((torch.zeros(3), np.zeros(4)), {}, "different lengths"),
+        (([1, 2], [3, 4]), {}, "must be an array"),
         (iter(range(9)), {}, r"needs len\(\)"),
     ],
 )

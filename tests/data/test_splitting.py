@@ -17,7 +17,8 @@ def test_a_split_repeats_covers_every_item_and_keeps_groups_whole(groups, seed):
 
 
 def test_sizes_follow_the_fractions_and_members_the_seed():
-    first, second = (dr.split(100, [0.7, 0.2, 0.1], seed=seed) for seed in (0, 1))
+    first = dr.split((np.ones(100), np.ones(100)), [0.7, 0.2, 0.1])
+    second = dr.split(100, [0.7, 0.2, 0.1], seed=1)
     assert [len(part) for part in first] == [70, 20, 10]
     assert first[2].tolist() != second[2].tolist()
 

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import deadreckon as dr
 
@@ -12,6 +13,7 @@ from support.equal import assert_same
 def test_counting_leaves_the_model_as_it_was():
     model = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5), nn.Dropout())
     model[0].bias.requires_grad = False
+    prune.l1_unstructured(model[0], "weight", 0.5)
     before = copy.deepcopy(model.state_dict())
     assert dr.model_cost(model, torch.ones(4, 3)) == (30, 25, 2 * 4 * 3 * 5)
     assert_same(model.state_dict(), before)

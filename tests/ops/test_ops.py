@@ -44,7 +44,7 @@ def test_impossible_selections_are_refused(rng):
 
 
 def test_entropy_is_in_nats_with_a_finite_gradient_at_zero():
-    assert ops.entropy([0.25] * 4) == pytest.approx(1.386, abs=1e-3) == ops.max_entropy(4)
+    assert ops.entropy([3] * 4) == pytest.approx(1.386, abs=1e-3) == ops.max_entropy(4)
     certain = torch.tensor([1.0, 0.0], requires_grad=True)
     ops.entropy(certain).backward()
     assert certain.grad.isfinite().all()

@@ -43,7 +43,7 @@ def test_bf16_weights_keep_moving_where_steps_are_too_small_for_bf16():
 def test_tied_weights_move_once_and_a_mask_of_infinities_stays_one():
     source = nn.Sequential(filled(0), filled(0))
     source[1].weight = source[0].weight
-    source.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(2))
+    source.register_buffer("mask", torch.tensor([0, -torch.inf]))
     ema = dr.EMA(source, decay=0.5)
     nn.init.ones_(source[0].weight)
     ema.update()

@@ -95,6 +95,29 @@ def test_reopening_keeps_earlier_rows_and_doubles_none():
     assert [(row["x"], row["test"]) for row in table()] == [("1", ""), ("20", "0.5"), ("3", "")]
 
 
+def test_outside_the_loop_values_replace_and_are_never_averaged():
+    for value in (1.0, 2.0, 1.0):
+        with dr.Run("run") as run:
+            run.log(a=9.0, step=1)
+            run.log(a=value, step=1)
+            run.flush()
+            assert dr.read_metrics("run") == [{"step": 1, "a": value}]
+    with dr.Run("run") as run:
+        run.log(b=1.0)
+        with pytest.raises(dr.InputError, match="logged twice"):
+            run.log(b=2.0)
+
+
+def test_rows_that_a_resume_cuts_for_good_are_set_aside():
+    with dr.Run("run") as run:
+        list(run.steps(2))
+    with dr.Run("run") as run:
+        run.log(test=0.9, step=2)
+    with dr.Run("run") as run:
+        run.restore()
+    assert list(read_rows(Path("run/metrics.cut.jsonl"))) == [{"step": 2, "test": 0.9}]
+
+
 @pytest.mark.parametrize(("value", "hint"), [(torch.zeros(3), "Histogram"), ([1, 2], "list")])
 def test_a_value_that_is_no_scalar_is_refused_by_name(value, hint):
     with dr.Run("run") as run, pytest.raises(dr.InputError, match=f"'odd'.*{hint}"):

@@ -60,6 +60,50 @@ def test_a_save_asked_for_inside_a_step_waits_for_its_end():
         assert run.restore(state=state) == state["n"] == 2
 
 
+def test_a_save_asked_for_before_a_break_is_made():
+    with dr.Run(RUN) as run:
+        for step in run.steps(9):
+            if step == 3:
+                run.save()
+                break
+    assert checkpoint_steps(RUN) == [3]
+
+
+def test_continuing_without_restore_says_that_no_model_was_loaded(caplog):
+    for _ in range(2):
+        with dr.Run(RUN) as run:
+            list(run.steps(2))
+    assert caplog.text.count("no model was loaded") == 1
+
+
+def test_parameters_in_a_list_and_peeks_at_batches_and_two_loops_resume_exactly():
+    def launch(folder, die_at=None):
+        with dr.Run(folder, seed=0) as run:
+            weights = [torch.zeros(1, requires_grad=True)]
+            optimizer, batches = torch.optim.Adam(weights), dr.Batches(torch.arange(9.0), 2)
+            run.restore(weights=weights, optimizer=optimizer, batches=batches)
+            for total in (4, 12):
+                next(batches), torch.rand(1)
+                for step in run.steps(total, save_every=2):
+                    (weights[0] - next(batches) * torch.rand(1)).square().sum().backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    if step == die_at:
+                        return None
+        return weights[0].item()
+
+    for die_at in (3, 5, 9):
+        launch("broken", die_at)
+    assert launch("broken") == launch("whole")
+
+
+def test_a_finished_run_without_checkpoints_does_not_start_over():
+    dr.Run(RUN).close()
+    (RUN / "summary.json").write_text("{}")
+    with dr.Run(RUN) as run, pytest.raises(dr.InputError, match="checkpoints are gone"):
+        run.restore()
+
+
 def test_draws_and_logs_around_the_loop_do_not_count_twice():
     def launch(folder, die_at=None):
         with dr.Run(folder, seed=1) as run:

@@ -27,6 +27,8 @@ def wandb_bytes():
 def test_tensorboard_shows_each_step_once_after_a_resume():
     launch(dr.TensorBoard(), stop=3)
     launch(dr.TensorBoard())
+    with dr.Run("run", trackers=dr.TensorBoard()) as run:
+        run.log(test=0.9, step=2)
     events = EventAccumulator("run/tensorboard").Reload()
     assert [(e.step, e.value) for e in events.Scalars("loss")] == [(s, s / 2) for s in range(1, 7)]
     assert events.Images("clip")[0].encoded_image_string.startswith(b"GIF")

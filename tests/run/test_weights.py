@@ -31,6 +31,17 @@ def test_a_model_round_trips_with_or_without_config_and_extras(more):
     assert "1.running_mean" in safetensors.torch.load_file(FILE)
 
 
+def test_one_part_of_a_runs_checkpoint_loads_alone():
+    model, other = tied(), tied()
+    with dr.Run("run", config={"width": 3}) as run:
+        run.restore(model=model, best={})
+        run.save(1)
+        assert dr.load_model("run", other).config == {"width": 3}
+    assert_same(other.state_dict(), model.state_dict())
+    with pytest.raises(dr.InputError, match="Choose from: model, best"):
+        dr.load_model("run", other, part="ema")
+
+
 def test_a_failed_save_leaves_the_earlier_file():
     dr.save_model(FILE, tied())
     before = FILE.read_bytes()

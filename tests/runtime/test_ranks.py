@@ -13,8 +13,10 @@ with dr.Run("run", seed=0) as run:
     model = torch.nn.Linear(64, 64)
     run.restore(model=model)
     rank = dr.ranks.rank()
-    for _ in run.steps(1):
+    for step in run.steps(2, log_every=2):
         run.log(rank=rank)
+        if step == rank == 1:
+            run.save()  # Asked for by one rank alone.
     mean = dr.ranks.mean({"number": rank, "tensor": torch.tensor([rank, 2.0 * rank])})
     print(json.dumps({
         "who": [rank, dr.ranks.world_size(), dr.ranks.is_main()],
@@ -37,7 +39,7 @@ def test_ranks_share_weights_and_a_checkpoint_but_not_streams_and_only_the_first
     assert first["weight"] == second["weight"]
     assert not set(first["draws"]) & set(second["draws"])
     assert first["mean"] == second["mean"] == [0.5, 0.5, 1.0]
-    assert dr.read_metrics("run") == [{"step": 1, "rank": 0}]
+    assert dr.read_metrics("run") == [{"step": 2, "rank": 0}]
     files = list(Path("run/checkpoints/1").glob("*.safetensors"))
     assert len(files) == 3  # The model once, and each rank's streams.
 

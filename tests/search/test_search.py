@@ -82,6 +82,18 @@ def test_a_simulator_with_masks_below_the_root_finds_the_winning_move(scaling):
     assert (found.action + 1).tolist() == [1, 2, 3]
 
 
+@BOTH
+def test_an_ending_with_a_random_reward_is_averaged(run):
+    rng, zeros = np.random.default_rng(0), np.zeros((50, 2))
+
+    def pull(state, arm):
+        return search.Step(rng.random(50) < 0.3 + 0.4 * arm, np.float32(0), zeros, 0, state)
+
+    found = run(search.Root(zeros, zeros[:, 0], zeros), pull, simulations=200)
+    assert found.q[:, 1].mean() == pytest.approx(0.7, abs=0.1)
+    assert found.action.mean() > 0.8
+
+
 def gamble(state, action):
     """Action 0 pays 1.5 for sure. Action 1 leads to a draw that pays 10 with odds of 1 in 5."""
     drawing = (state == 0) & (action == 1)

@@ -21,7 +21,10 @@ def main(arguments: list[str]) -> None:
     if options.json:
         print(json.dumps(plain_config(state)))
         return
-    agent = state["config"].get("agent")
+    # Your own config may have an "agent" too.
+    agent = (
+        state["config"].get("agent") if {"wandb", "eval_every"} <= state["config"].keys() else None
+    )
     print(typed(options.dir) + (f" ({printable(agent)})" if agent else ""))
     status = "Finished" if state["finished"] else "Unfinished" if agent else "Logged"
     print(f"{status} at step {state['step']:,}, after {state['seconds']:,.0f} s of training.")

@@ -74,5 +74,5 @@ def _stop_at_once(number: int, frame: FrameType | None) -> None:
 
     An exception could be swallowed here, by an import or a compiler, so the process just ends.
     """
-    os.write(2, b"Stopped. Run again to resume.\n")
+    os.write(2, b"Stopped, with nothing new to save.\n")
     os._exit(RESUMABLE)

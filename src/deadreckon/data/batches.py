@@ -9,7 +9,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from deadreckon.errors import InputError
+from deadreckon.run.signals import StopsLeftToParent
 from deadreckon.runtime import nested, ranks
+from deadreckon.runtime.devices import pick_device
 from deadreckon.runtime.seeds import derive_seed, generator, preserve_rng, seed_host
 
 _Place = tuple[int, int]  # The epoch, and how many of its items all ranks have consumed.
@@ -47,7 +49,7 @@ class Batches:
     ) -> None:
         if batch_size < 1 or workers < 0:
             raise InputError("Batches need batch_size >= 1 and workers >= 0.")
-        self._source = _Arrays(data) if _is_arrays(data) else _Items(data, seed, collate)
+        self._source = _Arrays(data) if _is_fields(data) else _Items(data, seed, collate)
         self._order = _Order(
             self._source.count,
             batch_size,
@@ -58,7 +60,7 @@ class Batches:
             ranks.world_size(),
         )
         self._workers = workers if isinstance(self._source, _Items) else 0
-        self._device = device
+        self._device = None if device is None else pick_device(device)
         self._place: _Place = (0, 0)
         self._stream: Iterator[Any] | None = None
 
@@ -101,13 +103,15 @@ class Batches:
         if not self._workers:
             return map(self._source.__getitem__, jobs)
         source: Any = self._source
+        self._stops = StopsLeftToParent()
         loader = DataLoader(
             source,
             batch_size=None,
             sampler=jobs,
             collate_fn=_unchanged,
+            worker_init_fn=self._stops,
             num_workers=self._workers,
-            pin_memory=self._device is not None and torch.device(self._device).type == "cuda",
+            pin_memory=self._device is not None and self._device.type == "cuda",
             generator=torch.Generator(),  # Or starting the workers would draw from the global one.
         )
         return iter(loader)
@@ -158,10 +162,7 @@ class _Order:
 
 class _Arrays:
     def __init__(self, arrays: Any) -> None:
-        lengths = {len(leaf) for leaf in nested.leaves(arrays)}
-        if len(lengths) > 1:
-            raise InputError(f"The arrays have different lengths: {sorted(lengths)}.")
-        self._arrays, self.count = arrays, max(lengths, default=0)
+        self._arrays, self.count = arrays, count_items(arrays)
 
     def __getitem__(self, job: _Job) -> Any:
         return nested.apply(
@@ -189,13 +190,25 @@ class _Items:
             return self._collate(items)
 
 
-def _is_arrays(data: Any) -> bool:
+def count_items(data: Any) -> int:
+    """The items in a data set, or the rows of arrays that stand for one."""
+    if not _is_fields(data):
+        return len(data)
+    leaves = nested.leaves(data)
+    if not all(isinstance(leaf, np.ndarray | torch.Tensor) and leaf.ndim for leaf in leaves):
+        raise InputError(
+            "A tuple or dict of data holds fields, and each must be an array or a tensor. "
+            "Convert them with np.array, or pass a list of items."
+        )
+    if len(lengths := {len(leaf) for leaf in leaves}) > 1:
+        raise InputError(f"The arrays have different lengths: {sorted(lengths)}.")
+    return max(lengths, default=0)
+
+
+def _is_fields(data: Any) -> bool:
     """Lists are left out: a list is a data set of its items."""
-    fields = is_dataclass(data) and not hasattr(data, "__getitem__")
-    container = fields or isinstance(data, tuple | Mapping | np.ndarray | torch.Tensor)
-    return container and all(
-        isinstance(leaf, np.ndarray | torch.Tensor) and leaf.ndim for leaf in nested.leaves(data)
-    )
+    record = is_dataclass(data) and not hasattr(data, "__getitem__")
+    return record or isinstance(data, tuple | Mapping | np.ndarray | torch.Tensor)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -1,24 +1,26 @@
 """Splitting a data set so that the parts share nothing."""
 
 import math
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from deadreckon.data.batches import count_items
 from deadreckon.errors import InputError
 from deadreckon.runtime.seeds import generator
 
 
 def split(
-    items: int | Sized, fractions: Sequence[float], *, seed: int = 0, groups: Any = None
+    items: Any, fractions: Sequence[float], *, seed: int = 0, groups: Any = None
 ) -> list[np.ndarray]:
     """Sorted indices into `items`, one array for each fraction. The same call, the same split.
 
-    With `groups`, a label for each item such as its episode or video, whole groups are dealt out
-    and the fractions count groups. No part with a fraction above 0 is left empty.
+    `items` is their number, or anything that `Batches` takes. With `groups`, a label for each item
+    such as its episode or video, whole groups are dealt out and the fractions count groups.
+    No part with a fraction above 0 is left empty.
     """
-    count = len(items) if isinstance(items, Sized) else int(items)
+    count = int(items) if isinstance(items, int | np.integer) else count_items(items)
     shares = np.asarray(fractions, dtype=np.float64)
     if shares.ndim != 1 or (shares < 0).any() or not math.isclose(shares.sum(), 1, abs_tol=1e-6):
         raise InputError(f"The fractions must add up to 1, none negative. Got {fractions}.")

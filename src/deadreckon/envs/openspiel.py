@@ -1,7 +1,8 @@
 """OpenSpiel's games as Gymnasium environments: "OpenSpiel/NAME", or "OpenSpiel/NAME@OPPONENT".
 
 In a game for two, the opponent is "random" (the default), "mcts", or "self", where each step is
-one move by whoever's turn it is. Observations and rewards are those of the player to move.
+one move by whoever's turn it is. Rewards are those of the player who moved, and
+observations end with one more plane, which holds the number of the player to move.
 """
 
 import functools
@@ -35,6 +36,8 @@ def observe(state: Any) -> tuple[np.ndarray, np.ndarray]:
     seen = np.float32(state.observation_tensor(player)).reshape(game.observation_tensor_shape())
     if game.get_type().short_name == "2048":  # Its tensor holds the tiles' face values.
         seen = np.eye(_TILES, dtype=np.float32)[np.log2(seen.clip(1, 2**15)).astype(int)]
+    if game.num_players() == 2:  # Few games' tensors say whose turn it is.
+        seen = np.concatenate([seen, np.full_like(seen[:1], player)])
     legal = np.zeros(game.num_distinct_actions(), bool)
     legal[state.legal_actions()] = True
     return seen, legal

@@ -1,6 +1,5 @@
 """How large a model is, and how much work one forward pass takes."""
 
-import copy
 import math
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from deadreckon.runtime.modules import unwrap
+from deadreckon.runtime.modules import duplicate, unwrap
 from deadreckon.runtime.seeds import preserve_rng
 
 
@@ -24,7 +23,7 @@ def model_cost(model: nn.Module, *inputs: Any, **keywords: Any) -> ModelCost:
     model = unwrap(model)
     parameters = list(model.parameters())
     # The copy shares the weights, but has its own buffers and mode for the pass to change.
-    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in parameters}).eval()
+    twin = duplicate(model, share=parameters).eval()
     counter = FlopCounterMode(display=False, custom_mapping=_FUSED_RECURRENCES)
     fast_path = torch.backends.mha.get_fastpath_enabled()
     try:

@@ -42,16 +42,17 @@ def select_action(
     cumulative = weights.cumsum(-1)
     total = cumulative[..., -1:]
     point = total * (0.0 if rng is None else rng.random(total.shape))
-    action, spread = (cumulative > point).argmax(-1), entropy(weights / total)
+    action, spread = (cumulative > point).argmax(-1), entropy(weights)
     return (int(action), float(spread)) if counts.ndim == 1 else (action, spread)
 
 
 def entropy(probabilities: Any) -> Any:
-    """The entropy of distributions [..., A], as [...]. A tensor keeps a finite gradient."""
+    """The entropy of probabilities or counts [..., A], as [...]. Its gradient stays finite."""
     if isinstance(probabilities, torch.Tensor):
+        probabilities = probabilities / probabilities.sum(-1, keepdim=True)
         logs = torch.where(probabilities > 0, probabilities, 1).log()
         return 0.0 - (probabilities * logs).sum(-1)
-    array = np.asarray(probabilities)
+    array = np.divide(probabilities, np.sum(probabilities, -1, keepdims=True))
     return 0.0 - (array * np.log(np.where(array > 0, array, 1))).sum(-1)
 
 

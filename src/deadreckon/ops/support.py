@@ -8,15 +8,16 @@ from deadreckon.errors import InputError
 EPSILON = 1e-3
 
 
-def scale_value(value: torch.Tensor) -> torch.Tensor:
+def scale_value(value: torch.Tensor | float) -> torch.Tensor:
     """sign(x) (sqrt(|x| + 1) - 1) + 0.001 x, which shrinks large values and can be undone."""
+    value = torch.as_tensor(value)
     return value * (1 / ((value.abs() + 1).sqrt() + 1) + EPSILON)
 
 
-def unscale_value(scaled: torch.Tensor) -> torch.Tensor:
+def unscale_value(scaled: torch.Tensor | float) -> torch.Tensor:
     """The inverse of `scale_value`."""
     # The textbook root of this quadratic subtracts near-equal numbers, and loses three digits.
-    slope = 1 + 2 * EPSILON
+    scaled, slope = torch.as_tensor(scaled), 1 + 2 * EPSILON
     root = 2 * scaled / (slope + (slope**2 + 4 * EPSILON * scaled.abs()).sqrt())
     return root * (root.abs() + 2)
 
@@ -34,7 +35,7 @@ class Support(nn.Module):
         centres = torch.linspace(-self._edge, self._edge, bins)
         self.register_buffer("centres", centres, persistent=False)
 
-    def encode(self, value: torch.Tensor) -> torch.Tensor:
+    def encode(self, value: torch.Tensor | float) -> torch.Tensor:
         """Values [...] as two-hot weights [..., bins]. Those beyond the limit are clipped."""
         scaled = scale_value(value).clamp(-self._edge, self._edge).unsqueeze(-1)
         spacing = 2 * self._edge / (len(self.centres) - 1)

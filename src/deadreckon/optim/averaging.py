@@ -1,6 +1,5 @@
 """One model following another: exponential moving averages and target networks."""
 
-import copy
 import weakref
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar, cast
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 from deadreckon.errors import InputError
-from deadreckon.runtime.modules import check_fit, unwrap
+from deadreckon.runtime.modules import check_fit, duplicate, unwrap
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -37,7 +36,7 @@ class EMA(Generic[M]):
         if not 0 <= decay <= 1 or start < 0 or every < 1:
             raise InputError("An EMA needs a decay from 0 to 1, start >= 0 and every >= 1.")
         inner = unwrap(source)
-        self.model = cast(M, copy.deepcopy(inner).requires_grad_(False).eval())
+        self.model = cast(M, duplicate(inner).requires_grad_(False).eval())
         self.decay, self.start, self.every = decay, start, every
         self.calls = 0
         self._wide: dict[str, torch.Tensor] = {}
@@ -88,7 +87,7 @@ class _Pairing:
         self._fixed = {
             name
             for name, tensor in tensors[1].items()
-            if not isinstance(tensor, nn.Parameter) and tensor.ndim > 1 and tensor.isinf().any()
+            if not isinstance(tensor, nn.Parameter) and tensor.isinf().any()
         }
 
     @torch.no_grad()

@@ -21,6 +21,10 @@ def adamw(
     embeddings or tokens are not decayed. It is fused where the device allows. `options` go to
     `torch.optim.AdamW`.
     """
+    if not isinstance(model, nn.Module):
+        raise InputError("adamw takes the model, not its parameters, to see which are norms.")
+    if not weight_decay >= 0:
+        raise InputError(f"weight_decay must be 0 or more, not {weight_decay}.")
     spared = {
         id(parameter)
         for module in model.modules()

@@ -22,7 +22,7 @@ import safetensors.numpy
 import safetensors.torch
 
 from deadreckon import files
-from deadreckon.errors import InputError
+from deadreckon.errors import InputError, unknown
 from deadreckon.run import codec
 from deadreckon.run.folder import checkpoint_steps
 from deadreckon.runtime import ranks
@@ -143,6 +143,21 @@ class Checkpoints:
                 "again in a new folder."
             )
         return None
+
+
+def read_newest(run: Path, part: str) -> Any:
+    """One part of rank 0's state in a run's newest checkpoint. Nothing is locked or changed."""
+    if not (steps := checkpoint_steps(run)):
+        raise InputError(f"{run} is not a run with a checkpoint.")
+    folder = run / "checkpoints" / str(steps[-1])
+    try:
+        _verify(folder)
+    except _DamagedError as error:
+        raise InputError(f"Checkpoint {folder} is damaged: {error}.") from error
+    entries = _manifest(folder)["ranks"][0]
+    if part not in entries:
+        raise unknown("part", part, filter(str.isidentifier, entries))
+    return _read_part(folder, entries[part])
 
 
 def _file(folder: Path, checksum: str) -> Path:

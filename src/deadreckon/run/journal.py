@@ -68,9 +68,10 @@ def to_line(row: Row) -> str:
         return _strict_json(plain_value(row)) + "\n"
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    """A journal's rows, one at a time. It is safe to read while a run is writing."""
+def read_rows(path: Path, start: int = 0) -> Iterator[Row]:
+    """A journal's rows from byte `start`. It is safe to read while a run is writing."""
     with path.open("rb") as file:
+        file.seek(start)
         for number, line in enumerate(file, 1):
             try:
                 row = json.loads(line)

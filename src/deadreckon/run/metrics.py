@@ -1,6 +1,7 @@
 """From logged values to rows: averaged over a window, then written in batches."""
 
-import hashlib
+import contextlib
+import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,13 +12,14 @@ import torch
 
 from deadreckon import files
 from deadreckon.errors import InputError
-from deadreckon.run.journal import Journal, Row, to_line
+from deadreckon.run.journal import Journal, Row, read_metrics, read_rows, to_line
 from deadreckon.run.media import is_media, write_media
 from deadreckon.run.table import Table
 from deadreckon.run.trackers import Trackers
 
 _FLUSH_SECONDS = 1.0
 _FLUSH_ROWS = 2048
+_CUT = "metrics.cut.jsonl"
 
 Window = dict[str, tuple[Any, int]]  # For each name, the sum of its values and their count.
 
@@ -35,7 +37,7 @@ class Metrics:
         self._ended: list[tuple[int, Window]] = []
         self._flushed = self._origin = time.monotonic()
         self._inherited = self._journal.size  # Bytes from earlier launches that may come again.
-        self._inherited_rows: set[bytes] | None = None
+        self._inherited_rows: dict[int, Row] | None = None
 
     @property
     def seconds(self) -> float:
@@ -61,14 +63,25 @@ class Metrics:
             fresh = isinstance(total, str) or isinstance(value, str)
             window[name] = (value, 1) if fresh else (total + value, count + 1)
 
-    def move_to(self, step: int) -> None:
-        """End the open row, if it belongs to another step."""
+    def put(self, values: Mapping[str, Any], step: int, may_replace: bool) -> None:
+        """Set values in the row of `step`, with no averaging."""
         if step != self._step:
-            self.end_row(self._step)
+            self.end_row()
+        earlier, self._window = self._window, {}
+        try:
+            self.add(values, step)
+            if not may_replace and (again := earlier.keys() & self._window.keys()):
+                raise InputError(
+                    f"{min(again)!r} is logged twice at step {step}. Outside steps(), say where "
+                    "each value belongs: run.log(..., step=number)."
+                )
+            earlier |= self._window
+        finally:
+            self._window = earlier
 
-    def end_row(self, step: int) -> None:
+    def end_row(self, step: int | None = None) -> None:
         if self._window:
-            self._ended.append((step, self._window))
+            self._ended.append((self._step if step is None else step, self._window))
             self._window = {}
         if len(self._ended) >= _FLUSH_ROWS or time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self.flush()
@@ -104,6 +117,7 @@ class Metrics:
             self._window, self._step, self._ended = dict(mark["window"]), mark["step"], []
             self._origin = time.monotonic() - mark["seconds"]
         if mark or self._inherited:
+            self._set_aside(*((mark["journal"], step) if mark else (0, math.inf)))
             self._journal.cut(mark["journal"] if mark else 0)
             self._timing.cut(mark["timing"] if mark else 0)
             self.table.invalidate()
@@ -113,7 +127,7 @@ class Metrics:
 
     def close(self, failed: bool) -> None:
         try:
-            self.end_row(self._step)
+            self.end_row()
             self.flush()
             self.table.refresh()
         finally:
@@ -121,20 +135,23 @@ class Metrics:
             self._timing.close()
             self._trackers.close(failed)
 
+    def _set_aside(self, start: int, step: float) -> None:
+        """Keep the rows past byte `start` that training on from `step` will not bring back."""
+        rows = [row for row in read_rows(self._journal.path, start) if row["step"] <= step]
+        if rows:
+            with contextlib.closing(Journal(self._folder / _CUT)) as kept:
+                kept.append(rows)
+
     def _add_media(self, name: str, media: Any, step: int) -> None:
         path = write_media(self._folder / "media", f"{files.safe_name(name)}-{step}", media)
         self._trackers.write_media(step, name, media, path)
 
     def _was_logged(self, row: Row) -> bool:
-        """Whether an earlier launch wrote this very row, in a run that no checkpoint rewinds."""
+        """Whether an earlier launch left these very values, in a run that nothing rewinds."""
         if self._inherited_rows is None:
-            with self._journal.path.open("rb") as file:
-                self._inherited_rows = {_fingerprint(line) for line in file}
-        return _fingerprint(to_line(row).encode()) in self._inherited_rows
-
-
-def _fingerprint(line: bytes) -> bytes:
-    return hashlib.blake2b(line, digest_size=12).digest()
+            self._inherited_rows = {old["step"]: old for old in read_metrics(self._folder)}
+        old = self._inherited_rows.pop(row["step"], {})
+        return to_line({name: old.get(name) for name in row}) == to_line(row)
 
 
 def _scalar(name: str, value: Any) -> Any:

@@ -1,7 +1,7 @@
 """The objects that join a checkpoint by name, and how each kind gives and takes its state."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +44,12 @@ def restore(parts: Mapping[str, Any], states: Mapping[str, Any]) -> None:
             raise InputError(f"The checkpoint does not fit part {name!r}: {error}") from error
 
 
+def streams(parts: Mapping[str, Any]) -> dict[str, Any]:
+    """The parts that merely looking at advances: generators, and iterators such as `Batches`."""
+    kinds = Iterator | random.Random | np.random.Generator | np.random.RandomState | torch.Generator
+    return {name: part for name, part in parts.items() if isinstance(part, kinds)}
+
+
 def _access(name: str, part: Any) -> _Access:
     if isinstance(part, nn.Module):
         part = unwrap(part)  # So that a checkpoint outlives a change of world size or compiler.
@@ -67,9 +73,25 @@ def _access(name: str, part: Any) -> _Access:
     )
 
 
-def _refill(container: dict | list, state: Any) -> None:
-    container.clear()
-    if isinstance(container, dict):
-        container.update(state)
-    else:
-        container.extend(state)
+def _refill(current: Any, saved: Any) -> Any:
+    """`saved`, inside the parameters and containers of `current`, which others may refer to."""
+    if isinstance(current, torch.Tensor) and isinstance(saved, torch.Tensor):
+        # Only a trained tensor is written in place. Any other may be a placeholder, shared by
+        # entries that have since been rebound one by one.
+        if not current.requires_grad or current.shape != saved.shape:
+            return saved.to(current.device)
+        current.detach().copy_(saved)
+        return current
+    if isinstance(current, dict) and isinstance(saved, dict):
+        items = {key: _refill(current.get(key), item) for key, item in saved.items()}
+        current.clear()
+        current.update(items)
+        return current
+    if isinstance(current, list | tuple) and type(saved) is type(current):
+        values = [_refill(*pair) for pair in zip(current, saved, strict=False)]
+        values += saved[len(values) :]
+        if isinstance(current, tuple):
+            return tuple(values)
+        current[:] = values
+        return current
+    return saved

@@ -60,7 +60,7 @@ class Run:
         seed: int | None = None,
         may_change: Collection[str] = (),
         keep: int | None = 3,
-        trackers: Iterable[Tracker] = (),
+        trackers: Tracker | Iterable[Tracker] = (),
         fresh: bool = False,
         deterministic: bool = False,
     ) -> None:
@@ -85,6 +85,7 @@ class Run:
         self._metrics: Metrics | None = None
         self._looping = self._row_wanted = self._save_wanted = self._closed = False
         self._signals, self._lock = contextlib.ExitStack(), contextlib.ExitStack()
+        trackers = trackers if isinstance(trackers, Iterable) else [trackers]
         skip = [may_change] if isinstance(may_change, str) else may_change
         ranks.on_main(lambda: self._open(settings, skip, trackers))
 
@@ -103,6 +104,11 @@ class Run:
             seed_all(self._seed, per_rank=True)
         if checkpoint := self._checkpoints.load():
             self._resume(checkpoint, stateful)
+        elif (self.folder / "summary.json").exists():
+            raise InputError(
+                f"{self.folder} has finished, but its checkpoints are gone, so it cannot continue. "
+                "Start again in a new folder."
+            )
         elif self._metrics:
             self._metrics.rewind(None, 0)
         self._parts = stateful
@@ -119,10 +125,16 @@ class Run:
         """
         _check_positive(save_every=save_every, log_every=log_every, stride=stride)
         self._check_open()
-        if self._parts is None:
-            self.restore()
-        if self._resumed:
-            # The code since restore() ran before the checkpoint too, and must not count twice.
+        if self._parts is None and self.restore():
+            _log.warning(
+                "Continuing after step %d, but restore() was not called, so no model was loaded. "
+                "Name its parts in restore(), or use a new folder.",
+                self.step,
+            )
+        if self._resumed and self.step - stride < total:
+            # The checkpoint was made in this loop. The code since restore() ran before it too,
+            # and must not count twice.
+            parts.restore(parts.streams(self._parts or {}), _without_own(self._resumed))
             self._rewind(self._resumed)
             self._resumed = None
         if self._metrics and self.step == 0:
@@ -135,7 +147,8 @@ class Run:
             while self.step < total:
                 self.step += stride
                 yield self.step
-                last, stopping = self.step >= total, ranks.anyone(stop.made)
+                last = self.step >= total
+                stopping, self._save_wanted = ranks.anyone(stop.made, self._save_wanted)
                 row_due = self._row_wanted or is_due(self.step, log_every, stride)
                 if self._metrics and (row_due or last):
                     self._metrics.end_row(self.step)
@@ -143,7 +156,8 @@ class Run:
                     self._save()
                 self._row_wanted = self._save_wanted = False
                 if stopping:
-                    _log.warning("Stopped and saved at step %d. Run again to resume.", self.step)
+                    if ranks.is_main():
+                        _log.warning("Stopped and saved at step %d, in %s.", self.step, self.folder)
                     raise Stopped
 
     def log(
@@ -151,7 +165,8 @@ class Run:
     ) -> None:
         """Record numbers, text, nested dicts of them, figures, and `Image`, `Video`, `Histogram`.
 
-        Outside `steps`, `step` says where the values belong. Inside, `step=step` asks for a row
+        Outside `steps`, `step` says where the values belong, and each replaces any earlier one
+        of its name there. Inside, `step=step` asks for a row
         at this very step, whatever `log_every` says.
         """
         self._check_open()
@@ -161,10 +176,10 @@ class Run:
         if self._looping and at != self.step:
             raise InputError(f"Cannot log at step {at} while steps() is at step {self.step}.")
         self._row_wanted |= self._looping and given is not None
-        if self._metrics:
-            if not self._looping:
-                self._metrics.move_to(at)
+        if self._metrics and self._looping:
             self._metrics.add(merged, at)
+        elif self._metrics:
+            self._metrics.put(merged, at, may_replace=given is not None)
 
     def save(self, step: int | None = None) -> None:
         """Save now, as having completed `step`. Inside `steps`, save when this step ends."""
@@ -182,11 +197,13 @@ class Run:
     def flush(self) -> None:
         """Bring the metrics files up to date now. That happens by itself about once a second."""
         if self._metrics:
+            if not self._looping:
+                self._metrics.end_row()
             self._metrics.flush()
             self._metrics.table.refresh()
 
     def close(self) -> None:
-        """Write what is pending and release the folder. It does not save."""
+        """Write what is pending and release the folder. It saves only if a save was asked for."""
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
@@ -195,14 +212,21 @@ class Run:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        metrics, self._metrics, self._closed = self._metrics, None, True
         with self._lock, self._signals:
             try:
-                if metrics:
-                    metrics.close(failed=isinstance(error, Exception))
-            except OSError:
-                if error is None:  # Otherwise the first error is the one that explains.
-                    raise
+                if self._save_wanted and error is None and not self._closed:
+                    self._save()  # The loop was left by `break`, so its step never came to an end.
+            finally:
+                self._close_metrics(error)
+
+    def _close_metrics(self, error: BaseException | None) -> None:
+        metrics, self._metrics, self._closed = self._metrics, None, True
+        try:
+            if metrics:
+                metrics.close(failed=isinstance(error, Exception))
+        except OSError:
+            if error is None:  # Otherwise the first error is the one that explains.
+                raise
 
     def _open(
         self, config: dict[str, Any] | None, skip: Collection[str], trackers: Iterable[Tracker]
@@ -230,15 +254,16 @@ class Run:
         own = checkpoint.states[_OWN]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", InexactResumeWarning)
-            parts.restore(stateful, {k: v for k, v in checkpoint.states.items() if k != _OWN})
+            parts.restore(stateful, _without_own(checkpoint))
         reasons = differences(own["conditions"], provenance.conditions(), skip=())
         for warning in caught:
             if warning.category is InexactResumeWarning:
                 reasons.append(str(warning.message).rstrip("."))
             else:
                 warnings.warn(warning.message, stacklevel=3)
+        streams = {name: checkpoint.states[name] for name in parts.streams(stateful)}
         self.step = checkpoint.step
-        self._resumed = Checkpoint(checkpoint.step, {_OWN: own}, checkpoint.inherited)
+        self._resumed = Checkpoint(self.step, {_OWN: own, **streams}, checkpoint.inherited)
         if not self._rewind(self._resumed):
             reasons.append("metrics.jsonl has lost rows that the checkpoint counted")
         reasons = list(dict.fromkeys(r for some in ranks.together(lambda: reasons) for r in some))
@@ -269,6 +294,10 @@ class Run:
     def _check_open(self) -> None:
         if self._closed:
             raise InputError(f"The run in {self.folder} is closed. Use it inside its with block.")
+
+
+def _without_own(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {name: state for name, state in checkpoint.states.items() if name != _OWN}
 
 
 def _check_positive(**values: int | None) -> None:

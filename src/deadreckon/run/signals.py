@@ -1,9 +1,12 @@
 """Requests to stop, from a person or a scheduler."""
 
 import contextlib
+import multiprocessing
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from multiprocessing import util
 from types import FrameType
 
 # Windows has no SIGUSR1, with which SLURM warns of a time limit.
@@ -22,6 +25,22 @@ def handling_stops(handler: Callable[[int, FrameType | None], None]) -> Iterator
     finally:
         for number, previous in before.items():
             signal.signal(number, signal.SIG_DFL if previous is None else previous)
+
+
+class StopsLeftToParent:
+    """Called in a worker, makes it sit out stop signals until its parent is itself exiting.
+
+    Schedulers signal the whole process group, and the parent needs its workers to finish the step.
+    """
+
+    def __init__(self) -> None:
+        self._exiting = multiprocessing.RawValue("b")
+        # This runs before multiprocessing ends its workers with SIGTERM, and waits for them.
+        util.Finalize(self, setattr, (self._exiting, "value", 1), exitpriority=10)
+
+    def __call__(self, *_: object) -> None:
+        for number in _STOPS:
+            signal.signal(number, lambda *_: os._exit(0) if self._exiting.value else None)
 
 
 class StopRequest:

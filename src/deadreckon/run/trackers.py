@@ -19,8 +19,8 @@ _log = logging.getLogger("deadreckon")
 
 
 class Tracker(Protocol):
-    def open(self, folder: Path, config: Mapping[str, Any], step: int) -> None:
-        """Start or continue. Steps after `step` that were sent before will come again."""
+    def open(self, folder: Path, config: Mapping[str, Any], step: int | None) -> None:
+        """Start or continue. If the run went back to a `step`, those after it will come again."""
 
     def write(self, rows: Sequence[Row]) -> None:
         """Take rows of numbers and text, each with its "step"."""
@@ -41,7 +41,7 @@ class WandB:
         self._wandb = require("wandb", "wandb")
         self._options = {"project": project, "job_type": job_type, **options}
 
-    def open(self, folder: Path, config: Mapping[str, Any], step: int) -> None:
+    def open(self, folder: Path, config: Mapping[str, Any], step: int | None) -> None:
         record = folder / "wandb.json"
         ids = files.read_json(record) if record.exists() else {}
         job_type = self._options["job_type"]
@@ -77,10 +77,11 @@ class TensorBoard:
     def __init__(self) -> None:
         require("tensorboard", "tensorboard")
 
-    def open(self, folder: Path, config: Mapping[str, Any], step: int) -> None:
+    def open(self, folder: Path, config: Mapping[str, Any], step: int | None) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self._writer = SummaryWriter(folder / "tensorboard", purge_step=step + 1 if step else 0)
+        first_stale = step + 1 if step else step
+        self._writer = SummaryWriter(folder / "tensorboard", purge_step=first_stale)
 
     def write(self, rows: Sequence[Row]) -> None:
         for row in rows:
@@ -123,16 +124,16 @@ class Trackers:
         self._waiting, self._folder, self._config = list(trackers), folder, config
         self._open: list[Tracker] = []
 
-    def open(self, step: int) -> None:
+    def open(self, step: int | None = None) -> None:
         waiting, self._waiting = self._waiting, []
         self._open += _survivors(waiting, lambda t: t.open(self._folder, self._config, step))
 
     def write(self, rows: Sequence[Row]) -> None:
-        self.open(max(rows[0]["step"] - 1, 0))
+        self.open()
         self._open = _survivors(self._open, lambda t: t.write(rows))
 
     def write_media(self, step: int, name: str, media: Any, path: Path) -> None:
-        self.open(max(step - 1, 0))
+        self.open()
         self._open = _survivors(self._open, lambda t: t.write_media(step, name, media, path))
 
     def close(self, failed: bool) -> None:

@@ -17,7 +17,9 @@ from torch import nn
 from deadreckon import files
 from deadreckon.errors import InputError
 from deadreckon.run import codec
+from deadreckon.run.checkpoints import read_newest
 from deadreckon.run.config import plain_config
+from deadreckon.run.folder import read_config
 from deadreckon.runtime.modules import check_fit, unwrap
 
 FORMAT = 1
@@ -53,8 +55,17 @@ def save_model(
         scratch.write_bytes(content)
 
 
-def load_model(path: files.PathLike, model: nn.Module | None = None) -> SavedModel:
-    """Read what `save_model` wrote, and put the weights into `model` if one is given."""
+def load_model(
+    path: files.PathLike, model: nn.Module | None = None, *, part: str = "model"
+) -> SavedModel:
+    """Read what `save_model` wrote, and put the weights into `model` if one is given.
+
+    `path` may also be a run's folder. Then the weights are that `part` of its newest checkpoint.
+    """
+    if Path(path).is_dir():
+        saved = SavedModel(read_newest(Path(path), part), read_config(path), None)
+        _fill(model, saved.weights, path)
+        return saved
     header, tensors = _read_safetensors(path)
     if header is None:
         raise InputError(f"{path} was not written by save_model. Try import_weights.")
@@ -87,7 +98,9 @@ def import_weights(path: files.PathLike, model: nn.Module | None = None) -> dict
         found = _read_torch(path)
     weights = {re.sub(r"(^|(?<=\.))_orig_mod\.", "", key): value for key, value in found.items()}
     wanted = unwrap(model).state_dict().keys() if model is not None else ()
-    while weights.keys() != wanted and all(key.startswith("module.") for key in weights):
+    while (
+        weights and weights.keys() != wanted and all(key.startswith("module.") for key in weights)
+    ):
         weights = {key.removeprefix("module."): value for key, value in weights.items()}
     _fill(model, weights, path)
     return weights

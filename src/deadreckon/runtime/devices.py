@@ -58,7 +58,7 @@ class Precision:
 
 def pick_precision(name: str = "fp32", device: str | torch.device = "cpu") -> Precision:
     """Resolve "fp32", "bf16", "fp16", or "mixed": bf16 where the device has it, else fp16."""
-    device = torch.device(device)
+    device = pick_device(device) if device == "auto" else torch.device(device)
     has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
     dtypes = {
         "fp32": torch.float32,

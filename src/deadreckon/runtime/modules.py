@@ -1,6 +1,7 @@
-"""A module beneath its wrappers, and whether a set of weights fits it."""
+"""A module beneath its wrappers, copies of it, and whether a set of weights fits it."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +15,16 @@ def unwrap(module: nn.Module) -> nn.Module:
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrap(module.module)
     return unwrap(module.get_submodule("_orig_mod")) if "_orig_mod" in module._modules else module
+
+
+def duplicate(module: nn.Module, share: Iterable[torch.Tensor] = ()) -> nn.Module:
+    """A deep copy, in which the tensors in `share` are not copied."""
+    memo: dict[int, Any] = {id(tensor): tensor for tensor in share}
+    # Pruning and weight norm keep computed weights as attributes, which torch refuses to copy.
+    for value in (value for inner in module.modules() for value in vars(inner).values()):
+        if isinstance(value, torch.Tensor) and not value.is_leaf:
+            memo[id(value)] = value.detach().clone()
+    return copy.deepcopy(module, memo)
 
 
 def check_fit(have: Mapping[str, Any], given: Mapping[str, Any], what: str) -> None:

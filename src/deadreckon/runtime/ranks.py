@@ -3,7 +3,7 @@
 import atexit
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -53,7 +53,7 @@ def mean(values: T) -> T:
         return values
 
     def average(leaf: Any) -> Any:
-        total = torch.as_tensor(leaf if torch.is_tensor(leaf) else leaf * 1.0, dtype=torch.float64)
+        total = torch.as_tensor(leaf, dtype=torch.float64)
         total = total.detach().to("cpu", copy=True)
         dist.all_reduce(total, group=_control())
         total /= world_size()
@@ -64,9 +64,9 @@ def mean(values: T) -> T:
     return nested.apply(average, values)
 
 
-def anyone(flag: bool) -> bool:
-    """Whether `flag` is set on any rank."""
-    return mean(float(flag)) > 0
+def anyone(*flags: bool) -> Sequence[bool]:
+    """For each flag, whether it is set on any rank."""
+    return flags if world_size() == 1 else (mean(torch.tensor(flags)) > 0).tolist()
 
 
 def together(work: Callable[[], T]) -> list[T]:

@@ -65,9 +65,7 @@ def simulate(tree: Tree, root: Root, step: StepFunction) -> None:
         chance = False if result.chance is None else result.chance
         fields = result.reward, result.discount, result.value, chance
         for row, (name, field) in enumerate(zip(_NUMBERS, fields, strict=True)):
-            numbers[row] = (
-                field if isinstance(field, int | float) else checked(name, field, (batch,))
-            )
+            numbers[row] = float(field) if np.ndim(field) == 0 else checked(name, field, (batch,))
         logits = checked("Step.prior_logits", result.prior_logits, (batch, width))
         legal = all_legal if result.legal is None else result.legal
         legal = checked("Step.legal", legal, (batch, width), bool)

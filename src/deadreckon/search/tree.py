@@ -211,6 +211,8 @@ def back_up(tree: Tree, b: int, new: int) -> None:
     """Attach node `new`, and carry its value to the root."""
     nodes, index = tree.nodes[b], new
     root, outcome = nodes[0], nodes[new].value
+    before = tree.edges[b, nodes[new].parent, nodes[new].action]
+    again, mean = before.visits, before.q
     while index:
         node = nodes[index]
         parent, edge = nodes[node.parent], tree.edges[b, node.parent, node.action]
@@ -218,6 +220,8 @@ def back_up(tree: Tree, b: int, new: int) -> None:
         parent.value = (parent.value * f32(parent.visits) + outcome) / f32(parent.visits + 1)
         parent.visits += 1
         edge.q, edge.child = node.reward + node.discount * node.value, index
+        if again and index == new:  # An ending that is evaluated again may pay differently.
+            edge.q = mean + (edge.q - mean) / f32(again + 1)
         edge.visits += 1
         root.low, root.high = min(root.low, edge.q), max(root.high, edge.q)
         index = node.parent

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from deadreckon import files
-from deadreckon.errors import RunError
+from deadreckon.errors import RunError, Stopped
 from deadreckon.run import folder as folders
 from deadreckon.run.config import plain_config
 from deadreckon.run.run import Run, is_due
@@ -61,7 +62,13 @@ def train(
         ) as run,
     ):
         run.restore(**experiment.parts())
-        _loop(run, experiment, config, stored)
+        try:
+            _loop(run, experiment, config, stored)
+        except Stopped:
+            if ranks.is_main():
+                save_policy(run.folder / "policy", experiment.policy, stored, experiment.spec)
+                print(f"To continue: deadreckon resume {shlex.quote(str(run.folder))}", flush=True)
+            raise
         return Trained(
             run.folder, ranks.on_main(lambda: _conclude(run, experiment, config, stored))
         )

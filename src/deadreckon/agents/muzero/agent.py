@@ -9,6 +9,7 @@ import torch
 from deadreckon import ops
 from deadreckon.agents.muzero.config import MuZeroConfig
 from deadreckon.agents.muzero.losses import Batch, Fit, Objective
+from deadreckon.agents.muzero.moves import Choices
 from deadreckon.agents.muzero.policy import Planner
 from deadreckon.agents.muzero.targets import bootstrap_rows, make_targets, return_horizons
 from deadreckon.data.priorities import Priorities
@@ -50,10 +51,9 @@ class MuZero:
         state, memory = self.policy.perceive(situation, memory)
         plan = self.policy.plan(state, situation.legal, rng, search.noise, temperature)
         notes = {"move": plan.move, "policy": plan.policy, "candidates": plan.candidates}
-        if self._config.reanalyse and not self.policy.moves.sampled:
-            notes["legal"] = (
-                np.ones_like(plan.policy, bool) if situation.legal is None else situation.legal
-            )
+        if self._config.reanalyse and isinstance(moves := self.policy.moves, Choices):
+            everything = np.ones((len(state), moves.policy_width), bool)
+            notes["legal"] = everything if situation.legal is None else situation.legal
         return Decision(
             action=self.policy.moves.to_env(plan.move),
             memory=memory,

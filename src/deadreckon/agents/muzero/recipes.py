@@ -33,6 +33,7 @@ _WIDE = {"model.latent": 128, "model.hidden": 128, "model.head": 64, "batch_size
 _BOARD = {
     **_WIDE,
     "discount": 1.0,
+    "consistency_weight": 1.0,
     "unroll": 3,
     "return_steps": 3,
     "model.value_limit": 1.0,
@@ -46,6 +47,7 @@ _2048 = {
     **_WIDE,
     **_budget(200_000, 64, 6_000),
     "discount": 0.99,
+    "consistency_weight": 2.0,
     "unroll": 3,
     "return_steps": 10,
     "model.value_limit": 2_000.0,
