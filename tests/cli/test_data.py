@@ -39,6 +39,15 @@ def test_collect_records_an_expert_and_overwrites_nothing(cli):
     assert Path("new/left.hdf5").read_bytes() == before
 
 
+def test_collect_records_another_agents_policy_where_it_trained(cli):
+    env = "support.tiny_envs:Masked-v0"  # It raises on an illegal action.
+    flags = "--smoke", "--steps", 48, "--no-video", "--env", env, "--dir", "run"
+    assert cli("train", "dqn", *flags).status == 0
+    assert cli("data", "collect", "run", "--episodes", 2).status == 0
+    facts = json.loads(cli("data", "info", "run.hdf5", "--json").out)
+    assert (facts["steps"], list(facts["fields"])) == (10, ["0", "1", "action", "reward"])
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

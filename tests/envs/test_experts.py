@@ -1,5 +1,6 @@
 import ctypes.util
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -58,6 +59,14 @@ def test_recording_gives_up_on_a_policy_that_always_fails():
         with pytest.raises(InputError, match="in a row failed"):
             next(record(env, lambda _: np.zeros(2), 1, seed=0, limit=1))
         assert len(list(record(env, lambda _: np.zeros(2), 2, seed=0, failures=True))) == 2
+
+
+def test_an_observation_named_like_the_action_is_refused_instead_of_overwritten():
+    env = make_task("support.demonstrations:Left-v0")
+    space = gym.spaces.Dict(action=env.observation_space)
+    renamed = gym.wrappers.TransformObservation(env, lambda seen: {"action": seen}, space)
+    with pytest.raises(InputError, match="cannot be recorded as 'action'"):
+        next(record(renamed, expert_of(env, ""), 1, seed=0))
 
 
 def test_nested_observations_get_dotted_names():

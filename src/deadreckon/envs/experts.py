@@ -59,6 +59,8 @@ def record(
     Unless `failures` is set, one that reports its success and has none is played anew.
     """
     player, kept, in_a_row = Episodes(env, "train", (seed,)), 0, 0
+    if taken := named_fields(player.observation).keys() & {"action", "reward", "instruction"}:
+        raise InputError(f"An observation cannot be recorded as {min(taken)!r}. Rename that key.")
     for attempt in itertools.count():
         if kept == episodes:
             return
