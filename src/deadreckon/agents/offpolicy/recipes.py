@@ -27,10 +27,10 @@ SAC = Recipe(
         },
         "InvertedPendulum-v5": {
             **_SMALL,
-            "steps": 16_000,
+            "steps": 12_000,
             "envs": 8,
             "eval_every": 4_000,
-            "eval_episodes": 5,
+            "eval_episodes": 3,
             "lr": 2e-3,
             "tau": 0.05,
         },
