@@ -1,6 +1,6 @@
 """SAC's and DQN's final scores on held-out episodes, each from a plain `deadreckon train`.
 
-The tasks without a target have no tuned values: they show what the defaults do.
+The tasks without a target have no tuned values: they show what the defaults do in a short run.
 """
 
 import argparse
@@ -13,9 +13,8 @@ TASKS = {
     "CartPole-v1": ("dqn", 475, 5, []),
     "MinAtar/Breakout-v1": ("dqn", 8, 3, []),
     "InvertedPendulum-v5": ("sac", 950, 3, []),
-    "Acrobot-v1": ("dqn", None, 1, []),
-    "LunarLander-v3": ("dqn", None, 1, []),
-    "Reacher-v5": ("sac", None, 1, ["--steps", 20_000]),
+    "Acrobot-v1": ("dqn", None, 1, ["--steps", 30_000]),
+    "Reacher-v5": ("sac", None, 1, ["--steps", 5_000]),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

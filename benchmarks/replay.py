@@ -1,7 +1,7 @@
 """What replay costs in memory, and in time to sample and to save, as it grows.
 
 A save is a whole checkpoint of a Run, hashed and flushed to the disk, after 1,000 new steps.
-Stable-Baselines3's pickle is neither hashed nor flushed. Needs about 3 GB of memory.
+Stable-Baselines3's pickle is neither hashed nor flushed. Needs about 6 GB of memory.
 """
 
 import os
@@ -70,24 +70,24 @@ def frames(scratch):
 
     command = [peer_python("sb3"), HERE / "peers/sb3_replay.py", str(FRAMES), scratch / "sb3.pkl"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    our_saves, their_saves = [], []
+    our_saves, their_saves = [], {"default": [], "compact": []}
     with subprocess.Popen(command, env=os.environ | ONE_THREAD, **pipes) as peer:
-        for _ in range(5):
-            print(file=peer.stdin, flush=True)
-            their_saves.append([float(word) for word in peer.stdout.readline().split()])
-            os.sync()  # Or our flush would wait for the peer's unwritten pages.
+        for kind in [*their_saves] * 3:
+            print(kind, file=peer.stdin, flush=True)
+            their_saves[kind].append([float(word) for word in peer.stdout.readline().split()])
+            (scratch / "sb3.pkl").unlink()  # Or our flush would wait for its unwritten pages.
             our_saves += [ours.save() for _ in range(8)]
     ours.run.close()
     header("Save, ms", "Stable-Baselines3", "Ours", "Ratio")
-    times = zip(["CPU", "Wall"], milliseconds(their_saves), milliseconds(our_saves), strict=True)
-    for clock, theirs, mine in times:
-        row(clock, theirs, mine, theirs / mine)
+    for kind, saves in their_saves.items():
+        times = zip(["CPU", "wall"], milliseconds(saves), milliseconds(our_saves), strict=True)
+        for clock, theirs, mine in times:
+            row(f"Its {kind} buffer, {clock}", theirs, mine, theirs / mine)
 
 
 def vectors(scratch, width):
     sizes = 100_000, 1_000_000
     both = [Saving(scratch / f"{width}-{size}", size, (width,), np.float32) for size in sizes]
-    os.sync()
     sampling = interleaved({each: each.sample for each in both}, rounds=15)
     saves = zip(*([each.save() for each in both] for _ in range(100)), strict=True)
     (cpu, wall), (more_cpu, more_wall) = map(milliseconds, saves)
