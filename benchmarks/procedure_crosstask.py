@@ -6,6 +6,8 @@ out its task and action, and `deadreckon train procedure` runs on those.
 
 import argparse
 import csv
+import dataclasses
+import json
 import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -48,7 +50,8 @@ def most_frequent_plan(data, horizon):
 
 
 # Chosen on a fifth of the training videos, which then train with the rest.
-TUNED = "--steps 3000 --weight-decay 0.1 --ema 0.998 --sampling.prior 0 --validation-share 0"
+TUNED = """--steps 2000 --weight-decay 0.1 --ema 0.998 --validation-share 0
+--sampling.prior 0 --sampling.steps 3 --sampling.samples 8"""
 KEYS = "success_rate", "accuracy", "iou", "coverage", "set_size"
 
 if __name__ == "__main__":
@@ -56,8 +59,13 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--horizon", type=int, default=3)
+    parser.add_argument("--tested", type=Path, help="JSON whose keys are the test videos to keep")
     options = parser.parse_args()
     crosstask = procedures.read(options.data)
+    if options.tested:
+        tested = json.loads(options.tested.read_text())
+        kept = (v for v in crosstask.videos if v.split == "train" or v.name in tested)
+        crosstask = dataclasses.replace(crosstask, videos=tuple(kept))
     header(f"T={options.horizon}", *KEYS, "CPU-s")
     counted = most_frequent_plan(crosstask, options.horizon)
     row("The most frequent training plan", *(counted.get(key, "") for key in KEYS), "")

@@ -43,7 +43,7 @@ def summary(folder="run"):
 
 def test_it_learns_the_synthetic_procedures_and_says_that_they_are(run):
     result = summary(run)
-    assert result["score"] > 0.65  # The commonest plan is right 9% of the time.
+    assert result["score"] > 0.65  # The commonest plan is right 12% of the time.
     assert result["task_accuracy"] > 0.85
     assert result["coverage"] == pytest.approx(0.9, abs=0.03)
     assert 1 < result["set_size"] < 6
