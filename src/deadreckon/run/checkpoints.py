@@ -85,7 +85,9 @@ class Checkpoints:
     def _write_sealed(self, draft: Path, chunk: codec.Sealed) -> str:
         if chunk.checksum and self._last:
             try:
-                os.link(_file(self._last, chunk.checksum), _file(draft, chunk.checksum))
+                # As text, because joining Paths costs more than the link.
+                name = f"{chunk.checksum}.safetensors"
+                os.link(f"{self._last}/{name}", f"{draft}/{name}")
             except OSError:
                 pass  # Some file systems have no hard links. Then the chunk is written again.
             else:

@@ -1,6 +1,7 @@
 """How a run came about, and the conditions under which it repeats exactly."""
 
 import datetime
+import functools
 import importlib.metadata
 import os
 import platform
@@ -19,6 +20,7 @@ _SECRET = re.compile(
     r"[-+]*([\w.-]*[_.-])?(token|secret|password|passwd|credentials?|(api|access|secret)[_-]?key)",
     re.IGNORECASE,
 )
+_version = functools.cache(importlib.metadata.version)  # It takes milliseconds, at every save.
 
 
 def conditions() -> dict[str, Any]:
@@ -27,7 +29,7 @@ def conditions() -> dict[str, Any]:
         "deadreckon": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        **{name: importlib.metadata.version(name) for name in ("numpy", "numba", "gymnasium")},
+        **{name: _version(name) for name in ("numpy", "numba", "gymnasium")},
         "processor": _processor(),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
         "threads": torch.get_num_threads(),
@@ -47,6 +49,7 @@ def launch() -> dict[str, Any]:
     }
 
 
+@functools.cache
 def _processor() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     named = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
