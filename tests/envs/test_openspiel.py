@@ -1,4 +1,5 @@
 import numpy as np
+import pyspiel
 import pytest
 
 import deadreckon as dr
@@ -57,3 +58,12 @@ def test_an_illegal_move_is_refused():
 def test_kinds_of_game_that_we_do_not_support_are_refused(name, message):
     with pytest.raises(dr.InputError, match=message):
         make_env(f"OpenSpiel/{name}")
+
+
+def test_a_saved_policy_plays_from_openspiel_states(cli):
+    cli("train", "dqn", "--smoke", "--env", "OpenSpiel/tic_tac_toe", "--no-video", "--dir", "run")
+    policy, state = dr.load_policy("run"), pyspiel.load_game("tic_tac_toe").new_initial_state()
+    while not state.is_terminal():
+        action = policy.act(state)
+        assert action in state.legal_actions()
+        state.apply_action(action)

@@ -216,3 +216,13 @@ def test_a_mistake_is_named_and_overwrites_nothing(cli, words, cause):
     assert (ended.status, ended.out) == (2, "")
     assert cause in ended.err
     assert Path("report.html").read_text() == "mine"
+
+
+def test_own_loops_are_scored_by_the_mean_pooled_as_asked_and_uneven_lengths_noted(report):
+    for seed, (lr, step) in enumerate([(0.1, 100), (0.1, 100), (0.2, 10)]):
+        rows = [{"step": step, "eval/return_std": 1.0, "eval/return_mean": 7.0}]
+        own_run(f"runs/{seed}", rows, seed=seed, lr=lr, data_path=f"job-{seed}/cifar")
+    [section] = report("runs", "--ignore", "data_path")["environments"]
+    assert counts(section) == {"lr=0.1": 2, "lr=0.2": 1}
+    assert {setting["iqm"] for setting in section["settings"]} == {7}
+    assert says(section, "Settings are scored at different steps")

@@ -97,6 +97,7 @@ def _plan(recipe: Recipe, options: argparse.Namespace, flags: list[str]) -> list
             # The grid may name the subject, whose tuned values lie under everything else.
             subject = settings.override(base(None), cell).subject
             config = settings.override(base(subject), {**cell, "seed": seed})
+            config = settings.with_full_paths(config)
             settings.check_ranges(config)
             config.check()
             folder = options.dir.absolute() / grid.cell_folder(cell) / f"seed-{seed}"

@@ -80,7 +80,7 @@ class Episodes:
         return {
             "number": self._number,
             "actions": nested.stack(self._actions) if self._actions else None,
-            "own": self.env.get_wrapper_attr("state_dict")() if self._saves_itself else None,
+            "own": self._own("state_dict") if self._saves_itself else None,
             "observation": self.observation,
             "legal": self.legal,
             "score": self.score,
@@ -92,7 +92,7 @@ class Episodes:
         self._number = state["number"]
         self._reset()
         if self._saves_itself and state["own"] is not None:
-            self.env.get_wrapper_attr("load_state_dict")(state["own"])
+            self._own("load_state_dict", state["own"])
             self.observation, self.legal = state["observation"], state["legal"]
             self.score, self.length = state["score"], state["length"]
             _set_elapsed_steps(self.env, self.length)
@@ -106,6 +106,12 @@ class Episodes:
 
     def close(self) -> None:
         self.env.close()
+
+    def _own(self, method: str, *arguments: Any) -> Any:
+        try:
+            return self.env.get_wrapper_attr(method)(*arguments)
+        except Exception as error:
+            raise blame(error) from error
 
     def _repeats(self, state: dict[str, Any]) -> bool:
         for index in range(state["length"] if state["actions"] is not None else 0):
@@ -146,6 +152,10 @@ class Episodes:
             self.observation = as_arrays(self.env.observation_space, observation)
         except InputError as error:
             raise RunError(f"The environment is at fault. {error}") from None
+        if not hasattr(info, "get"):
+            raise RunError(
+                f"The environment is at fault. Its info is {info!r}, and must be a dict."
+            )
         mask, actions = info.get("action_mask"), self.env.action_space
         self.info, self.legal = info, None
         if mask is not None and isinstance(actions, gym.spaces.Discrete):

@@ -86,7 +86,7 @@ class _Image(nn.Module):
 
     def __init__(self, space: spaces.Box, stack: int) -> None:
         super().__init__()
-        frames, *sides, channels = _image_axes(space.shape)
+        frames, *sides, channels = image_axes(space.shape)
         self._shape = (stack * frames, *sides, channels)
         self._scale = 1 / max(1, int(space.high.max()))
         large = min(sides) >= _LARGE_IMAGE
@@ -109,7 +109,7 @@ class _Image(nn.Module):
         return self.layers(joined.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
 
 
-def _image_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+def image_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     """As (frames, height, width, channels). Channels that come first count as frames."""
     if len(shape) == 2:
         return (1, *shape, 1)
@@ -122,7 +122,7 @@ def _image_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _is_image(space: spaces.Box) -> bool:
     pixels = space.dtype in (np.uint8, np.bool_) and len(space.shape) >= 2
-    return pixels and min(_image_axes(space.shape)[1:3]) >= _SMALLEST_IMAGE
+    return pixels and min(image_axes(space.shape)[1:3]) >= _SMALLEST_IMAGE
 
 
 def _simple_spaces(space: spaces.Space, path: tuple[Any, ...]) -> list[tuple[Any, spaces.Space]]:

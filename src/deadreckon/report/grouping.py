@@ -42,7 +42,7 @@ def group_runs(
     alike: dict[tuple[str, str], list[Record]] = defaultdict(list)
     for record in records:
         skip = [*ignore, *(free.get(record.agent, free.get(None, ())) if record.agent else ())]
-        alike[environment_of(record), _canonical(_settings(record, skip))].append(record)
+        alike[environment_of(record, ignore), _canonical(_settings(record, skip))].append(record)
     parts = []
     for (environment, text), runs in alike.items():
         settings = json.loads(text)
@@ -56,9 +56,10 @@ def group_runs(
     ]
 
 
-def environment_of(record: Record) -> str:
+def environment_of(record: Record, ignore: Iterable[str]) -> str:
     """The values of settings such as env, env_id, task.name and data. Empty if there are none."""
-    named = {key: value for key, value in record.settings.items() if _is_environment(key, value)}
+    kept = ((key, value) for key, value in record.settings.items() if not _among(key, ignore))
+    named = {key: value for key, value in kept if _is_environment(key, value)}
     if record.agent and len(named) > 1:
         named.pop("suite", None)  # For our agents, data or an env takes the default suite's place.
     return " / ".join(" + ".join(_as_list(named[key])) for key in sorted(named))

@@ -20,6 +20,7 @@ MOST_COMPARED = 12
 _GOOD = "score|return|reward|success|acc"
 _HELD_OUT = "(eval|test|val(?!ue))"
 _NOT_RESULTS = ("score", "seed", "steps")
+_ASIDES = re.compile(r"(^|[/_.])(std|var|min|max|sem|len|length|time)($|[/_.])", re.I)
 _LIKELY_METRICS = ["^eval/score$", f"{_HELD_OUT}.*({_GOOD})", _GOOD, _HELD_OUT, "loss"]
 
 Scores = Mapping[str, Sequence[float]]  # For each environment, a score for each run.
@@ -73,6 +74,7 @@ def rank(settings: Sequence[tuple[str, Scores]], *, one_scale: bool = True) -> R
 def likely_metric(runs: Iterable[Record]) -> str | None:
     """The metric that sounds most like a result."""
     names = list(dict.fromkeys(name for run in runs for name in run.series))
+    names = [name for name in names if not _ASIDES.search(name)] or names
     likely = (name for hint in _LIKELY_METRICS for name in names if re.search(hint, name, re.I))
     return next(likely, names[0] if names else None)
 

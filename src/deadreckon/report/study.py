@@ -147,6 +147,9 @@ def _notes_on_groups(groups: list[Group]) -> Iterator[str]:
 
     if uneven := [group.label for group in groups if is_own(group) and varies(group, "step")]:
         yield f"Seeds are scored at different steps, so some may be unfinished: {some(uneven)}."
+    elif len(set((ends := {g.label: g.runs[0].step for g in groups if is_own(g)}).values())) > 1:
+        reached = some([f"{name} at {step:,}" for name, step in ends.items()])
+        yield f"Settings are scored at different steps, so some may be unfinished: {reached}."
     if mixed := [group.label for group in groups if varies(group, "commit")]:
         yield f"Seeds were run from different code: {some(mixed)}."
     if any(FOLDER in group.settings for group in groups):

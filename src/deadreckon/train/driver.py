@@ -39,6 +39,7 @@ def train(
     name: str, recipe: Recipe, config: TrainConfig, folder: Path, *, fresh: bool = False
 ) -> Trained:
     """Start, resume or extend the run of agent `name` in `folder`, and see it to its end."""
+    config = settings.with_full_paths(config)
     settings.check_ranges(config)
     config.check()
     stored = {"agent": name, **plain_config(config)}

@@ -1,5 +1,6 @@
 """The experiment of agents that learn by acting: collect, then make the updates owed."""
 
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import fmean
@@ -21,6 +22,8 @@ from deadreckon.train.evaluation import play
 from deadreckon.train.protocols import OnlineAgent, Outcome, Policy, Values
 from deadreckon.train.saved import SavedPolicy
 
+_log = logging.getLogger("deadreckon")
+
 
 def spaces_of(spec: Mapping[str, Any]) -> tuple[gym.Space, gym.Space]:
     """The observation and action spaces in an online experiment's `spec`."""
@@ -34,23 +37,28 @@ def unfit_actions(need: str, env: str, actions: gym.Space) -> InputError:
     elif not (isinstance(actions, gym.spaces.Box) and np.issubdtype(actions.dtype, np.floating)):
         advice = "Wrap it so that its actions are Discrete, for dqn, or a Box of floats, for sac."
     elif actions.is_bounded():
-        advice = "Use sac."
+        advice = "Use sac or sampled-muzero."
     else:
         advice = "Wrap it so that its actions have finite bounds, and use sac."
     return InputError(f"{need}, and {env} has {actions}. {advice}")
 
 
 class Online:
-    """Steps are environment steps. `build` makes the agent from (config, spec, device)."""
+    """Steps are environment steps. `build` makes the agent from (config, spec, device).
+
+    The agent is scored in `config.env`, and also trains there unless `train_env` names another.
+    """
 
     def __init__(
         self,
         config: OnlineConfig,
         device: torch.device,
         build: Callable[[Any, Mapping[str, Any], torch.device], OnlineAgent],
+        train_env: str | None = None,
     ) -> None:
         self._config = config
-        self._envs = Envs(config.env, config.envs, seed=config.seed, workers=config.workers)
+        env = train_env or config.env
+        self._envs = Envs(env, config.envs, seed=config.seed, workers=config.workers)
         self.total, self.stride = config.steps, config.envs
         try:
             self.spec = {
@@ -63,6 +71,8 @@ class Online:
         except BaseException:
             self.close()
             raise
+        if not self._updates_by(config.steps):
+            _log.warning("Nothing will be learned: the warm-up takes %d steps.", config.warmup)
         self.policy = self._agent.policy
         self._replay = Replay(config.replay_size, seed=config.seed)
         self._rng = generator(config.seed, "explore", ranks.rank())

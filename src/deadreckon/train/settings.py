@@ -41,6 +41,9 @@ class Range:
 FREE = "free"
 """Marks a field, or a group of them, that may change between the launches of one run."""
 
+LOCATION = "location"
+"""Marks a field that holds a path, which is stored in full however it was typed."""
+
 Count = Annotated[int, Range(1)]
 Natural = Annotated[int, Range(0)]
 Positive = Annotated[float, Range(0, exclusive=True)]
@@ -76,6 +79,11 @@ def check_ranges(config: Any) -> None:
             for mark in marks:
                 if isinstance(mark, Range) and item is not None and item not in mark:
                     raise InputError(f"{name} must be {mark}, not {item}.")
+
+
+def with_full_paths(config: C) -> C:
+    typed = {name: value for name, value, marks in _walk(config) if LOCATION in marks and value}
+    return override(config, {name: str(Path(value).resolve()) for name, value in typed.items()})
 
 
 def free_settings(config: Any) -> list[str]:

@@ -181,3 +181,18 @@ def test_a_step_is_one_update_however_many_batches_it_accumulates():
     parts = experiment.parts()
     assert (len(losses), parts["updater"].updates, parts["ema"].calls) == (3, 1, 1)
     assert reported == pytest.approx(np.mean([values["loss/plan"] for values in losses]))
+
+
+def test_it_warns_where_new_videos_bring_new_steps_and_knows_its_data_however_typed(cli, caplog):
+    Path("data").mkdir()
+    rows = [
+        f"v{video},{action},{4 * n},{4 * n + 3},{'test' if video < 9 else 'train'}"
+        for video in range(14)
+        for n, action in enumerate(["a", "b", "c", f"own-{video}"])
+    ]
+    Path("data/steps.csv").write_text("\n".join(["video,action,start,end,split", *rows]))
+    np.savez("data/features.npz", **{f"v{video}": np.eye(20, 4) for video in range(14)})
+    assert cli(*TINY, "--data", "data").status == 0
+    assert "50.0% of the calibration windows have a step that no other video has" in caplog.text
+    assert "too few to leave some out" in caplog.text
+    assert "already finished" in cli(*TINY, "--data", "./data/").out

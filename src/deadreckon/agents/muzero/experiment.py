@@ -20,17 +20,18 @@ from deadreckon.train.protocols import Outcome, Values
 class MuZeroExperiment(Online):
     """In a game for two, the agent trains against itself, and is scored against the opponent."""
 
+    _config: MuZeroConfig
+
     def __init__(self, config: MuZeroConfig, device: torch.device) -> None:
-        self._settings, self._players = config, openspiel.players(config.env)
-        self_play = openspiel.against(config.env, "self") if self._players == 2 else config.env
-        super().__init__(dataclasses.replace(config, env=self_play), device, self._build)
-        self._config = config
+        self._players = openspiel.players(config.env)
+        self_play = openspiel.against(config.env, "self") if self._players == 2 else None
+        super().__init__(config, device, self._build, train_env=self_play)
         self.spec: Any = {**self.spec, "players": self._players}
 
     def conclude(self, folder: Path) -> Outcome:
         outcome = super().conclude(folder)
         games = self._games() if self._players == 2 else {}
-        pictures = self._chance_pictures() if self._settings.model.codes else {}
+        pictures = self._chance_pictures() if self._config.model.codes else {}
         metrics, media = {**outcome.metrics, **games}, {**outcome.media, **pictures}
         return dataclasses.replace(outcome, metrics=metrics, media=media)
 
@@ -39,7 +40,7 @@ class MuZeroExperiment(Online):
         return self._muzero
 
     def _games(self) -> Values:
-        config, tally = self._settings, {}
+        config, tally = self._config, {}
         starts: Any = {"split": "test", "seed": config.seed, "limit": config.episode_limit}
         starts["workers"] = config.workers
         for opponent in ("random", "mcts"):
@@ -51,7 +52,7 @@ class MuZeroExperiment(Online):
 
     @torch.no_grad()
     def _chance_pictures(self) -> Values:
-        config = self._settings
+        config = self._config
         windows = self._replay.sample(512, config.unroll + config.return_steps)
         logits, codes = self._muzero.fit(self._replay, windows, np.ones(512)).chance or ()
         return {

@@ -12,7 +12,7 @@ from torch import nn
 
 from deadreckon.agents.muzero.config import ModelConfig
 from deadreckon.errors import InputError
-from deadreckon.nn.observations import Features, _image_axes
+from deadreckon.nn.observations import Features, image_axes
 
 _LARGEST_MAP = 12
 
@@ -76,7 +76,7 @@ class _Planes(nn.Module):
 
     def __init__(self, space: gym.spaces.Box, stack: int) -> None:
         super().__init__()
-        frames, *self.sides, depth = _image_axes(space.shape)
+        frames, *self.sides, depth = image_axes(space.shape)
         self._shape, self.channels = (stack * frames, *self.sides, depth), stack * frames * depth
         self._scale = 1 / max(1.0, float(space.high.max())) if space.is_bounded() else 1.0
 

@@ -6,7 +6,16 @@ from typing import Annotated
 
 from deadreckon.errors import InputError
 from deadreckon.train.config import TrainConfig
-from deadreckon.train.settings import FREE, Count, Natural, NonNegative, Positive, Range, Share
+from deadreckon.train.settings import (
+    FREE,
+    LOCATION,
+    Count,
+    Natural,
+    NonNegative,
+    Positive,
+    Range,
+    Share,
+)
 
 Fraction = Annotated[float, Range(0, 1, exclusive=True)]
 
@@ -58,7 +67,7 @@ class ConformalConfig:
 @dataclass(frozen=True)
 class ProcedureConfig(TrainConfig):
     # A folder with steps.csv, CrossTask, COIN or NIV. The default is a small synthetic data set.
-    data: str | None = None
+    data: Annotated[str | None, LOCATION] = None
     # Steps in a plan, the first and the last included.
     horizon: Annotated[int, Range(2, 32)] = 3
     # Feature rows in one unit of steps.csv's times, such as 30 for seconds at 30 rows a second.

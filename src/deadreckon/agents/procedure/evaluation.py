@@ -1,12 +1,13 @@
 """Scoring a planner on held-out windows, and checking its sets on videos they have not seen."""
 
+import warnings
 from typing import NamedTuple
 
 import numpy as np
 
 from deadreckon import ops
 from deadreckon.agents.procedure import metrics
-from deadreckon.agents.procedure.conformal import Calibration, never_empty, scores_of
+from deadreckon.agents.procedure.conformal import Calibration, never_empty, scores_of, videos_needed
 from deadreckon.agents.procedure.policy import Planner
 from deadreckon.data.procedures import Windows
 from deadreckon.runtime import nested
@@ -45,7 +46,13 @@ def quality(answers: Answers, windows: Windows) -> dict[str, float]:
 def crossed_floors(calibration: Calibration, level: float, strict: bool) -> np.ndarray:
     """[N, 1 + T]: for each calibration window, floors that were set without its video."""
     fold = np.unique(calibration.video, return_inverse=True)[1] % _FOLDS
-    others = (nested.take(calibration, fold != k) for k in range(_FOLDS))
+    others = [nested.take(calibration, fold != k) for k in range(_FOLDS)]
+    if others[0].videos < videos_needed(level) <= calibration.videos:
+        warnings.warn(
+            "There are enough videos to calibrate, but too few to leave some out and check the "
+            "sets. The coverage and set size reported are those of full sets. Add videos.",
+            stacklevel=1,
+        )
     return np.array([rest.floors(level, strict) for rest in others])[fold]
 
 

@@ -1,6 +1,7 @@
 """A run of the procedure planner: train, calibrate, score."""
 
 import dataclasses
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from deadreckon.agents.procedure.metrics import clustered_interval
 from deadreckon.agents.procedure.policy import Planner
 from deadreckon.agents.procedure.splits import Splits, load_splits
 from deadreckon.data.batches import Batches
+from deadreckon.data.procedures import Windows
 from deadreckon.errors import InputError
 from deadreckon.runtime import nested, ranks
 from deadreckon.train.offline import Offline
@@ -29,8 +31,7 @@ class Experiment(Offline):
         self._splits = splits = load_splits(config, config.data)
         stride = 1 + len(splits.validation) // _VALIDATION_WINDOWS
         self._validation = nested.take(splits.validation, slice(None, None, stride))
-        # In full, so that `eval` finds the data from any working directory.
-        self.spec = {**splits.spec, "data": config.data and str(Path(config.data).absolute())}
+        self.spec = {**splits.spec, "data": config.data}
         whole = len(splits.train) >= config.batch_size * ranks.world_size()
         batches = Batches(
             splits.train, config.batch_size, seed=config.seed, drop_last=whole, device=device
@@ -53,12 +54,9 @@ class Experiment(Offline):
 def assess(saved: SavedPolicy, *, episodes: int | None, seed: int | None, video: bool) -> Outcome:
     """Score again, on the first `episodes` test videos and with the sampling noise of `seed`."""
     splits, planner = saved_splits(saved), saved.module
-    if episodes is not None:
-        kept = np.isin(splits.test.video, np.unique(splits.test.video)[:episodes])
-        splits = dataclasses.replace(splits, test=nested.take(splits.test, kept))
     if seed is not None:
         planner.config = dataclasses.replace(planner.config, seed=seed)
-    return _calibrate_and_score(planner, splits, None)
+    return _calibrate_and_score(planner, splits, None, episodes)
 
 
 def saved_splits(saved: SavedPolicy) -> Splits:
@@ -70,8 +68,10 @@ def saved_splits(saved: SavedPolicy) -> Splits:
     return splits
 
 
-def _calibrate_and_score(planner: Planner, splits: Splits, export: Path | None) -> Outcome:
-    """Calibrates on the videos marked for that, or else on the test videos."""
+def _calibrate_and_score(
+    planner: Planner, splits: Splits, export: Path | None, scored_videos: int | None = None
+) -> Outcome:
+    """Calibrates on the videos marked for that, or else on all test videos."""
     level, strict = planner.config.conformal.level, planner.config.conformal.strict
     test, apart = splits.test, bool(len(splits.calibration))
     answers = evaluation.answer(planner, test)
@@ -83,6 +83,7 @@ def _calibrate_and_score(planner: Planner, splits: Splits, export: Path | None) 
         floors = np.tile(calibration.floors(level, strict), (len(test), 1))
     else:
         floors = evaluation.crossed_floors(calibration, level, strict)
+    _warn_of_lone_actions(held, splits.train)
     if export:
         with files.replacing(export) as scratch, scratch.open("wb") as file:
             np.savez(
@@ -95,6 +96,8 @@ def _calibrate_and_score(planner: Planner, splits: Splits, export: Path | None) 
                 tasks=planner.tasks,
             )
 
+    kept = np.isin(test.video, np.unique(test.video)[:scored_videos])
+    test, answers, floors = nested.take((test, answers, floors), kept)
     measured, synthetic = evaluation.quality(answers, test), planner.config.data is None
     videos = f"{len(np.unique(test.video)):,} {'synthetic ' if synthetic else ''}test videos"
     return Outcome(
@@ -111,3 +114,17 @@ def _calibrate_and_score(planner: Planner, splits: Splits, export: Path | None) 
             "synthetic": synthetic,
         },
     )
+
+
+def _warn_of_lone_actions(held: Windows, train: Windows) -> None:
+    """An action that only one held-out video has shows that new videos bring new actions."""
+    video_action = np.stack(np.broadcast_arrays(held.video[:, None], held.plan), -1).reshape(-1, 2)
+    actions, videos = np.unique(np.unique(video_action, axis=0)[:, 1], return_counts=True)
+    lone = np.setdiff1d(actions[videos == 1], train.plan)
+    if share := np.isin(held.plan, lone).any(1).mean():
+        warnings.warn(
+            f"{share:.1%} of the calibration windows have a step that no other video has. A new "
+            "step cannot be in any set, so on new videos expect about that much less coverage "
+            "than is reported and guaranteed.",
+            stacklevel=1,
+        )
