@@ -44,7 +44,8 @@ _INF, _TINY, _LOWEST_LOGIT = f32(np.inf), f32(1e-8), f32(-1e30)
 
 
 def compiled(**options: Any) -> Any:
-    return numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)
+    options |= {"error_model": "numpy", "no_cfunc_wrapper": True}
+    return numba.njit(**options)
 
 
 # Nothing here allocates, so reference counting, which would cost more than the search, is off.

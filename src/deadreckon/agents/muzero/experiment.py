@@ -54,7 +54,9 @@ class MuZeroExperiment(Online):
     def _chance_pictures(self) -> Values:
         config = self._config
         windows = self._replay.sample(512, config.unroll + config.return_steps)
-        logits, codes = self._muzero.fit(self._replay, windows, np.ones(512)).chance or ()
+        fit = self._muzero.fit(self._replay, windows, np.ones(512))
+        assert fit.chance is not None
+        logits, codes = fit.chance
         return {
             "chance/mean_softmax": viz.mean_softmax(logits),
             "chance/top_k": viz.top_k_curve(logits, codes),
