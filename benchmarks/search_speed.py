@@ -87,7 +87,7 @@ def network(actions) -> CompiledMLP:
     layers, embedding = cases.weights(actions)
     model.embedding.weight.data = torch.from_numpy(embedding)
     for name, pair in layers.items():
-        layer = getattr(model.dynamics if name.endswith("ward") else model, name)
+        layer = getattr(model.dynamics if name in ("inward", "outward") else model, name)
         layer.weight.data, layer.bias.data = map(torch.from_numpy, pair)
     return model.compiled(cases.DISCOUNT)
 
