@@ -3,6 +3,9 @@ import sys
 from pathlib import Path
 
 import pytest
+
+# Its import closes every logging handler. Later on, absl's would take pytest's capture with it.
+import submitit  # noqa: F401
 from hypothesis import HealthCheck, settings
 
 # Set before any test starts a process, so that those inherit them too.

@@ -41,10 +41,11 @@ def test_nothing_is_saved_after_an_exception():
             for step in run.steps(9, save_every=2):
                 run.log(x=1 / (4 - step))
 
+    handler = signal.getsignal(signal.SIGINT)
     with pytest.raises(ZeroDivisionError):
         crash()
     assert checkpoint_steps(RUN) == [2]
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_a_save_asked_for_inside_a_step_waits_for_its_end():

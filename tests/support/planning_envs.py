@@ -27,7 +27,7 @@ class Gamble(gym.Env):
         return self.state, [[0.5], [1.0, 0.0], [0.0, 3.0]][self.state][action], True, False, {}
 
 
-class Aim(gym.Env):
+class Dial(gym.Env):
     """Shows a number from 2 to 4, and pays minus the action's distance from it."""
 
     observation_space = spaces.Box(2, 4, (1,))
@@ -44,4 +44,4 @@ class Aim(gym.Env):
 
 
 gym.register("Gamble-v0", Gamble)
-gym.register("Aim-v0", Aim)
+gym.register("Dial-v0", Dial)

@@ -54,7 +54,7 @@ def test_it_passes_up_a_small_reward_for_a_larger_later_one(agent, changes):
 
 def test_sampled_search_aims_a_continuous_action():
     experiment = trained(
-        "sampled-muzero", "planning_envs:Aim", unroll=1, reanalyse=0.5, eval_episodes=50
+        "sampled-muzero", "planning_envs:Dial", unroll=1, reanalyse=0.5, eval_episodes=50
     )
     assert experiment.evaluate()["score"] > -0.3  # Without looking, the best is -0.5.
 
