@@ -91,8 +91,9 @@ class MuZeroConfig(OnlineConfig):
     clip: Positive = 5.0
     # Weight of the value loss. Those of reward and policy weigh 1.
     value_weight: NonNegative = 1.0
-    # Weight of the loss that pulls predicted latent states towards observed ones.
-    consistency_weight: NonNegative = 20.0
+    # Weight of the loss that pulls predicted latent states towards observed ones. More makes the
+    # dynamics finer, but erases rewards that depend on the action and not on where it leads.
+    consistency_weight: NonNegative = 2.0
     model: ModelConfig = ModelConfig()
     search: SearchConfig = SearchConfig()
 

@@ -47,13 +47,17 @@ _2048 = {
     **_WIDE,
     **_budget(200_000, 64, 6_000),
     "discount": 0.99,
-    "consistency_weight": 2.0,
     "unroll": 3,
     "return_steps": 10,
     "model.value_limit": 2_000.0,
     "search.simulations": 50,
 }
-_PENDULUM = {**_budget(8_000, 16, 1_600), "discount": 0.97, "return_steps": 5}
+_PENDULUM = {
+    **_budget(8_000, 16, 1_600),
+    "discount": 0.97,
+    "return_steps": 5,
+    "consistency_weight": 20.0,
+}
 _MINATAR = {
     **_WIDE,
     **_budget(50_000, 32, 6_000),
