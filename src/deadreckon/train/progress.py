@@ -19,6 +19,7 @@ class Progress:
         self._title, self._start, self._total = title, start, total
         self._began = self._shown = time.monotonic()
         self._shown_score: float | None = None
+        self._first = True
         self._bar: bars.Progress | None = None
 
     def __enter__(self) -> Self:
@@ -38,6 +39,10 @@ class Progress:
 
     def reach(self, step: int) -> None:
         now = time.monotonic()
+        if self._first and step < self._total:
+            # The first step may have compiled the search, which says nothing about the rest.
+            self._first, self._start, self._began, self._shown = False, step, now, now
+            return
         news = step >= self._total or self.score != self._shown_score
         if not (news or now - self._shown > (0.2 if self._bar else _LINE_SECONDS)):
             return
