@@ -21,7 +21,7 @@ from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import generator
 
 _CHUNK = 200_000  # Numbers denoised at once: few enough to stay in a CPU's cache.
-_SHARPNESSES, _PRIORS = (0.4, 0.55, 0.7, 0.85, 1.0), (0.0, 0.15, 0.3, 0.45)
+_SHARPNESSES, _PRIORS = (0.4, 0.55, 0.7, 0.85, 1.0), (0.0, 0.15, 0.3, 0.45, 0.6, 0.8)
 
 
 class Forecast(NamedTuple):
