@@ -28,7 +28,7 @@ def test_a_gpu_is_found_and_one_past_the_last_is_not():
         dr.pick_device(f"cuda:{torch.cuda.device_count()}")
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("fp32", torch.float32), ("mixed", torch.bfloat16)])
+@pytest.mark.parametrize(("name", "dtype"), [("mixed", torch.float32), ("bf16", torch.bfloat16)])
 def test_the_cpu_computes_in_the_precision_asked_for(name, dtype):
     with dr.pick_precision(name).autocast():
         assert (torch.eye(2) @ torch.eye(2)).dtype == dtype

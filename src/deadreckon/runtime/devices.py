@@ -57,7 +57,11 @@ class Precision:
 
 
 def pick_precision(name: str = "fp32", device: str | torch.device = "cpu") -> Precision:
-    """Resolve "fp32", "bf16", "fp16", or "mixed": bf16 where the device has it, else fp16."""
+    """Resolve "fp32", "bf16", "fp16", or "mixed".
+
+    "mixed" is bf16 on a GPU that has it, and fp16 on another. On a CPU it is fp32, since most
+    only emulate 16 bits, many times more slowly.
+    """
     device = pick_device(device) if device == "auto" else torch.device(device)
     has_bf16 = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
     dtypes = {
@@ -66,6 +70,8 @@ def pick_precision(name: str = "fp32", device: str | torch.device = "cpu") -> Pr
         "fp16": torch.float16,
         "mixed": torch.bfloat16 if has_bf16 else torch.float16,
     }
+    if device.type == "cpu":
+        dtypes["mixed"] = torch.float32
     if name not in dtypes:
         raise unknown("precision", name, dtypes)
     if name == "bf16" and not has_bf16:
