@@ -1,7 +1,6 @@
 """What each member of the MuZero family learns with its tuned settings, on test starts."""
 
 import argparse
-import functools
 import tempfile
 
 import numpy as np
@@ -24,25 +23,17 @@ CASES = {
     "dqn-breakout": "dqn --env MinAtar/Breakout-v1 --steps 50000",
 }
 TIC_TAC_TOE = pyspiel.load_game("tic_tac_toe")
+SOLVED = {}
 
 
-@functools.cache
-def minimax(moves):
-    """The first player's result after `moves`, if both play perfectly from there."""
-    state = TIC_TAC_TOE.new_initial_state()
-    for move in moves:
-        state.apply_action(move)
+def minimax(state):
+    """The first player's result, if both play perfectly from here."""
     if state.is_terminal():
         return state.returns()[0]
-    results = [minimax(canonical([*moves, move])) for move in state.legal_actions()]
-    return min(results) if len(moves) % 2 else max(results)
-
-
-def canonical(moves):
-    """One order for all that reach a position, so that each position is solved once."""
-    ordered = list(moves)
-    ordered[::2], ordered[1::2] = sorted(moves[::2]), sorted(moves[1::2])
-    return tuple(ordered)
+    if (board := str(state)) not in SOLVED:
+        results = [minimax(state.child(move)) for move in state.legal_actions()]
+        SOLVED[board] = min(results) if state.current_player() else max(results)
+    return SOLVED[board]
 
 
 def losses_at_tic_tac_toe(policy, side, error_rate, games=200):
@@ -56,7 +47,7 @@ def losses_at_tic_tac_toe(policy, side, error_rate, games=200):
                 state.apply_action(policy.act(state))
                 continue
             moves = np.array(state.legal_actions())
-            results = np.array([minimax(canonical([*state.history(), move])) for move in moves])
+            results = np.array([minimax(state.child(move)) for move in moves])
             best = results == (results.max() if side else results.min())
             state.apply_action(rng.choice(moves if rng.random() < error_rate else moves[best]))
         lost += state.returns()[side] < 0
