@@ -77,11 +77,17 @@ class Diffusion:
         )
 
     def corrupt(
-        self, clean: Any, level: Any = None, *, generator: torch.Generator | None = None
+        self,
+        clean: Any,
+        level: Any = None,
+        *,
+        noise: Any = None,
+        generator: torch.Generator | None = None,
     ) -> Corrupted:
-        """Add noise, at levels nested like `clean`. By default they are `draw_levels`."""
+        """Add `noise` at `level`, both nested like `clean`. What is not given is drawn."""
         level = self.draw_levels(clean, generator) if level is None else level
-        noise = nested.apply(lambda x: noise_like(x, generator), clean)
+        if noise is None:
+            noise = nested.apply(lambda x: noise_like(x, generator), clean)
         noisy = nested.apply(self._blend, clean, noise, level)
         if self.predicts == "velocity":
             velocity = nested.apply(lambda x, e, at: self._blend(e, -x, at), clean, noise, level)

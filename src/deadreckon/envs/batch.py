@@ -54,10 +54,12 @@ def situation_of(episodes: Sequence[Episodes | Moment]) -> Situation:
     legal = None
     if given is not None:
         legal = np.array([np.ones_like(given) if mask is None else mask for mask in masks])
+    told: list[Any] = [episode.instruction for episode in episodes]
     return Situation(
         observation=nested.stack([episode.observation for episode in episodes]),
         first=np.array([episode.length == 0 for episode in episodes]),
         legal=legal,
+        instruction=None if None in told else told,
     )
 
 

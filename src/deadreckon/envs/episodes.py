@@ -37,6 +37,7 @@ class Moment(NamedTuple):
     observation: Any
     legal: np.ndarray | None
     length: int
+    instruction: str | None  # From the info of its reset.
 
 
 def blame(error: Exception) -> RunError:
@@ -63,7 +64,7 @@ class Episodes:
 
     @property
     def moment(self) -> Moment:
-        return Moment(self.observation, self.legal, self.length)
+        return Moment(self.observation, self.legal, self.length, self.instruction)
 
     def begin(self, keys: tuple[int, ...] | None = None) -> None:
         """Start the next episode, or the first of those that new `keys` decide."""
@@ -132,6 +133,7 @@ class Episodes:
         except Exception as error:
             raise blame(error) from error
         self._observe(observation, info)
+        self.instruction: str | None = info.get("instruction")
 
     def _advance(self, action: Any) -> Result:
         discrete = isinstance(self.env.action_space, gym.spaces.Discrete)

@@ -1,5 +1,6 @@
 """What some families of environments need before they are fit to train on, and to resume."""
 
+import importlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +12,16 @@ from deadreckon.errors import require
 
 # Their physics world outlives `reset`, so earlier episodes leave a trace in later ones.
 _LEAKY = ("gymnasium.envs.box2d.bipedal_walker", "gymnasium.envs.box2d.car_racing")
+_HOMES = {"MetaWorld": "meta_world", "BabyAI": "babyai", "deadreckon": "pick_and_place"}
 
 
 def make_registered(name: str, **options: Any) -> gym.Env:
-    """`gym.make`, with `ALE/...` and `MinAtar/...` ids registered, and Atari preprocessed."""
+    """`gym.make`, with the ids of the families that we know registered, and Atari preprocessed."""
     if name.startswith(openspiel.PREFIX):
         return openspiel.Game(name, **options)
     namespace = name.rpartition(":")[2].partition("/")[0]
+    if namespace in _HOMES:
+        importlib.import_module(f"deadreckon.envs.{_HOMES[namespace]}")
     if namespace == "MinAtar" and not any(key.startswith("MinAtar/") for key in gym.registry):
         with warnings.catch_warnings(action="ignore"):
             require("minatar.gym", "games").register_envs()

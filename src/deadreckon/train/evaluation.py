@@ -11,6 +11,7 @@ import PIL.Image
 
 from deadreckon.envs.batch import situation_of
 from deadreckon.envs.episodes import Episodes, Moment, Split, open_episodes
+from deadreckon.envs.experts import succeeded
 from deadreckon.envs.making import EnvSource
 from deadreckon.envs.pool import Pool
 from deadreckon.run.media import Video
@@ -20,7 +21,6 @@ from deadreckon.stats import mean_interval
 from deadreckon.train.protocols import Outcome, Policy
 from deadreckon.viz.frames import to_rgb
 
-_AT_ONCE = 50
 _VIDEO_FRAMES, _VIDEO_SIDE, _SMALLEST_SIDE = 1_000, 400, 120
 _log = logging.getLogger("deadreckon")
 
@@ -57,13 +57,13 @@ def play(
     seed: int,
     limit: int,
     video: bool = False,
-    instruction: str | None = None,
     workers: int = 0,
+    at_once: int = 50,
 ) -> Played:
     """Play `episodes` whole episodes, many at a time. (split, seed, number) decides each start."""
     zeros = np.zeros(episodes)
     played = Played(zeros, zeros.astype(int), zeros.astype(bool), zeros.astype(bool))
-    rng, seats = generator(seed, "play", split), min(episodes, _AT_ONCE)
+    rng, seats = generator(seed, "play", split), min(episodes, at_once)
     makers = [partial(open_episodes, env, split, (seed, n), video and n == 0) for n in range(seats)]
     with Pool(makers, workers, (seed,)) as pool:
         camera = _Camera(pool) if video else None
@@ -75,12 +75,7 @@ def play(
             while running:
                 if camera and first == 0 and 0 in running:
                     camera.capture()
-                situation = situation_of(list(running.values()))
-                if instruction is not None:
-                    situation = dataclasses.replace(
-                        situation, instruction=[instruction] * len(running)
-                    )
-                action, memory = policy.act(situation, memory, rng)
+                action, memory = policy.act(situation_of([*running.values()]), memory, rng)
                 actions = {seat: (nested.take(action, i),) for i, seat in enumerate(running)}
                 steps, running = pool.call(_step, actions), {}
                 for seat, (moment, score, success, ended) in steps.items():
@@ -98,8 +93,8 @@ def play(
 def _step(episode: Episodes, action: Any) -> tuple[Moment, float, bool, bool]:
     """Where the episode now stands, its return so far, and whether it succeeded and ended."""
     result = episode.step(action)
-    success = bool(episode.info.get("success") or episode.info.get("is_success"))
-    return episode.moment, episode.score, success, result.terminated or result.truncated
+    ended = result.terminated or result.truncated
+    return episode.moment, episode.score, succeeded(episode.info), ended
 
 
 class _Camera:

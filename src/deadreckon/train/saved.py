@@ -68,3 +68,14 @@ def read_policy(path: Path, find: Callable[[str], Recipe], device: torch.device)
         module = recipe.policy(config, spec)
     load_model(folder / "weights.safetensors", module)
     return SavedPolicy(agent, recipe, config, spec, module.to(device).eval(), folder)
+
+
+def read_pretrained(path: Path, agent: str, recipe: Recipe) -> SavedPolicy:
+    """The policy that a new run of `agent` is to start from."""
+
+    def only(found: str) -> Recipe:
+        if found != agent:
+            raise InputError(f"--pretrained takes a {agent} run, and this one is {found!r}.")
+        return recipe
+
+    return read_policy(path, only, torch.device("cpu"))

@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from deadreckon import files
 from deadreckon.errors import InputError, unknown
+from deadreckon.train.hub import is_on_hub
 
 C = TypeVar("C")
 
@@ -42,7 +43,7 @@ FREE = "free"
 """Marks a field, or a group of them, that may change between the launches of one run."""
 
 LOCATION = "location"
-"""Marks a field that holds a path, which is stored in full however it was typed."""
+"""Marks a field that holds paths, which are stored in full however they were typed."""
 
 Count = Annotated[int, Range(1)]
 Natural = Annotated[int, Range(0)]
@@ -83,7 +84,13 @@ def check_ranges(config: Any) -> None:
 
 def with_full_paths(config: C) -> C:
     typed = {name: value for name, value, marks in _walk(config) if LOCATION in marks and value}
-    return override(config, {name: str(Path(value).resolve()) for name, value in typed.items()})
+    return override(config, {name: _resolved(value) for name, value in typed.items()})
+
+
+def _resolved(path: str | tuple[str, ...]) -> Any:
+    if isinstance(path, tuple):
+        return [*map(_resolved, path)]
+    return path if is_on_hub(Path(path)) else str(Path(path).expanduser().resolve())
 
 
 def free_settings(config: Any) -> list[str]:

@@ -6,7 +6,7 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from deadreckon.agents.lifelong import instructions, results
+from deadreckon.agents.lifelong import results
 from deadreckon.agents.lifelong.building import build_policy
 from deadreckon.agents.lifelong.lessons import Lessons
 from deadreckon.agents.lifelong.methods import Ewc, project
@@ -14,6 +14,7 @@ from deadreckon.agents.lifelong.recipes import LIFELONG
 from deadreckon.agents.lifelong.schedule import Schedule
 from deadreckon.agents.lifelong.scoring import Rollouts
 from deadreckon.agents.lifelong.tasks import load_tasks
+from deadreckon.nn import instructions
 from deadreckon.runtime import nested
 
 from support.demonstrations import robomimic, shown

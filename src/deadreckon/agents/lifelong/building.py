@@ -8,18 +8,17 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from deadreckon.agents.lifelong import instructions
 from deadreckon.agents.lifelong.config import LifelongConfig
-from deadreckon.agents.lifelong.policy import Imitator, matched
+from deadreckon.agents.lifelong.policy import Imitator
 from deadreckon.agents.lifelong.recipes import LIFELONG
 from deadreckon.agents.lifelong.tasks import Task
 from deadreckon.data import demos
 from deadreckon.envs import spaces
-from deadreckon.envs.experts import named_fields
 from deadreckon.errors import InputError
+from deadreckon.nn import instructions
 from deadreckon.runtime.modules import check_fit
-from deadreckon.train.recipe import Recipe
-from deadreckon.train.saved import SavedPolicy, read_policy
+from deadreckon.train import imitation
+from deadreckon.train.saved import SavedPolicy, read_pretrained
 
 
 def build_policy(
@@ -28,7 +27,7 @@ def build_policy(
     """The policy, and the spec from which it can be built again."""
     earlier = None
     if config.pretrained:
-        earlier = read_policy(Path(config.pretrained), _only_lifelong, torch.device("cpu"))
+        earlier = read_pretrained(Path(config.pretrained), "lifelong", LIFELONG)
     spec = _sensing(config, tasks, inputs, envs) | _telling(config, tasks, earlier)
     policy = Imitator(config, spec)
     if earlier:
@@ -56,16 +55,17 @@ def _sensing(
     offsets = dict.fromkeys([*inputs, "action"], range(1))
     fields = demos.Windows(episodes, offsets, image_size=image_size, memory=0).fields
     action = fields.pop("action")
-    for name, env in envs.items():
-        _check_env(name, env, fields, action, next(iter(envs.values())).action_space)
-    observations: gym.Space
+    observations = imitation.space_of({name: recorded[name] for name in inputs})
+    actions: gym.Space = imitation.box_of(action)
     if envs:
         first = next(iter(envs.values()))
         observations, actions = first.observation_space, first.action_space
-    else:
-        boxes: dict[str, Any] = {name: _box(recorded[name]) for name in inputs}
-        observations = boxes["state"] if inputs == ["state"] else gym.spaces.Dict(boxes)
-        actions = _box(action)
+    for name, env in envs.items():
+        imitation.check_env(name, env, fields, action)
+        if (space := env.action_space) != actions:
+            raise InputError(
+                f"{name} takes actions from {space}, and the first task from {actions}."
+            )
     if isinstance(actions, gym.spaces.Discrete) or (not envs and _is_choice(action)):
         actions = _choices(episodes, actions)
     return {
@@ -90,12 +90,6 @@ def _telling(
     return {"instructions": language, "tasks": listed}
 
 
-def _box(field: demos.Field) -> gym.spaces.Box:
-    if field.dtype == "uint8":
-        return gym.spaces.Box(0, 255, field.shape, np.uint8)
-    return gym.spaces.Box(-np.inf, np.inf, field.shape)
-
-
 def _is_choice(action: demos.Field) -> bool:
     return np.dtype(action.dtype).kind in "biu" and action.shape in ((), (1,))
 
@@ -113,31 +107,6 @@ def _choices(episodes: list[demos.Episode], given: gym.Space) -> gym.spaces.Disc
     if isinstance(given, gym.spaces.Discrete):
         return given
     return gym.spaces.Discrete(high - low + 1, start=low)
-
-
-def _check_env(
-    name: str, env: gym.Env, fields: dict[str, demos.Field], action: demos.Field, first: gym.Space
-) -> None:
-    space = env.action_space
-    continuous = isinstance(space, gym.spaces.Box) and space.shape == action.shape
-    discrete = isinstance(space, gym.spaces.Discrete) and action.shape in ((), (1,))
-    if not (continuous or discrete):
-        raise InputError(f"{name} takes actions from {space}, and the data's have {action.shape}.")
-    if space != first:
-        raise InputError(f"{name} takes actions from {space}, and the first task from {first}.")
-    spaces.describe(env.observation_space)
-    for key, value in matched(named_fields(env.observation_space.sample()), fields).items():
-        offered = demos.Field(np.shape(value), np.asarray(value).dtype.name)
-        if offered.shape != fields[key].shape and not (offered.is_image and fields[key].is_image):
-            raise InputError(
-                f"{name} gives {key!r} of shape {offered.shape}, and the data {fields[key].shape}."
-            )
-
-
-def _only_lifelong(agent: str) -> Recipe:
-    if agent != "lifelong":
-        raise InputError(f"--pretrained takes a lifelong run, and this one is {agent!r}.")
-    return LIFELONG
 
 
 def _continue_from(earlier: SavedPolicy, policy: Imitator, config: LifelongConfig) -> None:

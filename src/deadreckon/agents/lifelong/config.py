@@ -6,7 +6,16 @@ from typing import Annotated, Literal
 
 from deadreckon.errors import InputError
 from deadreckon.train.config import TrainConfig
-from deadreckon.train.settings import FREE, Count, Natural, NonNegative, Positive, Range, Share
+from deadreckon.train.settings import (
+    FREE,
+    LOCATION,
+    Count,
+    Natural,
+    NonNegative,
+    Positive,
+    Range,
+    Share,
+)
 
 Method = Literal["sequential", "multitask", "er", "agem", "ewc", "packnet"]
 Fraction = Annotated[float, Range(0, 1, exclusive=True)]
@@ -70,7 +79,7 @@ class LifelongConfig(TrainConfig):
     # How earlier tasks are kept.
     method: Method = "er"
     # Your own demonstrations, in place of a suite: files or folders in any format that we read.
-    data: tuple[str, ...] = ()
+    data: Annotated[tuple[str, ...], LOCATION] = ()
     # Environments to score --data in, as id or module:id: one for all tasks, or one for each.
     # Without --data, each is a task to be shown by its own scripted expert.
     env: tuple[str, ...] | None = None
@@ -87,7 +96,7 @@ class LifelongConfig(TrainConfig):
     # Training episodes for each task. The default is the suite's own number, or all of --data.
     demonstrations: Count | None = None
     # A lifelong run, or its policy/ folder, whose weights and normalisation to start from.
-    pretrained: str | None = None
+    pretrained: Annotated[str | None, LOCATION] = None
     # Updates in all, shared evenly among the tasks.
     steps: Count = 10_000
     # Windows in an update. er and agem draw as many again from memory.

@@ -12,16 +12,16 @@ import torch
 from torch import nn
 
 from deadreckon.agents.lifelong.config import LifelongConfig
-from deadreckon.agents.lifelong.instructions import Instructions
 from deadreckon.agents.lifelong.network import Network, is_picture
 from deadreckon.agents.lifelong.packing import Packing
 from deadreckon.data import demos
 from deadreckon.envs import spaces
 from deadreckon.envs.batch import Situation
-from deadreckon.envs.experts import named_fields
 from deadreckon.errors import InputError, unknown
+from deadreckon.nn.instructions import Instructions
 from deadreckon.runtime import nested
 from deadreckon.train.actor import Actor
+from deadreckon.train.imitation import matched
 from deadreckon.train.saved import SavedPolicy
 
 if TYPE_CHECKING:
@@ -122,7 +122,7 @@ class Imitator(nn.Module):
         return self.network.encode(state, [frames[name] for name in self._pictures], told)
 
     def _named(self, observation: Any) -> dict[str, np.ndarray]:
-        seen = matched(named_fields(observation), self.inputs)
+        seen = matched(observation, self.inputs)
         for name in self._pictures:
             if seen[name].shape[1:] != (shape := self.inputs[name].shape):
                 seen[name] = demos.resize(seen[name], shape[:2])
@@ -146,18 +146,6 @@ class Imitator(nn.Module):
         if fitting[0] not in self._restricted:
             self._restricted[fitting[0]] = self.for_task(fitting[0])
         return self._restricted[fitting[0]]
-
-
-def matched(offered: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """What an environment offers, under the data's names. A lone array fits a lone input."""
-    if len(inputs) == 1 and list(offered) == ["state"]:
-        return dict.fromkeys(inputs, offered["state"])
-    if lacking := [name for name in inputs if name not in offered]:
-        raise InputError(
-            f"The demonstrations have {lacking}, and the environment's observations have only "
-            f"{list(offered)}. Choose fields that both have, with --inputs."
-        )
-    return {name: offered[name] for name in inputs}
 
 
 class TaskActor(Actor):

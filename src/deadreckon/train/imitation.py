@@ -1,0 +1,110 @@
+"""What agents that learn from demonstrations share: getting them, and fitting them to a task."""
+
+import contextlib
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import filelock
+import gymnasium as gym
+import numpy as np
+
+from deadreckon import files
+from deadreckon.data import demos
+from deadreckon.data.demos.episodes import listing
+from deadreckon.data.demos.views import in_memory
+from deadreckon.envs import spaces
+from deadreckon.envs.experts import expert_of, named_fields, record
+from deadreckon.envs.making import make_env
+from deadreckon.errors import InputError, require, unknown
+
+_CACHED = "MetaWorld/", "BabyAI/"  # Slow to record, and never edited by the user.
+_log = logging.getLogger("deadreckon")
+
+
+def expert_demonstrations(name: str, count: int) -> Sequence[demos.Episode]:
+    """What an environment's scripted expert does, from the same starts on every call."""
+    if not name.startswith(_CACHED):
+        with make_env(name) as env:
+            shown = record(env, expert_of(env, name), count, seed=0)
+            return [in_memory(name, f"demo_{n}", episode) for n, episode in enumerate(shown)]
+    require("h5py", "data")
+    path = files.cache_folder("demonstrations") / f"{files.safe_name(name)}-{count}.hdf5"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(path.with_suffix(".lock")):
+        with contextlib.suppress(InputError):  # It is absent or damaged, and can be made again.
+            return demos.read(path)
+        with make_env(name) as env:
+            _log.warning("Collecting %d demonstrations of %s into %s.", count, name, path.parent)
+            demos.write(path, record(env, expert_of(env, name), count, seed=0), env=name)
+        return demos.read(path)
+
+
+def choose_inputs(episodes: Sequence[demos.Episode], asked: Sequence[str]) -> list[str]:
+    """The observation fields asked for, or else all that at least half of the episodes have."""
+    everything = demos.Demonstrations("", episodes)
+    present = [name for name in everything.fields if name not in ("action", "reward")]
+    for name in asked:
+        if name not in present:
+            raise unknown("input", name, present)
+    common = [name for name in present if 2 * len(everything.having(name)) >= len(episodes)]
+    if not (asked or common):
+        raise InputError(f"The episodes have no observation in common. They have {present}.")
+    return list(dict.fromkeys(asked)) or common
+
+
+def complete(episodes: Sequence[demos.Episode], fields: Sequence[str]) -> list[demos.Episode]:
+    """The episodes that have every one of `fields`. The others are named in the log."""
+    for name in fields:
+        lacking = [episode for episode in episodes if name not in episode.columns]
+        if len(lacking) == len(episodes):
+            raise InputError(f"No usable episode of {episodes[0].source} has the field {name!r}.")
+        if lacking:
+            counts = len(lacking), len(episodes)
+            which = listing([f"{each.name} of {each.source}" for each in lacking], most=3)
+            _log.warning("Leaving out %d of %d episodes, which lack %r: %s.", *counts, name, which)
+        episodes = [episode for episode in episodes if name in episode.columns]
+    return list(episodes)
+
+
+def space_of(fields: Mapping[str, demos.Field]) -> gym.Space:
+    """The observations of a policy that has only data to go by."""
+    boxes: dict[str, Any] = {name: box_of(field) for name, field in fields.items()}
+    return boxes["state"] if list(boxes) == ["state"] else gym.spaces.Dict(boxes)
+
+
+def box_of(field: demos.Field) -> gym.spaces.Box:
+    if field.dtype == "uint8":
+        return gym.spaces.Box(0, 255, field.shape, np.uint8)
+    return gym.spaces.Box(-np.inf, np.inf, field.shape)
+
+
+def matched(observation: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """An environment's observation under the data's names. A lone array fits a lone input."""
+    offered = named_fields(observation)
+    if len(inputs) == 1 and list(offered) == ["state"]:
+        return dict.fromkeys(inputs, offered["state"])
+    if lacking := [name for name in inputs if name not in offered]:
+        raise InputError(
+            f"The demonstrations have {lacking}, and the environment's observations have only "
+            f"{list(offered)}. Choose fields that both have, with --inputs."
+        )
+    return {name: offered[name] for name in inputs}
+
+
+def check_env(
+    name: str, env: gym.Env, inputs: Mapping[str, demos.Field], action: demos.Field
+) -> None:
+    """Raise unless a policy for these fields can act in `env`. Cameras may differ in size."""
+    space = env.action_space
+    continuous = isinstance(space, gym.spaces.Box) and space.shape == action.shape
+    discrete = isinstance(space, gym.spaces.Discrete) and action.shape in ((), (1,))
+    if not (continuous or discrete):
+        raise InputError(f"{name} takes actions from {space}, and the data's have {action.shape}.")
+    spaces.describe(env.observation_space)
+    for key, value in matched(env.observation_space.sample(), inputs).items():
+        offered = demos.Field(np.shape(value), np.asarray(value).dtype.name)
+        if offered.shape != inputs[key].shape and not (offered.is_image and inputs[key].is_image):
+            raise InputError(
+                f"{name} gives {key!r} of shape {offered.shape}, and the data {inputs[key].shape}."
+            )
