@@ -23,6 +23,7 @@ CATALOGUE = {
     "sac": "deadreckon.agents.offpolicy.recipes:SAC",
     "dqn": "deadreckon.agents.offpolicy.recipes:DQN",
     "lifelong": "deadreckon.agents.lifelong.recipes:LIFELONG",
+    "video-action": "deadreckon.agents.video_action.recipes:VIDEO_ACTION",
     "procedure": "deadreckon.agents.procedure.recipes:PROCEDURE",
 }
 

@@ -1,0 +1,1 @@
+"""One diffusion transformer that acts, predicts, and learns from video without actions."""

@@ -1,0 +1,138 @@
+"""Video-action diffusion's settings. The comment above a field is its help on the command line."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
+
+from deadreckon.errors import InputError
+from deadreckon.train.config import TrainConfig
+from deadreckon.train.settings import (
+    FREE,
+    LOCATION,
+    Count,
+    Natural,
+    NonNegative,
+    Positive,
+    Range,
+    Share,
+)
+
+BUILT_IN = "deadreckon/PickAndPlace"
+LEVELS = 100
+HEAD_WIDTH = 32
+
+
+class Shape(NamedTuple):
+    width: int
+    layers: int
+    image_size: int
+    patch: int
+    channels: int
+
+
+_SIZES = {
+    "small": Shape(width=96, layers=3, image_size=64, patch=16, channels=16),
+    "medium": Shape(width=384, layers=8, image_size=128, patch=16, channels=32),
+    "large": Shape(width=768, layers=12, image_size=224, patch=16, channels=64),
+}
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The transformer, and the encoders of what it is conditioned on."""
+
+    # small suits a CPU, and the others a GPU. It decides those of the next five that are not set.
+    size: Literal["small", "medium", "large"] = "small"
+    # Numbers in a token.
+    width: Count | None = None
+    # Transformer blocks.
+    layers: Count | None = None
+    # Every camera is resized to a square of this side.
+    image_size: Annotated[int, Range(16)] | None = None
+    # The side of the square of pixels that makes a token.
+    patch: Count | None = None
+    # Channels in the first layer of the camera encoder.
+    channels: Count | None = None
+    # none, words, one-hot, or a text model for embed_tasks: bert, clip, a name or a folder.
+    language: str = "words"
+
+    @property
+    def shape(self) -> Shape:
+        preset = _SIZES[self.size]._asdict()
+        return Shape(*(getattr(self, name) or value for name, value in preset.items()))
+
+
+@dataclass(frozen=True)
+class VideoActionConfig(TrainConfig):
+    # Demonstrations in any format that we read. Without them, the expert of --env shows the task.
+    data: Annotated[tuple[str, ...], LOCATION] = ()
+    # More to train on, whose actions are absent or ignored: video files, folders or data sets.
+    videos: Annotated[tuple[str, ...], LOCATION] = ()
+    # The environment to score in, as id or module:id. With neither this nor --data, it is
+    # deadreckon/PickAndPlace.
+    env: str | None = None
+    # The cameras and robot state to use. The default is all.
+    inputs: tuple[str, ...] = ()
+    # Episodes to use, of which a tenth is held out. The default is all of --data, or else 600.
+    demonstrations: Annotated[int, Range(3)] | None = None
+    # The steps a second that episodes are brought to. The default is the most common rate.
+    fps: Positive | None = None
+    # A video-action run, or its policy/ folder, whose weights to start from.
+    pretrained: Annotated[str | None, LOCATION] = None
+    # Recent steps that the model sees.
+    history: Count = 2
+    # Actions in a chunk. The predicted frame is the one after all of them.
+    chunk: Count = 8
+    # How many of a chunk the policy takes before it plans again.
+    execute: Count = 4
+    # DDIM steps for each sample.
+    sampling_steps: Annotated[int, Range(1, LEVELS)] = 10
+    # Updates to train for. A larger value extends a finished run.
+    steps: Annotated[Count, FREE] = 4_000
+    # Windows in an update, on each rank.
+    batch_size: Count = 32
+    # The share of them that has no actions, if episodes of both kinds are present.
+    video_share: Annotated[float, Range(0, 1, exclusive=True)] = 0.5
+    # Weight of the frame's loss. That of the actions weighs 1.
+    frame_weight: NonNegative = 0.5
+    # AdamW's peak learning rate.
+    lr: Positive = 2e-3
+    # Updates over which the learning rate rises, and falls to a tenth of that.
+    lr_updates: Count = 4_000
+    # AdamW's weight decay.
+    weight_decay: NonNegative = 1e-2
+    # The largest gradient norm.
+    clip: Positive = 1.0
+    # The share of the averaged weights, which make the policy, that each update keeps.
+    ema: Share = 0.99
+    # mixed is bfloat16, or else float16, on a GPU, and float32 on a CPU.
+    precision: Literal["fp32", "bf16", "fp16", "mixed"] = "mixed"
+    # Megabytes of resized data to keep in memory. What is larger is read as it is needed.
+    cache: Annotated[Natural, FREE] = 2_000
+    # Processes that load batches ahead, for data that is larger than that.
+    workers: Annotated[Natural, FREE] = 0
+    # Episodes in each evaluation during training.
+    eval_episodes: Annotated[Count, FREE] = 10
+    # Episodes behind the final score.
+    test_episodes: Count = 100
+    # An episode that has not succeeded after this many steps has failed.
+    episode_limit: Count = 1_000
+    model: ModelConfig = ModelConfig()
+
+    @property
+    def task(self) -> str | None:
+        """The environment, if there is one."""
+        return self.env or (None if self.data else BUILT_IN)
+
+    @property
+    def subject(self) -> str:
+        return self.task or Path(self.data[0]).absolute().stem
+
+    def check(self) -> None:
+        shape = self.model.shape
+        if self.execute > self.chunk:
+            raise InputError(f"execute is {self.execute}, and a chunk has only {self.chunk}.")
+        if shape.image_size % shape.patch:
+            raise InputError(f"model.image_size must be a multiple of the patch, {shape.patch}.")
+        if shape.width % HEAD_WIDTH:
+            raise InputError(f"model.width must be a multiple of {HEAD_WIDTH}, a head's width.")

@@ -1,0 +1,86 @@
+"""Windows of episodes as the model takes them, and the order in which training draws them."""
+
+import random
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from deadreckon.agents.video_action.corpus import recorded
+from deadreckon.agents.video_action.policy import Present, WorldPolicy
+from deadreckon.data import demos
+
+
+class Example(NamedTuple):
+    present: Present
+    actions: Any  # [B, chunk, ...]
+    future: dict[str, Any]  # [B, side, side, 3] for each camera.
+    acted: Any  # [B, chunk]: False in plain video, and past an episode's end.
+    filmed: Any  # [B, cameras]: False past the end, and for a camera that the episode lacks.
+
+
+class Examples:
+    """One `Example` for each step of `episodes`. An array of indices gives a batch."""
+
+    def __init__(self, policy: WorldPolicy, episodes: Sequence[demos.Episode], cache: int) -> None:
+        self._policy, chunk = policy, policy.config.chunk
+        recent = [*range(1 - policy.config.history, 1)]
+        offsets = {name: recent + [chunk] * (name in policy.cameras) for name in policy.inputs}
+        if policy.acts:
+            offsets["action"] = [*range(chunk)]
+        size = policy.side, policy.side
+        self.windows = demos.Windows(episodes, offsets, image_size=size, memory=cache * 10**6)
+        self.labelled = np.repeat([recorded(e, "action") for e in episodes], [*map(len, episodes)])
+        """For each window, whether its episode has actions."""
+        self._filmed = np.array([[recorded(e, n) for n in policy.cameras] for e in episodes])
+        self._has_state = np.array([all(recorded(e, n) for n in policy.state) for e in episodes])
+        numbers = policy.instructions.numbers
+        self._told = np.array([numbers[instruction_of(episode)] for episode in episodes])
+        self._vectors = policy.instructions.table.numpy(force=True)
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def __getitem__(self, indices: np.ndarray) -> Example:
+        policy, (values, valid, episode, _) = self._policy, self.windows[indices]
+        seen = {name: values[name][:, : policy.config.history] for name in policy.inputs}
+        shape = len(indices), policy.config.chunk
+        return Example(
+            present=Present(seen, self._vectors[self._told[episode]], self._has_state[episode]),
+            actions=values["action"] if policy.acts else np.zeros((*shape, 1), np.float32),
+            future={name: values[name][:, -1] for name in policy.cameras},
+            acted=valid["action"] if policy.acts else np.zeros(shape, bool),
+            filmed=self._filmed[episode] & valid[policy.cameras[0]][:, -1:],
+        )
+
+
+def instruction_of(episode: demos.Episode) -> str:
+    return (episode.instruction or "").strip()
+
+
+class Mixture:
+    """An epoch for `Batches`, in which plain video has its share however much of it there is.
+
+    Each example comes with a seed for its noise. `Batches` derives that from the epoch and the
+    index alone, so a step is the same however its batch is spread over ranks.
+    """
+
+    def __init__(self, examples: Examples, video_share: float, fewest: int) -> None:
+        self._examples = examples
+        kinds = np.flatnonzero(examples.labelled), np.flatnonzero(~examples.labelled)
+        shares = (1 - video_share, video_share) if all(map(len, kinds)) else (1, 1)
+        parts = [(kind, share) for kind, share in zip(kinds, shares, strict=True) if len(kind)]
+        total = max(fewest, *(len(kind) / share for kind, share in parts))
+        self._order = np.concatenate(
+            [np.resize(kind, int(np.ceil(total * share))) for kind, share in parts]
+        )
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitem__(self, index: int) -> tuple[int, int]:
+        return self._order[index], random.getrandbits(63)
+
+    def collate(self, items: list[tuple[int, int]]) -> tuple[Example, list[int]]:
+        indices, seeds = zip(*items, strict=True)
+        return self._examples[np.array(indices)], list(seeds)

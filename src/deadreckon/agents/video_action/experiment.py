@@ -1,0 +1,119 @@
+"""A run of video-action diffusion: train, then score in the environment and on held-out data."""
+
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from deadreckon import stats
+from deadreckon.agents.video_action import scoring
+from deadreckon.agents.video_action.agent import VideoAction
+from deadreckon.agents.video_action.building import build_policy, fit_change
+from deadreckon.agents.video_action.config import VideoActionConfig
+from deadreckon.agents.video_action.corpus import Corpus, load_corpus
+from deadreckon.agents.video_action.examples import Examples, Mixture
+from deadreckon.agents.video_action.policy import WorldPolicy
+from deadreckon.data.batches import Batches
+from deadreckon.envs.episodes import Split
+from deadreckon.errors import InputError
+from deadreckon.run.config import config_hash
+from deadreckon.runtime import ranks
+from deadreckon.train.evaluation import Played, play
+from deadreckon.train.offline import Offline
+from deadreckon.train.protocols import Outcome, Values
+from deadreckon.train.saved import SavedPolicy
+
+_VALIDATION_WINDOWS, _TEST_WINDOWS = 64, 1_024
+_AT_ONCE = 10  # Environments that draw pictures are heavy.
+
+
+class Experiment(Offline):
+    def __init__(self, config: VideoActionConfig, device: torch.device) -> None:
+        self._config, self._corpus = config, load_corpus(config)
+        policy, spec = build_policy(config, self._corpus)
+        self.spec = {**spec, "digest": _digest(self._corpus)}
+        if not policy.acts and all(len(episode) <= config.chunk for episode in self._corpus.test):
+            raise InputError(f"The held-out videos end within a chunk of {config.chunk} steps.")
+        examples = Examples(policy, self._corpus.train, config.cache)
+        motion = fit_change(policy, examples)
+        mixture = Mixture(examples, config.video_share, config.batch_size * ranks.world_size())
+        batches = Batches(
+            mixture,
+            config.batch_size,
+            seed=config.seed,
+            drop_last=True,
+            workers=config.workers,
+            collate=mixture.collate,
+            device=device,
+        )
+        agent = VideoAction(policy.to(device), motion)
+        super().__init__(agent, batches, config.steps, self.spec["digest"])
+
+    def evaluate(self) -> Values:
+        config, policy = self._config, self.policy
+        found = scoring.errors(policy, self._corpus.validation, config.seed, _VALIDATION_WINDOWS)
+        means = {name: fmean(values) for name, values in found.items()}
+        if config.task:
+            played = _play(policy, config.eval_episodes, "validation", config.seed)
+            return {"score": float(played.successes.mean()), **means}
+        return {"score": means[_headline(policy)], **means} if _headline(policy) in means else means
+
+    def conclude(self, folder: Path) -> Outcome:
+        return _score(self.policy, self._corpus, None, self._config.seed, self._config.video)
+
+
+def assess(saved: SavedPolicy, *, episodes: int | None, seed: int | None, video: bool) -> Outcome:
+    """With an environment, roll out, which needs no data. Without, measure the held-out errors."""
+    config, corpus = saved.config, None
+    if not config.task:
+        corpus = load_corpus(config)
+        if _digest(corpus) != saved.spec["digest"]:
+            raise InputError(f"{config.data[0]} has changed since this model was trained on it.")
+    return _score(saved.module, corpus, episodes, config.seed if seed is None else seed, video)
+
+
+def _score(
+    policy: WorldPolicy, corpus: Corpus | None, episodes: int | None, seed: int, video: bool
+) -> Outcome:
+    config, test = policy.config, corpus.test[:episodes] if corpus else []
+    found = scoring.errors(policy, test, seed, _TEST_WINDOWS) if test else {}
+    metrics: dict[str, Any] = defaultdict(dict)
+    for name, values in found.items():
+        kind, _, use = name.partition("/")
+        metrics[kind][use] = fmean(values)
+    metrics["parameters"] = sum(weights.numel() for weights in policy.network.parameters())
+    media = {"predictions": scoring.film(policy, test[0], seed)} if video and test else {}
+    if config.task:
+        count = episodes or config.test_episodes
+        played = _play(policy, count, "test", seed, video)
+        wins = int(played.successes.sum())
+        media |= {"episode": played.video} if played.video else {}
+        measure = f"success rate over {_episodes(count)}"
+        return Outcome(wins / count, stats.success_interval(wins, count), measure, metrics, media)
+    values = found[_headline(policy)]
+    low, high = stats.mean_interval(values) if len(values) > 1 else (0, 0)
+    interval = (max(0.0, low), high) if len(values) > 1 else None
+    measure = f"{'action' if policy.acts else 'frame'} error over {_episodes(len(values))}"
+    return Outcome(fmean(values), interval, measure, metrics, media)
+
+
+def _play(policy: WorldPolicy, count: int, split: Split, seed: int, video: bool = False) -> Played:
+    config = policy.config
+    assert config.task is not None
+    limits: Any = {"limit": config.episode_limit, "at_once": _AT_ONCE}
+    return play(policy, config.task, count, split=split, seed=seed, video=video, **limits)
+
+
+def _headline(policy: WorldPolicy) -> str:
+    return "action_error/policy" if policy.acts else "frame_error/video_prediction"
+
+
+def _episodes(count: int) -> str:
+    return f"{count} unseen episode{'s' * (count > 1)}"
+
+
+def _digest(corpus: Corpus) -> str:
+    episodes = [[episode.name, len(episode)] for episode in corpus.everything]
+    return config_hash({"inputs": list(corpus.inputs), "episodes": episodes})

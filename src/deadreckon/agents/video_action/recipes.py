@@ -1,0 +1,40 @@
+"""Video-action diffusion in the catalogue."""
+
+from deadreckon.agents.video_action.config import BUILT_IN, VideoActionConfig
+from deadreckon.train.recipe import Recipe, lazy
+
+VIDEO_ACTION = Recipe(
+    summary="Diffuses actions and a future frame together, and also learns from plain video.",
+    defaults=VideoActionConfig(),
+    experiment=lazy("deadreckon.agents.video_action.experiment:Experiment"),
+    policy=lazy("deadreckon.agents.video_action.policy:WorldPolicy"),
+    tuned={
+        BUILT_IN: {
+            "history": 1,
+            "chunk": 4,
+            "execute": 2,
+            "model.image_size": 32,
+            "model.patch": 8,
+        },
+    },
+    families={"MetaWorld": {"demonstrations": 80, "history": 1, "test_episodes": 50}},
+    smoke={
+        "demonstrations": 4,
+        "steps": 24,
+        "lr_updates": 24,
+        "batch_size": 4,
+        "sampling_steps": 2,
+        "model.width": 32,
+        "model.layers": 1,
+        "model.channels": 4,
+        "eval_episodes": 1,
+        "test_episodes": 2,
+        "episode_limit": 8,
+        "log_every": 2,
+        "eval_every": 12,
+        "save_every": 4,
+        "keep": 6,
+    },
+    assess=lazy("deadreckon.agents.video_action.experiment:assess"),
+    deploy=lazy("deadreckon.agents.video_action.actor:WorldActor"),
+)

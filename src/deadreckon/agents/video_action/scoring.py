@@ -1,0 +1,89 @@
+"""The four uses on episodes that training never saw, each beside a baseline."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from deadreckon import viz
+from deadreckon.agents.video_action.examples import Example, Examples
+from deadreckon.agents.video_action.policy import WorldPolicy
+from deadreckon.data import demos
+from deadreckon.run.media import Video
+from deadreckon.runtime import nested
+from deadreckon.runtime.seeds import generator
+
+_BATCH = 32
+_FILMED_STEPS, _FILMED_SIDE = 200, 128
+
+
+def errors(
+    policy: WorldPolicy, episodes: Sequence[demos.Episode], seed: int, windows: int
+) -> dict[str, list[float]]:
+    """Mean squared errors by name, one for each episode, from about `windows` windows in all.
+
+    Actions are in the data's own units, and pixels run from 0 to 1.
+    """
+    examples, rng = Examples(policy, episodes, policy.config.cache), generator(seed, "errors")
+    # Shuffled, so that a window's neighbour in the batch, whose actions it borrows, is a stranger.
+    chosen = rng.permutation(len(examples))[:windows]
+    episode_of = np.searchsorted(examples.windows.starts, chosen, side="right") - 1
+    sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((2, len(episodes))))
+    for part in np.array_split(np.arange(len(chosen)), -(-len(chosen) // _BATCH)):
+        for name, error, known in _compare(policy, examples[chosen[part]], rng):
+            for total, values in zip(sums[name], (error * known, known), strict=True):
+                np.add.at(total, episode_of[part], values.sum(1))
+    return {
+        name: (total[count > 0] / count[count > 0]).tolist()
+        for name, (total, count) in sums.items()
+        if count.any()
+    }
+
+
+def _compare(
+    policy: WorldPolicy, example: Example, rng: np.random.Generator
+) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """A name, errors [B, chunk or cameras], and which of those count."""
+    present = example.present
+    frames = {
+        "video_prediction": policy.sample("frame", present, rng),
+        "last_frame": {name: present.seen[name][:, -1] for name in policy.cameras},
+    }
+    actions = {}
+    if policy.acts:
+        frames["forward_dynamics"] = policy.sample("frame", present, rng, example.actions)
+        frames["wrong_actions"] = policy.sample(
+            "frame", present, rng, np.roll(example.actions, 1, 0)
+        )
+        actions["policy"] = policy.sample("actions", present, rng)
+        actions["inverse_dynamics"] = policy.sample("actions", present, rng, example.future)
+        actions["mean_action"] = nested.to_numpy(policy.action_normaliser.centre)
+        if policy.anchor:
+            actions["held_state"] = present.seen[policy.anchor][:, -1:]
+    # All are judged on the same windows: whole ones, or any where an episode has none.
+    acted = example.acted & example.filmed.any(1, keepdims=True)
+    for name, chunk in actions.items():
+        squares = np.square(chunk - example.actions).reshape(*acted.shape, -1)
+        yield f"action_error/{name}", squares.mean(2), acted if acted.any() else example.acted
+    for name, frame in frames.items():
+        gaps = np.stack([frame[c] / 255 - example.future[c] / 255 for c in policy.cameras], axis=1)
+        yield f"frame_error/{name}", np.square(gaps).mean((2, 3, 4)), example.filmed
+
+
+def film(policy: WorldPolicy, episode: demos.Episode, seed: int) -> Video:
+    """For each camera a row: the true future, video prediction, and forward dynamics."""
+    examples, rng = Examples(policy, [episode], cache=0), generator(seed, "film")
+    steps = np.arange(max(1, len(episode) - policy.config.chunk))[:_FILMED_STEPS]
+    parts: list[list[Any]] = []
+    for start in steps[::_BATCH]:
+        example = examples[steps[start : start + _BATCH]]
+        given = [None, example.actions] if policy.acts else [None]
+        parts.append(
+            [example.future, *(policy.sample("frame", example.present, rng, g) for g in given)]
+        )
+    columns, zoom = nested.concatenate(parts), max(1, _FILMED_SIDE // policy.side)
+    clips = [
+        each[name].repeat(zoom, 1).repeat(zoom, 2) for name in policy.cameras for each in columns
+    ]
+    return Video(viz.video_grid(clips, columns=len(columns)), episode.fps or 10)

@@ -1,0 +1,264 @@
+import json
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import deadreckon as dr
+from deadreckon.agents.catalogue import find_recipe
+from deadreckon.agents.video_action.corpus import load_corpus, recorded
+from deadreckon.agents.video_action.examples import Examples, Mixture
+from deadreckon.envs.making import make_env
+from deadreckon.run.folder import checkpoint_steps
+
+from support import processes
+
+RECIPE = find_recipe("video-action")
+TINY = ["--smoke", "--model.image-size", 16, "--model.patch", 8, "--chunk", 2, "--execute", 2]
+WEIGHTS = "policy/weights.safetensors"
+
+
+def sliding(rng, length=8, size=(16, 16), channels=3, camera="front", speed=None):
+    """A bright bar, which each action lengthens or shortens by a sixteenth of the picture."""
+    action = np.full((length, 1), speed or rng.choice([-1, 1]), np.float32)
+    end = rng.integers(7, 10) - 3 * action[:, 0] + np.arange(length) * action[:, 0]
+    lit = np.arange(size[1]) * 16 // size[1] < end[:, None]
+    frames = np.broadcast_to(lit[:, None, :, None], (length, *size, channels)) * np.uint8(255)
+    return {camera: frames, "action": action}
+
+
+def write(path, count=6, fps=None, more=lambda number: {}, **options):
+    rng = np.random.default_rng(0)
+    dr.demos.write(path, [sliding(rng, **options) | more(n) for n in range(count)], fps=fps)
+    return path
+
+
+def write_videos(folder, count=3, fps=10):
+    rng = np.random.default_rng(1)
+    for number in range(count):
+        dr.viz.write_video(f"{folder}/{number}.mp4", sliding(rng, size=(32, 32))["front"], fps=fps)
+    return folder
+
+
+@pytest.fixture
+def train(cli):
+    def run(*flags, folder="run", status=0):
+        ended = cli("train", "video-action", *TINY, "--dir", folder, *flags)
+        assert ended.status == status, ended.err
+        if status:
+            assert not Path(folder).exists()
+            return ended.err
+        return json.loads(Path(folder, "summary.json").read_text())
+
+    return run
+
+
+def test_one_model_learns_all_four_uses(train):
+    budget = "--steps", 300, "--lr-updates", 300, "--batch-size", 16, "--lr", 0.005
+    quiet = "--save-every", 300, "--eval-every", 0, "--history", 1, "--frame-weight", 1
+    summary = train("--data", write("bars.hdf5", 80), "--demonstrations", 80, *budget, *quiet)
+    actions, frames = summary["action_error"], summary["frame_error"]
+    assert frames["forward_dynamics"] < frames["last_frame"] / 4
+    assert frames["forward_dynamics"] < frames["wrong_actions"] / 3
+    assert actions["inverse_dynamics"] < actions["policy"] / 4  # One frame hides the direction.
+    assert [path.stem for path in Path("run/media").iterdir()] == ["predictions-300"]
+
+    model = dr.load_policy("run")
+    for speed in (-1, 1):
+        seen = sliding(np.random.default_rng(5), speed=speed)["front"][3:]
+        now = {"front": seen[0]}
+        future = model.forward_dynamics(now, np.full((2, 1), speed))["front"]
+        assert future.dtype == np.uint8
+        assert future.mean() == pytest.approx(seen[2].mean(), abs=255 / 16)
+        assert np.allclose(model.inverse_dynamics(now, seen[2]), speed, atol=0.4)
+    assert model.predict_video([now, now])["front"].shape == (16, 16, 3)
+    assert {np.sign(model.predict_actions(now)[0, 0]) for _ in range(20)} == {-1, 1}
+
+
+def test_the_policy_follows_a_chunk_and_then_plans_again(train):
+    train("--chunk", 4, "--execute", 3, "--history", 2)
+    acting, planning = dr.load_policy("run", seed=1), dr.load_policy("run", seed=1)
+    env = make_env("deadreckon/PickAndPlace")
+    seen, taken = [env.reset(seed=0)[0]], []
+    for _ in range(6):
+        taken.append(acting.act(seen[-1]))
+        seen.append(env.step(taken[-1])[0])
+    planned = [planning.predict_actions(seen[: step + 1])[:3] for step in (0, 3)]
+    assert np.array_equal(taken, np.concatenate(planned))
+    assert {path.stem for path in Path("run/media").iterdir()} == {"episode-24", "predictions-24"}
+
+
+def test_the_built_in_expert_succeeds_and_only_the_image_shows_the_goal():
+    env = make_env("deadreckon/PickAndPlace")
+    for seed in range(30):
+        env.reset(seed=seed)
+        ended = False
+        while not ended:
+            seen, _, won, cut, _ = env.step(env.unwrapped.expert_action())
+            ended = won or cut
+        assert won
+        assert seen in env.observation_space
+    before = env.reset(seed=0)[0]
+    env.unwrapped._goal *= -1
+    after = env.step(np.float32([0, 0, -1]))[0]
+    assert np.array_equal(before["hand"], after["hand"])
+    assert not np.array_equal(before["image"], after["image"])
+
+
+def test_cameras_of_odd_sizes_state_instructions_and_short_episodes_train_together(train):
+    def more(number):
+        grey = np.full((8, 19, 33, 1), number, np.uint8)
+        return {"wrist": grey, "arm": np.ones((8, 5)), "instruction": f"task {number % 2}"}
+
+    write("a.hdf5", size=(17, 23), more=more)
+    short = {"wrist": np.zeros((1, 40, 40, 4), np.uint8), "arm": np.ones((1, 5))}
+    write("b.hdf5", 2, length=1, more=lambda _: short)
+    summary = train("--data", "a.hdf5", "b.hdf5", "--demonstrations", 8, "--workers", 1)
+    assert np.isfinite(summary["score"])
+    model = dr.load_policy("run")
+    seen = model.observation_space.sample()
+    assert set(model.predict_video(seen, instruction="task 1")) == {"front", "wrist"}
+    with pytest.raises(dr.InputError, match="needs an instruction"):
+        model.act(seen)
+    with pytest.raises(dr.InputError, match="future needs 'wrist'"):
+        model.inverse_dynamics(seen, {"front": seen["front"]}, instruction="task 1")
+    with pytest.raises(dr.InputError, match=r"chunk of actions has shape \(3, 1\)"):
+        model.forward_dynamics(seen, np.zeros((3, 1)), instruction="task 1")
+
+
+def experiment(**values):
+    shape = {"model.image_size": 16, "model.patch": 8, "chunk": 2, "execute": 2}
+    return RECIPE.experiment(RECIPE.configure(shape | values, smoke=True), torch.device("cpu"))
+
+
+@pytest.mark.parametrize(("fps", "steps"), [(20, [0, 2, 4, 6]), (5, [0, 0, 1, 2, 2, 2, 3, 4])])
+def test_video_is_brought_to_the_demonstrations_rate_and_gives_no_actions(fps, steps):
+    values = {"data": [write("shown.hdf5", fps=10)], "videos": [write("other.hdf5", 1, fps=fps)]}
+    (video,) = (e for e in load_corpus(RECIPE.configure(values)).train if not recorded(e, "action"))
+    assert np.array_equal(
+        video.read("front")[:8], dr.demos.read("other.hdf5")[0].read("front")[steps]
+    )
+
+
+def test_plain_video_has_its_share_and_teaches_frames_but_not_actions():
+    arm = {"arm": np.arange(8.0)[:, None].repeat(2, 1)}
+    run = experiment(data=[write("a.hdf5", more=lambda _: arm)], videos=[write_videos("v", 9)])
+    examples = Examples(run.policy, run._corpus.train, 10)
+    mixture = Mixture(examples, 0.25, 1)
+    drawn = [mixture[n][0] for n in range(len(mixture))]
+    assert (~examples.labelled[drawn]).mean() == pytest.approx(0.25, abs=0.01)
+    assert set(drawn) == set(range(len(examples)))
+
+    plain = examples[np.flatnonzero(~examples.labelled)]
+    assert not plain.present.has_state.any()
+    batch = dr.nested.to_device(plain, "cpu"), list(range(len(plain.acted)))
+    losses = run.agent.learn(batch)
+    assert losses["loss/actions"] == 0 < losses["loss/frame"]
+
+
+def test_only_actions_that_follow_the_state_are_learned_as_changes_to_it():
+    rng = np.random.default_rng(0)
+
+    def joints(_):
+        state = rng.normal(size=(1, 2)).repeat(8, 0)
+        return {"arm": state, "action": np.stack([state[:, 0], rng.normal(size=8)], axis=1)}
+
+    run = experiment(data=[write("a.hdf5", 20, more=joints)], demonstrations=20)
+    assert run.policy.follows_state.tolist() == [1, 0]
+    batch = next(run.batches)[0]
+    planned = run.policy.sample("actions", batch.present, rng)
+    assert np.allclose(planned[..., 0], batch.actions[..., 0], atol=1e-5)
+
+
+def test_a_model_pretrained_on_video_alone_is_fine_tuned(train, caplog):
+    summary = train("--data", write_videos("clips"), folder="pre")
+    assert summary["measure"].startswith("frame error")
+    early = dr.load_policy("pre")
+    with pytest.raises(dr.InputError, match="saw only video"):
+        early.act(early.observation_space.sample())
+
+    train("--pretrained", "pre", "--history", 2, "--lr", 1e-12, "--steps", 1)
+    assert "start afresh: ['state', 'action_in', 'action_out']" in caplog.text
+    before, after = (dr.load_policy(run).module.network.blocks[0] for run in ("pre", "run"))
+    assert torch.allclose(before.attend.weight, after.attend.weight)
+    error = train("--pretrained", "pre", "--model.layers", 2, folder="deeper", status=2)
+    assert "differs in size" in error
+
+
+def test_faults_in_the_data_are_named_before_training(train, caplog):
+    write("a.hdf5")
+    Path(write_videos("clips"), "1.mp4").write_bytes(b"not a video")
+    assert "1.mp4" in train("--data", "a.hdf5", "--videos", "clips", status=2)
+    assert "'wrist'" in train("--data", "a.hdf5", "--inputs", "wrist", status=2)
+    write("two.hdf5", camera="left", more=lambda _: {"right": np.zeros((8, 16, 16, 3), np.uint8)})
+    assert "has the cameras" in train("--data", "a.hdf5", "--videos", "two.hdf5", status=2)
+    write("blind.hdf5", size=(4, 4))
+    assert "needs a camera" in train("--data", "blind.hdf5", status=2)
+    write("keys.hdf5", more=lambda _: {"action": np.zeros(8, int)})
+    assert "continuous actions" in train("--data", "keys.hdf5", status=2)
+    assert "takes actions" in train(
+        "--data", "a.hdf5", "--env", "deadreckon/PickAndPlace", status=2
+    )
+    train("--data", "a.hdf5", write("b.hdf5", 1, camera="side"))
+    assert "lack 'front': demo_0 of" in caplog.text
+
+
+def test_two_ranks_match_one_process_and_resume_exactly(train):
+    def job(folder):
+        words = "-m", "deadreckon", "train", "video-action", *TINY, "--dir", folder
+        return processes.ranks(2, *words, "--batch-size", 2, "--no-video")
+
+    train("--batch-size", 4, "--no-video", folder="one")
+    for rank in job("two"):
+        rank.succeed()
+    one, two = (dr.load_model(Path(run, WEIGHTS)).weights for run in ("one", "two"))
+    # Adam blows up the rounding in the gradient of a weight that has no effect.
+    moved = torch.cat([(one[name] - two[name]).ravel() for name in one]).abs()
+    assert moved.quantile(0.99) < 1e-5
+    losses = [[row["loss/actions"] for row in dr.read_metrics(run)] for run in ("one", "two")]
+    assert losses[0] != losses[1]  # Rank 0 saw only its half.
+
+    killed = job("killed")
+    assert killed[0].wait_until(lambda: checkpoint_steps(Path("killed")))
+    assert -signal.SIGKILL in [rank.signal(signal.SIGKILL).wait().status for rank in killed]
+    for rank in job("killed"):
+        rank.succeed()
+    for name in (WEIGHTS, "metrics.jsonl"):
+        assert Path("killed", name).read_bytes() == Path("two", name).read_bytes()
+
+
+@pytest.mark.parametrize("size", ["medium", "large"])
+def test_the_larger_sizes_fit_together(size):
+    from deadreckon.agents.video_action.network import Network, Widths
+
+    shape = RECIPE.configure({"data": ["x"], "model.size": size}).model.shape
+    with torch.device("meta"):
+        network = Network(shape, Widths(2, 5, 3, 7), history=2, chunk=16)
+        frames = torch.zeros(4, 2, 2, 3, shape.image_size, shape.image_size)
+        context = network.observe(frames, torch.zeros(4, 11), torch.zeros(4, 3))
+        noisy = {"actions": torch.zeros(4, 16, 7), "frame": frames[:, :, 0]}
+        answer = network(context, noisy, dict.fromkeys(noisy, torch.zeros(4)))
+    assert all(answer[name].shape == noisy[name].shape for name in noisy)
+
+
+@pytest.mark.parametrize(
+    "flags", [("--precision", "bf16"), pytest.param(("--device", "cuda"), marks=pytest.mark.gpu)]
+)
+def test_mixed_precision_trains_close_to_full_precision(train, flags):
+    train("--no-video", folder="full")
+    train("--no-video", *flags)
+    full, mixed = (
+        np.mean([row["loss/actions"] for row in dr.read_metrics(run)]) for run in ("full", "run")
+    )
+    assert mixed != full
+    assert mixed == pytest.approx(full, rel=0.2)
+
+
+def test_it_trains_straight_from_lerobot_files(train, public_data):
+    summary = train("--data", public_data / "lerobot_gr1", "--demonstrations", 3, "--no-video")
+    assert {"policy", "held_state", "mean_action"} < summary["action_error"].keys()
+    follows = dr.load_policy("run").module.follows_state
+    assert follows[22:29].all()  # The right arm's actions are joint targets,
+    assert not follows[7:13].any()  # and the left hand's are commands in other units.
