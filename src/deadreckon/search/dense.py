@@ -4,6 +4,7 @@ BLAS would cost more to call than these products take, and its rounding depends 
 Here every output is summed in the same order, so a root's search never depends on its neighbours.
 """
 
+import itertools
 import math
 from typing import Any
 
@@ -34,15 +35,14 @@ def pack(weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
     return panels
 
 
-@intrinsic
-def _tile(typing: Any, x: Any, panel: Any, out: Any) -> Any:
-    """out[:ROWS, :LANES] = bias + x[:ROWS, :in] @ weights, held in registers throughout.
+def _tile(rows: int, count: int) -> Any:
+    """A function that applies `count` panels to `rows` rows, with the sums held in registers.
 
     It is written in LLVM's own terms, because no loop that numba vectorises stays in registers.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        x, panel, out = (
+        x, panels, out = (
             context.make_array(kind)(context, builder, value)
             for kind, value in zip(signature.args, arguments, strict=True)
         )
@@ -51,33 +51,45 @@ def _tile(typing: Any, x: Any, panel: Any, out: Any) -> Any:
         kind = ir.FunctionType(vector, [vector] * 3)
         fma = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
 
-        def row(array: Any, index: Any, of: Any) -> Any:
-            index = cgutils.intp_t(index) if isinstance(index, int) else index
-            offset = builder.mul(index, builder.extract_value(array.strides, 0))
-            return cgutils.pointer_add(builder, array.data, offset, of.as_pointer())
+        def at(array: Any, of: Any, *indices: Any) -> Any:
+            pointer = array.data
+            for axis, index in enumerate(indices):
+                index = cgutils.intp_t(index) if isinstance(index, int) else index
+                offset = builder.mul(index, builder.extract_value(array.strides, axis))
+                pointer = cgutils.pointer_add(builder, pointer, offset, of.as_pointer())
+            return pointer
 
-        bias = builder.load(row(panel, 0, vector), align=4, typ=vector)
-        sums = [cgutils.alloca_once_value(builder, bias) for _ in range(ROWS)]
+        def line(panel: int, index: Any) -> Any:
+            return builder.load(at(panels, vector, panel, index), align=4, typ=vector)
+
+        cells = itertools.product(range(rows), range(count))
+        sums = {(r, p): cgutils.alloca_once_value(builder, line(p, 0)) for r, p in cells}
         one = cgutils.intp_t(1)
-        with cgutils.for_range(builder, builder.extract_value(panel.shape, 0), start=one) as loop:
-            weights = builder.load(row(panel, loop.index, vector), align=4, typ=vector)
-            for r, total in enumerate(sums):
-                value = builder.load(builder.gep(row(x, r, single), [builder.sub(loop.index, one)]))
+        with cgutils.for_range(builder, builder.extract_value(panels.shape, 1), start=one) as loop:
+            for (r, p), total in sums.items():
+                value = builder.load(builder.gep(at(x, single, r), [builder.sub(loop.index, one)]))
                 lane = builder.insert_element(vector(None), value, ir.IntType(32)(0))
                 spread = builder.shuffle_vector(lane, lane, first_lane)
-                builder.store(builder.call(fma, [spread, weights, builder.load(total)]), total)
-        for r, total in enumerate(sums):
-            builder.store(builder.load(total), row(out, r, vector), align=4)
+                terms = spread, line(p, loop.index), builder.load(total)
+                builder.store(builder.call(fma, terms), total)
+        for (r, p), total in sums.items():
+            builder.store(builder.load(total), at(out, vector, r, p * LANES), align=4)
 
-    return numba.void(x, panel, out), generate
+    return intrinsic(lambda typing, x, panels, out: (numba.void(x, panels, out), generate))
+
+
+_tall, _wide = _tile(ROWS, 1), _tile(1, ROWS)
 
 
 @kernel
 def linear(x: np.ndarray, panels: np.ndarray, out: np.ndarray, rows: int) -> None:
     """The first `rows` of `out`, from those of `x`. Both are padded to whole tiles."""
-    for p in range(len(panels)):
+    done = len(panels) // ROWS * ROWS if rows == 1 else 0
+    for p in range(0, done, ROWS):
+        _wide(x, panels[p:], out[:, p * LANES :])
+    for p in range(done, len(panels)):
         for r in range(0, rows, ROWS):
-            _tile(x[r:], panels[p], out[r:, p * LANES :])  # type: ignore[call-arg]
+            _tall(x[r:], panels[p:], out[r:, p * LANES :])
 
 
 @simd

@@ -18,6 +18,8 @@ class NotFiniteError(InputError, FloatingPointError):
 
 def host(value: Any) -> np.ndarray:
     """An array or tensor in NumPy, without a copy where none is needed."""
+    if type(value) is np.ndarray:  # First, since asking about a tensor takes longer than this.
+        return value
     if isinstance(value, torch.Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     return np.asarray(value)
@@ -65,10 +67,13 @@ def simulate(tree: Tree, root: Root, step: StepFunction) -> None:
         chance = False if result.chance is None else result.chance
         fields = result.reward, result.discount, result.value, chance
         for row, (name, field) in enumerate(zip(_NUMBERS, fields, strict=True)):
-            numbers[row] = float(field) if np.ndim(field) == 0 else checked(name, field, (batch,))
+            if type(field) not in (float, bool) and (field := host(field)).ndim:
+                field = checked(name, field, (batch,))
+            numbers[row] = field
         logits = checked("Step.prior_logits", result.prior_logits, (batch, width))
-        legal = all_legal if result.legal is None else result.legal
-        legal = checked("Step.legal", legal, (batch, width), bool)
+        legal = all_legal
+        if result.legal is not None:
+            legal = checked("Step.legal", result.legal, (batch, width), bool)
         raise_for(kernels.expand(tree, new, numbers, logits, legal), "a state below the root")
 
 
@@ -102,7 +107,7 @@ class _Store:
                 raise InputError(
                     f"Step.{self._name} has shape {shape}, and the root's has {wanted}."
                 )
-            if _is_float(leaf) and not _is_float(rows):
+            if leaf.dtype != rows.dtype and _is_float(leaf) and not _is_float(rows):
                 raise InputError(
                     f"Step.{self._name} is {leaf.dtype}, and the root's is {rows.dtype}."
                 )

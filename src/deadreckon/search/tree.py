@@ -4,7 +4,10 @@ Root b owns nodes[b] and edges[b]. Node 0 is the root, and simulation n adds nod
 data, not types, so nothing compiles again for a new batch size or number of actions.
 """
 
+import contextlib
 import math
+import zlib
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numba
@@ -41,16 +44,26 @@ OK, NOT_FINITE, NO_LEGAL_ACTION = range(3)
 
 f32: Any = np.float32
 _INF, _TINY, _LOWEST_LOGIT = f32(np.inf), f32(1e-8), f32(-1e30)
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
 
-def compiled(**options: Any) -> Any:
-    options |= {"error_model": "numpy", "no_cfunc_wrapper": True}
-    return numba.njit(**options)
+def compiled(*, cache: bool = False, **options: Any) -> Any:
+    """`numba.njit`. With `cache`, the machine code is kept on disk wherever numba may write."""
+
+    def compile_lazily(function: Any) -> Any:
+        dispatcher = numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+        if cache:
+            # numba watches the function's own file alone, and kernels call those of other files.
+            function.__qualname__ += f"_{zlib.crc32(_SOURCES):08x}"
+            with contextlib.suppress(RuntimeError):  # No folder can be written to.
+                dispatcher.enable_caching()
+        return dispatcher
+
+    return compile_lazily
 
 
 # Nothing here allocates, so reference counting, which would cost more than the search, is off.
-# Python calls an `entry`, and only compiled code calls a `kernel`. The cache on disk watches an
-# entry's own file alone: after editing a kernel that another file uses, delete __pycache__.
+# Python calls an `entry`, and only compiled code calls a `kernel`.
 entry = compiled(cache=True, nogil=True, _nrt=False)
 kernel = compiled(no_cpython_wrapper=True, _nrt=False)
 
