@@ -9,7 +9,7 @@ from deadreckon.agents.muzero.config import ModelConfig
 from deadreckon.agents.muzero.model import Model
 from deadreckon.agents.muzero.moves import Choices
 from deadreckon.agents.muzero.policy import Planner
-from deadreckon.agents.muzero.recipes import STOCHASTIC_MUZERO
+from deadreckon.agents.muzero.recipes import MUZERO
 from deadreckon.search import mlp
 
 ODD = ModelConfig(latent=19, hidden=33, head=7, bins=50)
@@ -78,8 +78,9 @@ def test_layers_that_do_not_fit_the_roots_are_refused():
         search.puct(root, model.compiled(0.9))
 
 
-def test_chance_moves_in_the_compiled_model_as_in_the_agents_general_path():
-    config = STOCHASTIC_MUZERO.configure({"model.codes": 3, "search.simulations": 40})
+@pytest.mark.parametrize("values", [{"model.codes": 3}, {"model.value_prefix": True, "unroll": 3}])
+def test_chance_and_the_value_prefix_are_compiled_as_in_the_agents_general_path(values):
+    config = MUZERO.configure({"search.simulations": 40, **values})
     spaces = {"observation_space": {"kind": "Discrete", "n": 2, "start": 0}}
     spec = {**spaces, "action_space": spaces["observation_space"], "players": 1}
     torch.manual_seed(0)

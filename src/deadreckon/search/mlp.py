@@ -29,6 +29,7 @@ from deadreckon.search.tree import (
 
 _BLOCK = 16  # Roots searched together: enough to reuse the weights, few enough to stay in cache.
 _ROOTS_PER_THREAD = 32
+_NO_LAYER = np.zeros((0, 0, LANES), np.float32)
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class CompiledMLP:
 
     Rewards and values are logits over the `centres` of an `ops.Support`. The last `outcomes`
     actions are chance's: it moves after each of the others, and only its move pays and discounts.
+    With a `prefix`, the reward head reads that LSTM and gives the sum of the rewards so far, which
+    starts over every `horizon` steps.
     """
 
     action: nn.Embedding
@@ -53,6 +56,8 @@ class CompiledMLP:
     centres: torch.Tensor
     discount: float
     outcomes: int = 0
+    prefix: nn.LSTMCell | None = None
+    horizon: int = 1
 
     def simulate(self, tree: Tree, root: Root) -> None:
         """Run every simulation, on as many threads as torch may use and the batch can feed."""
@@ -68,8 +73,11 @@ class CompiledMLP:
             self.policy,
         )
         arrays: list[Any] = [dense.pack(host(layer.weight), host(layer.bias)) for layer in layers]
+        arrays.append(_NO_LAYER if self.prefix is None else _pack_gates(self.prefix))
         arrays += map(host, (self.action.weight, self.norm.weight, self.norm.bias, self.centres))
-        network = _Network._make([*arrays, f32(self.discount), actions - self.outcomes])
+        network = _Network._make(
+            [*arrays, f32(self.discount), actions - self.outcomes, self.horizon]
+        )
 
         def grow(thread: int) -> int:
             first, last = thread * batch // threads, (thread + 1) * batch // threads
@@ -94,6 +102,8 @@ class CompiledMLP:
             "value": (len(self.centres), head),
             "policy": (actions, head),
         }
+        if self.prefix and not self.prefix.input_size == self.prefix.hidden_size == head:
+            raise InputError(f"The prefix must take and give {head} numbers, as the heads do.")
         for name, shape in wanted.items():
             weight = getattr(self, name).weight
             if weight.shape != shape or weight.dtype != torch.float32:
@@ -101,27 +111,37 @@ class CompiledMLP:
                 raise InputError(f"The {name} layer is {found}, and must be float32 {shape}.")
 
 
+def _pack_gates(cell: nn.LSTMCell) -> np.ndarray:
+    """An LSTM's gates as one layer, on its input and its last output side by side."""
+    weight = np.hstack([host(cell.weight_ih), host(cell.weight_hh)])
+    return dense.pack(weight, host(cell.bias_ih) + host(cell.bias_hh))
+
+
 class _Network(NamedTuple):
-    dynamics_in: np.ndarray  # The six layers as `dense.pack` leaves them.
+    dynamics_in: np.ndarray  # The seven layers as `dense.pack` leaves them.
     dynamics_out: np.ndarray
     trunk: np.ndarray
     reward: np.ndarray
     value: np.ndarray
     policy: np.ndarray
+    gates: np.ndarray  # Empty without a value prefix.
     action: np.ndarray  # [A, hidden]
     scale: np.ndarray
     shift: np.ndarray
     centres: np.ndarray
     discount: float
     decisions: int  # The actions from here on are chance's.
+    horizon: int
 
 
 @compiled(cache=True, nogil=True)
 def _grow(tree: Tree, net: _Network, roots: np.ndarray, first: int, last: int) -> int:
     widest = max(len(net.dynamics_in), len(net.dynamics_out), len(net.trunk))
-    widest = LANES * max(widest, len(net.reward), len(net.policy))
+    widest = LANES * max(widest, len(net.reward), len(net.policy), len(net.gates))
     work = np.zeros((3, _BLOCK + ROWS, widest), np.float32)
     states = np.empty((tree.nodes.shape[1], _BLOCK, roots.shape[1]), np.float32)
+    # For a value prefix, each node's LSTM output and cell, its sum of rewards, and its steps.
+    carried = np.zeros((len(states), _BLOCK, net.gates.shape[1] + 1), np.float32)
     legal = np.empty((2, tree.edges.shape[2]), np.bool_)  # For the agent, and for chance.
     for a in range(legal.shape[1]):
         legal[0, a], legal[1, a] = a < net.decisions, a >= net.decisions
@@ -130,7 +150,7 @@ def _grow(tree: Tree, net: _Network, roots: np.ndarray, first: int, last: int) -
         for r in range(rows):
             _copy(roots[start + r], states[0, r])
         for new in range(1, len(states)):
-            status = _simulate(tree, net, start, rows, new, states, work, legal)
+            status = _simulate(tree, net, start, rows, new, states, carried, work, legal)
             if status != OK:
                 return status
     return OK
@@ -144,6 +164,7 @@ def _simulate(
     rows: int,
     new: int,
     states: np.ndarray,
+    carried: np.ndarray,
     work: np.ndarray,
     legal: np.ndarray,
 ) -> int:
@@ -167,9 +188,20 @@ def _simulate(
     linear(state, net.trunk, hidden, rows)
     for r in range(rows):
         _relu(hidden[r], 3 * head)
+    if len(net.gates):
+        for r in range(rows):
+            _copy(hidden[r, :head], state[r])
+            _copy(carried[tree.nodes[start + r, new].parent, r, :head], state[r, head:])
+        linear(state, net.gates, out, rows)
+        for r in range(rows):
+            _lstm(out[r], carried[tree.nodes[start + r, new].parent, r], carried[new, r], head)
+            _copy(carried[new, r, :head], hidden[r])
     linear(hidden, net.reward, out, rows)
     for r in range(rows):
-        tree.nodes[start + r, new].reward = _scalar(out[r], net.centres)
+        node = tree.nodes[start + r, new]
+        node.reward = _scalar(out[r], net.centres)
+        if len(net.gates):
+            node.reward = _carry(node.reward, carried[node.parent, r], carried[new, r], net.horizon)
     linear(hidden[:, head:], net.value, out, rows)
     linear(hidden[:, 2 * head :], net.policy, state, rows)
 
@@ -182,6 +214,33 @@ def _simulate(
             return NOT_FINITE
         back_up(tree, start + r, new)
     return OK
+
+
+@kernel
+def _lstm(gates: np.ndarray, before: np.ndarray, after: np.ndarray, width: int) -> None:
+    for i in range(width):
+        keep, write = _sigmoid(gates[width + i]), _sigmoid(gates[i])
+        cell = keep * before[width + i] + write * _tanh(gates[2 * width + i])
+        after[i], after[width + i] = _sigmoid(gates[3 * width + i]) * _tanh(cell), cell
+
+
+@kernel
+def _carry(total: float, before: np.ndarray, after: np.ndarray, horizon: int) -> float:
+    """The reward by which the sum has grown."""
+    after[-2], after[-1] = total, before[-1] + 1
+    if after[-1] >= horizon:
+        after[:] = 0
+    return total - before[-2]
+
+
+@kernel
+def _sigmoid(x: float) -> float:
+    return f32(1) / (f32(1) + math.exp(-x))
+
+
+@kernel
+def _tanh(x: float) -> float:
+    return f32(2) * _sigmoid(f32(2) * x) - f32(1)
 
 
 @kernel

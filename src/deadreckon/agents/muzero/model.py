@@ -40,7 +40,7 @@ class Model(nn.Module):
         widths = config.bins, config.bins, moves.policy_width + config.codes
         self.reward, self.value, self.policy = (_blank(config.head, width) for width in widths)
         self.support = Support(config.value_limit, config.bins)
-        self.compilable = not (config.blocks or config.value_prefix or moves.sampled)
+        self.compilable = not (config.blocks or moves.sampled)
 
     def represent(self, frames: Any) -> torch.Tensor:
         """Stacked observations [B, stack, ...] to latent states [B, latent]."""
@@ -68,12 +68,13 @@ class Model(nn.Module):
         """The reward or value that logits [..., bins] stand for."""
         return self.support.decode(logits.softmax(-1))
 
-    def compiled(self, discount: float) -> CompiledMLP:
+    def compiled(self, discount: float, horizon: int = 1) -> CompiledMLP:
         """`imagine`, `predict` and `scalar` of a `compilable` model, many times faster on a CPU."""
         dynamics: Any = self.dynamics
         layers = self.embedding, dynamics.inward, dynamics.outward, dynamics.norm, self.trunk
         heads = self.reward, self.value, self.policy
-        return CompiledMLP(*layers, *heads, self.support.centres, discount, self._config.codes)
+        variants = self._config.codes, self.prefix, horizon
+        return CompiledMLP(*layers, *heads, self.support.centres, discount, *variants)
 
 
 def _blank(inputs: int, outputs: int) -> nn.Linear:

@@ -73,8 +73,10 @@ class Planner(nn.Module):
             legal = np.concatenate([legal, np.zeros((len(state), codes), bool)], axis=1)
         value = model.scalar(predicted.value)
         root = search.Root(logits, value, state, candidates)
-        step: Any = model.compiled(self.discount) if model.compilable and state.is_cpu else None
-        if step is None:
+        step: Any
+        if model.compilable and state.is_cpu:
+            step = model.compiled(self.discount, self._config.unroll)
+        else:
             root = root._replace(state=(state, self._no_prefix(predicted.memory, value)))
             step = partial(self._step, rng)
         run: Any = partial(search.puct, scaling=settings.scaling, temperature=temperature)
