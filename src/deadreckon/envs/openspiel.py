@@ -50,8 +50,8 @@ class Game(gym.Env):
         self._two = self._game.num_players() == 2
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": 1 if self._two else 8}
         seen, legal = observe(_settle(self._game.new_initial_state(), np.random.default_rng(0)))
-        low, high = (0, 1) if name == "2048" else (-np.inf, np.inf)
-        self.observation_space = gym.spaces.Box(low, high, seen.shape)
+        # With bounds, networks would centre these mostly empty planes, and see mostly -1.
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, seen.shape)
         self.action_space = gym.spaces.Discrete(len(legal))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
