@@ -8,6 +8,12 @@ from types import ModuleType
 RESUMABLE = 75
 """Exit status of a run that a signal stopped: EX_TEMPFAIL, which schedulers read as "try again"."""
 
+MALFORMED = (
+    *(ArithmeticError, AssertionError, AttributeError, LookupError),
+    *(MemoryError, RuntimeError, TypeError, ValueError),
+)
+"""What code raises when a file has given it values of another form than it expects."""
+
 
 class InputError(ValueError):
     """Something that the caller supplied is wrong. The command line exits with status 2."""

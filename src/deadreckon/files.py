@@ -5,13 +5,16 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from deadreckon.errors import InputError
 
 PathLike = str | os.PathLike[str]
+
+BYTES, DEPTH = 200_000_000, 200
+"""The limits on a text file that is read whole, and on the nesting of JSON."""
 
 _LEFTOVER = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
 
@@ -55,9 +58,13 @@ def write_json(path: PathLike, value: Any) -> None:
         scratch.write_text(text + "\n", encoding="utf-8")
 
 
-def read_text(path: PathLike) -> str:
+def read_text(path: PathLike, limit: int = BYTES) -> str:
     """A text file however it was saved: UTF-8, UTF-16 or Windows-1252, with any line ends."""
     try:
+        if Path(path).exists() and not (Path(path).is_file() or Path(path).is_dir()):
+            raise InputError(f"Cannot read {path}: it is a pipe or a device, and not a file.")
+        if (size := Path(path).stat().st_size) > limit:
+            raise InputError(f"{path} has {size:,} bytes, and the limit for it is {limit:,}.")
         content = Path(path).read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
@@ -68,18 +75,50 @@ def read_text(path: PathLike) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json(path: PathLike) -> Any:
+def read_json(path: PathLike, limit: int = BYTES) -> Any:
     """Parse a JSON file, or raise an InputError that names it."""
-    text = read_text(path)
+    text = read_text(path, limit)
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep(path, DEPTH) from None
+    except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from error
+    check_depth(value, path)
+    return value
+
+
+def check_depth(value: Any, source: object, limit: int = DEPTH) -> None:
+    """Refuse lists and dicts so deep that code which recurses through them could fail."""
+    level = [value]
+    for _ in range(limit + 1):
+        nests = (item for item in level if isinstance(item, dict | list))
+        if not (
+            level := [
+                x for nest in nests for x in (nest.values() if isinstance(nest, dict) else nest)
+            ]
+        ):
+            return
+    raise too_deep(source, limit)
+
+
+def too_deep(source: object, limit: int) -> InputError:
+    return InputError(f"{source} is nested more than {limit} levels deep, which is the limit.")
+
+
+def check_inside(folder: Path, paths: Iterable[Path]) -> None:
+    """Refuse links out of `folder`, through which someone else's could reach the user's files."""
+    for path in paths:
+        if path.is_symlink():
+            if not Path(os.path.realpath(path)).is_relative_to(folder.resolve()):
+                raise InputError(f"{path} is a link out of {folder}. Put a copy in its place.")
+        elif path.exists() and not (path.is_file() or path.is_dir()):
+            raise InputError(f"{path} is a pipe or a device, and not a file.")
 
 
 def check_format(found: object, supported: int, source: PathLike) -> None:
     """Refuse a file written in a format version that this release does not know."""
-    if not isinstance(found, int):
+    if type(found) is not int or found < 1:
         raise InputError(f"{source} has no format version, so deadreckon did not write it.")
     if found > supported:
         raise InputError(

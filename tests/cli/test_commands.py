@@ -172,8 +172,10 @@ mine = dataclasses.replace(MUZERO, summary="Mine.")
 def test_an_agent_from_another_module_trains_but_is_imported_only_with_consent():
     Path("my_agent.py").write_text(OWN_AGENT)
     deadreckon("train", "my_agent:mine", "--smoke", "--no-video", "--dir", "run").succeed()
-    assert "--import my_agent" in deadreckon("eval", "run").wait().err
-    assert "Score" in deadreckon("eval", "run", "--import", "my_agent").succeed().out
+    assert "Score" in deadreckon("eval", "run").succeed().out
+    elsewhere = {"DEADRECKON_CACHE": "another-user"}
+    assert "import the module 'my_agent'" in deadreckon("eval", "run", env=elsewhere).wait().err
+    assert "Score" in deadreckon("eval", "run", "--trust", env=elsewhere).succeed().out
 
 
 def test_two_ranks_collect_apart_learn_together_and_resume_exactly():

@@ -1,13 +1,15 @@
 """Every agent by name, and the policies that they saved."""
 
 import pkgutil
-import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from deadreckon import files
 from deadreckon.errors import InputError, unknown
+from deadreckon.train import consent
 from deadreckon.train.recipe import Recipe
+from deadreckon.train.settings import ENCODER
 
 if TYPE_CHECKING:
     import torch
@@ -42,7 +44,11 @@ def find_recipe(name: str) -> Recipe:
 
 
 def load_policy(
-    path: files.PathLike, *, device: "str | torch.device" = "cpu", seed: int = 0
+    path: files.PathLike,
+    *,
+    device: "str | torch.device" = "cpu",
+    seed: int = 0,
+    trust: bool = False,
 ) -> Any:
     """The policy of a run, or of a policy/ folder on its own.
 
@@ -50,26 +56,30 @@ def load_policy(
         policy.reset()
         action = policy.act(observation)
 
-    Loading imports nothing that the folder names. For an agent from another package, import its
-    module first.
+    Someone else's policy may name an agent in another package, or a text model of its own. Those
+    are loaded only with `trust`.
     """
-    saved = open_policy(path, device)
+    saved = open_policy(path, device, trust=trust)
     return saved.recipe.deploy(saved, seed=seed)
 
 
-def open_policy(path: files.PathLike, device: "str | torch.device") -> "SavedPolicy":
+def open_policy(
+    path: files.PathLike,
+    device: "str | torch.device" = "cpu",
+    *,
+    trust: bool = False,
+    using: Collection[str] = (ENCODER,),
+) -> "SavedPolicy":
+    """`using` holds the marks of the settings that the caller will act on."""
     from deadreckon.runtime.devices import pick_device
     from deadreckon.train.saved import read_policy
 
-    return read_policy(Path(path), known_recipe, pick_device(device))
+    def find(agent: str) -> Recipe:
+        if not trust:
+            consent.require(consent.of_agent(agent), Path(path))
+        return find_recipe(agent)
 
-
-def known_recipe(name: str) -> Recipe:
-    """Like `find_recipe`, for a name that came from a file, which may not trigger an import."""
-    module, colon, _ = name.partition(":")
-    if colon and module not in sys.modules:
-        raise InputError(
-            f"This folder's agent is defined in the module {module!r}. If you trust it, import it "
-            f"first, or on the command line add: --import {module}"
-        )
-    return find_recipe(name)
+    saved = read_policy(Path(path), find, pick_device(device))
+    if not trust:
+        consent.require(consent.of_config(saved.config, using), Path(path))
+    return saved

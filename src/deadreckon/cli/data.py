@@ -1,5 +1,6 @@
 """deadreckon data info PATH, and deadreckon data collect SOURCE"""
 
+import argparse
 import contextlib
 import json
 import sys
@@ -12,6 +13,7 @@ from deadreckon import files
 from deadreckon.cli.parsing import Parser, count
 from deadreckon.cli.wording import number, printable, typed
 from deadreckon.errors import InputError, require, unknown
+from deadreckon.train.settings import ENCODER, ENVIRONMENT
 
 if TYPE_CHECKING:
     from deadreckon.envs.episodes import Episodes
@@ -107,7 +109,7 @@ def _collect(arguments: list[str]) -> None:
     parser.add_argument("--instruction", help="to follow and record; default: the environment's")
     parser.add_argument("--failures", action="store_true", help="keep episodes that failed too")
     parser.add_argument("--limit", type=count, default=10_000, help="the most steps in an episode")
-    parser.add_import()
+    parser.add_trust()
     options = parser.read(arguments)
     out = options.out or Path(f"{files.safe_name(options.source)}.hdf5")
     if out.exists():
@@ -121,7 +123,7 @@ def _collect(arguments: list[str]) -> None:
 
     act, name = None, options.source
     if Path(name).exists():
-        act, name = _policy(Path(name), options.env, options.instruction, options.seed)
+        act, name = _policy(Path(name), options)
     elif options.env:
         raise InputError(f"--env goes with a run's folder, and {name} does not exist.")
     with contextlib.redirect_stdout(sys.stderr), make_task(name) as env:
@@ -140,14 +142,14 @@ def _collect(arguments: list[str]) -> None:
     print(f"File  {typed(out)}\nNext  deadreckon train lifelong --data {typed(out)}")
 
 
-def _policy(
-    folder: Path, env: str | None, instruction: str | None, seed: int
-) -> tuple[Callable[["Episodes"], Any], str]:
+def _policy(folder: Path, options: argparse.Namespace) -> tuple[Callable[["Episodes"], Any], str]:
     """How a run's policy acts, and the environment for it."""
     from deadreckon.agents.catalogue import open_policy
 
-    saved = open_policy(folder, "cpu")
-    actor = saved.recipe.deploy(saved, seed=seed)
+    env, instruction = options.env, options.instruction
+    using = [ENCODER] if env else [ENCODER, ENVIRONMENT]
+    saved = open_policy(folder, trust=options.trust, using=using)
+    actor = saved.recipe.deploy(saved, seed=options.seed)
     env = env or getattr(saved.config, "env", None)
     if not isinstance(env, str) or not hasattr(actor, "act"):
         raise InputError(f"Say with --env where the {saved.agent} policy in {folder} is to act.")

@@ -10,6 +10,7 @@ from deadreckon.cli.parsing import Parser, count
 from deadreckon.cli.wording import score_line, typed
 from deadreckon.errors import InputError
 from deadreckon.run.config import plain_config
+from deadreckon.train.consent import EVERYTHING
 
 
 def main(arguments: list[str]) -> None:
@@ -19,7 +20,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--seed", type=int, help="picks the starts; default: the run's seed")
     parser.add_argument("--video", type=Path, metavar="FILE", help="film an episode: .mp4 or .gif")
     parser.add_argument("--device", default="cpu", help="cpu, cuda, cuda:N, mps or auto")
-    parser.add_import()
+    parser.add_trust()
     parser.add_json()
     options = parser.read(arguments)
 
@@ -31,7 +32,7 @@ def main(arguments: list[str]) -> None:
     if options.video:
         check_video_path(options.video)
     with contextlib.redirect_stdout(sys.stderr):  # Some environments print.
-        saved = open_policy(options.dir, options.device)
+        saved = open_policy(options.dir, options.device, trust=options.trust, using=EVERYTHING)
         torch.set_num_threads(saved.config.threads)
         outcome = saved.recipe.assess(
             saved, episodes=options.episodes, seed=options.seed, video=bool(options.video)

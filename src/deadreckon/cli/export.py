@@ -12,14 +12,14 @@ def main(arguments: list[str]) -> None:
     parser = Parser("export")
     parser.add_argument("dir", type=Path, help="a run, its policy/ folder, or hf://OWNER/NAME")
     parser.add_argument("--onnx", type=Path, required=True, metavar="FILE", help="ends in .onnx")
-    parser.add_import()
+    parser.add_trust()
     options = parser.read(arguments)
     if options.onnx.suffix.lower() != ".onnx" or options.onnx.is_dir():
         raise InputError(f"--onnx takes a file that ends in .onnx, not {options.onnx}.")
 
     from deadreckon.train.export import CHECKED_OBSERVATIONS, export_onnx
 
-    exported = export_onnx(open_policy(options.dir, "cpu"), options.onnx)
+    exported = export_onnx(open_policy(options.dir, trust=options.trust), options.onnx)
     print(f"Model   {typed(options.onnx)}")
     for name, kind in exported.inputs.items():
         print(f"Input   {printable(name)}: {kind}")

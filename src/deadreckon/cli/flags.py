@@ -7,19 +7,18 @@ from typing import Any
 
 import tyro
 
-from deadreckon.errors import InputError, unknown
+from deadreckon.errors import unknown
 from deadreckon.train.config import TrainConfig
+from deadreckon.train.config_files import read_settings
 from deadreckon.train.recipe import Recipe
-from deadreckon.train.settings import override, read_settings
+from deadreckon.train.settings import override
 
 
 def configure(
     name: str, recipe: Recipe, flags: list[str], *, file: Path | None = None, smoke: bool = False
 ) -> TrainConfig:
     """The defaults, then the subject's tuned values, then smoke's, the file's and the flags."""
-    values = read_settings(file) if file else {}
-    if values.pop("agent", name) != name:
-        raise InputError(f"{file} is a config for another agent than {name}.")
+    values = read_settings(file, name) if file else {}
     # The flags are read twice, because they name the subject whose tuned values they override.
     subject = apply_flags(override(recipe.defaults, values), flags).subject
     return apply_flags(override(recipe.base(subject, smoke=smoke), values), flags)

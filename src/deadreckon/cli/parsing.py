@@ -1,7 +1,6 @@
 """Arguments as all commands read them."""
 
 import argparse
-import importlib
 from typing import NoReturn
 
 from deadreckon.cli import COMMANDS
@@ -18,14 +17,9 @@ class Parser(argparse.ArgumentParser):
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="write only JSON to standard output")
 
-    def add_import(self) -> None:
-        self.add_argument(
-            "--import",
-            type=_import,
-            action="append",
-            metavar="MODULE",
-            help="import a module of yours that defines the run's agent",
-        )
+    def add_trust(self) -> None:
+        why = "let the folder import the modules, and read the paths, that it names"
+        self.add_argument("--trust", action="store_true", help=why)
 
     def read(self, arguments: list[str]) -> argparse.Namespace:
         options, extra = self.parse_known_args(arguments)
@@ -44,10 +38,3 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
     return int(text)
-
-
-def _import(name: str) -> str:
-    try:
-        return importlib.import_module(name).__name__
-    except ImportError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error

@@ -10,6 +10,7 @@ from deadreckon.agents.catalogue import open_policy
 from deadreckon.cli.parsing import Parser, count
 from deadreckon.cli.wording import printable, typed
 from deadreckon.errors import InputError
+from deadreckon.train.settings import LOCATION
 
 if TYPE_CHECKING:
     from deadreckon.agents.procedure.prediction import Prediction, Sets
@@ -28,6 +29,7 @@ def main(arguments: list[str]) -> None:
     add("--task", help="the task, if you know it")
     add("--step", nargs=2, action="append", metavar=("N", "NAME"), help="a step you know, from 1")
     add("--device", default="cpu", help="cpu, cuda, cuda:N, mps or auto")
+    parser.add_trust()
     parser.add_json()
     options = parser.read(arguments)
     if {bool(options.start), bool(options.goal)} != {not options.example}:
@@ -37,7 +39,8 @@ def main(arguments: list[str]) -> None:
 
     from deadreckon.agents.procedure.policy import Planner
 
-    saved = open_policy(options.dir, options.device)
+    using = [LOCATION] if options.example else []
+    saved = open_policy(options.dir, options.device, trust=options.trust, using=using)
     if not isinstance(planner := saved.module, Planner):
         raise InputError(f"{typed(options.dir)} holds a {saved.agent} policy, not a procedure one.")
     torch.set_num_threads(saved.config.threads)

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from deadreckon.agents.catalogue import known_recipe
+from deadreckon.agents.catalogue import find_recipe
 from deadreckon.cli.flags import apply_flags
 from deadreckon.cli.parsing import Parser
 from deadreckon.cli.train import launch
 from deadreckon.errors import InputError
 from deadreckon.run.folder import read_config
+from deadreckon.train import consent
 from deadreckon.train.settings import override
 
 
@@ -15,7 +16,7 @@ def main(arguments: list[str]) -> None:
     parser = Parser("resume")
     parser.epilog = "Flags that do not change results may follow, such as a larger --steps."
     parser.add_argument("dir", type=Path, help="the run's folder")
-    parser.add_import()
+    parser.add_trust()
     options, flags = parser.parse_known_args(arguments)
     values = read_config(options.dir)
     name = values.pop("agent", None)
@@ -23,5 +24,12 @@ def main(arguments: list[str]) -> None:
         raise InputError(
             f"{options.dir} was made by your own loop. Run its script again to resume."
         )
-    recipe = known_recipe(name)
-    launch(name, recipe, apply_flags(override(recipe.defaults, values), flags), options.dir, False)
+    if not options.trust:
+        consent.require(consent.of_agent(name), options.dir)
+    recipe = find_recipe(name)
+    stored = override(recipe.defaults, values)
+    config = apply_flags(stored, flags)
+    if not options.trust:  # What the flags add, the user has typed.
+        named = set(consent.of_config(stored))
+        consent.require(filter(named.__contains__, consent.of_config(config)), options.dir)
+    launch(name, recipe, config, options.dir, False)

@@ -16,6 +16,7 @@ from deadreckon.sweep import cluster, grid, local
 from deadreckon.sweep.job import Ending, Job
 from deadreckon.train import settings
 from deadreckon.train.config import TrainConfig
+from deadreckon.train.config_files import read_settings
 from deadreckon.train.recipe import Recipe
 from deadreckon.train.results import read_summary
 
@@ -82,9 +83,7 @@ def _plan(recipe: Recipe, options: argparse.Namespace, flags: list[str]) -> list
         raise InputError(f"A seed is listed twice: {' '.join(map(str, options.seeds))}.")
     if options.dir.is_file() or (options.dir / "provenance.json").exists():
         raise InputError(f"{options.dir} is a file or a run. A sweep needs a folder of its own.")
-    values = settings.read_settings(options.config) if options.config else {}
-    if values.pop("agent", options.agent) != options.agent:
-        raise InputError(f"{options.config} is a config for another agent than {options.agent}.")
+    values = read_settings(options.config, options.agent) if options.config else {}
 
     @functools.cache
     def base(subject: str | None) -> TrainConfig:

@@ -1,5 +1,6 @@
 """The Gymnasium spaces that are made of arrays: their JSON form, and their values as arrays."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from deadreckon.errors import InputError
 from deadreckon.run.config import plain_value
 
 _ARRAYS = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+_LARGEST = 100_000_000
 
 
 def describe(space: spaces.Space) -> dict[str, Any]:
@@ -43,6 +45,8 @@ def rebuild(description: Mapping[str, Any]) -> spaces.Space:
     """The inverse of `describe`."""
     match description:
         case {"kind": "Box", "low": low, "high": high, "shape": shape, "dtype": dtype}:
+            if math.prod(map(int, shape)) > _LARGEST:
+                raise InputError(f"A space may have {_LARGEST:,} numbers, and not {shape}.")
             low, high = (np.broadcast_to(np.array(b, dtype), shape).copy() for b in (low, high))
             return spaces.Box(low, high, dtype=dtype)
         case {"kind": "Discrete", "n": n, "start": start}:

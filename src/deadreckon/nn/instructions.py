@@ -12,15 +12,19 @@ from deadreckon.errors import InputError, unknown
 from deadreckon.nn.language import embed_tasks
 
 _COUNTED = ("words", "one-hot", "none")  # These need no model: a vector counts tokens.
+_UNTOLD = "do something"  # What a text model reads for an episode that has no instruction.
 
 
 def describe(encoder: str, texts: Iterable[str], earlier: Mapping[str, Any]) -> dict[str, Any]:
-    """What `Instructions` is built from. The tokens of an `earlier` policy keep their places."""
+    """What `Instructions` is built from, besides its encoder.
+
+    The tokens of an `earlier` policy keep their places.
+    """
     known = list(dict.fromkeys(texts))
     found = [token for text in known for token in _tokens(encoder, text)]
     tokens = list(dict.fromkeys([*earlier.get("tokens", ()), *found]))
-    width = len(tokens) if encoder in _COUNTED else embed_tasks(known, encoder).shape[1]
-    return {"encoder": encoder, "known": known, "tokens": tokens, "width": max(1, width)}
+    width = len(tokens) if encoder in _COUNTED else embed_tasks([_UNTOLD], encoder).shape[1]
+    return {"known": known, "tokens": tokens, "width": max(1, width)}
 
 
 class Instructions(nn.Module):
@@ -69,7 +73,7 @@ class Instructions(nn.Module):
 
     def _embed(self, texts: list[str]) -> torch.Tensor:
         if self.encoder not in _COUNTED:
-            return embed_tasks(texts, self.encoder)
+            return embed_tasks([text or _UNTOLD for text in texts], self.encoder)
         if not self._tokens:
             return torch.zeros(len(texts), 1)
         vectors = dict(zip(self._tokens, embed_tasks(self._tokens, "one-hot"), strict=True))

@@ -24,10 +24,11 @@ import safetensors.torch
 from deadreckon import files
 from deadreckon.errors import InputError, unknown
 from deadreckon.run import codec
-from deadreckon.run.folder import checkpoint_steps
+from deadreckon.run.folder import check_self_contained, checkpoint_steps
 from deadreckon.runtime import ranks
 
 FORMAT = 1
+MANIFEST_BYTES = 1_000_000_000
 _log = logging.getLogger("deadreckon")
 
 
@@ -98,7 +99,13 @@ class Checkpoints:
     def _commit(self, draft: Path, step: int, entries: list[dict[str, Any]]) -> None:
         body = {"format": FORMAT, "step": step, "ranks": entries}
         manifest = draft / "manifest.json"
-        manifest.write_text(json.dumps({"checksum": _digest(body), **body}), encoding="utf-8")
+        text = json.dumps({"checksum": _digest(body), **body})
+        if len(text) > MANIFEST_BYTES:
+            raise InputError(
+                f"The state takes {len(text):,} bytes of JSON, and the limit is "
+                f"{MANIFEST_BYTES:,}. Keep its long lists as arrays or tensors."
+            )
+        manifest.write_text(text, encoding="utf-8")
         files.sync(manifest)
         files.sync(draft)
         target = self._folder / str(step)
@@ -151,6 +158,7 @@ def read_newest(run: Path, part: str) -> Any:
     """One part of rank 0's state in a run's newest checkpoint. Nothing is locked or changed."""
     if not (steps := checkpoint_steps(run)):
         raise InputError(f"{run} is not a run with a checkpoint.")
+    check_self_contained(run)
     folder = run / "checkpoints" / str(steps[-1])
     try:
         _verify(folder)
@@ -184,13 +192,29 @@ def _put(draft: Path, content: bytes) -> str:
 
 def _manifest(folder: Path) -> dict[str, Any]:
     try:
-        body = files.read_json(folder / "manifest.json")
+        body = files.read_json(folder / "manifest.json", MANIFEST_BYTES)
     except InputError as error:
         raise _DamagedError("manifest.json is missing or unreadable") from error
+    match body:
+        # Before the checksum, which a later version may compute in another way.
+        case {"format": int(version)} if version > FORMAT:
+            files.check_format(version, FORMAT, folder)
     if not isinstance(body, dict) or body.pop("checksum", None) != _digest(body):
         raise _DamagedError("manifest.json fails its checksum")
-    files.check_format(body.get("format"), FORMAT, folder)
-    return body
+    match body:
+        case {"ranks": [_, *_] as saved} if all(map(_is_rank, saved)):
+            return body
+    raise _DamagedError("manifest.json lists no parts")
+
+
+def _is_rank(entries: Any) -> bool:
+    def is_part(entry: Any) -> bool:
+        match entry:
+            case {"tree": _, "tensors": str() | None, "sealed": list(sealed)}:
+                return all(isinstance(name, str) and name for name in sealed)
+        return False
+
+    return isinstance(entries, dict) and all(map(is_part, entries.values()))
 
 
 def _verify(folder: Path) -> None:
@@ -211,12 +235,19 @@ def _verify(folder: Path) -> None:
 def _read_part(folder: Path, entry: dict[str, Any]) -> Any:
     encoded = codec.Encoded(entry["tree"])
     if entry["tensors"]:
-        mapped = safetensors.torch.load_file(_file(folder, entry["tensors"]))
+        mapped = _mapped(_file(folder, entry["tensors"]))
         # Fresh memory is aligned as it was before the kill, and alignment can change rounding.
         encoded.tensors = {key: tensor.clone() for key, tensor in mapped.items()}
     for checksum in entry["sealed"]:
         # These stay mapped, so that resuming never holds a large replay twice.
-        mapped = safetensors.torch.load_file(_file(folder, checksum))
+        mapped = _mapped(_file(folder, checksum))
         encoded.sealed.append(codec.Sealed({key: value.numpy() for key, value in mapped.items()}))
         encoded.sealed[-1].checksum = checksum
-    return codec.decode(encoded)
+    return codec.decode(encoded, folder)
+
+
+def _mapped(path: Path) -> dict[str, Any]:
+    try:
+        return safetensors.torch.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise InputError(f"Cannot read {path} as safetensors: {error}.") from error

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from deadreckon.errors import InputError
+from deadreckon import files
+from deadreckon.errors import MALFORMED, InputError
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _SEQUENCES["size"] = torch.Size
@@ -44,11 +45,15 @@ class Encoded:
 def encode(value: Any, name: str) -> Encoded:
     """Take `value` apart, or raise an error with the path, from `name`, of what cannot be."""
     encoder = _Encoder()
-    encoder.result.tree = encoder.visit(value, name)
+    try:
+        encoder.result.tree = encoder.visit(value, name)
+    except RecursionError:
+        raise InputError(f"Cannot save {name}: it contains itself.") from None
+    files.check_depth(encoder.result.tree, name, files.DEPTH - 10)  # A manifest adds a few levels.
     return encoder.result
 
 
-def decode(encoded: Encoded) -> Any:
+def decode(encoded: Encoded, source: object = "The state") -> Any:
     """Put a value back together. Tensors are on the CPU, and tied ones are one object."""
 
     def visit(node: Any) -> Any:
@@ -85,7 +90,10 @@ def decode(encoded: Encoded) -> Any:
         }
         return readers[tag]()
 
-    return visit(encoded.tree)
+    try:
+        return visit(encoded.tree)
+    except MALFORMED as error:
+        raise InputError(f"{source} is not as deadreckon writes it: {error!r}.") from error
 
 
 def _torch_dtype(name: str) -> torch.dtype:

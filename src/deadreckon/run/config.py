@@ -14,6 +14,7 @@ import types
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from deadreckon import files
 from deadreckon.errors import InputError
 
 
@@ -26,6 +27,7 @@ def plain_config(config: Any) -> dict[str, Any]:
         plain = plain_value(config)
     except RecursionError:
         raise InputError("The config contains itself, so it cannot be stored.") from None
+    files.check_depth(plain, "The config", files.DEPTH // 2)
     if not isinstance(plain, dict):
         raise InputError(f"A config has named settings, and this is a {type(config).__name__}.")
     return plain

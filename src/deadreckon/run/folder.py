@@ -1,6 +1,7 @@
 """Whose a folder is: telling runs from other folders, numbering them, and locking them."""
 
 import itertools
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,12 @@ from deadreckon.errors import InputError
 from deadreckon.run.config import differences
 
 FORMAT = 1
+
+_FILES = (
+    *("provenance.json", "config.json", "summary.json", "matrix.json", "calibration.npz", ".lock"),
+    *("metrics.jsonl", "metrics.cut.jsonl", "metrics.csv", "timing.jsonl", "wandb.json"),
+)
+_FOLDERS = "checkpoints", "policy", "media", "tensorboard"
 
 
 def numbered_folder(base: files.PathLike) -> Path:
@@ -34,11 +41,21 @@ def read_provenance(folder: Path) -> dict[str, Any]:
     if not path.is_file():
         why = "it has no provenance.json" if folder.exists() else "it does not exist"
         raise InputError(f"{folder} is not a deadreckon run: {why}.")
-    record = files.read_json(path)
-    if not isinstance(record, dict) or not isinstance(record.get("launches"), list):
-        raise InputError(f"{folder} is not a deadreckon run: its provenance.json is not ours.")
-    files.check_format(record.get("format"), FORMAT, folder)
-    return record
+    files.check_inside(folder, (folder / name for name in _FILES))
+    match record := files.read_json(path):
+        case {"format": version}:
+            files.check_format(version, FORMAT, folder)
+    match record:
+        case {"format": _, "launches": list(launches)} if all(map(_is_launch, launches)):
+            return record
+    raise InputError(f"{folder} is not a deadreckon run: its provenance.json is not ours.")
+
+
+def check_self_contained(folder: Path) -> None:
+    """Raise if reading or writing a run's own folders would lead out of the run."""
+    files.check_inside(folder, (folder / name for name in (*_FOLDERS, "wandb")))
+    for name in _FOLDERS:
+        files.check_inside(folder, (folder / name).rglob("*"))
 
 
 def read_config(folder: files.PathLike) -> dict[str, Any]:
@@ -99,7 +116,11 @@ def lock(folder: Path) -> filelock.BaseFileLock:
 def checkpoint_steps(folder: Path) -> list[int]:
     """The steps at which a run has a checkpoint, oldest first."""
     names = (path.name for path in folder.glob("checkpoints/*"))
-    return sorted(int(name) for name in names if name.isdecimal())
+    return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
+
+
+def _is_launch(launch: Any) -> bool:
+    return isinstance(launch, dict) and isinstance(launch.get("inexact", []), list)
 
 
 def _claim(path: Path) -> bool:

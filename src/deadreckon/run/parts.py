@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from deadreckon.errors import InputError
+from deadreckon.errors import MALFORMED, InputError
 from deadreckon.runtime.modules import check_fit, unwrap
 
 
@@ -40,7 +40,7 @@ def restore(parts: Mapping[str, Any], states: Mapping[str, Any]) -> None:
     for name, part in parts.items():
         try:
             _access(name, part).set(states[name])
-        except (ValueError, KeyError, TypeError, RuntimeError) as error:
+        except MALFORMED as error:
             raise InputError(f"The checkpoint does not fit part {name!r}: {error}") from error
 
 

@@ -103,7 +103,13 @@ class Run:
         if self._seed is not None and not ranks.is_main():
             seed_all(self._seed, per_rank=True)
         if checkpoint := self._checkpoints.load():
-            self._resume(checkpoint, stateful)
+            try:
+                self._resume(checkpoint, stateful)
+            except (LookupError, TypeError, AttributeError) as error:
+                raise InputError(
+                    f"The checkpoint of step {checkpoint.step} in {self.folder} is not as "
+                    f"deadreckon writes them: {error!r}."
+                ) from error
         elif (self.folder / "summary.json").exists():
             raise InputError(
                 f"{self.folder} has finished, but its checkpoints are gone, so it cannot continue. "
@@ -235,6 +241,7 @@ class Run:
         with contextlib.ExitStack() as undo:
             undo.callback(folders.lock(self.folder).release)
             folders.check_usable(self.folder, config, skip)
+            folders.check_self_contained(self.folder)
             record: dict[str, Any] = {"format": folders.FORMAT, "seed": self._seed, "launches": []}
             if (self.folder / "provenance.json").exists():
                 record = folders.read_provenance(self.folder)

@@ -73,15 +73,17 @@ def load_model(
         body = json.loads(header)
         files.check_format(body["format"], FORMAT, path)
         intact = body.pop("checksum") == _digest(body, tensors)
-    except (json.JSONDecodeError, KeyError, TypeError):
+        trees, config = (body["weights"], body["extras"]), body["config"]
+    except (json.JSONDecodeError, LookupError, TypeError, RecursionError):
         intact = False
     if not intact:
         raise InputError(f"{path} is damaged: it fails its checksum.")
     more = {key[1:]: value for key, value in tensors.items() if key.startswith("/")}
-    weights = codec.decode(codec.Encoded(body["weights"], tensors))
-    extras = codec.decode(codec.Encoded(body["extras"], more))["extras"]
-    _fill(model, weights, path)
-    return SavedModel(weights, body["config"], extras)
+    match [codec.decode(codec.Encoded(*p), path) for p in zip(trees, (tensors, more), strict=True)]:
+        case [dict(weights), {"extras": extras}]:
+            _fill(model, weights, path)
+            return SavedModel(weights, config, extras)
+    raise InputError(f"{path} was not written by save_model.")
 
 
 def import_weights(path: files.PathLike, model: nn.Module | None = None) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from deadreckon import files
 from deadreckon.errors import InputError
 from deadreckon.run.config import flatten, plain_config
 from deadreckon.train.config import TrainConfig
+from deadreckon.train.config_files import parse_yaml
 from deadreckon.train.settings import override
 
 MAX_RUNS = 10_000
@@ -68,8 +69,8 @@ def _value(defaults: TrainConfig, name: str, text: str) -> Any:
         with contextlib.suppress(InputError):
             return converted(None)
     if text.lower() in ("true", "false") or text.startswith("["):
-        with contextlib.suppress(InputError, yaml.YAMLError):
-            return converted(yaml.safe_load(text))
+        with contextlib.suppress(ValueError, RecursionError, yaml.YAMLError):
+            return converted(parse_yaml(text))
     return converted(text)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from deadreckon.errors import InputError
-from deadreckon.train.settings import FREE, Count, Natural, Positive, Range
+from deadreckon.train.settings import FREE, UPLOAD, Count, Natural, Positive, Range
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,9 @@ class WandBConfig:
     # Overrides WANDB_MODE.
     mode: Literal["online", "offline", "disabled"] | None = None
 
+    def __bool__(self) -> bool:
+        return bool(self.project)
+
 
 @dataclass(frozen=True)
 class TrainConfig:
@@ -39,7 +42,7 @@ class TrainConfig:
     # cpu, cuda, cuda:N, mps, or auto for the best one present.
     device: Annotated[str, FREE] = "cpu"
     # CPU threads for torch. Small networks are fastest on one.
-    threads: Annotated[Count, FREE] = 1
+    threads: Annotated[int, Range(1, 1024), FREE] = 1
     # Steps between rows of metrics, each the mean since the last.
     log_every: Annotated[Count, FREE] = 200
     # Steps between evaluations on validation starts. 0 turns them off.
@@ -52,7 +55,7 @@ class TrainConfig:
     video: Annotated[bool, FREE] = True
     # Also log to TensorBoard, in the run's tensorboard/ folder.
     tensorboard: Annotated[bool, FREE] = False
-    wandb: Annotated[WandBConfig, FREE] = WandBConfig()
+    wandb: Annotated[WandBConfig, FREE, UPLOAD] = WandBConfig()
 
     @property
     def subject(self) -> str:

@@ -19,7 +19,7 @@ from deadreckon.run.trackers import TensorBoard, Tracker, WandB
 from deadreckon.runtime import ranks
 from deadreckon.runtime.devices import pick_device
 from deadreckon.runtime.seeds import preserve_rng, seed_all
-from deadreckon.train import settings
+from deadreckon.train import consent, settings
 from deadreckon.train.config import TrainConfig
 from deadreckon.train.progress import Progress
 from deadreckon.train.protocols import Experiment, Values
@@ -42,6 +42,7 @@ def train(
     config = settings.with_full_paths(config)
     settings.check_ranges(config)
     config.check()
+    consent.remember([*consent.of_agent(name), *consent.of_config(config)])
     stored = {"agent": name, **plain_config(config)}
     free = [key for key in settings.free_settings(config) if key != "steps" or recipe.extendable]
     if not fresh and (summary := ranks.on_main(lambda: _finished(folder, stored, free))):
@@ -136,7 +137,7 @@ def _finished(folder: Path, stored: dict[str, Any], free: list[str]) -> dict[str
 
 def _trackers(config: TrainConfig) -> list[Tracker]:
     trackers: list[Tracker] = [TensorBoard()] if config.tensorboard else []
-    if config.wandb.project:
+    if config.wandb:
         options = dataclasses.asdict(config.wandb)
         trackers.append(WandB(**{key: value for key, value in options.items() if value}))
     return trackers

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from deadreckon.errors import InputError, require
 
-_FILES = "policy.json", "weights.safetensors"
+FILES = "policy.json", "weights.safetensors"
 _NAME = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+)(@(?P<revision>[^/]+))?(/(?P<folder>.+))?")
 
 
@@ -17,6 +17,12 @@ def hub_advice(path: Path) -> str:
     """For a missing path that could have been meant as a repository's name."""
     meant = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path.as_posix()) and not path.parent.exists()
     return f" For a Hugging Face repository, write hf://{path.as_posix()}." if meant else ""
+
+
+def repository_of(folder: Path) -> Path | None:
+    """Its repository, if `folder` is in Hugging Face's cache, where every file is a link."""
+    homes = (home.parent for home in folder.resolve().parents if home.name == "snapshots")
+    return next((home for home in homes if home.name.startswith("models--")), None)
 
 
 def download_policy(path: Path) -> Path:
@@ -32,10 +38,10 @@ def download_policy(path: Path) -> Path:
     offline = False
     for folder in (Path(found["folder"] or ""), Path(found["folder"] or "", "policy")):
         try:
-            record = fetch(folder / _FILES[0], found["revision"])
+            record = fetch(folder / FILES[0], found["revision"])
             # Both files come from one commit, even if the repository changes in between.
             commit = record.parents[len(folder.parts)].name
-            return fetch(folder / _FILES[1], commit).parent
+            return fetch(folder / FILES[1], commit).parent
         except errors.EntryNotFoundError as error:
             offline |= isinstance(error, errors.LocalEntryNotFoundError)
         except errors.RevisionNotFoundError as error:
@@ -48,4 +54,4 @@ def download_policy(path: Path) -> Path:
             raise InputError(f"Cannot fetch hf://{name}: {' '.join(str(error).split())}") from error
     if offline:
         raise InputError(f"hf://{name} is not in the cache, and the Hub cannot be reached.")
-    raise InputError(f"hf://{name} has no {' with '.join(_FILES)}, at its top or under policy/.")
+    raise InputError(f"hf://{name} has no {' with '.join(FILES)}, at its top or under policy/.")

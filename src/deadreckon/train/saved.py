@@ -4,7 +4,9 @@ policy.json           the agent's name, its config, and what it observes and doe
 weights.safetensors   as `save_model` writes it
 """
 
-from collections.abc import Callable, Mapping
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,9 @@ import torch
 from torch import nn
 
 from deadreckon import files
-from deadreckon.errors import InputError
+from deadreckon.errors import MALFORMED, InputError
 from deadreckon.run.weights import load_model, save_model
+from deadreckon.runtime.modules import check_fit
 from deadreckon.runtime.seeds import preserve_rng
 from deadreckon.train import hub
 from deadreckon.train.recipe import Recipe
@@ -54,19 +57,30 @@ def read_policy(path: Path, find: Callable[[str], Recipe], device: torch.device)
         why = "does not exist" if not path.exists() else "has no policy.json or policy/policy.json"
         advice = " A run writes its policy along with its first checkpoint."
         raise InputError(f"{path} {why}.{hub.hub_advice(path) or advice}")
+    files.check_inside(
+        hub.repository_of(folder) or path, [folder, *(folder / n for n in hub.FILES)]
+    )
     match record := files.read_json(folder / "policy.json"):
-        case {"format": int(version)}:
+        case {"format": version}:
             files.check_format(version, FORMAT, folder)
     match record:
-        case {"format": int(), "agent": str(agent), "config": dict(values), "spec": dict(spec)}:
+        case {"format": _, "agent": str(agent), "config": dict(values), "spec": dict(spec)}:
             recipe = find(agent)
         case _:
             raise InputError(f"{folder / 'policy.json'} does not describe a deadreckon policy.")
-    config = override(recipe.defaults, values)
-    check_ranges(config)
-    with preserve_rng():  # Building draws weights that are about to be replaced.
-        module = recipe.policy(config, spec)
-    load_model(folder / "weights.safetensors", module)
+    weights = load_model(folder / "weights.safetensors").weights
+    try:
+        config = override(recipe.defaults, values)
+        check_ranges(config)
+        config.check()
+        # Building draws weights that are about to be replaced.
+        with preserve_rng(), _no_larger_than(weights):
+            module = recipe.policy(config, spec)
+        check_fit(module.state_dict(), weights, "Its weights do not fit")
+        module.load_state_dict(weights)
+    except MALFORMED as error:
+        reason = error if isinstance(error, InputError) else repr(error)
+        raise InputError(f"Cannot build the policy that {folder} describes. {reason}") from error
     return SavedPolicy(agent, recipe, config, spec, module.to(device).eval(), folder)
 
 
@@ -79,3 +93,23 @@ def read_pretrained(path: Path, agent: str, recipe: Recipe) -> SavedPolicy:
         return recipe
 
     return read_policy(path, only, torch.device("cpu"))
+
+
+@contextlib.contextmanager
+def _no_larger_than(weights: Mapping[str, Any]) -> Iterator[None]:
+    """Stops a few bytes of JSON from building a model that fills the memory.
+
+    A parameter is registered before it is filled in, and until then takes no room.
+    """
+    tensors, thread = list(filter(torch.is_tensor, weights.values())), threading.get_ident()
+    numbers, count = 4 * sum(tensor.numel() for tensor in tensors) + 10**6, 4 * len(tensors) + 100
+
+    def tally(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        nonlocal numbers, count
+        if threading.get_ident() == thread and not nn.parameter.is_lazy(parameter):
+            numbers, count = numbers - parameter.numel(), count - 1
+            if min(numbers, count) < 0:
+                raise InputError("Its settings ask for a far larger model than its weights hold.")
+
+    with nn.modules.module.register_module_parameter_registration_hook(tally):
+        yield

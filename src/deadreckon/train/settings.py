@@ -7,14 +7,12 @@ import contextlib
 import dataclasses
 import math
 import re
-import tomllib
 import types
 import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from deadreckon import files
 from deadreckon.errors import InputError, unknown
 from deadreckon.train.hub import is_on_hub
 
@@ -44,6 +42,9 @@ FREE = "free"
 
 LOCATION = "location"
 """Marks a field that holds paths, which are stored in full however they were typed."""
+
+ENVIRONMENT, ENCODER, UPLOAD = "environment", "encoder", "upload"
+"""Mark the other fields that can reach outside a run's folder. Any named "env" has the first."""
 
 Count = Annotated[int, Range(1)]
 Natural = Annotated[int, Range(0)]
@@ -82,9 +83,13 @@ def check_ranges(config: Any) -> None:
                     raise InputError(f"{name} must be {mark}, not {item}.")
 
 
+def marked(config: Any, mark: str) -> dict[str, Any]:
+    """The settings that bear `mark` and are not empty, by name."""
+    return {name: value for name, value, marks in _walk(config) if mark in marks and value}
+
+
 def with_full_paths(config: C) -> C:
-    typed = {name: value for name, value, marks in _walk(config) if LOCATION in marks and value}
-    return override(config, {name: _resolved(value) for name, value in typed.items()})
+    return override(config, {name: _resolved(v) for name, v in marked(config, LOCATION).items()})
 
 
 def _resolved(path: str | tuple[str, ...]) -> Any:
@@ -98,30 +103,10 @@ def free_settings(config: Any) -> list[str]:
     return [name for name, _, marks in _walk(config) if FREE in marks]
 
 
-def read_settings(path: files.PathLike) -> dict[str, Any]:
-    """The settings in a YAML, TOML or JSON file."""
-    import yaml
-
-    suffix = Path(path).suffix.lower()
-    if suffix not in (".yaml", ".yml", ".toml", ".json"):
-        raise InputError(f"Cannot tell the format of {path}. End it in .yaml, .toml or .json.")
-    if suffix == ".json":
-        values = files.read_json(path)
-    else:
-        text = files.read_text(path)
-        try:
-            values = tomllib.loads(text) if suffix == ".toml" else yaml.safe_load(text)
-        except (ValueError, yaml.YAMLError, RecursionError) as error:
-            raise InputError(f"Cannot parse {path}: {' '.join(str(error).split())}") from error
-    if not isinstance(values, dict | None):
-        raise InputError(f"{path} must hold named settings, such as 'steps: 1000' in YAML.")
-    return values or {}
-
-
 def _walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, list[Any]]]:
     for name, hint in typing.get_type_hints(type(config), include_extras=True).items():
         value = getattr(config, name)
-        yield prefix + name, value, list(_marks(hint))
+        yield prefix + name, value, [*_marks(hint), *[ENVIRONMENT] * (name == "env")]
         if dataclasses.is_dataclass(value):
             yield from _walk(value, f"{prefix}{name}.")
 
@@ -147,9 +132,11 @@ def _convert(hint: Any, value: Any, name: str) -> Any:
                 return _convert(option, value, name)
         return _convert(last, value, name)
     if origin is Literal:
-        if value not in options:
+        if not isinstance(value, str) or value not in options:
             raise unknown(name, str(value), map(str, options))
         return value
+    if origin is tuple and isinstance(value, str) and options[0] is str:
+        return (value,)
     if origin is tuple and isinstance(value, list | tuple):
         return tuple(_convert(options[0], item, name) for item in value)
     if hint in (int, float) and not isinstance(value, bool):
@@ -159,7 +146,7 @@ def _convert(hint: Any, value: Any, name: str) -> Any:
             number = int(value) if whole else float(value)
             if hint is float or number == int(number):
                 return hint(number)
-    elif hint in (str, bool) and isinstance(value, hint):
+    elif hint in (str, bool) and isinstance(value, hint) and "\0" not in str(value):
         return value
     wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
     raise InputError(f"{name} must be {wanted.get(hint, 'a list')}, not {value!r}.")

@@ -153,7 +153,9 @@ def test_a_text_model_embeds_known_and_new_instructions_alike():
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.BertConfig(vocab_size=9, intermediate_size=8, **sizes)
     transformers.BertModel(config).save_pretrained("tiny")
-    module = instructions.Instructions(**instructions.describe("tiny", ["go left", "go right"], {}))
+    module = instructions.Instructions(
+        "tiny", **instructions.describe("tiny", ["go left", "go right"], {})
+    )
     module.fit()
     left, right, shouted, up = module(["go left", "go right", "GO LEFT", "go up"])
     assert torch.allclose(left, -right, atol=1e-4)

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from deadreckon.errors import InputError
 from deadreckon.train.config import TrainConfig
 from deadreckon.train.settings import (
+    ENCODER,
     FREE,
     LOCATION,
     Count,
@@ -26,7 +27,7 @@ class ModelConfig:
     """The policy's network."""
 
     # words, one-hot, none, or a text model for embed_tasks: bert, clip, a name or a folder.
-    language: str = "words"
+    language: Annotated[str, ENCODER] = "words"
     # What turns recent frames into one vector.
     temporal: Literal["mlp", "lstm", "transformer"] = "mlp"
     # Frames that the policy sees. The default is 1 for the MLP, and otherwise 5.

@@ -46,7 +46,7 @@ class Imitator(nn.Module):
             demos.Normaliser(self.inputs[n].shape) for n in self._state
         )
         self.action_normaliser = demos.Normaliser(self.actions.shape or ())
-        self.instructions = Instructions(**spec["instructions"])
+        self.instructions = Instructions(config.model.language, **spec["instructions"])
         self.network = Network(config.model, self.inputs, self.instructions.width, self.actions)
         self.packing = Packing(self.network) if config.method == "packnet" else None
         self._restricted: dict[int, Imitator] = {}

@@ -31,7 +31,7 @@ class Experiment(Offline):
         self._splits = splits = load_splits(config, config.data)
         stride = 1 + len(splits.validation) // _VALIDATION_WINDOWS
         self._validation = nested.take(splits.validation, slice(None, None, stride))
-        self.spec = {**splits.spec, "data": config.data}
+        self.spec = splits.spec
         whole = len(splits.train) >= config.batch_size * ranks.world_size()
         batches = Batches(
             splits.train, config.batch_size, seed=config.seed, drop_last=whole, device=device
@@ -61,9 +61,9 @@ def assess(saved: SavedPolicy, *, episodes: int | None, seed: int | None, video:
 
 def saved_splits(saved: SavedPolicy) -> Splits:
     """The data that a saved planner was trained and tested on."""
-    splits = load_splits(saved.config, saved.spec["data"])
+    splits = load_splits(saved.config, saved.config.data)
     if splits.spec["digest"] != saved.spec["digest"]:
-        where = saved.spec["data"] or "The synthetic data"
+        where = saved.config.data or "The synthetic data"
         raise InputError(f"{where} has changed since this planner was trained on it.")
     return splits
 

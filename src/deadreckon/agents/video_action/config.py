@@ -7,6 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 from deadreckon.errors import InputError
 from deadreckon.train.config import TrainConfig
 from deadreckon.train.settings import (
+    ENCODER,
     FREE,
     LOCATION,
     Count,
@@ -54,7 +55,7 @@ class ModelConfig:
     # Channels in the first layer of the camera encoder.
     channels: Count | None = None
     # none, words, one-hot, or a text model for embed_tasks: bert, clip, a name or a folder.
-    language: str = "words"
+    language: Annotated[str, ENCODER] = "words"
 
     @property
     def shape(self) -> Shape:

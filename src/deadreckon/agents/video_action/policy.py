@@ -59,7 +59,7 @@ class WorldPolicy(nn.Module):
         self.normalisers = nn.ModuleList(demos.Normaliser(self.inputs[n].shape) for n in self.state)
         self.action_normaliser = demos.Normaliser(self.actions.shape)
         self.register_buffer("follows_state", torch.zeros(self.actions.shape))
-        self.instructions = Instructions(**spec["instructions"])
+        self.instructions = Instructions(config.model.language, **spec["instructions"])
         widths = Widths(
             cameras=len(self.cameras),
             state=sum(math.prod(self.inputs[name].shape) for name in self.state),

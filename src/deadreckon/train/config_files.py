@@ -1,0 +1,68 @@
+"""Settings in YAML, TOML and JSON, as people type them."""
+
+import json
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from deadreckon import files
+from deadreckon.errors import InputError
+
+BYTES, VALUES, DEPTH = 100_000, 100_000, 20
+
+
+def read_settings(path: files.PathLike, agent: str) -> dict[str, Any]:
+    """The settings in a file. A run's config.json also names its agent, which must be this one."""
+    parsers = {".yaml": parse_yaml, ".yml": parse_yaml, ".toml": tomllib.loads, ".json": _json}
+    if (parse := parsers.get(Path(path).suffix.lower())) is None:
+        raise InputError(f"Cannot tell the format of {path}. End it in .yaml, .toml or .json.")
+    text = files.read_text(path, BYTES)
+    try:
+        values = parse(text) if text.strip() else None
+    except RecursionError:
+        raise files.too_deep(path, DEPTH) from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot parse {path}: {' '.join(str(error).split())}") from error
+    files.check_depth(values, path, DEPTH)
+    if not isinstance(values, dict | None):
+        raise InputError(f"{path} must hold named settings, such as 'steps: 1000' in YAML.")
+    if values and values.pop("agent", agent) != agent:
+        raise InputError(f"{path} is a config for another agent than {agent}.")
+    return values or {}
+
+
+def parse_yaml(text: str) -> Any:
+    """Like `yaml.safe_load`, but it first counts what the aliases would unfold to."""
+    pending, seen = [yaml.compose(text, yaml.SafeLoader)], 0
+    while pending:
+        node, seen = pending.pop(), seen + 1
+        if seen + len(pending) > VALUES:
+            raise ValueError(f"its aliases unfold to more than {VALUES:,} values")
+        if isinstance(node, yaml.MappingNode):
+            _check_distinct(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+            pending += [part for pair in node.value for part in pair]
+        elif isinstance(node, yaml.SequenceNode):
+            pending += node.value
+    try:
+        return yaml.safe_load(text)
+    except (AttributeError, LookupError) as error:  # PyYAML's answer to the likes of "!!bool x".
+        raise ValueError("a value does not fit its tag") from error
+
+
+def _json(text: str) -> Any:
+    def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        _check_distinct(key for key, _ in pairs)
+        return dict(pairs)
+
+    return json.loads(text, object_pairs_hook=table)
+
+
+def _check_distinct(keys: Iterable[str]) -> None:
+    seen = set()
+    for key in keys:
+        if key in seen:
+            raise ValueError(f"{key!r} is set twice")
+        seen.add(key)
