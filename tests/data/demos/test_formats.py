@@ -240,4 +240,8 @@ def test_what_is_written_is_read_back_and_a_failed_write_leaves_nothing():
     assert (found.read("wrist") == frames).all()
     with pytest.raises(InputError, match=r"Episode 1 needs .* one length"):
         demos.write("other.hdf5", [episode, {**episode, "action": [0]}])
+    with pytest.raises(InputError, match="Episode 1: the field 'action' has NaN"):
+        demos.write("other.hdf5", [episode, {**episode, "action": [0, np.nan, 0]}])
+    with pytest.raises(InputError, match=r"Episode 1 has \['wrist'\], and episode 0"):
+        demos.write("other.hdf5", [episode, {"wrist": frames}])
     assert [path.name for path in Path().iterdir()] == ["made.hdf5"]

@@ -28,7 +28,11 @@ def write(
     h5py = require("h5py", "data")
     with files.replacing(path) as scratch, h5py.File(scratch, "w") as file:
         data, total = file.create_group("data"), 0
+        first = None
         for number, episode in enumerate(episodes):
+            names = sorted(episode.keys() - {"instruction", "reward"})
+            if names != (first := first or names):
+                raise InputError(f"Episode {number} has {names}, and episode 0 has {first}.")
             total += _write_episode(data.create_group(f"demo_{number}"), episode, number)
         if not total:
             raise InputError(f"There are no steps to write to {path}.")
@@ -48,6 +52,8 @@ def _write_episode(group: Any, episode: Mapping[str, Any], number: int) -> int:
     for name, values in arrays.items():
         if values.dtype.kind not in "biuf" or not values.ndim:
             raise InputError(f"Episode {number}: the field {name!r} is not an array of numbers.")
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            raise InputError(f"Episode {number}: the field {name!r} has NaN or infinity.")
         packing = {}
         if Field(values.shape[1:], values.dtype.name).is_image and len(values):
             # Frame by frame, so that reading one unpacks no other.
