@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from deadreckon import files
-from deadreckon.data.demos import video
+from deadreckon.data.demos import limits, video
 from deadreckon.data.demos.episodes import Demonstrations, is_present, listing
 from deadreckon.data.demos.lerobot import read_lerobot
 from deadreckon.data.demos.minari import read_minari
@@ -22,9 +22,12 @@ def read(path: files.PathLike, *, warn: bool = True) -> Demonstrations:
     of those. What is absent is left out, and said in `notes` and, with `warn`, in the log.
     """
     where = Path(path).expanduser()
-    if not where.exists():
-        raise InputError(f"{where} does not exist.")
-    parts = _file(where) if where.is_file() else _folder(where, depth=3)
+    try:
+        if not where.exists():
+            raise InputError(f"{where} does not exist.")
+        parts = _file(where) if where.is_file() else _folder(where, depth=3)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or where}: {error.strerror}.") from error
     episodes = [episode for part in parts for episode in part.episodes]
     notes = [note for part in parts for note in part.notes]
     if not episodes:
@@ -33,6 +36,8 @@ def read(path: files.PathLike, *, warn: bool = True) -> Demonstrations:
             + " Expected robomimic or LIBERO HDF5, a LeRobot folder (meta/info.json), a Minari "
             "folder (data/main_data.hdf5), or videos."
         )
+    for episode in episodes:
+        limits.check_size(episode)
     for note in notes if warn else ():
         _log.warning("%s", note)
     formats = dict.fromkeys(part.format for part in parts if part.episodes)
@@ -51,7 +56,7 @@ def _file(path: Path) -> list[Demonstrations]:
     return [read_robomimic(path)] if signed or path.suffix.lower() in _HDF5 else []
 
 
-def _folder(folder: Path, depth: int) -> list[Demonstrations]:
+def _folder(folder: Path, depth: int, previews: bool = False) -> list[Demonstrations]:
     if (folder / "meta" / "info.json").exists():
         return [read_lerobot(folder)]
     if (folder / "data" / "chunk-000").exists():
@@ -62,11 +67,12 @@ def _folder(folder: Path, depth: int) -> list[Demonstrations]:
         return [read_minari(folder / "data")]
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     tables = [path for path in entries if path.suffix.lower() in _HDF5 and not path.is_dir()]
-    # Videos beside data files are previews of those, and not episodes of their own.
-    clips = [] if tables else [path for path in entries if path.suffix.lower() in video.SUFFIXES]
+    # Videos beside or below data files are previews of those, and not episodes of their own.
+    previews = previews or bool(tables)
+    clips = [] if previews else [path for path in entries if path.suffix.lower() in video.SUFFIXES]
     parts = [read_robomimic(path) for path in tables if is_present(path)]
     parts.append(video.read_videos(folder, list(filter(is_present, clips))))
     if absent := [path.name for path in tables + clips if not is_present(path)]:
         parts.append(Demonstrations("", [], [f"{folder}: not downloaded: {listing(absent)}."]))
-    inner = [path for path in entries if path.is_dir() and depth and not tables]
-    return parts + [part for path in inner for part in _folder(path, depth - 1)]
+    inner = [path for path in entries if path.is_dir() and depth]
+    return parts + [part for path in inner for part in _folder(path, depth - 1, previews)]

@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import functools
 import io
+import math
 import os
 import re
 import weakref
@@ -14,11 +16,16 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
+from deadreckon.data.demos import limits
 from deadreckon.data.demos.episodes import Episode, Field, fault
 from deadreckon.errors import InputError, require
 
 _MOST_OPEN = 64
 _CACHE_BYTES = 2**18  # As stored. In memory it is many times that.
+_MOST_MEMBERS = 1_000  # Of an observation's groups, which links can make endless.
+_PICTURES = ("PNG", "JPEG", "TIFF", "WEBP", "BMP")  # For some others, Pillow starts a program.
+# What h5py raises for damage, and what follows from a group where an array belongs.
+_DAMAGE = (OSError, RuntimeError, LookupError, TypeError, ValueError, AttributeError, OverflowError)
 _opened: collections.deque[weakref.ref["File"]] = collections.deque()
 
 
@@ -52,11 +59,64 @@ class File:
     def indexing(self) -> Iterator[Any]:
         """The root group, with damage reported by the file's name, and closed afterwards."""
         try:
+            self._check_links()
             yield self.root
-        except (OSError, RuntimeError, KeyError) as error:
+        except InputError:
+            raise
+        except _DAMAGE as error:
             raise InputError(f"{self.path} is damaged, cut short or not HDF5: {error}.") from error
         finally:
             self._handle = None
+
+    def array(self, node: Any) -> Any:
+        """`node`, once it is known to be a dataset that lies in this file and fits there."""
+        if not hasattr(node, "dtype"):
+            raise InputError(f"{self.path}: {node.name!r} is a group, and must be one array.")
+        if node.is_virtual or node.external:
+            raise self._elsewhere(node.name)
+        for shape in node.shape or (), node.chunks or ():
+            if math.prod(shape) * node.dtype.itemsize > self._room:
+                raise InputError(
+                    f"{self.path} is too small to hold {node.name!r}, of shape {shape}."
+                )
+        return node
+
+    def arrays(self, node: Any) -> dict[str, Any]:
+        """Every dataset at or below `node`, under its keys joined by dots."""
+        found, waiting = {}, [("", node)]
+        for _ in range(_MOST_MEMBERS):
+            name, member = waiting.pop()
+            if hasattr(member, "keys"):
+                for key in reversed(list(member)[:_MOST_MEMBERS]):
+                    part = key.removeprefix("_index_")  # Minari's name for an item of a tuple.
+                    waiting.append((f"{name}.{part}" if name else part, member[key]))
+            else:
+                found[name or "state"] = self.array(member)
+            if not waiting:
+                return found
+            if len(waiting) > _MOST_MEMBERS:
+                break
+        raise InputError(f"{self.path}: {node.name!r} contains itself, or too many members.")
+
+    @functools.cached_property
+    def _room(self) -> int:
+        return limits.room(self._absolute)
+
+    def _check_links(self) -> None:
+        """All of them, because a soft link can lead through any other."""
+        kinds = require("h5py", "data").h5l
+
+        def foreign(name: bytes, link: Any) -> bytes | None:
+            return None if link.type in (kinds.TYPE_HARD, kinds.TYPE_SOFT) else name
+
+        if name := self.root.id.links.visit(foreign, info=True):
+            raise self._elsewhere(text(name))
+
+    def _elsewhere(self, name: str) -> InputError:
+        return InputError(
+            f"{self.path} keeps {name!r} in another file, and such links are not followed. "
+            "Give the files that hold the data, or copy the data into this one."
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,19 +135,36 @@ class Array:
         return self.source.path
 
     def read(self, steps: np.ndarray) -> np.ndarray:
-        rows, dataset = steps + self.skip, self.source.root[self.key]
-        if rows[-1] - rows[0] + 1 == len(rows):
-            values = dataset[rows[0] : rows[-1] + 1]
-        else:  # HDF5's own scattered selection is far slower.
-            values = [dataset[row] for row in rows.tolist()]
+        rows = steps + self.skip
+        try:
+            dataset = self.source.root[self.key]
+            if rows[-1] - rows[0] + 1 == len(rows):
+                values = dataset[rows[0] : rows[-1] + 1]
+            else:  # HDF5's own scattered selection is far slower.
+                values = [dataset[row] for row in rows.tolist()]
+        except _DAMAGE as error:
+            raise ValueError(error) from error
         if self.encoded:
-            values = [decode_image(row.tobytes()).reshape(self.field.shape) for row in values]
+            values = [decode_image(row.tobytes(), self.field.shape) for row in values]
         values = np.asarray(values, self.field.dtype)
         return np.ascontiguousarray(values[:, ::-1]) if self.upside_down else values
 
 
-def decode_image(content: bytes) -> np.ndarray:
-    return np.atleast_3d(np.asarray(PIL.Image.open(io.BytesIO(content))))
+def decode_image(content: bytes, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """An image file as [height, width, channels], which must be `shape` if that is given."""
+    try:
+        image: PIL.Image.Image = PIL.Image.open(io.BytesIO(content), formats=_PICTURES)
+        size = image.height, image.width
+        if 4 * math.prod(size) > limits.MOST_STEP_BYTES or (shape and size != shape[:2]):
+            raise ValueError(f"an image has the unexpected size {size}")
+        values = np.atleast_3d(np.asarray(image.convert("RGB") if image.mode == "P" else image))
+    except PIL.UnidentifiedImageError as error:
+        raise ValueError(f"an image is none of {', '.join(_PICTURES)}") from error
+    except (OSError, SyntaxError, TypeError, PIL.Image.DecompressionBombError) as error:
+        raise ValueError(error) from error
+    if shape and values.shape != shape:
+        raise ValueError(f"a step has shape {values.shape}, not {shape}")
+    return values
 
 
 def numbered(group: Any, stem: str) -> list[str]:
@@ -96,14 +173,12 @@ def numbered(group: Any, stem: str) -> list[str]:
     return sorted(names, key=lambda name: int(name.rpartition("_")[2]))
 
 
-def datasets(node: Any, name: str = "") -> dict[str, Any]:
-    """Every dataset at or below `node`, under its keys joined by dots."""
-    if not hasattr(node, "keys"):
-        return {name or "state": node}
-    found: dict[str, Any] = {}
-    for key in node:
-        part = key.removeprefix("_index_")  # Minari's name for an item of a tuple.
-        found |= datasets(node[key], f"{name}.{part}" if name else part)
+def results(file: File, episode: str, group: Any) -> dict[str, Any]:
+    """An episode's "action" and "reward", where it has them."""
+    found = {key: group[f"{key}s"] for key in ("action", "reward") if f"{key}s" in group}
+    for key, data in found.items():
+        if hasattr(data, "keys") or not file.array(data).shape or data.dtype.kind not in "biuf":
+            raise fault(file.path, episode, key, "is not one array of numbers")
     return found
 
 

@@ -6,15 +6,16 @@ wrong, is asked only for what they cannot say: the tasks' text, and where each v
 
 import itertools
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
 
 from deadreckon import files
-from deadreckon.data.demos import parquet, video
+from deadreckon.data.demos import limits, parquet, video
 from deadreckon.data.demos.episodes import (
     Column,
     Demonstrations,
@@ -30,27 +31,34 @@ from deadreckon.errors import InputError
 _VERSIONS = ("2.0", "2.1", "3.0")
 _RESULTS = {"action": "action", "actions": "action", "next.reward": "reward"}
 _BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+_PLACE = re.compile(r"\{(\w+)(?::(0?\d{0,2}d?))?\}")  # In a path, as {episode_index:06d}.
+_LATEST = 1e8  # Seconds into a video.
 
 
 def read_lerobot(root: Path) -> Demonstrations:
     reader = _Reader(root)
-    paths = [path for path in sorted(root.glob("data/**/[!.]*.parquet")) if is_present(path)]
-    episodes = [episode for path in paths for episode in reader.episodes(path)]
+    # The second pattern is for folders that are symbolic links, which the first does not enter.
+    found = {*root.glob("data/**/[!.]*.parquet"), *root.glob("data/*/[!.]*.parquet")}
+    episodes = [
+        each for path in filter(is_present, sorted(found)) for each in reader.episodes(path)
+    ]
     episodes.sort(key=lambda episode: int(episode.name))
-    if not episodes:
-        raise InputError(f"{root} has LeRobot's metadata, but nothing under data/ was downloaded.")
-    return Demonstrations(f"LeRobot {reader.version}", episodes, reader.notes(episodes))
+    nothing = [f"{root} has LeRobot's metadata, but nothing under data/ was downloaded."]
+    notes = reader.notes(episodes) if episodes else nothing
+    return Demonstrations(f"LeRobot {reader.version}", episodes, notes)
 
 
 class _Reader:
     def __init__(self, root: Path) -> None:
         self._root, self._described = root, root / "meta" / "info.json"
+        if not is_present(self._described):
+            raise InputError(f"{self._described} is empty, or was not downloaded.")
         self._info = files.read_json(self._described)
         match self._info:
             case {"codebase_version": str(version), "features": dict(features), "fps": fps} if (
-                isinstance(fps, int | float) and fps > 0
+                rate := limits.frame_rate(fps)
             ):
-                self.version, self._fps = version.removeprefix("v"), float(fps)
+                self.version, self._fps = version.removeprefix("v"), rate
             case _:
                 raise InputError(f"{self._described} needs a codebase_version, features and fps.")
         if self.version not in _VERSIONS:
@@ -59,6 +67,7 @@ class _Reader:
         self._names = _field_names(self._kinds)
         self._fields: dict[str, Field] = {}
         self._lacking: dict[str, list[int]] = defaultdict(list)
+        self._homes: dict[int, Path] = {}
         self._listed = self._episode_table()
         self._tasks = self._task_table()
 
@@ -67,27 +76,33 @@ class _Reader:
             table = parquet.Table(path, file)
             if "episode_index" not in table.names:
                 raise InputError(f"{path}: the field 'episode_index' is missing.")
-            keys = [key for key in ("episode_index", "task_index") if key in table.names]
-            rows = file.read(keys, use_threads=False).to_pydict()
-        numbers = np.ravel(rows["episode_index"]).astype(int)
-        tasks = np.ravel(rows.get("task_index", np.full(len(numbers), -1)))
-        edges = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1)).tolist()
-        for start, stop in itertools.pairwise(edges):
-            number = int(numbers[start])
+            keys = [
+                key for key in ("episode_index", "frame_index", "task_index") if key in table.names
+            ]
+            rows = {key: parquet.per_row(path, file, key) for key in keys}
+        numbers = rows["episode_index"]
+        changes = (np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist()
+        for start, stop in itertools.pairwise([0, *changes, len(numbers)] if len(numbers) else []):
+            number, own = int(numbers[start]), {key: rows[key][start:stop] for key in keys}
+            frames = own.get("frame_index", np.zeros(1)).astype(float)
+            self._check_order(path, number, frames)
+            # Where an episode's first rows were cut away, its videos still begin with them.
+            late = float(frames[0]) / self._fps
             columns = {
-                name: column
+                name: self._frames(key, number, late)
+                if self._kinds[key] == "video"
+                else self._column(key, number, table, start)
                 for key, name in self._names.items()
-                if (column := self._column(key, number, table, start))
             }
-            said = self._listed.get(number, {}).get("tasks") or [None]
-            instruction = self._tasks.get(tasks[start], said[0])
-            yield Episode(self._root, str(number), stop - start, columns, instruction, self._fps)
+            kept = {name: column for name, column in columns.items() if column}
+            instruction = self._instruction(number, own.get("task_index", [None])[0])
+            yield Episode(self._root, str(number), stop - start, kept, instruction, self._fps)
 
     def notes(self, episodes: list[Episode]) -> list[str]:
         lengths = {int(episode.name): episode.length for episode in episodes}
         claims = {
-            "episodes": (self._info.get("total_episodes"), len(episodes)),
-            "frames": (self._info.get("total_frames"), sum(lengths.values())),
+            "episodes": (limits.number(self._info.get("total_episodes")), len(episodes)),
+            "frames": (limits.number(self._info.get("total_frames")), sum(lengths.values())),
         }
         notes = wrong_totals(self._described, claims)
         if absent := sorted(self._listed.keys() - lengths.keys()):
@@ -95,6 +110,8 @@ class _Reader:
         listed = {number: row.get("length") for number, row in self._listed.items()}
         if wrong := [n for n, length in lengths.items() if listed.get(n) not in (None, length)]:
             notes.append(f"{self._root} lists a wrong length for these episodes: {listing(wrong)}.")
+        if untold := [episode.name for episode in episodes if not episode.instruction]:
+            notes.append(f"{self._root} has no task text for these episodes: {listing(untold)}.")
         for key, numbers in self._lacking.items():
             which = (
                 "any episode" if len(numbers) == len(episodes) else f"episodes {listing(numbers)}"
@@ -102,9 +119,23 @@ class _Reader:
             notes.append(f"{self._root} has no video of {key!r} for {which}.")
         return notes
 
-    def _column(self, key: str, number: int, table: parquet.Table, start: int) -> Column | None:
-        if self._kinds[key] == "video":
-            return self._frames(key, number)
+    def _check_order(self, path: Path, number: int, frames: np.ndarray) -> None:
+        if number in self._homes:
+            problem = f"names an episode that already has rows in {self._homes[number]}"
+            raise fault(path, str(number), "episode_index", problem)
+        self._homes[number] = path
+        steps = np.diff(frames)
+        if (steps < 0).any():
+            raise fault(path, str(number), "frame_index", "is out of order")
+        if (steps > 1).any() and "video" in self._kinds.values():
+            raise fault(path, str(number), "frame_index", "skips frames that the videos have")
+
+    def _instruction(self, number: int, task: Any) -> str | None:
+        said = self._tasks.get(task) or self._listed.get(number, {}).get("tasks")
+        said = said[0] if isinstance(said, list) and said else said
+        return (said.strip() or None) if isinstance(said, str) else None
+
+    def _column(self, key: str, number: int, table: parquet.Table, start: int) -> Column:
         if key not in table.names:
             raise fault(table.path, str(number), key, "is missing")
         if key not in self._fields:
@@ -115,39 +146,50 @@ class _Reader:
             self._fields[key] = Field(first.shape[1:], first.dtype.name)
         return parquet.Rows(table, key, self._fields[key], start)
 
-    def _frames(self, key: str, number: int) -> video.Frames | None:
+    def _frames(self, key: str, number: int, late: float) -> video.Frames | None:
         path, start = self._locate(key, number)
         if path is None or not is_present(path):
             self._lacking[key].append(number)
             return None
+        if start is None or not -1 < start + late < _LATEST:
+            raise fault(self._root, str(number), key, "has no usable time at which it begins")
         if key not in self._fields:
             self._fields[key] = video.frame_field(path, str(number), key)
-        return video.Frames(path, self._fields[key], self._fps, start)
+        return video.Frames(path, self._fields[key], self._fps, start + late)
 
-    def _locate(self, key: str, number: int) -> tuple[Path | None, float]:
+    def _locate(self, key: str, number: int) -> tuple[Path | None, float | None]:
         """An episode's video file, and the second at which it begins there."""
-        row = self._listed.get(number, {})
-        places = {name: row.get(f"videos/{key}/{name}") for name in ("chunk_index", "file_index")}
-        if self.version == "3.0" and None in places.values():
-            return None, 0
-        template = self._info.get("video_path")
+        size = max(1, int(limits.number(self._info.get("chunks_size")) or 1000))
+        places = {"video_key": key, "episode_index": number, "episode_chunk": number // size}
+        if self.version != "3.0":
+            return self._video_path(places), 0
+        chunk, file, start = (
+            limits.number(self._listed.get(number, {}).get(f"videos/{key}/{name}"))
+            for name in ("chunk_index", "file_index", "from_timestamp")
+        )
+        if chunk is None or file is None:
+            return None, None
+        return self._video_path(places | {"chunk_index": chunk, "file_index": file}), start
+
+    def _video_path(self, places: dict[str, Any]) -> Path:
+        """Not by `str.format`, whose templates can reach attributes and ask for any width."""
+        template: Any = self._info.get("video_path")
+        unusable = f"{self._described} has an unusable video_path: {template!r:.200}"
         try:
-            chunk = number // int(self._info.get("chunks_size") or 1000)
-            name = template.format(
-                video_key=key, episode_index=number, episode_chunk=chunk, **places
-            )
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise InputError(
-                f"{self._described} has an unusable video_path: {template}."
-            ) from error
-        return self._root / name, row.get(f"videos/{key}/from_timestamp") or 0.0
+            name = _PLACE.sub(lambda m: format(places[m[1]], m[2] or "")[:256], template[:1024])
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(f"{unusable}.") from error
+        if "{" in name or "}" in name:
+            raise InputError(f"{unusable}.")
+        # By its spelling, since a download cache links its files to places outside the folder.
+        if (spelled := PureWindowsPath(name)).anchor or ".." in spelled.parts:
+            raise InputError(f"{unusable}. It gives {name!r}, outside the data set's folder.")
+        return self._root / name
 
     def _episode_table(self) -> dict[int, dict[str, Any]]:
         rows = _json_lines(self._root / "meta" / "episodes.jsonl")
         for path in filter(is_present, sorted(self._root.glob("meta/episodes/*/[!.]*.parquet"))):
-            with parquet.opened(path) as file:
-                keys = [key for key in file.schema_arrow.names if not key.startswith("stats/")]
-                rows += file.read(keys, use_threads=False).to_pylist()
+            rows += parquet.records(path, lambda key: not key.startswith("stats/"))
         try:
             return {
                 int(row["episode_index"]): row
@@ -159,14 +201,14 @@ class _Reader:
                 f"{self._root} lists an episode_index that is no number: {error}."
             ) from error
 
-    def _task_table(self) -> dict[int, str]:
+    def _task_table(self) -> dict[float, str]:
         rows = _json_lines(self._root / "meta" / "tasks.jsonl")
         if is_present(path := self._root / "meta" / "tasks.parquet"):
-            with parquet.opened(path) as file:
-                rows += file.read(use_threads=False).to_pylist()
+            rows += parquet.records(path, bool)
         # In 3.0 the text is the index of a pandas table, which may have no name.
         texts = {
-            row.get("task_index"): row.get("task", row.get("__index_level_0__")) for row in rows
+            limits.number(row.get("task_index")): row.get("task", row.get("__index_level_0__"))
+            for row in rows
         }
         return {n: text for n, text in texts.items() if n is not None and isinstance(text, str)}
 
@@ -186,9 +228,9 @@ def _field_names(kinds: dict[str, Any]) -> dict[str, str]:
 
 def _json_lines(path: Path) -> list[dict[str, Any]]:
     rows = []
-    for number, line in enumerate(files.read_text(path).split("\n") if path.exists() else [], 1):
+    for number, line in enumerate(files.read_text(path).split("\n") if is_present(path) else [], 1):
         try:
             rows.append(json.loads(line) if line.strip() else {})
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{path}, line {number} is not valid JSON: {error}.") from error
     return [row for row in rows if isinstance(row, dict)]

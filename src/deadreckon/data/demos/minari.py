@@ -4,8 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from deadreckon import files
-from deadreckon.data.demos import hdf5
-from deadreckon.data.demos.episodes import Demonstrations, Episode, Field, fault, wrong_totals
+from deadreckon.data.demos import hdf5, limits
+from deadreckon.data.demos.episodes import (
+    Demonstrations,
+    Episode,
+    Field,
+    fault,
+    is_present,
+    wrong_totals,
+)
 from deadreckon.errors import InputError
 
 _JPEG = b"\xff\xd8\xff"
@@ -14,20 +21,22 @@ _JPEG = b"\xff\xd8\xff"
 def read_minari(folder: Path) -> Demonstrations:
     """`folder` is the one that holds main_data.hdf5."""
     described = folder / "metadata.json"
-    metadata = files.read_json(described) if described.exists() else {}
+    metadata = files.read_json(described) if is_present(described) else {}
     if not isinstance(metadata, dict):
         raise InputError(f"{described} does not hold named values.")
     if (storage := metadata.get("data_format", "hdf5")) != "hdf5":
-        raise InputError(f"{folder} is Minari in {storage} storage. Only its HDF5 storage is read.")
+        raise InputError(f"{folder} is Minari in {storage!r} storage. Only HDF5 is read.")
     file = hdf5.File(folder / "main_data.hdf5")
+    if not is_present(file.path):
+        return Demonstrations("Minari", [], [f"{file.path} was not downloaded."])
     source = folder.parent if folder.name == "data" else folder
     with file.indexing() as root:
         names = hdf5.numbered(root, "episode")
         episodes = [_episode(file, source, name, root[name]) for name in names]
     hdf5.check_alike(episodes)
     claims = {
-        "episodes": (metadata.get("total_episodes"), len(episodes)),
-        "steps": (metadata.get("total_steps"), sum(map(len, episodes))),
+        "episodes": (limits.number(metadata.get("total_episodes")), len(episodes)),
+        "steps": (limits.number(metadata.get("total_steps")), sum(map(len, episodes))),
     }
     kept = [episode for episode in episodes if episode.length]
     return Demonstrations("Minari", kept, wrong_totals(described, claims))
@@ -37,10 +46,8 @@ def _episode(file: hdf5.File, source: Path, name: str, group: Any) -> Episode:
     for key in "observations", "actions":
         if key not in group:
             raise fault(file.path, name, key, "is missing")
-    if hasattr(group["actions"], "keys"):
-        raise fault(file.path, name, "actions", "is a dict or tuple, and must be one array")
-    length, seen = len(group["actions"]), hdf5.datasets(group["observations"])
-    results = {key: group[f"{key}s"] for key in ("action", "reward") if f"{key}s" in group}
+    seen, results = file.arrays(group["observations"]), hdf5.results(file, name, group)
+    length = len(results["action"])
     # The observation after the last action has no action of its own, and is left out.
     hdf5.check_rows(file.path, name, {k: len(v) for k, v in seen.items()}, length + 1, "action")
     hdf5.check_rows(file.path, name, {k: len(v) for k, v in results.items()}, length, "action")
@@ -50,7 +57,10 @@ def _episode(file: hdf5.File, source: Path, name: str, group: Any) -> Episode:
         if isinstance(first, bytes | str):
             instruction = instruction or hdf5.text(first)
         elif first is not None and first.tobytes().startswith(_JPEG):
-            field = Field(hdf5.decode_image(first.tobytes()).shape, "uint8")
+            try:
+                field = Field(hdf5.decode_image(first.tobytes()).shape, "uint8")
+            except ValueError as error:
+                raise fault(file.path, name, key, f"cannot be read: {error}") from error
             columns[key] = hdf5.Array(file, data.name, field, encoded=True)
         elif data.dtype.kind in "biuf":
             columns[key] = hdf5.Array(file, data.name, hdf5.field_of(data))

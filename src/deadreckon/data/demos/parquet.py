@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from deadreckon.data.demos import limits
 from deadreckon.data.demos.episodes import Field
 from deadreckon.data.demos.hdf5 import decode_image
 from deadreckon.errors import InputError, require
@@ -21,8 +22,29 @@ def opened(path: Path) -> Iterator[Any]:
     try:
         with parquet.ParquetFile(path, pre_buffer=False) as file:
             yield file
-    except (OSError, arrow.ArrowException) as error:
+    except InputError:
+        raise
+    except (OSError, ValueError, LookupError, OverflowError, arrow.ArrowException) as error:
         raise InputError(f"{path} is damaged, cut short or not Parquet: {error}") from error
+
+
+def records(path: Path, wanted: Callable[[str], bool]) -> list[dict[str, Any]]:
+    """The rows of a small table, with the columns whose names are `wanted`."""
+    with opened(path) as file:
+        keys = list(filter(wanted, Table(path, file).names))
+        return list(file.read(keys, use_threads=False).to_pylist())
+
+
+def per_row(path: Path, file: Any, column: str) -> np.ndarray:
+    """A whole column that has one number in each row."""
+    array = file.read([column], use_threads=False)[0].combine_chunks()
+    try:
+        values = _values(array, np.arange(len(array)))
+        if values.size != file.metadata.num_rows or not np.isfinite(values).all():
+            raise ValueError("it needs one finite number in each row")
+    except ValueError as error:
+        raise InputError(f"{path}: the field {column!r} cannot be read: {error}.") from error
+    return values.ravel()
 
 
 class Table:
@@ -30,7 +52,13 @@ class Table:
 
     def __init__(self, path: Path, file: Any) -> None:
         self.path, self.names = path, file.schema_arrow.names
-        sizes = [file.metadata.row_group(number).num_rows for number in range(file.num_row_groups)]
+        groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+        sizes = [group.num_rows for group in groups]
+        if min(sizes, default=0) < 0 or sum(sizes) != file.metadata.num_rows:
+            raise ValueError("its counts of rows disagree")
+        # Not by each column's own counts: where those are damaged, asking Arrow aborts the process.
+        if max([8 * sum(sizes), *(group.total_byte_size for group in groups)]) > limits.room(path):
+            raise InputError(f"{path} claims far more values than a file of its size holds.")
         self.starts = np.cumsum([0, *sizes])
 
     def rows(self, column: str, rows: np.ndarray) -> np.ndarray:
@@ -59,6 +87,8 @@ class Rows:
         values = self.table.rows(self.column, steps + self.start)
         if values.shape[1:] != self.field.shape:
             raise ValueError(f"a step has shape {values.shape[1:]}, not {self.field.shape}")
+        if values.dtype.kind == "f" and not self.field.dtype.startswith("float"):
+            raise ValueError(f"it is {values.dtype}, and {self.field.dtype} in earlier episodes")
         return values.astype(self.field.dtype, copy=False)
 
 
@@ -71,18 +101,25 @@ def _row_group(table: Table, group: int, column: str) -> Any:
 
 def _values(array: Any, rows: np.ndarray) -> np.ndarray:
     """Rows of numbers, of nested lists of them, or of image files, as one array."""
+    if len(rows) and rows.max() >= len(array):
+        raise ValueError("it has too few rows")
     array = getattr(array, "storage", array).take(rows)
     if array.null_count:
         raise ValueError("a row is empty")
     if hasattr(array, "field"):
-        contents = array.field("bytes").to_pylist()
-        if None in contents:
+        contents = [row.get("bytes") for row in array.to_pylist()]
+        if not all(isinstance(content, bytes) for content in contents):
             raise ValueError("its images are not stored in the file")
-        return np.stack([decode_image(content) for content in contents])
+        first = decode_image(contents[0])
+        return np.stack([first, *(decode_image(each, first.shape) for each in contents[1:])])
     shape = [len(array)]
     while hasattr(array, "value_lengths"):
         if len(widths := np.unique(array.value_lengths())) > 1:
             raise ValueError(f"its rows have unequal lengths: {widths.tolist()}")
-        shape.append(int(widths[0]))
-        array = array.flatten()
-    return np.array(array.to_numpy(zero_copy_only=False)).reshape(shape)
+        shape.append(int(widths.max(initial=0)))
+        if (array := array.flatten()).null_count:
+            raise ValueError("a row has an empty place")
+    values = np.array(array.to_numpy(zero_copy_only=False))
+    if values.dtype.kind not in "biuf":
+        raise ValueError(f"it holds {array.type}, and not numbers")
+    return values.reshape(shape)

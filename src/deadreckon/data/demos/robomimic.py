@@ -5,7 +5,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from deadreckon.data.demos import hdf5
+import numpy as np
+
+from deadreckon.data.demos import hdf5, limits
 from deadreckon.data.demos.episodes import Demonstrations, Episode, fault, listing, wrong_totals
 from deadreckon.errors import InputError
 
@@ -20,28 +22,20 @@ def read_robomimic(path: Path) -> Demonstrations:
         # LIBERO stores each observation after its action, so the next action answers it.
         late = "language_instruction" in problem and "macros_image_convention" in data.attrs
         flipped = hdf5.text(data.attrs.get("macros_image_convention")) == "opengl"
-        fps = (env.get("env_kwargs") or {}).get("control_freq") or data.attrs.get("fps")
-        splits = _splits(root)
+        options = env.get("env_kwargs")
+        rate = options.get("control_freq") if isinstance(options, dict) else None
+        fps, splits = limits.frame_rate(rate or data.attrs.get("fps")), _splits(file)
         episodes, rows = [], 0
         for name in names:
             group = data[name]
             count, columns = _columns(file, name, group, late, flipped)
             said = _json(group.attrs, "ep_meta").get("lang") or problem.get("language_instruction")
             rows += count
-            episodes.append(
-                Episode(
-                    path,
-                    name,
-                    count - late,
-                    columns,
-                    _instruction(said),
-                    float(fps) if fps else None,
-                    tuple(splits[name]),
-                )
-            )
+            told, listed = _instruction(said), tuple(splits[name])
+            episodes.append(Episode(path, name, count - late, columns, told, fps, listed))
         claims = {
-            "steps": (data.attrs.get("total"), rows),
-            "episodes": (data.attrs.get("num_demos"), len(names)),
+            "steps": (limits.number(data.attrs.get("total")), rows),
+            "episodes": (limits.number(data.attrs.get("num_demos")), len(names)),
         }
     hdf5.check_alike(episodes)
     notes = wrong_totals(path, claims)
@@ -54,18 +48,15 @@ def read_robomimic(path: Path) -> Demonstrations:
 def _columns(
     file: hdf5.File, name: str, group: Any, late: bool, flipped: bool
 ) -> tuple[int, dict[str, hdf5.Array]]:
-    members = set(group)
+    members = set(group.keys())
     if "obs" in members:
-        found = hdf5.datasets(group["obs"])
+        found = file.arrays(group["obs"])
     else:  # A raw robosuite recording has only the simulator's state.
-        found = {"states": group["states"]} if "states" in members else {}
+        found = {"states": file.array(group["states"])} if "states" in members else {}
     found = {key: data for key, data in found.items() if data.dtype.kind in "biuf" and data.shape}
     if not found:
         raise fault(file.path, name, "obs", "is missing or empty")
-    results = {key: group[f"{key}s"] for key in ("action", "reward") if f"{key}s" in members}
-    for key, data in results.items():
-        if not getattr(data, "shape", None) or data.dtype.kind not in "biuf":
-            raise fault(file.path, name, key, "is not an array of numbers")
+    results = hdf5.results(file, name, group)
     rows = {key: data.shape[0] for key, data in (found | results).items()}
     leader = "action" if "action" in rows else next(iter(rows))
     hdf5.check_rows(file.path, name, rows, rows[leader], leader)
@@ -77,10 +68,10 @@ def _columns(
     return rows[leader], columns
 
 
-def _splits(root: Any) -> defaultdict[str, list[str]]:
+def _splits(file: hdf5.File) -> defaultdict[str, list[str]]:
     splits = defaultdict(list)
-    for split, members in root.get("mask", {}).items():
-        for member in members[()]:
+    for split, members in file.arrays(file.root.get("mask", {})).items():
+        for member in np.ravel(members[()]):
             splits[hdf5.text(member)].append(split)
     return splits
 
@@ -88,7 +79,7 @@ def _splits(root: Any) -> defaultdict[str, list[str]]:
 def _json(attributes: Any, key: str) -> dict[str, Any]:
     try:
         value = json.loads(hdf5.text(attributes[key])) if key in attributes else {}
-    except ValueError:
+    except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
 
