@@ -151,6 +151,8 @@ def _policy(folder: Path, options: argparse.Namespace) -> tuple[Callable[["Episo
     saved = open_policy(folder, trust=options.trust, using=using)
     actor = saved.recipe.deploy(saved, seed=options.seed)
     env = env or getattr(saved.config, "env", None)
+    if isinstance(env, tuple) and len(set(env)) == 1:
+        env = env[0]
     if not isinstance(env, str) or not hasattr(actor, "act"):
         raise InputError(f"Say with --env where the {saved.agent} policy in {folder} is to act.")
 

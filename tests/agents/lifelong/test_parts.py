@@ -6,13 +6,14 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from deadreckon import stats
 from deadreckon.agents.lifelong import results
 from deadreckon.agents.lifelong.building import build_policy
 from deadreckon.agents.lifelong.lessons import Lessons
 from deadreckon.agents.lifelong.methods import Ewc, project
 from deadreckon.agents.lifelong.recipes import LIFELONG
 from deadreckon.agents.lifelong.schedule import Schedule
-from deadreckon.agents.lifelong.scoring import Rollouts
+from deadreckon.agents.lifelong.scoring import HeldOut, Rollouts, outcome
 from deadreckon.agents.lifelong.tasks import load_tasks
 from deadreckon.nn import instructions
 from deadreckon.runtime import nested
@@ -80,6 +81,31 @@ def test_memory_is_bounded_only_shrinks_and_holds_no_held_out_episode():
     second, third = set(drawn[1][400:]), set(drawn[2][400:])
     assert (len(second), len(third), len(third & trained[1])) == (5, 5, 2)
     assert third & trained[0] < second < trained[0]
+
+
+def test_a_file_that_is_named_twice_puts_no_training_episode_in_the_test_set(tmp_path):
+    (tmp_path / "latest.hdf5").symlink_to(robomimic(tmp_path / "a.hdf5", [3] * 10))
+    data = [str(tmp_path), str(tmp_path / "a.hdf5")]
+    (task,), _ = load_tasks(LIFELONG.configure({"data": data}))
+    names = [each.name for each in (*task.train, *task.validation, *task.test)]
+    assert len(names) == len(set(names)) == 10
+
+
+def test_demonstrations_longer_than_the_episode_limit_are_warned_of(caplog):
+    values = {"data": [str(robomimic("a.hdf5", [4, 6, 5]))], "env": ["Some-v0"]}
+    for limit, warned in (5, False), (4, True):
+        load_tasks(LIFELONG.configure(values | {"episode_limit": limit}))
+        assert ("Raise --episode-limit" in caplog.text) == warned
+
+
+def test_a_task_with_many_test_episodes_counts_no_more_than_another():
+    config, tasks, policy, _, _ = prepared(2)
+    judge = HeldOut(config, tasks)
+    uneven = outcome(judge, policy, [[0.9, 1.1], [0.0, 0.2] * 9])
+    assert uneven.score == pytest.approx(0.55)
+    assert np.mean(uneven.interval) == pytest.approx(0.55, abs=0.1)
+    even = outcome(judge, policy, [[5, 5.1], [5.3, 5.4]])
+    assert even.interval == stats.mean_interval([5, 5.1, 5.3, 5.4])
 
 
 def test_normalisation_comes_from_the_training_split_alone():

@@ -152,6 +152,17 @@ def test_without_an_environment_tasks_are_scored_by_held_out_error(cli):
     )
 
 
+def test_eval_refuses_data_whose_held_out_episodes_are_no_longer_the_same(cli):
+    run("run", settings("Left", steps=4) | {"env": None})
+    shown("Left", episodes=30)
+    assert "have changed since training" in cli("eval", "run").err
+
+
+def test_a_policy_with_one_environment_is_recorded_there(cli):
+    run("run", settings("Left", steps=4, test_episodes=1, validation_episodes=1))
+    assert cli("data", "collect", "run", "--episodes", 1, "--failures").status == 0
+
+
 def test_a_pretrained_run_is_continued_with_room_for_new_words():
     run("first", settings("Left", steps=80))
     values = settings("Right", "Left", steps=8, lr=1e-9, pretrained="first")

@@ -17,7 +17,7 @@ from deadreckon.agents.lifelong.lessons import Lessons
 from deadreckon.agents.lifelong.methods import LEARNERS, Learner
 from deadreckon.agents.lifelong.schedule import Position, Schedule
 from deadreckon.agents.lifelong.scoring import HeldOut, Rollouts, outcome
-from deadreckon.agents.lifelong.tasks import load_tasks
+from deadreckon.agents.lifelong.tasks import load_tasks, split_digest
 from deadreckon.data.batches import Batches
 from deadreckon.errors import InputError
 from deadreckon.nn.cost import model_cost
@@ -68,6 +68,8 @@ class Lifelong:
         )
         lengths = [[len(episode) for episode in task.train] for task in tasks]
         self._record = Record(config_hash({"spec": self.spec, "lengths": lengths}))
+        if not envs:
+            self.spec["split"] = split_digest(tasks)
 
     def parts(self) -> dict[str, Any]:
         ours = {"policy": self.policy, "batches": self._batches, "record": self._record}

@@ -15,11 +15,12 @@ from deadreckon import stats, viz
 from deadreckon.agents.lifelong.config import LifelongConfig
 from deadreckon.agents.lifelong.lessons import Examples
 from deadreckon.agents.lifelong.policy import Imitator
-from deadreckon.agents.lifelong.tasks import Task, load_tasks
+from deadreckon.agents.lifelong.tasks import Task, load_tasks, split_digest
 from deadreckon.data.demos import resize
 from deadreckon.envs.batch import Situation
 from deadreckon.envs.episodes import Episodes, Split
 from deadreckon.envs.experts import make_task, succeeded
+from deadreckon.errors import InputError
 from deadreckon.run.media import Video
 from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import derive_seed
@@ -141,15 +142,19 @@ class HeldOut:
 
 
 def outcome(judge: Rollouts | HeldOut, policy: Imitator, row: Sequence[list[float]]) -> Outcome:
-    """The result of all tasks' test episodes together."""
-    pooled = [result for cell in row for result in cell]
+    """The mean over tasks, each counting the same however many test episodes it has."""
+    count = sum(map(len, row))
+    weighed = [(count / (len(row) * len(cell)), result) for cell in row for result in cell]
+    score = fmean([weight * result for weight, result in weighed])
+    # Their plain mean is the score, and their spread gives its standard error.
+    pooled = [weight * result + (1 - weight) * score for weight, result in weighed]
     episodes = f"{len(pooled)} unseen episode{'s' * (len(pooled) > 1)}"
     tasks = f"{len(row)} task{'s' * (len(row) > 1)}"
     by_task: Mapping[str, Any] = {
         task["name"]: fmean(cell) for task, cell in zip(policy.tasks, row, strict=True)
     }
     return Outcome(
-        score=fmean(pooled),
+        score=score,
         interval=judge.interval(pooled),
         measure=f"{judge.name} over {episodes} of {tasks}",
         metrics={"by_task": by_task},
@@ -164,7 +169,13 @@ def assess(saved: SavedPolicy, *, episodes: int | None, seed: int | None, video:
     if envs:
         judge = Rollouts(config, envs, config.seed if seed is None else seed)
     else:  # The seed stays the run's: any other would hold out episodes that it trained on.
-        judge = HeldOut(config, load_tasks(config)[0])
+        tasks, _ = load_tasks(config)
+        if saved.spec.get("split") not in (None, split_digest(tasks)):
+            raise InputError(
+                f"The demonstrations in {', '.join(config.data)} have changed since training, so "
+                "the episodes that were held out cannot be told from the rest. Put them back."
+            )
+        judge = HeldOut(config, tasks)
     with contextlib.closing(judge):
         row = [judge.measure(policy, n, "test", episodes or 0) for n in range(len(policy.tasks))]
         media = judge.film(policy) if video else {}

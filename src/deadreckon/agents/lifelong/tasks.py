@@ -6,6 +6,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import median_low
 
 import filelock
 
@@ -15,6 +16,7 @@ from deadreckon.data import demos
 from deadreckon.data.splitting import split
 from deadreckon.envs.experts import expert_of, make_task, record
 from deadreckon.errors import InputError, require, unknown
+from deadreckon.run.config import config_hash
 from deadreckon.runtime.seeds import generator
 
 _CW10 = (
@@ -54,7 +56,7 @@ def load_tasks(config: LifelongConfig) -> tuple[list[Task], list[str]]:
         groups = [(env, list(_shown(env, config.demonstrations))) for env in envs if env]
         inputs = _inputs([episode for _, group in groups for episode in group], config.inputs)
     else:
-        episodes = [episode for path in config.data for episode in demos.read(path)]
+        episodes = _distinct([episode for path in config.data for episode in demos.read(path)])
         inputs = _inputs(episodes, config.inputs)
         groups = _grouped(_usable(episodes, inputs), config)
         given: Sequence[str | None] = config.env or [None]
@@ -67,7 +69,33 @@ def load_tasks(config: LifelongConfig) -> tuple[list[Task], list[str]]:
         groups, envs = [groups[n] for n in order], [given[n % len(given)] for n in order]
         for _, group in groups:
             demos.Demonstrations("", group).check([*inputs, "action"])
+        for name, group in groups if config.env else ():
+            if (usual := median_low(map(len, group))) > config.episode_limit:
+                _log.warning(
+                    "Demonstrations of %r usually take %d steps, and the policy fails after %d. "
+                    "Raise --episode-limit.",
+                    name,
+                    usual,
+                    config.episode_limit,
+                )
     return [_task(*group, env, config) for group, env in zip(groups, envs, strict=True)], inputs
+
+
+def split_digest(tasks: Sequence[Task]) -> str:
+    """A digest of which episodes each task trains on, validates on and is tested on."""
+    parts = [part for task in tasks for part in (task.train, task.validation, task.test)]
+    return config_hash({"parts": [[[each.name, len(each)] for each in part] for part in parts]})
+
+
+def _distinct(episodes: list[demos.Episode]) -> list[demos.Episode]:
+    """Each only once, however many paths lead to it: a second copy could land in the test set."""
+    places = {source: source.resolve() for source in {episode.source for episode in episodes}}
+    kept: dict[tuple[Path, str], demos.Episode] = {}
+    for episode in episodes:
+        kept.setdefault((places[episode.source], episode.name), episode)
+    if repeats := len(episodes) - len(kept):
+        _log.warning("--data names %d episodes more than once. Each is used once.", repeats)
+    return list(kept.values())
 
 
 def _order(config: LifelongConfig, count: int) -> list[int]:
