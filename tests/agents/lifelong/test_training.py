@@ -87,6 +87,7 @@ def test_an_image_policy_learns_where_to_look():
 
 
 def test_packnet_leaves_earlier_tasks_outputs_bit_for_bit():
+    torch.manual_seed(0)
     values = settings("Left", "Right", "Down", method="packnet", steps=240, weight_decay=0.5)
     config, points = LIFELONG.configure(values), np.random.default_rng(0).normal(size=(20, 2))
     experiment, told, then = LIFELONG.experiment(config, torch.device("cpu")), [], []
