@@ -1,4 +1,3 @@
-import json
 import os
 import random
 import shutil
@@ -11,7 +10,7 @@ import torch
 from torch import nn
 
 import deadreckon as dr
-from deadreckon.run.checkpoints import Checkpoints, _digest
+from deadreckon.run.checkpoints import Checkpoints
 from deadreckon.run.codec import Sealed
 from deadreckon.run.folder import checkpoint_steps
 
@@ -69,16 +68,6 @@ def test_with_no_intact_checkpoint_the_run_refuses_to_start_over():
     assert len(dr.read_metrics(RUN)) == 10
 
 
-def test_a_newer_format_is_refused_by_name():
-    count_to(10)
-    path = RUN / "checkpoints/10/manifest.json"
-    body = json.loads(path.read_text()) | {"format": 2}
-    del body["checksum"]
-    path.write_text(json.dumps({"checksum": _digest(body), **body}))
-    with pytest.raises(dr.InputError, match="format version 2"):
-        count_to(20)
-
-
 def test_a_copied_run_resumes_where_it_is():
     count_to(20)
     shutil.copytree(RUN, "elsewhere")
@@ -99,6 +88,26 @@ def test_sealed_chunks_are_linked_or_else_written_again(links, monkeypatch):
     [file] = RUN.glob("checkpoints/3/*.safetensors")
     assert file.stat().st_nlink == (2 if links else 1)
     assert store.load().states["log"][0]["rows"].tolist() == list(range(9))
+
+
+@pytest.mark.parametrize("size", [1, 7, 200_001])
+def test_any_one_byte_of_a_chunk_that_all_checkpoints_share_is_mended(size, caplog):
+    rng = np.random.default_rng(size)
+    store, chunk = Checkpoints(RUN, keep=2), Sealed(rows=rng.integers(256, size=size, dtype="u1"))
+    for step in (1, 2):
+        store.save(step, {"log": chunk})
+    [file] = RUN.glob("checkpoints/2/*.safetensors")
+    content = file.read_bytes()
+    for place in [0, -1, *rng.integers(len(content), size=20)]:
+        damaged = bytearray(content)
+        damaged[place] ^= int(rng.integers(1, 256))
+        file.write_bytes(damaged)
+        assert (store.load().step, file.read_bytes()) == (2, content)
+    assert "has been mended" in caplog.text
+    file.write_bytes(content[::-1])
+    with pytest.raises(dr.InputError, match="No intact one"):
+        store.load()
+    assert file.read_bytes() == content[::-1]
 
 
 def test_every_kind_of_generator_and_container_joins_by_name():

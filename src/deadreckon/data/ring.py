@@ -75,7 +75,7 @@ class Ring:
             self.append(saved, len(rows))
             if isinstance(saved, Sealed) and state["slots"] == self.slots:
                 self._chunks[rows] = Sealed(self._views(rows))
-                self._chunks[rows].checksum = saved.checksum
+                self._chunks[rows].record = saved.record
 
     def _room(self, first: int) -> int:
         """How many rows, from this one on, lie side by side in memory."""

@@ -23,7 +23,7 @@ import safetensors.torch
 
 from deadreckon import files
 from deadreckon.errors import InputError, unknown
-from deadreckon.run import codec
+from deadreckon.run import codec, mending
 from deadreckon.run.folder import check_self_contained, checkpoint_steps
 from deadreckon.runtime import ranks
 
@@ -77,24 +77,25 @@ class Checkpoints:
         entries = {}
         for name, state in states.items():
             encoded = codec.encode(state, name)
-            checksums = [self._write_sealed(draft, chunk) for chunk in encoded.sealed]
-            entries[name] = {"tree": encoded.tree, "sealed": checksums, "tensors": None}
+            records = [self._write_sealed(draft, chunk) for chunk in encoded.sealed]
+            entries[name] = {"tree": encoded.tree, "sealed": records, "tensors": None}
             if encoded.tensors:
                 entries[name]["tensors"] = _put(draft, safetensors.torch.save(encoded.tensors))
         return entries
 
-    def _write_sealed(self, draft: Path, chunk: codec.Sealed) -> str:
-        if chunk.checksum and self._last:
+    def _write_sealed(self, draft: Path, chunk: codec.Sealed) -> list[Any]:
+        if chunk.record and self._last:
             try:
                 # As text, because joining Paths costs more than the link.
-                name = f"{chunk.checksum}.safetensors"
+                name = f"{chunk.record[0]}.safetensors"
                 os.link(f"{self._last}/{name}", f"{draft}/{name}")
             except OSError:
                 pass  # Some file systems have no hard links. Then the chunk is written again.
             else:
-                return chunk.checksum
-        chunk.checksum = _put(draft, safetensors.numpy.save(dict(chunk)))
-        return chunk.checksum
+                return chunk.record
+        content = safetensors.numpy.save(dict(chunk))
+        chunk.record = [_put(draft, content), *mending.sums_of(content)]
+        return chunk.record
 
     def _commit(self, draft: Path, step: int, entries: list[dict[str, Any]]) -> None:
         body = {"format": FORMAT, "step": step, "ranks": entries}
@@ -135,7 +136,7 @@ class Checkpoints:
         for step in reversed(checkpoint_steps(self._run)):
             path = self._folder / str(step)
             try:
-                _verify(path)
+                _verify(path, may_mend=True)
             except _DamagedError as error:
                 damaged[path] = f"Checkpoint {path} is damaged: {error}."
                 continue
@@ -211,25 +212,30 @@ def _is_rank(entries: Any) -> bool:
     def is_part(entry: Any) -> bool:
         match entry:
             case {"tree": _, "tensors": str() | None, "sealed": list(sealed)}:
-                return all(isinstance(name, str) and name for name in sealed)
+                return all(type(r) is list and [*map(type, r)] == [str, int, int] for r in sealed)
         return False
 
     return isinstance(entries, dict) and all(map(is_part, entries.values()))
 
 
-def _verify(folder: Path) -> None:
+def _verify(folder: Path, may_mend: bool = False) -> None:
     named = {
-        checksum: name
+        checksum: (name, sums)
         for entries in _manifest(folder)["ranks"]
         for name, entry in entries.items()
-        for checksum in filter(None, [entry["tensors"], *entry["sealed"]])
+        for checksum, *sums in [[entry["tensors"]], *entry["sealed"]]
+        if checksum is not None
     }
-    for checksum, name in named.items():
-        if not re.fullmatch("[0-9a-f]{64}", checksum) or not _file(folder, checksum).is_file():
+    for checksum, (name, sums) in named.items():
+        path = _file(folder, checksum)
+        if not re.fullmatch("[0-9a-f]{64}", checksum) or not path.is_file():
             raise _DamagedError(f"a file of part {name!r} is missing")
-        with _file(folder, checksum).open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != checksum:
-                raise _DamagedError(f"a file of part {name!r} fails its checksum")
+        with path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() == checksum:
+                continue
+        if not (may_mend and sums and mending.mend(path, checksum, sums)):
+            raise _DamagedError(f"a file of part {name!r} fails its checksum")
+        _log.warning("A byte of part %r in %s was damaged, and has been mended.", name, folder)
 
 
 def _read_part(folder: Path, entry: dict[str, Any]) -> Any:
@@ -238,11 +244,11 @@ def _read_part(folder: Path, entry: dict[str, Any]) -> Any:
         mapped = _mapped(_file(folder, entry["tensors"]))
         # Fresh memory is aligned as it was before the kill, and alignment can change rounding.
         encoded.tensors = {key: tensor.clone() for key, tensor in mapped.items()}
-    for checksum in entry["sealed"]:
+    for record in entry["sealed"]:
         # These stay mapped, so that resuming never holds a large replay twice.
-        mapped = _mapped(_file(folder, checksum))
+        mapped = _mapped(_file(folder, record[0]))
         encoded.sealed.append(codec.Sealed({key: value.numpy() for key, value in mapped.items()}))
-        encoded.sealed[-1].checksum = checksum
+        encoded.sealed[-1].record = record
     return codec.decode(encoded, folder)
 
 

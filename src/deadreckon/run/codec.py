@@ -26,11 +26,11 @@ _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 class Sealed(dict[str, np.ndarray]):
     """Arrays that will never change again, so that a checkpoint writes them only once.
 
-    Return the same object from every `state_dict`: it remembers its checksum, by which later
-    checkpoints link to the file that holds it.
+    Return the same object from every `state_dict`: it remembers its file, so that later
+    checkpoints can link to it.
     """
 
-    checksum: str | None = None
+    record: list[Any] | None = None  # Its file's SHA-256, and the two sums that can mend it.
 
 
 @dataclass

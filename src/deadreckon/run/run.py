@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from deadreckon import files
-from deadreckon.errors import InexactResumeWarning, InputError, Stopped
+from deadreckon.errors import MALFORMED, InexactResumeWarning, InputError, Stopped
 from deadreckon.run import codec, parts, provenance
 from deadreckon.run import folder as folders
 from deadreckon.run.checkpoints import Checkpoint, Checkpoints
@@ -105,7 +105,9 @@ class Run:
         if checkpoint := self._checkpoints.load():
             try:
                 self._resume(checkpoint, stateful)
-            except (LookupError, TypeError, AttributeError) as error:
+            except InputError:
+                raise
+            except MALFORMED as error:
                 raise InputError(
                     f"The checkpoint of step {checkpoint.step} in {self.folder} is not as "
                     f"deadreckon writes them: {error!r}."
