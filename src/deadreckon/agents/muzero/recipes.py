@@ -34,15 +34,24 @@ _BOARD = {
     **_WIDE,
     "discount": 1.0,
     "consistency_weight": 1.0,
-    "unroll": 3,
-    "return_steps": 3,
+    "unroll": 2,
+    "batch_size": 192,
     "model.value_limit": 1.0,
     "model.bins": 3,
     "test_episodes": 200,
     "eval_episodes": 50,
 }
-_TIC_TAC_TOE = {**_BOARD, **_budget(150_000, 64, 6_000)}
-_CONNECT_FOUR = {**_BOARD, **_budget(150_000, 64, 5_000), "return_steps": 8}
+# A value is that of the play in replay. So replay is short, and the play nearly greedy: random
+# openings do the exploring.
+_FRESH = {"replay_size": 30_000, "search.noise": 0.7}
+_TIC_TAC_TOE = {
+    **_BOARD,
+    **_budget(300_000, 64, 8_000),
+    **_FRESH,
+    "return_steps": 1,
+    "search.simulations": 32,
+}
+_CONNECT_FOUR = {**_BOARD, **_budget(200_000, 64, 4_000), **_FRESH, "return_steps": 5}
 _2048 = {
     **_WIDE,
     **_budget(200_000, 64, 6_000),
