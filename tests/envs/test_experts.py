@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from deadreckon import InputError
-from deadreckon.envs.experts import expert_of, make_task, named_fields, record
+from deadreckon.envs.experts import expert_of, named_fields, record
+from deadreckon.envs.making import make_env
 
 
 @pytest.mark.parametrize(
@@ -13,7 +14,7 @@ from deadreckon.envs.experts import expert_of, make_task, named_fields, record
 )
 def test_an_expert_succeeds_from_starts_that_the_seed_alone_decides(name, package, capsys):
     pytest.importorskip(package)
-    with make_task(name) as env:
+    with make_env(name) as env:
         first, other, again = (
             next(record(env, expert_of(env, name), 1, seed=seed, failures=True))
             for seed in (0, 1, 0)
@@ -26,7 +27,7 @@ def test_an_expert_succeeds_from_starts_that_the_seed_alone_decides(name, packag
 
 def test_skipping_the_shaped_reward_changes_no_observation_and_no_success():
     pytest.importorskip("metaworld")
-    with make_task("MetaWorld/push-wall") as env:
+    with make_env("MetaWorld/push-wall") as env:
         episode = next(record(env, expert_of(env, ""), 1, seed=0))
         del env.unwrapped._world.touching_object, env.unwrapped._world._gripper_caging_reward
         whole = next(record(env, expert_of(env, ""), 1, seed=0))
@@ -37,7 +38,7 @@ def test_meta_world_draws_what_moves():
     pytest.importorskip("metaworld")
     if not ctypes.util.find_library("OSMesa"):
         pytest.skip("needs OSMesa")
-    with make_task("MetaWorld/reach-pixels") as env:
+    with make_env("MetaWorld/reach-pixels") as env:
         frames = next(record(env, expert_of(env, ""), 1, seed=0, limit=8, failures=True))["image"]
     assert frames.shape == (8, 64, 64, 3)
     assert (frames[0] != frames[-1]).any()
@@ -55,14 +56,14 @@ def test_without_open_gl_a_run_trains_and_says_why_it_has_no_video(cli, monkeypa
 
 
 def test_recording_gives_up_on_a_policy_that_always_fails():
-    with make_task("support.demonstrations:Left-v0") as env:
+    with make_env("support.demonstrations:Left-v0") as env:
         with pytest.raises(InputError, match="in a row failed"):
             next(record(env, lambda _: np.zeros(2), 1, seed=0, limit=1))
         assert len(list(record(env, lambda _: np.zeros(2), 2, seed=0, failures=True))) == 2
 
 
 def test_an_observation_named_like_the_action_is_refused_instead_of_overwritten():
-    env = make_task("support.demonstrations:Left-v0")
+    env = make_env("support.demonstrations:Left-v0")
     space = gym.spaces.Dict(action=env.observation_space)
     renamed = gym.wrappers.TransformObservation(env, lambda seen: {"action": seen}, space)
     with pytest.raises(InputError, match="cannot be recorded as 'action'"):

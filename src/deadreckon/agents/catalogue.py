@@ -59,8 +59,11 @@ def load_policy(
     Someone else's policy may name an agent in another package, or a text model of its own. Those
     are loaded only with `trust`.
     """
+    from deadreckon.train.saved import blaming
+
     saved = open_policy(path, device, trust=trust)
-    return saved.recipe.deploy(saved, seed=seed)
+    with blaming(saved.folder):
+        return saved.recipe.deploy(saved, seed=seed)
 
 
 def open_policy(

@@ -119,14 +119,15 @@ def _collect(arguments: list[str]) -> None:
     require("h5py", "data")
 
     from deadreckon.data import demos
-    from deadreckon.envs.experts import expert_of, make_task, record
+    from deadreckon.envs.experts import expert_of, record
+    from deadreckon.envs.making import make_env
 
     act, name = None, options.source
     if Path(name).exists():
         act, name = _policy(Path(name), options)
     elif options.env:
         raise InputError(f"--env goes with a run's folder, and {name} does not exist.")
-    with contextlib.redirect_stdout(sys.stderr), make_task(name) as env:
+    with contextlib.redirect_stdout(sys.stderr), make_env(name) as env:
         episodes = record(
             env,
             act or expert_of(env, name),

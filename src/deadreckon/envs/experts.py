@@ -8,18 +8,10 @@ import gymnasium as gym
 import numpy as np
 
 from deadreckon.envs.episodes import Episodes
-from deadreckon.envs.making import make_env
 from deadreckon.errors import InputError
 from deadreckon.runtime import nested
 
-_HOMES = {"MetaWorld": "deadreckon.envs.meta_world", "BabyAI": "deadreckon.envs.babyai"}
 _PATIENCE = 100  # Failures in a row, after which more tries are pointless.
-
-
-def make_task(name: str, *, render: bool = False) -> gym.Env:
-    """Like `make_env`, and it also knows "MetaWorld/TASK" and "BabyAI/LEVEL"."""
-    home = _HOMES.get(name.partition("/")[0])
-    return make_env(f"{home}:{name}" if home else name, render=render)
 
 
 def named_fields(observation: Any, name: str = "") -> dict[str, Any]:

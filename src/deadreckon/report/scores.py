@@ -11,7 +11,7 @@ from deadreckon import files, stats
 from deadreckon.errors import InputError
 from deadreckon.report.runs import Record
 from deadreckon.report.series import LARGEST
-from deadreckon.train.settings import read_settings
+from deadreckon.train.config_files import read_settings
 
 FEWEST_SEEDS = 3
 """For an interval. Two seeds would only ever give their own range."""

@@ -14,8 +14,8 @@ from deadreckon.errors import InputError
 BYTES, VALUES, DEPTH = 100_000, 100_000, 20
 
 
-def read_settings(path: files.PathLike, agent: str) -> dict[str, Any]:
-    """The settings in a file. A run's config.json also names its agent, which must be this one."""
+def read_settings(path: files.PathLike, agent: str | None = None) -> dict[str, Any]:
+    """The settings in a file. A run's config.json also names its agent, which must be `agent`."""
     parsers = {".yaml": parse_yaml, ".yml": parse_yaml, ".toml": tomllib.loads, ".json": _json}
     if (parse := parsers.get(Path(path).suffix.lower())) is None:
         raise InputError(f"Cannot tell the format of {path}. End it in .yaml, .toml or .json.")
@@ -29,7 +29,7 @@ def read_settings(path: files.PathLike, agent: str) -> dict[str, Any]:
     files.check_depth(values, path, DEPTH)
     if not isinstance(values, dict | None):
         raise InputError(f"{path} must hold named settings, such as 'steps: 1000' in YAML.")
-    if values and values.pop("agent", agent) != agent:
+    if agent and values and values.pop("agent", agent) != agent:
         raise InputError(f"{path} is a config for another agent than {agent}.")
     return values or {}
 

@@ -1,8 +1,10 @@
 """What agents that learn from demonstrations share: getting them, and fitting them to a task."""
 
 import contextlib
+import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import filelock
@@ -17,6 +19,7 @@ from deadreckon.envs import spaces
 from deadreckon.envs.experts import expert_of, named_fields, record
 from deadreckon.envs.making import make_env
 from deadreckon.errors import InputError, require, unknown
+from deadreckon.run.config import config_hash
 
 _CACHED = "MetaWorld/", "BabyAI/"  # Slow to record, and never edited by the user.
 _log = logging.getLogger("deadreckon")
@@ -38,6 +41,40 @@ def expert_demonstrations(name: str, count: int) -> Sequence[demos.Episode]:
             _log.warning("Collecting %d demonstrations of %s into %s.", count, name, path.parent)
             demos.write(path, record(env, expert_of(env, name), count, seed=0), env=name)
         return demos.read(path)
+
+
+def read_all(paths: Iterable[str]) -> list[demos.Episode]:
+    """Each episode only once, however many paths lead to it: a copy could land in the test set."""
+    episodes = [episode for path in paths for episode in demos.read(path)]
+    kept = without(episodes, ())
+    if repeats := len(episodes) - len(kept):
+        _log.warning("%d episodes are named more than once. Each is used once.", repeats)
+    return kept
+
+
+def without(
+    episodes: Iterable[demos.Episode], others: Iterable[demos.Episode]
+) -> list[demos.Episode]:
+    """The distinct `episodes` that are not among `others`, going by their files and names."""
+    resolved = functools.cache(Path.resolve)
+    kept: dict[tuple[Path, str], demos.Episode] = {}
+    for episode in episodes:
+        kept.setdefault((resolved(episode.source), episode.name), episode)
+    for episode in others:
+        kept.pop((resolved(episode.source), episode.name), None)
+    return list(kept.values())
+
+
+def digest(parts: Iterable[Sequence[demos.Episode]]) -> str:
+    """Tells whether each part still has the same episodes, with much the same actions."""
+
+    def outline(episode: demos.Episode) -> list[Any]:
+        total = (
+            np.abs(episode.read("action")).sum(dtype=float) if "action" in episode.columns else 0
+        )
+        return [episode.name, len(episode), episode.instruction, f"{total:.4g}"]
+
+    return config_hash({"parts": [[*map(outline, part)] for part in parts]})
 
 
 def choose_inputs(episodes: Sequence[demos.Episode], asked: Sequence[str]) -> list[str]:

@@ -15,4 +15,6 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
     summary = files.read_json(folder / "summary.json")
     if not isinstance(summary, dict):
         raise InputError(f"{folder / 'summary.json'} does not hold named results.")
+    if not isinstance(interval := summary.get("interval") or [0, 0], list) or len(interval) != 2:
+        raise InputError(f"The interval in {folder / 'summary.json'} is not a pair of numbers.")
     return summary if summary.get("steps") == read_config(folder).get("steps") else None

@@ -69,7 +69,7 @@ def read_policy(path: Path, find: Callable[[str], Recipe], device: torch.device)
         case _:
             raise InputError(f"{folder / 'policy.json'} does not describe a deadreckon policy.")
     weights = load_model(folder / "weights.safetensors").weights
-    try:
+    with blaming(folder):
         config = override(recipe.defaults, values)
         check_ranges(config)
         config.check()
@@ -78,9 +78,6 @@ def read_policy(path: Path, find: Callable[[str], Recipe], device: torch.device)
             module = recipe.policy(config, spec)
         check_fit(module.state_dict(), weights, "Its weights do not fit")
         module.load_state_dict(weights)
-    except MALFORMED as error:
-        reason = error if isinstance(error, InputError) else repr(error)
-        raise InputError(f"Cannot build the policy that {folder} describes. {reason}") from error
     return SavedPolicy(agent, recipe, config, spec, module.to(device).eval(), folder)
 
 
@@ -93,6 +90,16 @@ def read_pretrained(path: Path, agent: str, recipe: Recipe) -> SavedPolicy:
         return recipe
 
     return read_policy(path, only, torch.device("cpu"))
+
+
+@contextlib.contextmanager
+def blaming(folder: Path) -> Iterator[None]:
+    """Around code that builds from a policy's config and spec, which may hold anything."""
+    try:
+        yield
+    except MALFORMED as error:
+        reason = error if isinstance(error, InputError) else repr(error)
+        raise InputError(f"Cannot build the policy that {folder} describes. {reason}") from error
 
 
 @contextlib.contextmanager

@@ -142,6 +142,13 @@ def test_video_is_brought_to_the_demonstrations_rate_and_gives_no_actions(fps, s
     )
 
 
+def test_demonstrations_that_are_also_named_as_video_stay_held_out():
+    values = {"data": [write("a.hdf5", 10)], "videos": ["./a.hdf5"], "demonstrations": 4}
+    corpus = load_corpus(RECIPE.configure(values))
+    assert sorted(episode.name for episode in corpus.everything) == [f"demo_{n}" for n in range(10)]
+    assert sum(recorded(episode, "action") for episode in corpus.everything) == 4
+
+
 def test_plain_video_has_its_share_and_teaches_frames_but_not_actions():
     arm = {"arm": np.arange(8.0)[:, None].repeat(2, 1)}
     run = experiment(data=[write("a.hdf5", more=lambda _: arm)], videos=[write_videos("v", 9)])

@@ -21,7 +21,6 @@ from deadreckon.agents.lifelong.tasks import load_tasks, split_digest
 from deadreckon.data.batches import Batches
 from deadreckon.errors import InputError
 from deadreckon.nn.cost import model_cost
-from deadreckon.run.config import config_hash
 from deadreckon.runtime import nested, ranks
 from deadreckon.train.protocols import Outcome, Values
 
@@ -66,10 +65,8 @@ class Lifelong:
             collate=operator.itemgetter(0),
             device=device,
         )
-        lengths = [[len(episode) for episode in task.train] for task in tasks]
-        self._record = Record(config_hash({"spec": self.spec, "lengths": lengths}))
-        if not envs:
-            self.spec["split"] = split_digest(tasks)
+        self.spec["digest"] = split_digest(tasks)
+        self._record = Record(self.spec["digest"])
 
     def parts(self) -> dict[str, Any]:
         ours = {"policy": self.policy, "batches": self._batches, "record": self._record}

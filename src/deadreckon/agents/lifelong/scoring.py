@@ -15,11 +15,12 @@ from deadreckon import stats, viz
 from deadreckon.agents.lifelong.config import LifelongConfig
 from deadreckon.agents.lifelong.lessons import Examples
 from deadreckon.agents.lifelong.policy import Imitator
-from deadreckon.agents.lifelong.tasks import Task, load_tasks, split_digest
+from deadreckon.agents.lifelong.tasks import SUITES, Task, load_tasks, split_digest
 from deadreckon.data.demos import resize
 from deadreckon.envs.batch import Situation
 from deadreckon.envs.episodes import Episodes, Split
-from deadreckon.envs.experts import make_task, succeeded
+from deadreckon.envs.experts import succeeded
+from deadreckon.envs.making import make_env
 from deadreckon.errors import InputError
 from deadreckon.run.media import Video
 from deadreckon.runtime import nested
@@ -39,7 +40,7 @@ class Rollouts:
 
     def __init__(self, config: LifelongConfig, envs: Sequence[str], seed: int) -> None:
         self._config, self._seed = config, seed
-        self.envs = {name: make_task(name) for name in dict.fromkeys(envs)}
+        self.envs = {name: make_env(name) for name in dict.fromkeys(envs)}
         self._silent: set[str] = set()
 
     def measure(self, policy: Imitator, task: int, split: Split, count: int = 0) -> list[float]:
@@ -58,7 +59,7 @@ class Rollouts:
         clips, fps = [], 30.0
         try:
             for task, listed in enumerate(policy.tasks):
-                with make_task(listed["env"], render=True) as env, _acting(policy, task) as actor:
+                with make_env(listed["env"], render=True) as env, _acting(policy, task) as actor:
                     if env.render_mode != "rgb_array":
                         raise ValueError("it has no 'rgb_array' render mode")
                     rate = env.metadata.get("render_fps") or 30
@@ -165,12 +166,14 @@ def assess(saved: SavedPolicy, *, episodes: int | None, seed: int | None, video:
     """Score a saved policy on every task, with `episodes` of each."""
     config, policy = saved.config, saved.module
     envs = [task["env"] for task in policy.tasks if task["env"]]
+    if strays := set(envs) - set(config.env or SUITES[config.suite]):
+        raise InputError(f"{saved.folder} has a task in {min(strays)!r}, which its config lacks.")
     judge: Rollouts | HeldOut
     if envs:
         judge = Rollouts(config, envs, config.seed if seed is None else seed)
     else:  # The seed stays the run's: any other would hold out episodes that it trained on.
         tasks, _ = load_tasks(config)
-        if saved.spec.get("split") not in (None, split_digest(tasks)):
+        if saved.spec.get("digest") != split_digest(tasks):
             raise InputError(
                 f"The demonstrations in {', '.join(config.data)} have changed since training, so "
                 "the episodes that were held out cannot be told from the rest. Put them back."

@@ -15,6 +15,7 @@ from deadreckon.agents.video_action.recipes import VIDEO_ACTION
 from deadreckon.data.demos import Field
 from deadreckon.envs import spaces
 from deadreckon.envs.making import make_env
+from deadreckon.errors import InputError
 from deadreckon.nn import instructions
 from deadreckon.runtime import nested
 from deadreckon.runtime.modules import check_fit
@@ -35,6 +36,7 @@ def build_policy(config: VideoActionConfig, corpus: Corpus) -> tuple[WorldPolicy
     if config.task:
         with make_env(config.task) as env:
             imitation.check_env(config.task, env, corpus.inputs, action)
+            telling = env.reset(seed=0)[1].get("instruction")
             observations, actions = env.observation_space, env.action_space  # type: ignore[assignment]
     told = map(instruction_of, corpus.everything)
     before = earlier.spec["instructions"] if earlier else {}
@@ -47,6 +49,8 @@ def build_policy(config: VideoActionConfig, corpus: Corpus) -> tuple[WorldPolicy
     }
     policy = WorldPolicy(config, spec)
     policy.instructions.fit()
+    if config.task and not telling:
+        _check_needs_no_instruction(policy, config.task)
     normaliser: Any
     for name, normaliser in zip(policy.state, policy.normalisers, strict=True):
         normaliser.fit([episode for episode in corpus.train if recorded(episode, name)], name)
@@ -70,6 +74,16 @@ def fit_change(policy: WorldPolicy, examples: Examples) -> float:
     example = nested.to_device(examples[_spread(np.arange(len(examples)))], "cpu")
     change = policy.encode_frame(example.present, example.future)
     return max(float(change.square().mean()), 1e-5)
+
+
+def _check_needs_no_instruction(policy: WorldPolicy, env: str) -> None:
+    try:
+        policy.told(None, 1)
+    except InputError:
+        raise InputError(
+            f"The demonstrations have several instructions, and {env} gives none. Have its reset "
+            "return info['instruction'], or add --model.language none."
+        ) from None
 
 
 def _spread(indices: np.ndarray) -> np.ndarray:

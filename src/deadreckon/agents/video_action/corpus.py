@@ -11,7 +11,7 @@ from deadreckon.data.demos import Episode, Field, views
 from deadreckon.data.splitting import split
 from deadreckon.errors import InputError
 from deadreckon.runtime.seeds import generator
-from deadreckon.train.imitation import choose_inputs, complete, expert_demonstrations
+from deadreckon.train import imitation
 
 _SHARES = 0.9, 0.05, 0.05
 _RECORDED = 600
@@ -33,6 +33,10 @@ class Corpus:
     def everything(self) -> list[Episode]:
         return [*self.train, *self.validation, *self.test]
 
+    @property
+    def digest(self) -> str:
+        return imitation.digest([self.train, self.validation, self.test])
+
 
 def recorded(episode: Episode, field: str) -> bool:
     return field in episode.columns and not isinstance(episode.columns[field], views.Blank)
@@ -40,22 +44,26 @@ def recorded(episode: Episode, field: str) -> bool:
 
 def load_corpus(config: VideoActionConfig) -> Corpus:
     """Episodes with actions are held out if there are any. Then all video goes to training."""
-    shown = [episode for path in config.data for episode in demos.read(path)]
+    shown = imitation.read_all(config.data)
     if not config.data:
-        shown = [*expert_demonstrations(config.subject, config.demonstrations or _RECORDED)]
+        shown = [
+            *imitation.expert_demonstrations(config.subject, config.demonstrations or _RECORDED)
+        ]
     labelled = [episode for episode in shown if "action" in episode.columns]
-    names = choose_inputs(labelled or shown, config.inputs)
-    main = complete(labelled or shown, names)
+    names = imitation.choose_inputs(labelled or shown, config.inputs)
+    main = imitation.complete(labelled or shown, names)
     inputs = {name: main[0].columns[name].field for name in names}
     action = main[0].columns["action"].field if labelled else None
     _check_usable(config, main, inputs, action)
 
     extra = [episode for episode in shown if labelled and "action" not in episode.columns]
-    extra += [episode for path in config.videos for episode in demos.read(path)]
+    extra += imitation.read_all(config.videos)
     rates = Counter(episode.fps for episode in main if episode.fps)
     fps = config.fps or max(rates, key=rates.__getitem__, default=None)
     order = generator(config.seed, "episodes").permutation(len(main))[: config.demonstrations]
-    main = _at_rate([_conformed(main[n], inputs, labelled=True) for n in sorted(order)], fps)
+    main = [main[n] for n in sorted(order)]
+    extra = imitation.without(extra, main)  # Or held-out episodes could be watched in training.
+    main = _at_rate([_conformed(episode, inputs, labelled=True) for episode in main], fps)
     extra = _at_rate([_conformed(episode, inputs, labelled=False) for episode in extra], fps)
     demos.Demonstrations("", main + extra).check()
     train, validation, test = (

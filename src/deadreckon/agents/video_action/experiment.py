@@ -18,7 +18,6 @@ from deadreckon.agents.video_action.policy import WorldPolicy
 from deadreckon.data.batches import Batches
 from deadreckon.envs.episodes import Split
 from deadreckon.errors import InputError
-from deadreckon.run.config import config_hash
 from deadreckon.runtime import ranks
 from deadreckon.train.evaluation import Played, play
 from deadreckon.train.offline import Offline
@@ -33,7 +32,7 @@ class Experiment(Offline):
     def __init__(self, config: VideoActionConfig, device: torch.device) -> None:
         self._config, self._corpus = config, load_corpus(config)
         policy, spec = build_policy(config, self._corpus)
-        self.spec = {**spec, "digest": _digest(self._corpus)}
+        self.spec = {**spec, "digest": self._corpus.digest}
         if not policy.acts and all(len(episode) <= config.chunk for episode in self._corpus.test):
             raise InputError(f"The held-out videos end within a chunk of {config.chunk} steps.")
         examples = Examples(policy, self._corpus.train, config.cache)
@@ -69,7 +68,7 @@ def assess(saved: SavedPolicy, *, episodes: int | None, seed: int | None, video:
     config, corpus = saved.config, None
     if not config.task:
         corpus = load_corpus(config)
-        if _digest(corpus) != saved.spec["digest"]:
+        if corpus.digest != saved.spec["digest"]:
             raise InputError(f"{config.data[0]} has changed since this model was trained on it.")
     return _score(saved.module, corpus, episodes, config.seed if seed is None else seed, video)
 
@@ -112,8 +111,3 @@ def _headline(policy: WorldPolicy) -> str:
 
 def _episodes(count: int) -> str:
     return f"{count} unseen episode{'s' * (count > 1)}"
-
-
-def _digest(corpus: Corpus) -> str:
-    episodes = [[episode.name, len(episode)] for episode in corpus.everything]
-    return config_hash({"inputs": list(corpus.inputs), "episodes": episodes})

@@ -80,6 +80,8 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
         ):
             if not container.streams.video:
                 raise ValueError("it has no video stream")
+            if container.streams.video[0].codec_context is None:
+                raise ValueError("its codec is unknown")
             container.streams.video[0].thread_count = 1
             yield container, container.streams.video[0]
     except av.FFmpegError as error:

@@ -89,7 +89,9 @@ class Windows:
             shape, dtype = field = episode.columns[name].field
             if field.is_image and self._size:
                 shape = (*self._size, shape[2])
-            common = common or Field(shape, "float32" if dtype.startswith("float") else dtype)
+            common = common or Field(shape, dtype)
+            if dtype.startswith("float"):  # Perhaps earlier episodes held only whole numbers.
+                common = common._replace(dtype="float32")
             if shape != common.shape:
                 problem = f"has shape {shape}, and earlier episodes have {common.shape}"
                 raise fault(episode.source, episode.name, name, problem)
