@@ -18,6 +18,7 @@ from deadreckon.errors import InputError, require, unknown
 PREFIX = "OpenSpiel/"
 _OPPONENTS = ("random", "mcts", "self")
 _MCTS_SIMULATIONS = 1000
+_LONGEST_OPENING = 6  # Past that, a learner spends its time on boards that no game reaches.
 _TILES = 16  # In 2048: none, and 2 to 32,768.
 
 
@@ -102,7 +103,9 @@ class Game(gym.Env):
     def _open_at_random(self) -> None:
         """Good players never reach the positions that a poor one's mistakes lead to."""
         rng = self.np_random
-        for _ in range(rng.integers(min(self._game.max_game_length() * 2 // 3, 20) + 1)):
+        for _ in range(
+            rng.integers(min(self._game.max_game_length() * 2 // 3, _LONGEST_OPENING) + 1)
+        ):
             after = self._state.clone()
             _move(after, int(rng.choice(after.legal_actions())), rng)
             if not after.is_terminal():

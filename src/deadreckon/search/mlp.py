@@ -40,7 +40,7 @@ class CompiledMLP:
         reward, value, policy = each head on its third of relu(trunk(next))
 
     Rewards and values are logits over the `centres` of an `ops.Support`. The last `outcomes`
-    actions are chance's: it moves after each of the others, and only its move pays and discounts.
+    actions are chance's: it moves after each of the others, which pay, and only its move discounts.
     With a `prefix`, the reward head reads that LSTM and gives the sum of the rewards so far, which
     starts over every `horizon` steps.
     """
@@ -208,7 +208,8 @@ def _simulate(
     for r in range(rows):
         node, value = tree.nodes[start + r, new], _scalar(out[r], net.centres)
         chance = node.action < net.decisions < legal.shape[1]
-        node.reward, node.discount = (f32(0), f32(1)) if chance else (node.reward, net.discount)
+        node.reward = node.reward if node.action < net.decisions else f32(0)
+        node.discount = f32(1) if chance else net.discount
         edges = tree.edges[start + r, new]
         if open_node(node, edges, state[r], legal[int(chance)], value, chance) != OK:
             return NOT_FINITE

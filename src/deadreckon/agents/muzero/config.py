@@ -29,6 +29,9 @@ class ModelConfig:
     blocks: Natural = 0
     # Channels of a convolutional model.
     channels: Count = 16
+    # The size of a discrete move's first embedding. At 1 or more, each move opens its own units
+    # of the dynamics, which suits games where moves do very different things.
+    move_scale: Positive = 0.3
     # Predict the sum of rewards so far with an LSTM, as EfficientZero does, instead of each one.
     value_prefix: bool = False
     # Width of the SimSiam heads before the consistency loss. 0 compares latent states directly.

@@ -37,14 +37,17 @@ class Objective(nn.Module):
         latent, width, codes = self.model.latent, config.model.projection, config.model.codes
         self.project = _mlp(latent, width, width) if width else nn.Identity()
         self.anticipate = _mlp(width, width, width) if width else nn.Identity()
-        # Names what chance did, from the states before and after and the reward.
-        self.encode = _mlp(2 * latent + 1, config.model.hidden, codes) if codes else None
+        # Names what chance did, from the states before and after.
+        self.encode = _mlp(2 * latent, config.model.hidden, codes) if codes else None
 
     def forward(self, root: Tensor, batch: Batch) -> Fit:
         config, model, targets = self._config, self.model, batch.targets
         codes = None if self.encode is None else self._codes(self.encode, batch)
         states, afterstates = self._unroll(root, batch.moves, codes)
         first, rest = model.predict(root[:, None]), model.predict(states)
+        # The afterstate predicts the reward. Past chance's move, the codes would learn to carry it,
+        # and the search, which visits the likeliest codes, would misjudge what an action earns.
+        after = rest if codes is None else model.predict(torch.stack(afterstates, dim=1))
         value = torch.cat([first.value, rest.value], dim=1)
         policy = torch.cat([first.policy, rest.policy], dim=1)[..., : self._moves.policy_width]
         acted, known = (
@@ -57,17 +60,16 @@ class Objective(nn.Module):
             observed = self.project(batch.observed[:, 1:])
         distance = 1 + ops.negative_cosine(self.anticipate(self.project(states)), observed)
         losses = {
-            "reward": self._scalar_loss(rest.reward, reward, known[:, :-1]),
+            "reward": self._scalar_loss(after.reward, reward, known[:, :-1]),
             "value": self._scalar_loss(value, targets.value, known),
             "policy": _cross_entropy(logs, batch.policy, acted),
             "consistency": (distance * acted[:, :-1]).sum(),
         }
         metrics, chance = {}, None
         if codes is not None:
-            after = model.predict(torch.stack(afterstates, dim=1))
             logits, real = after.policy[..., self._moves.policy_width :], targets.acted[:, :-1]
             losses["afterstate"] = self._scalar_loss(
-                after.value, targets.value[:, :-1], known[:, :-1]
+                after.value, targets.value[:, :-1] - reward, known[:, :-1]
             )
             losses["chance"] = _cross_entropy(logits.log_softmax(-1), codes.detach(), acted[:, :-1])
             chance = logits.detach()[real], codes.detach()[real]
@@ -76,7 +78,7 @@ class Objective(nn.Module):
         weights = {"value": config.value_weight, "consistency": config.consistency_weight}
         total = torch.stack([weights.get(name, 1) * loss for name, loss in losses.items()]).sum()
         with torch.no_grad():
-            said = model.scalar(torch.stack([value[:, 0], rest.reward[:, 0]]))
+            said = model.scalar(torch.stack([value[:, 0], after.reward[:, 0]]))
             errors = (said - torch.stack([targets.value[:, 0], reward[:, 0]])).abs()
             metrics["model/value_error"], metrics["model/reward_error"] = errors.mean(1)
             metrics["model/policy_accuracy"] = _agreement(logs[:, 0], batch.policy[:, 0])
@@ -86,8 +88,7 @@ class Objective(nn.Module):
 
     def _codes(self, encode: nn.Module, batch: Batch) -> Tensor:
         """One-hot [B, K, codes], through which the other losses' gradients pass to the encoder."""
-        reward = ops.scale_value(batch.targets.reward)[..., None]
-        step = torch.cat([batch.observed[:, :-1], batch.observed[:, 1:], reward], dim=-1)
+        step = torch.cat([batch.observed[:, :-1], batch.observed[:, 1:]], dim=-1)
         return functional.gumbel_softmax(encode(step), hard=True)
 
     def _unroll(

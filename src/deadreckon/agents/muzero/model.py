@@ -34,7 +34,7 @@ class Model(nn.Module):
         self._config = config
         networks = build_networks(config, observations, stack)
         self.representation, self.dynamics, self.latent, hidden = networks
-        self.embedding: Any = moves.embedding(hidden, config.codes)
+        self.embedding: Any = moves.embedding(hidden, config.codes, config.move_scale)
         self.trunk = nn.Linear(self.latent, 3 * config.head)  # The heads' hidden layers, as one.
         self.prefix = nn.LSTMCell(config.head, config.head) if config.value_prefix else None
         widths = config.bins, config.bins, moves.policy_width + config.codes

@@ -33,10 +33,10 @@ class Choices:
         self._samples = samples if samples < self.policy_width else 0
         self.sampled = bool(self._samples)
 
-    def embedding(self, width: int, extra: int) -> nn.Module:
+    def embedding(self, width: int, extra: int, scale: float) -> nn.Module:
         """A vector for each move, and for `extra` more after them."""
         table = nn.Embedding(self.policy_width + extra, width)
-        nn.init.normal_(table.weight, std=0.3)
+        nn.init.normal_(table.weight, std=scale)
         return table
 
     def propose(self, policy: torch.Tensor, legal: Any, rng: np.random.Generator) -> Proposal:
@@ -66,7 +66,7 @@ class Continuous:
         self._space, self._samples, self._size = space, samples, math.prod(space.shape)
         self.policy_width = 2 * self._size
 
-    def embedding(self, width: int, extra: int) -> nn.Module:
+    def embedding(self, width: int, extra: int, scale: float) -> nn.Module:
         return nn.Sequential(nn.Tanh(), nn.Linear(self._size, width, bias=False))
 
     def propose(self, policy: torch.Tensor, legal: Any, rng: np.random.Generator) -> Proposal:

@@ -100,11 +100,12 @@ class Planner(nn.Module):
         )
         if not self._config.model.codes:
             return step
-        # The agent's move leads to an afterstate, and only chance's move there takes a time step.
+        # The agent's move earns the expected reward and leads to an afterstate. Only chance's move
+        # there takes a time step.
         actions = self.moves.policy_width
         chance, ours = move < actions, torch.arange(logits.shape[1], device=move.device) < actions
         discount, legal = torch.where(chance, 1.0, self.discount), ours != chance[:, None]
-        return step._replace(reward=reward * ~chance, discount=discount, legal=legal, chance=chance)
+        return step._replace(reward=reward * chance, discount=discount, legal=legal, chance=chance)
 
     def _no_prefix(self, memory: Any, like: torch.Tensor) -> _Prefix | None:
         return memory and nested.apply(torch.zeros_like, _Prefix(memory, like, like))

@@ -29,6 +29,7 @@ def _budget(steps: int, envs: int, updates: int, warmup: int = 1_000) -> Setting
 
 _GUMBEL = {"search.rule": "gumbel", "search.noise": 1.0, "search.simulations": 16}
 _CARTPOLE = {**_budget(9_000, 8, 1_800, warmup=400), "consistency_weight": 40.0, "eval_episodes": 5}
+_PUCT_CARTPOLE = {**_CARTPOLE, "search.simulations": 40}
 _WIDE = {"model.latent": 128, "model.hidden": 128, "model.head": 64, "batch_size": 128}
 _BOARD = {
     **_WIDE,
@@ -62,15 +63,18 @@ _2048 = {
     "search.simulations": 50,
 }
 _PENDULUM = {
-    **_budget(8_000, 16, 1_600),
+    **_budget(16_000, 16, 3_000),
     "discount": 0.97,
     "return_steps": 5,
     "consistency_weight": 20.0,
 }
 _MINATAR = {
     **_WIDE,
-    **_budget(50_000, 32, 6_000),
+    **_budget(50_000, 32, 4_000),
     "discount": 0.99,
+    "unroll": 3,
+    "batch_size": 96,
+    "search.simulations": 40,
     "return_steps": 5,
     "model.value_limit": 50.0,
 }
@@ -100,12 +104,12 @@ def _member(summary: str, choices: Settings, tuned: Mapping[str, Settings]) -> R
 MUZERO = _member(
     "Plans by tree search in a learned model. For discrete actions.",
     {},
-    {"CartPole-v1": {**_CARTPOLE, "search.simulations": 40}, "OpenSpiel/2048": _2048},
+    {"CartPole-v1": _PUCT_CARTPOLE, "OpenSpiel/2048": _2048},
 )
 EFFICIENTZERO = _member(
     "MuZero that needs fewer steps: a value prefix, SimSiam consistency and reanalysis.",
     {"model.value_prefix": True, "model.projection": 64, "reanalyse": 0.25, "stale_steps": 100_000},
-    {"CartPole-v1": _CARTPOLE},
+    {"CartPole-v1": _PUCT_CARTPOLE},
 )
 GUMBEL_MUZERO = _member(
     "MuZero that improves with very few simulations, by sequential halving.",
