@@ -1,0 +1,251 @@
+"""Break every agent's --smoke run in many ways, and compare its end with an unbroken run's.
+
+Needs fork, so Linux or macOS. It exits with status 1 if any run differs or loses a checkpoint.
+"""
+
+import argparse
+import collections
+import contextlib
+import errno
+import itertools
+import os
+import random
+import re
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+from harness import ONE_THREAD, QUIET, header, row
+
+import deadreckon
+from deadreckon.agents.catalogue import CATALOGUE
+from deadreckon.cli import main
+from deadreckon.run.folder import checkpoint_steps
+
+COMPARED = "policy/weights.safetensors", "metrics.jsonl", "metrics.csv", "summary.json"
+
+STAGES = {  # Python's audit event, and the path at which it comes just before each stage.
+    "opening the run": ("os.rename", r"\.(provenance|config)\.json\."),
+    "starting a draft": ("os.mkdir", r"\.draft$"),
+    "writing tensors": ("open", r"\.draft/.*safetensors$"),
+    "linking a chunk": ("os.link", r"safetensors$"),
+    "writing the manifest": ("open", r"\.draft/manifest"),
+    "renaming the draft": ("os.rename", r"\.draft$"),
+    "syncing the rename": ("open", r"checkpoints$"),
+    "retiring an old checkpoint": ("os.rename", r"checkpoints/\d+$"),
+    "deleting it": ("os.remove", r"[0-9a-f]{64}\.safetensors$"),
+    "replacing the policy": ("os.rename", r"policy/\."),
+    "rewriting the table": ("os.rename", r"\.metrics\.csv\."),
+    "writing the summary": ("os.rename", r"\.summary\.json\."),
+}
+
+
+class Subject:
+    """One agent's unbroken run, and the means to make others."""
+
+    def __init__(self, agent, home, rng):
+        self.agent, self.home, self.rng = agent, home, rng
+        self.words = ["train", agent, "--smoke", "--keep", "2", "--no-video"]
+        self._folders = (home / f"{agent}-{number}" for number in itertools.count())
+        self.whole = self.folder()
+        # Here, so that forks inherit what it has imported and compiled.
+        with contextlib.redirect_stdout(sys.stderr):
+            assert main([*self.words, "--dir", str(self.whole)]) == 0
+        began = time.monotonic()
+        assert self.ends_alike(self.folder())
+        self.seconds = time.monotonic() - began
+
+    def folder(self):
+        return next(self._folders)
+
+    def launch(self, folder, prepare=lambda: None, kill_after=None):
+        """Train in a process of its own. Returns its exit status, or minus the signal."""
+        sys.stdout.flush()
+        if (pid := os.fork()) == 0:
+            log = os.open(self.home / "log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+            for descriptor in (1, 2):
+                os.dup2(log, descriptor)
+            try:
+                prepare()
+                os._exit(main([*self.words, "--dir", str(folder)]))
+            except BaseException:
+                traceback.print_exc()
+                os._exit(99)
+        if kill_after is not None:
+            time.sleep(kill_after)
+            os.kill(pid, signal.SIGKILL)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    def same(self, folder):
+        return all((folder / n).read_bytes() == (self.whole / n).read_bytes() for n in COMPARED)
+
+    def ends_alike(self, folder, prepare=lambda: None):
+        return self.launch(folder, prepare) == 0 and self.same(folder)
+
+    def half_done(self):
+        folder = self.folder()
+        assert self.launch(folder, dying("starting a draft", 5)) == -signal.SIGKILL
+        return folder
+
+    def newest_file(self, folder):
+        newest = folder / "checkpoints" / str(checkpoint_steps(folder)[-1])
+        return self.rng.choice(sorted(newest.iterdir()))
+
+
+def dying(stage, count):
+    """What makes a process kill itself the `count`th time that it comes to `stage`."""
+    (wanted, pattern), counter = STAGES[stage], itertools.count(1)
+
+    def hook(event, arguments):
+        if event == wanted and re.search(pattern, str(arguments[0])) and next(counter) == count:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    return lambda: sys.addaudithook(hook)
+
+
+def kills(subject, wanted):
+    """Yields each kill's kind, and whether its run kept every checkpoint and ended alike."""
+    rng, kinds = subject.rng, itertools.cycle(x for s in STAGES for x in (s, "a random moment"))
+    while wanted > 0:
+        folder, made, kept, status = subject.folder(), [], True, -signal.SIGKILL
+        while status == -signal.SIGKILL:
+            kind, before = next(kinds), max(checkpoint_steps(folder), default=0)
+            if kind in STAGES:
+                count = 1 if "summary" in kind or "table" in kind else rng.randint(1, 2)
+                status = subject.launch(folder, dying(kind, count))
+            else:
+                status = subject.launch(folder, kill_after=rng.uniform(0, subject.seconds / 2))
+            made += [kind] * (status == -signal.SIGKILL)
+            kept &= max(checkpoint_steps(folder), default=0) >= before
+        fine = kept and status == 0 and subject.same(folder)
+        fine = fine and not any(folder.glob("checkpoints/*.damaged"))
+        assert fine or made, (subject.home / "log").read_text()
+        wanted -= len(made)
+        yield from ((kind, fine) for kind in made)
+
+
+def flipped_byte(subject, options):
+    path = subject.newest_file(folder := subject.half_done())
+    content = bytearray(path.read_bytes())
+    content[subject.rng.randrange(len(content))] ^= 0xFF
+    path.write_bytes(content)  # In place, so also in every checkpoint that links to it.
+    return subject.ends_alike(folder)
+
+
+def missing_file(subject, options):
+    subject.newest_file(folder := subject.half_done()).unlink()
+    return subject.ends_alike(folder)
+
+
+def torn_journal_line(subject, options):
+    folder = subject.half_done()
+    for name in ("metrics.jsonl", "metrics.csv", "timing.jsonl"):
+        with (folder / name).open("ab") as file:
+            file.write(b'{"step":9' + b"\0" * subject.rng.randrange(9))
+    return subject.ends_alike(folder)
+
+
+def moved_and_copied(subject, options):
+    folder = subject.half_done()
+    copy = shutil.copytree(folder, subject.folder() / "a copy")
+    return subject.ends_alike(folder.rename(subject.folder())) and subject.ends_alike(copy)
+
+
+def no_hard_links(subject, options):
+    def refuse(event, arguments):
+        if event == "os.link":
+            raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+
+    return subject.ends_alike(subject.half_done(), lambda: sys.addaudithook(refuse))
+
+
+def full_disk(subject, options):
+    """The run must stop with a plain error, and finish once there is room again."""
+    folder = subject.half_done()
+    if options.small_disk:
+        folder = Path(shutil.move(folder, options.small_disk / "run"))
+        room, filler = subject.rng.randrange(40_000), options.small_disk / "filler"
+        filler.write_bytes(bytes(shutil.disk_usage(options.small_disk).free - room))
+        status = subject.launch(folder)
+        filler.unlink()
+        folder = Path(shutil.move(folder, subject.folder()))
+    else:
+        limit = (subject.rng.randrange(2_000, 10_000),) * 2
+        status = subject.launch(folder, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit))
+    said = (subject.home / "log").read_text()
+    return status in (1, 2) and "Error: " in said and subject.ends_alike(folder)
+
+
+def fresh_processes(subject, count, environment):
+    folders = [subject.folder() for _ in range(count)]
+    command = sys.executable, "-m", "deadreckon", *subject.words, "--dir"
+    settings = {"env": os.environ | environment, "stdout": subprocess.DEVNULL}
+    started = [
+        subprocess.Popen([*command, f], stderr=subprocess.STDOUT, **settings) for f in folders
+    ]
+    statuses = [process.wait() for process in started]
+    return not any(statuses) and all(map(subject.same, folders))
+
+
+def read_only_install(subject):
+    """Neither the package nor any cache can be written to, not even by root."""
+    package = subject.home / "site" / "deadreckon"
+    ignored = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(deadreckon.__file__).parent, package, ignore=ignored)
+    for folder in [package, *filter(Path.is_dir, list(package.rglob("*")))]:
+        (folder / "__pycache__").touch()
+    caches = "HOME", "XDG_CACHE_HOME", "DEADRECKON_CACHE", "NUMBA_CACHE_DIR"
+    nowhere = dict.fromkeys(caches, f"{os.devnull}/nowhere")
+    return fresh_processes(subject, 1, {"PYTHONPATH": str(package.parent), **nowhere})
+
+
+def two_first_runs_compiling(subject):
+    cache = {"NUMBA_CACHE_DIR": str(subject.home / "compiled")}
+    return fresh_processes(subject, 2, cache) and fresh_processes(subject, 1, cache)
+
+
+def trials(subject, options):
+    for kind, fine in kills(subject, options.kills / len(options.agents)):
+        yield f"SIGKILL at {kind}", fine
+    faults = flipped_byte, flipped_byte, missing_file, torn_journal_line, moved_and_copied
+    for fault in (*faults, no_hard_links, full_disk):
+        yield fault.__name__.replace("_", " "), fault(subject, options)
+    if subject.agent == "muzero":  # The first agent that compiles.
+        for fault in (read_only_install, two_first_runs_compiling):
+            yield fault.__name__.replace("_", " "), fault(subject)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=500, help="in all, at least")
+    parser.add_argument("--agents", nargs="+", choices=CATALOGUE, default=list(CATALOGUE))
+    parser.add_argument("--seed", type=int, default=0)
+    why = "an empty file system of under 100 MB to fill; default: a limit on file size"
+    parser.add_argument("--small-disk", type=Path, metavar="FOLDER", help=why)
+    options = parser.parse_args()
+    if (disk := options.small_disk) and (
+        shutil.disk_usage(disk).total > 1e8 or any(disk.iterdir())
+    ):
+        parser.error(f"{disk} is not an empty file system of under 100 MB")
+    os.environ.update(ONE_THREAD | QUIET)
+
+    tally = collections.defaultdict(list)
+    for agent in options.agents:
+        with tempfile.TemporaryDirectory() as home:
+            subject = Subject(agent, Path(home), random.Random(f"{agent} {options.seed}"))
+            for name, fine in trials(subject, options):
+                tally[name].append(fine)
+                if not fine:
+                    print(f"{agent} failed at {name}:\n{Path(home, 'log').read_text()[-600:]}")
+    header("Fault", "Times", "Ended as the unbroken run did")
+    for name, results in sorted(tally.items()):
+        row(name, len(results), sum(results))
+    killed = [fine for name, results in tally.items() if "SIGKILL" in name for fine in results]
+    row("All kills", len(killed), sum(killed))
+    sys.exit(not all(map(all, tally.values())))
