@@ -21,6 +21,9 @@ CASES = {
     "muzero-2048": "muzero --env OpenSpiel/2048",
     "efficientzero-breakout": "efficientzero --env MinAtar/Breakout-v1",
     "dqn-breakout": "dqn --env MinAtar/Breakout-v1 --steps 50000",
+    # The same, with its schedules fitted to so short a run, and with more updates than the above.
+    "fitted-dqn-breakout": "dqn --env MinAtar/Breakout-v1 --steps 50000 --warmup 1000 "
+    "--epsilon-steps 8000 --updates-per-step 0.2 --lr-updates 9800",
 }
 TIC_TAC_TOE = pyspiel.load_game("tic_tac_toe")
 SOLVED = {}

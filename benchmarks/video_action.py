@@ -16,7 +16,7 @@ from deadreckon.envs.experts import expert_of, record
 from deadreckon.envs.making import make_env
 
 META_WORLD = "MetaWorld/drawer-open-pixels"
-FEW, CLIPS, FEW_STEPS = 22, 500, 2_500
+FEW, CLIPS, FEW_STEPS = 12, 400, 1_500
 ACTIONS = "policy", "inverse_dynamics", "mean_action", "held_state"
 FRAMES = "forward_dynamics", "wrong_actions", "video_prediction", "last_frame"
 

@@ -1,15 +1,9 @@
 import ast
-import re
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import deadreckon as dr
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_importing_loads_no_library():
@@ -26,18 +20,22 @@ def test_every_public_name_loads_and_type_checkers_see_the_same_ones():
     assert sorted(typed) == dr.__all__
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/runs.md", "docs/toolkit.md", "docs/search.md"])
-def test_the_code_on_a_page_runs_from_top_to_bottom(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec(compile("\n".join(blocks), page, "exec"), {})
+WITHOUT_POSIX = """
+import os, pkgutil, signal, sys
+import filelock, gymnasium, matplotlib.figure, numba, torch._dynamo  # These know their platforms.
+sys.modules.update(dict.fromkeys(["fcntl", "resource", "termios", "pwd", "grp"]))
+for name in ("SIGUSR1", "SIGKILL", "SIGHUP", "SIGALRM", "SIGPIPE", "SIGCHLD"):
+    delattr(signal, name)
+for name in ("fork", "killpg", "setsid", "sched_getaffinity", "sysconf"):
+    delattr(os, name)
+import deadreckon.cli
+for module in pkgutil.walk_packages(deadreckon.__path__, "deadreckon."):
+    if not module.name.endswith(("__main__", "meta_world", "mujoco_camera", "babyai")):
+        __import__(module.name)
+sys.exit(deadreckon.cli.main(["train", "dqn", "--smoke", "--no-video"]))
+"""
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_between_pages_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+def test_nothing_needs_what_windows_lacks_in_order_to_import_or_train():
+    ended = subprocess.run([sys.executable, "-c", WITHOUT_POSIX], capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr

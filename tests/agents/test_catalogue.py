@@ -25,14 +25,14 @@ def newest(folder):
     return max(checkpoint_steps(folder), default=0)
 
 
-def kill_and_resume(agent, folder, whole):
+def kill_and_resume(agent, folder, whole, *flags):
     """SIGKILL in turn during a save and at a random moment, until the run gets to its end."""
     saves, rng = checkpoint_steps(whole), random.Random(agent)
     rows = [json.loads(line) for line in (whole / "timing.jsonl").read_text().splitlines()]
     pause = min(0.2, rows[-1]["seconds"] / len(saves) / 4)
     kills = 0
     for attempt, after in enumerate(sorted(rng.sample(saves[:-1], 3))):
-        process = smoke(agent, folder)
+        process = smoke(agent, folder, *flags)
         process.wait_until(lambda after=after: newest(folder) >= after)
         if attempt == 1:
             time.sleep(rng.uniform(0, pause))
@@ -42,7 +42,7 @@ def kill_and_resume(agent, folder, whole):
         assert ended.status in (0, -signal.SIGKILL), ended.err
         kills += ended.status != 0
     assert kills
-    return smoke(agent, folder).succeed()
+    return smoke(agent, folder, *flags).succeed()
 
 
 @pytest.mark.parametrize("agent", CATALOGUE)
@@ -67,3 +67,13 @@ def test_an_agent_resumes_exactly_whatever_its_schedules_and_leaves_a_policy(age
     assert json.loads(cli("eval", whole, "--json").out)["score"] == summary["score"]
     (whole / "policy").rename("alone")
     assert dr.load_policy("alone") is not None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("agent", CATALOGUE)
+def test_an_agent_resumes_exactly_on_a_gpu(agent):
+    whole, killed = Path("whole"), Path("killed")
+    smoke(agent, whole, "--device", "cuda", "--keep", 1000).succeed()
+    kill_and_resume(agent, killed, whole, "--device", "cuda")
+    for name in (WEIGHTS, "metrics.jsonl"):
+        assert (killed / name).read_bytes() == (whole / name).read_bytes(), name

@@ -25,6 +25,7 @@ from deadreckon.train.saved import SavedPolicy
 OPSET = 18
 CHECKED_OBSERVATIONS = 256
 
+_VAST = 1e30
 _TOLERANCE = 1e-4  # Of the largest action.
 _TIES = 2  # Discrete actions that may differ, because rounding decides between near-equal values.
 
@@ -47,6 +48,7 @@ def export_onnx(saved: SavedPolicy, path: Path) -> Exported:
     onnx, runtime, _ = (require(name, "onnx") for name in ("onnx", "onnxruntime", "onnxscript"))
     space = rebuild(saved.spec["observation_space"])
     space.seed(0)
+    _drop_vast_bounds(space)
     batch = nested.stack([as_arrays(space, space.sample()) for _ in range(CHECKED_OBSERVATIONS)])
     inputs = dict(zip(_names(space, "observation"), nested.leaves(batch), strict=True))
     model = _convert(_Flat(saved.module, batch), inputs)
@@ -127,6 +129,16 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         log.setLevel(level)
+
+
+def _drop_vast_bounds(space: spaces.Space) -> None:
+    """Many environments write the largest float for no bound, and draws up to that overflow."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for inner in space.values() if isinstance(space, spaces.Dict) else space:
+            _drop_vast_bounds(inner)
+    elif isinstance(space, spaces.Box):
+        space.bounded_below &= space.low > -_VAST
+        space.bounded_above &= space.high < _VAST
 
 
 def _names(space: spaces.Space, name: str) -> list[str]:

@@ -53,7 +53,7 @@ class EwcConfig:
     """Elastic weight consolidation."""
 
     # Weight of the penalty on moving what earlier tasks rely on.
-    strength: NonNegative = 1000.0
+    strength: NonNegative = 100.0
     # What each new task leaves of the earlier Fisher information.
     decay: Share = 1.0
     # Steps at the end of each task that estimate it.

@@ -10,6 +10,11 @@ VIDEO_ACTION = Recipe(
     policy=lazy("deadreckon.agents.video_action.policy:WorldPolicy"),
     tuned={
         BUILT_IN: {
+            "steps": 3_000,
+            "lr_updates": 3_000,
+            "lr": 3e-3,
+            "eval_every": 1_000,
+            "save_every": 500,
             "history": 1,
             "chunk": 4,
             "execute": 2,
@@ -17,7 +22,15 @@ VIDEO_ACTION = Recipe(
             "model.patch": 8,
         },
     },
-    families={"MetaWorld": {"demonstrations": 80, "history": 1, "test_episodes": 50}},
+    families={
+        "MetaWorld": {
+            "demonstrations": 80,
+            "steps": 2_500,
+            "lr_updates": 2_500,
+            "history": 1,
+            "test_episodes": 50,
+        }
+    },
     smoke={
         "demonstrations": 4,
         "steps": 24,

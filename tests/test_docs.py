@@ -1,0 +1,65 @@
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import deadreckon as dr
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+# The runs that a page's code opens, by the flags that make them.
+RUNS = {
+    "policies.md": "dqn",
+    "lifelong.md": "lifelong",
+    "video-action.md": "video-action",
+    "procedure-planning.md": "procedure --horizon 4 --dir runs/procedure/kitchen-T4/seed-0",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def provide_what_is_assumed(page, cli):
+    if page in RUNS:
+        assert cli("train", *RUNS[page].split(), "--smoke", "--no-video").status == 0
+    if page == "policies.md":
+        assert cli("export", "runs/dqn/CartPole-v1/seed-0", "--onnx", "policy.onnx").status == 0
+    if page == "procedure-planning.md":
+        width = len(dr.load_policy(RUNS[page].split()[-1]).mean)
+        for name in ("start", "goal"):
+            np.save(name, np.ones((3, width)))
+    if page == "demonstrations.md":
+        episode = {"agentview_rgb": np.zeros((9, 32, 32, 3), np.uint8), "action": np.ones((9, 7))}
+        dr.demos.write("libero_spatial/task.hdf5", [episode] * 10)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_the_code_on_a_page_runs_from_top_to_bottom(page, cli):
+    provide_what_is_assumed(page.name, cli)
+    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {})
+
+
+def test_every_training_command_in_the_manual_has_valid_flags(cli):
+    Path("mine.yaml").write_text(blocks(ROOT / "docs/commands.md", "yaml")[0])
+    scripts = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", "")
+    commands = re.findall(
+        r"deadreckon (train [a-z-]+(?: [^#\n]*)?)(?:#.*)?$", scripts, re.MULTILINE
+    )
+    assert len(commands) > 15
+    for command in commands:
+        assert cli(*shlex.split(command), "--help").status == 0, command
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_between_pages_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]

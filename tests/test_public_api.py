@@ -1,0 +1,85 @@
+"""Every name, argument, command and flag that programs may rely on.
+
+A line of public_api.txt may never go, and gains only optional arguments at its end. To add some,
+run this file: python tests/test_public_api.py
+"""
+
+import contextlib
+import inspect
+import io
+import pkgutil
+import re
+from pathlib import Path
+
+import deadreckon as dr
+from deadreckon.agents.catalogue import CATALOGUE, find_recipe
+from deadreckon.cli import COMMANDS, main
+from deadreckon.run.config import flatten
+
+LISTED = Path(__file__).with_name("public_api.txt")
+BY_FULL_NAME = [
+    *("train.recipe:Recipe", "train.recipe:lazy", "train.online:Online", "train.online:spaces_of"),
+    *("train.config:TrainConfig", "train.config:OnlineConfig", "train.offline:Offline"),
+    *("train.protocols:Decision", "train.protocols:Outcome", "envs.batch:Situation"),
+    *("train.actor:Actor", "agents.lifelong.policy:TaskActor"),
+    *("agents.video_action.actor:WorldActor", "agents.procedure.policy:Planner.plan"),
+]
+
+
+def arguments(function):
+    signature = inspect.signature(function)
+    bare = [
+        each.replace(
+            annotation=each.empty, default=each.empty if each.default is each.empty else ...
+        )
+        for name, each in signature.parameters.items()
+        if name != "self"
+    ]
+    shown = signature.replace(parameters=bare, return_annotation=signature.empty)
+    return str(shown).replace("=Ellipsis", "=")
+
+
+def described(name, value):
+    if inspect.ismodule(value):
+        for inner in sorted(value.__all__):
+            yield from described(f"{name}.{inner}", getattr(value, inner))
+    elif inspect.isclass(value) and issubclass(value, BaseException):
+        yield f"{name}: {value.__base__.__name__}"
+    elif inspect.isclass(value):
+        yield name + arguments(value)
+        for member, inner in sorted(vars(value).items()):
+            if not member.startswith("_") and isinstance(inner, property):
+                yield f"{name}.{member}"
+            elif not member.startswith("_") and inspect.isfunction(inner):
+                yield f"{name}.{member}{arguments(inner)}"
+    else:
+        yield name + (arguments(value) if inspect.isfunction(inspect.unwrap(value)) else "")
+
+
+def surface():
+    yield from described("dr", dr)
+    for name in BY_FULL_NAME:
+        yield from described(f"deadreckon.{name}", pkgutil.resolve_name(f"deadreckon.{name}"))
+    for command in [*(name for name in COMMANDS if name != "data"), "data info", "data collect"]:
+        with contextlib.redirect_stdout(io.StringIO()) as shown, contextlib.suppress(SystemExit):
+            main([*command.split(), "--help"])
+        flags = re.findall(r"^ *(--[\w-]+)", shown.getvalue(), re.MULTILINE)
+        yield " ".join(["$", command, *sorted(set(flags))])
+    for agent in CATALOGUE:
+        settings = flatten(dr.plain_config(find_recipe(agent).defaults))
+        yield " ".join(["$ train", agent, *sorted(settings)])
+
+
+def test_the_public_api_is_the_listed_one():
+    assert list(surface()) == LISTED.read_text().splitlines()
+
+
+def test_the_api_page_names_everything():
+    page = (LISTED.parents[1] / "docs/api.md").read_text()
+    for name in dr.__all__:
+        inner = getattr(getattr(dr, name), "__all__", [])
+        assert [each for each in [name, *inner] if not re.search(rf"[`.]{each}`", page)] == []
+
+
+if __name__ == "__main__":
+    LISTED.write_text("\n".join(surface()) + "\n")
