@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -55,10 +56,13 @@ class Instructions(nn.Module):
     def forward(self, texts: Sequence[str]) -> torch.Tensor:
         return torch.stack([self._vector(text.strip()) for text in texts])
 
-    def strange(self, text: str) -> list[str]:
-        """The words of `text` that training never saw, and that are therefore ignored."""
-        words = _tokens(self.encoder, text) if self.encoder == "words" else []
-        return [word for word in words if word not in self._tokens]
+    def check(self, text: str | None) -> None:
+        """For a user's instruction: warn of words that training never saw, which are ignored."""
+        if not isinstance(text, str | None):
+            raise InputError(f"An instruction is text, and not {text!r}.")
+        words = _tokens(self.encoder, text) if text and self.encoder == "words" else []
+        if strange := [word for word in words if word not in self._tokens]:
+            warnings.warn(f"The policy ignores words that it never saw: {strange}.", stacklevel=3)
 
     def _vector(self, text: str) -> torch.Tensor:
         if text in self.numbers:

@@ -30,7 +30,8 @@ def expert_demonstrations(name: str, count: int) -> Sequence[demos.Episode]:
     if not name.startswith(_CACHED):
         with make_env(name) as env:
             shown = record(env, expert_of(env, name), count, seed=0)
-            return [in_memory(name, f"demo_{n}", episode) for n, episode in enumerate(shown)]
+            fps = env.metadata.get("render_fps")
+            return [in_memory(name, f"demo_{n}", episode, fps) for n, episode in enumerate(shown)]
     require("h5py", "data")
     path = files.cache_folder("demonstrations") / f"{files.safe_name(name)}-{count}.hdf5"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -87,6 +88,8 @@ def choose_inputs(episodes: Sequence[demos.Episode], asked: Sequence[str]) -> li
     common = [name for name in present if 2 * len(everything.having(name)) >= len(episodes)]
     if not (asked or common):
         raise InputError(f"The episodes have no observation in common. They have {present}.")
+    if not asked and (rare := [name for name in present if name not in common]):
+        _log.warning("Most episodes lack %s, so that is not used. See --inputs.", listing(rare))
     return list(dict.fromkeys(asked)) or common
 
 

@@ -146,7 +146,20 @@ def test_demonstrations_that_are_also_named_as_video_stay_held_out():
     values = {"data": [write("a.hdf5", 10)], "videos": ["./a.hdf5"], "demonstrations": 4}
     corpus = load_corpus(RECIPE.configure(values))
     assert sorted(episode.name for episode in corpus.everything) == [f"demo_{n}" for n in range(10)]
-    assert sum(recorded(episode, "action") for episode in corpus.everything) == 4
+    assert sum(recorded(episode, "action") for episode in corpus.everything) == 4 + 2
+    whole = load_corpus(RECIPE.configure({"data": ["a.hdf5"]}))
+    assert [episode.name for episode in corpus.test] == [episode.name for episode in whole.test]
+
+    values = {"data": [write_videos("clips")], "videos": ["clips/0.mp4", "clips/1.mp4"]}
+    assert len(load_corpus(RECIPE.configure(values)).everything) == 3
+
+
+def test_the_instructions_of_plain_video_are_not_the_policys():
+    told = write("told.hdf5", more=lambda number: {"instruction": f"task {number}"})
+    run = experiment(data=[write("a.hdf5")], videos=[told])
+    examples = Examples(run.policy, run._corpus.train, 10)
+    trained_on = examples[np.flatnonzero(examples.labelled)[:1]].present.instruction
+    assert np.array_equal(run.policy.told(None, 1), trained_on)
 
 
 def test_plain_video_has_its_share_and_teaches_frames_but_not_actions():
@@ -208,6 +221,8 @@ def test_faults_in_the_data_are_named_before_training(train, caplog):
     assert "takes actions" in train(
         "--data", "a.hdf5", "--env", "deadreckon/PickAndPlace", status=2
     )
+    write("wide.hdf5", 1, more=lambda _: {"action": np.zeros((8, 3))})
+    assert "'action' has shape" in train("--data", "a.hdf5", "wide.hdf5", status=2)
     train("--data", "a.hdf5", write("b.hdf5", 1, camera="side"))
     assert "lack 'front': demo_0 of" in caplog.text
 
@@ -264,7 +279,7 @@ def test_mixed_precision_trains_close_to_full_precision(train, flags):
 
 
 def test_it_trains_straight_from_lerobot_files(train, public_data):
-    summary = train("--data", public_data / "lerobot_gr1", "--demonstrations", 3, "--no-video")
+    summary = train("--data", public_data / "lerobot_gr1", "--demonstrations", 2, "--no-video")
     assert {"policy", "held_state", "mean_action"} < summary["action_error"].keys()
     follows = dr.load_policy("run").module.follows_state
     assert follows[22:29].all()  # The right arm's actions are joint targets,

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -167,8 +166,5 @@ class TaskActor(Actor):
         super().reset()
 
     def act(self, observation: Any, *, legal: Any = None, instruction: str | None = None) -> Any:
-        if not isinstance(instruction, str | None):
-            raise InputError(f"An instruction is text, and not {instruction!r}.")
-        if instruction and (strange := self._whole.instructions.strange(instruction)):
-            warnings.warn(f"The policy ignores words that it never saw: {strange}.", stacklevel=2)
+        self._whole.instructions.check(instruction)
         return super().act(observation, legal=legal, instruction=instruction)

@@ -26,6 +26,7 @@ class WorldActor(Actor):
 
     def act(self, observation: Any, *, legal: Any = None, instruction: str | None = None) -> Any:
         self._require_actions()
+        self.module.instructions.check(instruction)
         return super().act(observation, legal=legal, instruction=instruction)
 
     def predict_actions(self, observation: Any, *, instruction: str | None = None) -> np.ndarray:
@@ -68,6 +69,7 @@ class WorldActor(Actor):
             self.module,
             observation if isinstance(observation, list) else [observation],
         )
+        policy.instructions.check(told)
         if not recent:
             raise InputError("The list of recent observations is empty.")
         padded = (recent[:1] * policy.config.history + recent)[-policy.config.history :]

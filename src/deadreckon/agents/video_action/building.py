@@ -12,7 +12,7 @@ from deadreckon.agents.video_action.examples import Examples, instruction_of
 from deadreckon.agents.video_action.network import Network
 from deadreckon.agents.video_action.policy import WorldPolicy
 from deadreckon.agents.video_action.recipes import VIDEO_ACTION
-from deadreckon.data.demos import Field
+from deadreckon.data.demos import Episode, Field
 from deadreckon.envs import spaces
 from deadreckon.envs.making import make_env
 from deadreckon.errors import InputError
@@ -38,14 +38,17 @@ def build_policy(config: VideoActionConfig, corpus: Corpus) -> tuple[WorldPolicy
             imitation.check_env(config.task, env, corpus.inputs, action)
             telling = env.reset(seed=0)[1].get("instruction")
             observations, actions = env.observation_space, env.action_space  # type: ignore[assignment]
-    told = map(instruction_of, corpus.everything)
     before = earlier.spec["instructions"] if earlier else {}
+    # Only training's words count: any other would have weights that nothing has trained.
+    language = instructions.describe(config.model.language, _told(corpus.train), before)
+    acting = [episode for episode in corpus.everything if recorded(episode, "action")]
     spec = {
         "observation_space": spaces.describe(observations),
         "action_space": spaces.describe(actions),
         "acts": corpus.action is not None,
         "inputs": {name: [list(field.shape), field.dtype] for name, field in corpus.inputs.items()},
-        "instructions": instructions.describe(config.model.language, told, before),
+        "instructions": {**language, "known": _told(corpus.everything)},
+        "tasks": [text for text in _told(acting or corpus.everything) if text],
     }
     policy = WorldPolicy(config, spec)
     policy.instructions.fit()
@@ -84,6 +87,10 @@ def _check_needs_no_instruction(policy: WorldPolicy, env: str) -> None:
             f"The demonstrations have several instructions, and {env} gives none. Have its reset "
             "return info['instruction'], or add --model.language none."
         ) from None
+
+
+def _told(episodes: list[Episode]) -> list[str]:
+    return list(dict.fromkeys(map(instruction_of, episodes)))
 
 
 def _spread(indices: np.ndarray) -> np.ndarray:

@@ -74,8 +74,9 @@ class VideoActionConfig(TrainConfig):
     env: str | None = None
     # The cameras and robot state to use. The default is all.
     inputs: tuple[str, ...] = ()
-    # Episodes to use, of which a tenth is held out. The default is all of --data, or else 600.
-    demonstrations: Annotated[int, Range(3)] | None = None
+    # The most episodes of --data to train on. Without it, those to record, a tenth to be held out:
+    # by default 600, or 80 in Meta-World.
+    demonstrations: Count | None = None
     # The steps a second that episodes are brought to. The default is the most common rate.
     fps: Positive | None = None
     # A video-action run, or its policy/ folder, whose weights to start from.

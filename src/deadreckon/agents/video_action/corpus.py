@@ -5,6 +5,8 @@ import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from deadreckon.agents.video_action.config import VideoActionConfig
 from deadreckon.data import demos
 from deadreckon.data.demos import Episode, Field, views
@@ -14,7 +16,6 @@ from deadreckon.runtime.seeds import generator
 from deadreckon.train import imitation
 
 _SHARES = 0.9, 0.05, 0.05
-_RECORDED = 600
 _DARK = Field((16, 16, 3), "uint8")
 _log = logging.getLogger("deadreckon")
 
@@ -46,9 +47,8 @@ def load_corpus(config: VideoActionConfig) -> Corpus:
     """Episodes with actions are held out if there are any. Then all video goes to training."""
     shown = imitation.read_all(config.data)
     if not config.data:
-        shown = [
-            *imitation.expert_demonstrations(config.subject, config.demonstrations or _RECORDED)
-        ]
+        usual = 80 if config.subject.startswith("MetaWorld/") else 600
+        shown = [*imitation.expert_demonstrations(config.subject, config.demonstrations or usual)]
     labelled = [episode for episode in shown if "action" in episode.columns]
     names = imitation.choose_inputs(labelled or shown, config.inputs)
     main = imitation.complete(labelled or shown, names)
@@ -56,20 +56,39 @@ def load_corpus(config: VideoActionConfig) -> Corpus:
     action = main[0].columns["action"].field if labelled else None
     _check_usable(config, main, inputs, action)
 
-    extra = [episode for episode in shown if labelled and "action" not in episode.columns]
-    extra += imitation.read_all(config.videos)
-    rates = Counter(episode.fps for episode in main if episode.fps)
-    fps = config.fps or max(rates, key=rates.__getitem__, default=None)
-    order = generator(config.seed, "episodes").permutation(len(main))[: config.demonstrations]
-    main = [main[n] for n in sorted(order)]
-    extra = imitation.without(extra, main)  # Or held-out episodes could be watched in training.
-    main = _at_rate([_conformed(episode, inputs, labelled=True) for episode in main], fps)
-    extra = _at_rate([_conformed(episode, inputs, labelled=False) for episode in extra], fps)
-    demos.Demonstrations("", main + extra).check()
-    train, validation, test = (
-        [main[n] for n in part] for part in split(main, _SHARES, seed=config.seed)
-    )
-    return Corpus(inputs, action, train + extra, validation, test)
+    # The split comes first, so that a run on fewer demonstrations has the same test.
+    train, *held_out = split(main, _SHARES, seed=config.seed)
+    train = np.sort(generator(config.seed, "episodes").permutation(train)[: config.demonstrations])
+    parts = [[main[n] for n in part] for part in (train, *held_out)]
+    videos = [episode for episode in shown if labelled and "action" not in episode.columns]
+    videos = _apart(videos + imitation.read_all(config.videos), [e for p in parts for e in p])
+
+    fps = config.fps or _usual_rate(main) or _usual_rate(videos)
+    if config.fps and not _usual_rate(main):
+        _log.warning("%s does not give its frame rate, and is left as it is.", main[0].source)
+    parts = [_at_rate([_conformed(e, inputs, labelled=True) for e in part], fps) for part in parts]
+    parts[0] += _at_rate([_conformed(e, inputs, labelled=False) for e in videos], fps)
+    corpus = Corpus(inputs, action, *parts)
+    demos.Demonstrations("", corpus.everything).check()
+    offsets = {name: [0] for name in [*names, *["action"] * bool(action)]}
+    demos.Windows(corpus.everything, offsets, image_size=(16, 16), memory=0)  # Compares shapes.
+    return corpus
+
+
+def _apart(videos: list[Episode], used: list[Episode]) -> list[Episode]:
+    """The videos that show none of the episodes in use, some of which are held out."""
+    theirs = {column.file for episode in used for column in episode.columns.values()}
+    theirs = {file.resolve() for file in theirs}
+    return [
+        video
+        for video in imitation.without(videos, used)
+        if [*video.columns] != ["video"] or video.columns["video"].file.resolve() not in theirs
+    ]
+
+
+def _usual_rate(episodes: list[Episode]) -> float | None:
+    rates = Counter(episode.fps for episode in episodes if episode.fps)
+    return max(rates, key=rates.__getitem__, default=None)
 
 
 def _check_usable(

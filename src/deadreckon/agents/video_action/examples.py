@@ -1,5 +1,6 @@
 """Windows of episodes as the model takes them, and the order in which training draws them."""
 
+import math
 import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -71,8 +72,11 @@ class Mixture:
         shares = (1 - video_share, video_share) if all(map(len, kinds)) else (1, 1)
         parts = [(kind, share) for kind, share in zip(kinds, shares, strict=True) if len(kind)]
         total = max(fewest, *(len(kind) / share for kind, share in parts))
+        spread = (
+            np.linspace(0, len(kind), math.ceil(total * share), False) for kind, share in parts
+        )
         self._order = np.concatenate(
-            [np.resize(kind, int(np.ceil(total * share))) for kind, share in parts]
+            [kind[places.astype(int)] for (kind, _), places in zip(parts, spread, strict=True)]
         )
 
     def __len__(self) -> int:

@@ -16,6 +16,7 @@ from deadreckon.agents.video_action.corpus import Corpus, load_corpus
 from deadreckon.agents.video_action.examples import Examples, Mixture
 from deadreckon.agents.video_action.policy import WorldPolicy
 from deadreckon.data.batches import Batches
+from deadreckon.data.demos import Episode
 from deadreckon.envs.episodes import Split
 from deadreckon.errors import InputError
 from deadreckon.runtime import ranks
@@ -33,8 +34,7 @@ class Experiment(Offline):
         self._config, self._corpus = config, load_corpus(config)
         policy, spec = build_policy(config, self._corpus)
         self.spec = {**spec, "digest": self._corpus.digest}
-        if not policy.acts and all(len(episode) <= config.chunk for episode in self._corpus.test):
-            raise InputError(f"The held-out videos end within a chunk of {config.chunk} steps.")
+        _check_scorable(policy, self._corpus.test)
         examples = Examples(policy, self._corpus.train, config.cache)
         motion = fit_change(policy, examples)
         mixture = Mixture(examples, config.video_share, config.batch_size * ranks.world_size())
@@ -77,6 +77,7 @@ def _score(
     policy: WorldPolicy, corpus: Corpus | None, episodes: int | None, seed: int, video: bool
 ) -> Outcome:
     config, test = policy.config, corpus.test[:episodes] if corpus else []
+    _check_scorable(policy, test)
     found = scoring.errors(policy, test, seed, _TEST_WINDOWS) if test else {}
     metrics: dict[str, Any] = defaultdict(dict)
     for name, values in found.items():
@@ -96,6 +97,11 @@ def _score(
     interval = (max(0.0, low), high) if len(values) > 1 else None
     measure = f"{'action' if policy.acts else 'frame'} error over {_episodes(len(values))}"
     return Outcome(fmean(values), interval, measure, metrics, media)
+
+
+def _check_scorable(policy: WorldPolicy, test: list[Episode]) -> None:
+    if not policy.acts and all(len(episode) <= policy.config.chunk for episode in test):
+        raise InputError(f"The held-out videos end within a chunk of {policy.config.chunk} steps.")
 
 
 def _play(policy: WorldPolicy, count: int, split: Split, seed: int, video: bool = False) -> Played:

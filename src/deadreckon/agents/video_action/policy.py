@@ -51,6 +51,8 @@ class WorldPolicy(nn.Module):
         self.actions = cast(gym.spaces.Box, spaces.rebuild(spec["action_space"]))
         self.acts: bool = spec["acts"]
         """False if it was trained on video alone. Its one action is then a placeholder."""
+        self.tasks = [str(text) for text in spec["tasks"]]
+        """The instructions of the demonstrations. Plain video may have had others."""
         self.anchor = next(
             (name for name in self.state if self.inputs[name].shape == self.actions.shape), None
         )
@@ -147,7 +149,7 @@ class WorldPolicy(nn.Module):
 
     def told(self, texts: Any, count: int) -> Tensor:
         """The vectors of `count` instructions. A policy that was taught only one needs none."""
-        taught = [text for text in self.instructions.numbers if text]
+        taught = self.tasks
         if texts is None and len(taught) > 1 and self.instructions.encoder != "none":
             raise InputError(f"This policy needs an instruction, such as {taught[0]!r}.")
         return self.instructions(texts if texts and taught else [*taught, ""][:1] * count)

@@ -24,7 +24,6 @@ VIDEO_ACTION = Recipe(
     },
     families={
         "MetaWorld": {
-            "demonstrations": 80,
             "steps": 2_500,
             "lr_updates": 2_500,
             "history": 1,

@@ -1,5 +1,6 @@
 """The four uses on episodes that training never saw, each beside a baseline."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -27,7 +28,7 @@ def errors(
     """
     examples, rng = Examples(policy, episodes, policy.config.cache), generator(seed, "errors")
     # Shuffled, so that a window's neighbour in the batch, whose actions it borrows, is a stranger.
-    chosen = rng.permutation(len(examples))[:windows]
+    chosen = rng.permutation(_whole(examples.windows.starts, policy.config.chunk))[:windows]
     episode_of = np.searchsorted(examples.windows.starts, chosen, side="right") - 1
     sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((2, len(episodes))))
     for part in np.array_split(np.arange(len(chosen)), -(-len(chosen) // _BATCH)):
@@ -39,6 +40,12 @@ def errors(
         for name, (total, count) in sums.items()
         if count.any()
     }
+
+
+def _whole(starts: np.ndarray, chunk: int) -> np.ndarray:
+    """The windows that end within their episode, or the first of one too short for any."""
+    pairs = itertools.pairwise(starts)
+    return np.concatenate([np.arange(start, max(start + 1, stop - chunk)) for start, stop in pairs])
 
 
 def _compare(
@@ -61,11 +68,9 @@ def _compare(
         actions["mean_action"] = nested.to_numpy(policy.action_normaliser.centre)
         if policy.anchor:
             actions["held_state"] = present.seen[policy.anchor][:, -1:]
-    # All are judged on the same windows: whole ones, or any where an episode has none.
-    acted = example.acted & example.filmed.any(1, keepdims=True)
     for name, chunk in actions.items():
-        squares = np.square(chunk - example.actions).reshape(*acted.shape, -1)
-        yield f"action_error/{name}", squares.mean(2), acted if acted.any() else example.acted
+        squares = np.square(chunk - example.actions).reshape(*example.acted.shape, -1)
+        yield f"action_error/{name}", squares.mean(2), example.acted
     for name, frame in frames.items():
         gaps = np.stack([frame[c] / 255 - example.future[c] / 255 for c in policy.cameras], axis=1)
         yield f"frame_error/{name}", np.square(gaps).mean((2, 3, 4)), example.filmed

@@ -10,12 +10,12 @@ import numpy as np
 from deadreckon.data.demos.episodes import Column, Episode, Field
 
 
-def in_memory(source: str, name: str, recorded: Mapping[str, Any]) -> Episode:
+def in_memory(source: str, name: str, recorded: Mapping[str, Any], fps: float | None) -> Episode:
     """An episode from what `write` takes."""
     arrays = {key: np.asarray(each) for key, each in recorded.items() if key != "instruction"}
     columns = {key: _Array(Path(source), values) for key, values in arrays.items()}
     length = min(map(len, arrays.values()))
-    return Episode(Path(source), name, length, columns, recorded.get("instruction"))
+    return Episode(Path(source), name, length, columns, recorded.get("instruction"), fps)
 
 
 def at_rate(episode: Episode, fps: float) -> Episode:
