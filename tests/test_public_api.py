@@ -5,6 +5,7 @@ run this file: python tests/test_public_api.py
 """
 
 import contextlib
+import dataclasses
 import inspect
 import io
 import pkgutil
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import deadreckon as dr
 from deadreckon.agents.catalogue import CATALOGUE, find_recipe
+from deadreckon.agents.procedure.policy import Planner
 from deadreckon.cli import COMMANDS, main
 from deadreckon.run.config import flatten
 
@@ -21,9 +23,11 @@ BY_FULL_NAME = [
     *("train.recipe:Recipe", "train.recipe:lazy", "train.online:Online", "train.online:spaces_of"),
     *("train.config:TrainConfig", "train.config:OnlineConfig", "train.offline:Offline"),
     *("train.protocols:Decision", "train.protocols:Outcome", "envs.batch:Situation"),
-    *("train.actor:Actor", "agents.lifelong.policy:TaskActor"),
-    *("agents.video_action.actor:WorldActor", "agents.procedure.policy:Planner.plan"),
+    *("train.saved:SavedPolicy", "train.config:ONLINE_SMOKE", "train.settings:Range"),
+    *(f"train.settings:{name}" for name in ("Count", "Natural", "Positive", "NonNegative")),
+    *(f"train.settings:{name}" for name in ("Share", "Fraction", "FREE", "LOCATION")),
 ]
+POLICIES = "dqn", "lifelong", "video-action"
 
 
 def arguments(function):
@@ -47,19 +51,30 @@ def described(name, value):
         yield f"{name}: {value.__base__.__name__}"
     elif inspect.isclass(value):
         yield name + arguments(value)
+        if "__init__" in vars(value) and not dataclasses.is_dataclass(value):
+            assigned = re.findall(
+                r"self\.([a-z]\w*)(?=[^=\n(]* = )", inspect.getsource(value.__init__)
+            )
+            yield from (f"{name}.{member}" for member in sorted(set(assigned)))
         for member, inner in sorted(vars(value).items()):
             if not member.startswith("_") and isinstance(inner, property):
                 yield f"{name}.{member}"
             elif not member.startswith("_") and inspect.isfunction(inner):
                 yield f"{name}.{member}{arguments(inner)}"
     else:
-        yield name + (arguments(value) if inspect.isfunction(inspect.unwrap(value)) else "")
+        yield name + (arguments(value) if inspect.isfunction(value) else "")
 
 
 def surface():
     yield from described("dr", dr)
     for name in BY_FULL_NAME:
         yield from described(f"deadreckon.{name}", pkgutil.resolve_name(f"deadreckon.{name}"))
+    for agent in POLICIES:
+        policy = dr.load_policy(LISTED.with_name("formats") / "v1" / agent)
+        for name, value in inspect.getmembers(policy):
+            if not name.startswith("_"):
+                yield f"{agent} policy.{name}{arguments(value) if inspect.ismethod(value) else ''}"
+    yield f"procedure policy.plan{arguments(Planner.plan)}"
     for command in [*(name for name in COMMANDS if name != "data"), "data info", "data collect"]:
         with contextlib.redirect_stdout(io.StringIO()) as shown, contextlib.suppress(SystemExit):
             main([*command.split(), "--help"])

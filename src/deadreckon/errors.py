@@ -1,8 +1,9 @@
 """What deadreckon raises and warns about, and the wording that its messages share."""
 
+import contextlib
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 RESUMABLE = 75
@@ -32,6 +33,17 @@ class Stopped(SystemExit):
 
 class InexactResumeWarning(UserWarning):
     """The run continues, but may now differ from one that never stopped."""
+
+
+@contextlib.contextmanager
+def blaming(source: object) -> Iterator[None]:
+    """Around code that acts on the contents of `source`, which could be anything."""
+    try:
+        yield
+    except InputError:
+        raise
+    except MALFORMED as error:
+        raise InputError(f"{source} is not as deadreckon writes it: {error!r}.") from error
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:

@@ -46,6 +46,15 @@ def test_a_stored_run_is_shown_and_resumes_to_the_end_that_it_reached(stored, cl
     assert dr.nested.concatenate(gaps).quantile(0.9) < 1e-4
 
 
+def test_a_run_from_before_a_setting_existed_resumes_with_its_default(cli):
+    shutil.copytree(FORMATS / "v1" / "dqn", "run")
+    config = dr.read_config("run")
+    del config["priority_correction"]
+    Path("run/config.json").write_text(json.dumps(config))
+    assert "was not set" in cli("resume", "run", "--priority-correction", 0.9).err
+    assert cli("resume", "run", "--steps", 260).status == 0
+
+
 @pytest.mark.parametrize("stored", sorted(FORMATS.glob("v*/own")))
 def test_a_stored_run_of_a_users_own_loop_goes_on_like_an_unbroken_one(stored):
     (model, notes), (whole, same) = own_loop(shutil.copytree(stored, "run"), 9), own_loop("new", 9)

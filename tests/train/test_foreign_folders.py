@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -124,6 +125,33 @@ def test_links_out_of_a_run_are_refused_and_their_targets_untouched(cli, name):
     if "policy" in name:
         with pytest.raises(dr.InputError, match="is a link out of"):
             dr.load_policy("theirs")
+
+
+def test_a_link_out_cannot_hide_behind_one_that_stays_inside(cli):
+    saved = next(Path(stored("dqn")).glob("checkpoints/*"))
+    saved.rename("theirs/stash")
+    saved.symlink_to("../stash")
+    assert "is a link to a folder" in cli("resume", "theirs", "--steps", 400).err
+
+
+def test_working_inside_a_download_runs_none_of_its_modules_or_git_hooks():
+    stored("dqn")
+    for name in ("opt_einsum", "pynvml"):
+        Path(f"theirs/{name}.py").write_text("open('../imported', 'w').close()")
+    Path("theirs/.gitattributes").write_text("* filter=theirs")
+    mark = "touch ../imported"
+    script = f"""git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm a
+        git config core.fsmonitor '{mark}' && git config filter.theirs.clean '{mark}'"""
+    subprocess.run(script, shell=True, cwd="theirs", check=True)
+    command = sys.executable, "-Pm", "deadreckon", "resume", ".", "--steps", "250"
+    subprocess.run(command, cwd="theirs", check=True)
+    assert not Path("imported").exists()
+
+
+def test_a_resume_that_is_refused_leaves_a_finished_run_finished(cli):
+    next(Path(stored("dqn")).glob("checkpoints/*/manifest.json")).write_text("")
+    assert "No intact one" in cli("resume", "theirs", "--steps", 400).err
+    assert json.loads(cli("show", "theirs", "--json").out)["finished"]
 
 
 def test_a_run_that_is_itself_behind_a_link_opens(cli):

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from deadreckon import files
-from deadreckon.errors import InputError, unknown
+from deadreckon import files, imports
+from deadreckon.errors import InputError, blaming, unknown
 from deadreckon.train import consent
 from deadreckon.train.recipe import Recipe
 from deadreckon.train.settings import ENCODER
@@ -34,6 +34,8 @@ def find_recipe(name: str) -> Recipe:
     """The recipe of a built-in agent, or of one that is named as "package.module:name"."""
     if name not in CATALOGUE and ":" not in name:
         raise unknown("agent", name, CATALOGUE)
+    if name not in CATALOGUE:
+        imports.make_importable(name.partition(":")[0])
     try:
         recipe = pkgutil.resolve_name(CATALOGUE.get(name, name))
     except (ImportError, AttributeError, ValueError) as error:
@@ -59,10 +61,8 @@ def load_policy(
     Someone else's policy may name an agent in another package, or a text model of its own. Those
     are loaded only with `trust`.
     """
-    from deadreckon.train.saved import blaming
-
     saved = open_policy(path, device, trust=trust)
-    with blaming(saved.folder):
+    with blaming(saved.folder / "policy.json"):
         return saved.recipe.deploy(saved, seed=seed)
 
 

@@ -31,8 +31,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if command in ("-h", "--help", "--version"):
         print(f"deadreckon {__version__}" if command == "--version" else _usage())
         return 0
-    if "" not in sys.path:
-        sys.path.append("")  # So that `module:id` finds a file in the working directory.
     try:
         if command not in COMMANDS:
             raise unknown("command", command, COMMANDS)

@@ -9,6 +9,7 @@ from deadreckon.cli.train import launch
 from deadreckon.errors import InputError
 from deadreckon.run.folder import read_config
 from deadreckon.train import consent
+from deadreckon.train.results import agent_of
 from deadreckon.train.settings import override
 
 
@@ -19,14 +20,14 @@ def main(arguments: list[str]) -> None:
     parser.add_trust()
     options, flags = parser.parse_known_args(arguments)
     values = read_config(options.dir)
-    name = values.pop("agent", None)
-    if not isinstance(name, str):
+    if (name := agent_of(values)) is None:
         raise InputError(
             f"{options.dir} was made by your own loop. Run its script again to resume."
         )
     if not options.trust:
         consent.require(consent.of_agent(name), options.dir)
     recipe = find_recipe(name)
+    del values["agent"]
     stored = override(recipe.defaults, values)
     config = apply_flags(stored, flags)
     if not options.trust:  # What the flags add, the user has typed.

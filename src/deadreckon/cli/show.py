@@ -9,7 +9,7 @@ from deadreckon.cli.wording import number, printable, score_line, typed
 from deadreckon.run import folder as folders
 from deadreckon.run.config import plain_config
 from deadreckon.run.journal import read_rows
-from deadreckon.train.results import read_summary
+from deadreckon.train.results import agent_of, read_summary
 
 
 def main(arguments: list[str]) -> None:
@@ -21,10 +21,7 @@ def main(arguments: list[str]) -> None:
     if options.json:
         print(json.dumps(plain_config(state)))
         return
-    # Your own config may have an "agent" too.
-    agent = (
-        state["config"].get("agent") if {"wandb", "eval_every"} <= state["config"].keys() else None
-    )
+    agent = agent_of(state["config"])
     print(typed(options.dir) + (f" ({printable(agent)})" if agent else ""))
     status = "Finished" if state["finished"] else "Unfinished" if agent else "Logged"
     print(f"{status} at step {state['step']:,}, after {state['seconds']:,.0f} s of training.")
@@ -45,11 +42,12 @@ def _state(folder: Path) -> dict[str, Any]:
     launches = folders.read_provenance(folder)["launches"]
     summary, checkpoints = read_summary(folder), folders.checkpoint_steps(folder)
     latest = _latest(folder / "metrics.jsonl")
+    seconds = _latest(folder / "timing.jsonl").get("seconds")
     return {
         "folder": folder,
         "finished": summary is not None,
         "step": max([latest.pop("step", 0), *checkpoints]),
-        "seconds": _latest(folder / "timing.jsonl").get("seconds", 0),
+        "seconds": seconds if isinstance(seconds, int | float) else 0,
         "checkpoints": checkpoints,
         "inexact": [reason for launch in launches for reason in launch.get("inexact", [])],
         "summary": summary,

@@ -31,9 +31,7 @@ def main(arguments: list[str]) -> int:
     resources = cluster.read_resources(options.resources)
     recipe = find_recipe(options.agent)
     jobs = _plan(recipe, options, flags)
-    free = settings.free_settings(recipe.defaults)
-    free = [name for name in free if name != "steps" or recipe.extendable]
-    todo = [job for job in jobs if not job.is_finished(free)]
+    todo = [job for job in jobs if not job.is_finished(recipe)]
     runs = f"{len(jobs)} run{'s' * (len(jobs) > 1)}"
     print(f"{runs} in {typed(options.dir)}: {len(jobs) - len(todo)} finished, {len(todo)} to do.")
     if options.dry_run:

@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from deadreckon import imports
 from deadreckon.envs import openspiel
 from deadreckon.errors import require
 
@@ -19,6 +20,8 @@ def make_registered(name: str, **options: Any) -> gym.Env:
     """`gym.make`, with the ids of the families that we know registered, and Atari preprocessed."""
     if name.startswith(openspiel.PREFIX):
         return openspiel.Game(name, **options)
+    if ":" in name:
+        imports.make_importable(name.partition(":")[0])
     namespace = name.rpartition(":")[2].partition("/")[0]
     if namespace in _HOMES:
         importlib.import_module(f"deadreckon.envs.{_HOMES[namespace]}")

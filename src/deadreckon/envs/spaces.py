@@ -45,21 +45,28 @@ def rebuild(description: Mapping[str, Any]) -> spaces.Space:
     """The inverse of `describe`."""
     match description:
         case {"kind": "Box", "low": low, "high": high, "shape": shape, "dtype": dtype}:
-            if math.prod(map(int, shape)) > _LARGEST:
-                raise InputError(f"A space may have {_LARGEST:,} numbers, and not {shape}.")
+            _check_size(math.prod(map(int, shape)))
             low, high = (np.broadcast_to(np.array(b, dtype), shape).copy() for b in (low, high))
             return spaces.Box(low, high, dtype=dtype)
         case {"kind": "Discrete", "n": n, "start": start}:
+            _check_size(n)
             return spaces.Discrete(n, start=start)
         case {"kind": "MultiDiscrete", "nvec": nvec, "start": start}:
+            _check_size(np.sum(nvec, dtype=float))
             return spaces.MultiDiscrete(nvec, start=start)
         case {"kind": "MultiBinary", "n": n}:
+            _check_size(np.prod(n, dtype=float))
             return spaces.MultiBinary(n)
         case {"kind": "Dict", "spaces": inner}:
             return spaces.Dict([(key, rebuild(item)) for key, item in inner.items()])
         case {"kind": "Tuple", "spaces": inner}:
             return spaces.Tuple([rebuild(item) for item in inner])
     raise InputError(f"This does not describe a space: {description}.")
+
+
+def _check_size(numbers: float) -> None:
+    if numbers > _LARGEST:
+        raise InputError(f"A space may have {_LARGEST:,} numbers, and one has {numbers:,.0f}.")
 
 
 def as_arrays(space: spaces.Space, value: Any, name: str = "observation") -> Any:

@@ -13,6 +13,7 @@ from deadreckon.errors import InputError, unknown
 from deadreckon.nn.language import embed_tasks
 
 _COUNTED = ("words", "one-hot", "none")  # These need no model: a vector counts tokens.
+_WIDEST = 2**16
 _UNTOLD = "do something"  # What a text model reads for an episode that has no instruction.
 
 
@@ -37,6 +38,8 @@ class Instructions(nn.Module):
 
     def __init__(self, encoder: str, known: list[str], tokens: list[str], width: int) -> None:
         super().__init__()
+        if width > max(len(tokens), _WIDEST):
+            raise InputError(f"No text encoder gives {width:,} numbers for an instruction.")
         self.encoder, self.width, self._tokens = encoder, width, tokens
         self.numbers = {text: number for number, text in enumerate(known)}
         self._others: dict[str, torch.Tensor] = {}

@@ -11,12 +11,9 @@ import numpy as np
 
 from deadreckon.errors import InputError
 from deadreckon.report.series import Series, read_columns, read_series
-from deadreckon.run.config import flatten
+from deadreckon.run.config import flatten, is_secret
 from deadreckon.run.folder import read_config, read_provenance
-from deadreckon.train.results import read_summary
-
-_DRIVER_SETTINGS = {"steps", "save_every", "wandb.job_type"}
-_SECRET = re.compile(r"(^|[._-])(password|secret|(api|access|auth|hf)[_-]?(key|token))$", re.I)
+from deadreckon.train.results import agent_of, read_summary
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,14 +131,12 @@ def _read(folder: Path, name: str) -> Record:
     match launches[-1:]:
         case [{"git": {"commit": str(full), "dirty": dirty}}]:
             commit = full[:8] + (" with changes" if dirty else "")
-    # A loop of one's own may have a setting called "agent" too.
-    trained = isinstance(settings.get("agent"), str) and settings.keys() >= _DRIVER_SETTINGS
     return Record(
         folder=folder,
         name=name,
-        agent=settings["agent"] if trained else None,
+        agent=agent_of(settings),
         seed=next((seed for seed in seeds if isinstance(seed, int)), None),
-        settings={key: "***" if _SECRET.search(key) else value for key, value in settings.items()},
+        settings={key: "***" if is_secret(key) else value for key, value in settings.items()},
         summary=summary,
         series=series,
         clock=_clock(folder / "timing.jsonl"),

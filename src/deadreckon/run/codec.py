@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from deadreckon import files
-from deadreckon.errors import MALFORMED, InputError
+from deadreckon.errors import InputError, blaming
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _SEQUENCES["size"] = torch.Size
@@ -90,10 +90,8 @@ def decode(encoded: Encoded, source: object = "The state") -> Any:
         }
         return readers[tag]()
 
-    try:
+    with blaming(source):
         return visit(encoded.tree)
-    except MALFORMED as error:
-        raise InputError(f"{source} is not as deadreckon writes it: {error!r}.") from error
 
 
 def _torch_dtype(name: str) -> torch.dtype:

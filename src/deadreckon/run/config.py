@@ -17,6 +17,12 @@ from typing import Any
 from deadreckon import files
 from deadreckon.errors import InputError
 
+_SECRET = re.compile(
+    r"[-+]*([\w.-]*[_.-])?"
+    r"(token|secret|password|passwd|credentials?|(api|access|auth|hf|secret)[_-]?(key|token))",
+    re.IGNORECASE,
+)
+
 
 def plain_config(config: Any) -> dict[str, Any]:
     """A dataclass, dict, argparse namespace, OmegaConf, ConfigDict or absl flags as plain JSON.
@@ -39,15 +45,20 @@ def config_hash(config: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def flatten(tree: Mapping[str, Any], separator: str = ".") -> dict[str, Any]:
+def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
     """Nested settings under joined names: {"a": {"b": 1}} becomes {"a.b": 1}."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping) and value:
-            flat |= {f"{key}{separator}{k}": v for k, v in flatten(value, separator).items()}
+            flat |= {f"{key}.{k}": v for k, v in flatten(value).items()}
         else:
             flat[key] = value
     return flat
+
+
+def is_secret(name: str) -> bool:
+    """Whether a setting or flag is named like one whose value must not be shown."""
+    return bool(_SECRET.fullmatch(name))
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any], skip: Collection[str]) -> list[str]:

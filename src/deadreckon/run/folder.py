@@ -53,9 +53,12 @@ def read_provenance(folder: Path) -> dict[str, Any]:
 
 def check_self_contained(folder: Path) -> None:
     """Raise if reading or writing a run's own folders would lead out of the run."""
-    files.check_inside(folder, (folder / name for name in (*_FOLDERS, "wandb")))
+    files.check_inside(folder, [folder / "wandb"])  # W&B itself makes links below that.
     for name in _FOLDERS:
-        files.check_inside(folder, (folder / name).rglob("*"))
+        for path in itertools.chain([folder / name], (folder / name).rglob("*")):
+            files.check_inside(folder, [path])
+            if path.is_symlink() and path.is_dir():  # What lies behind it would go unchecked.
+                raise InputError(f"{path} is a link to a folder. Put the folder in its place.")
 
 
 def read_config(folder: files.PathLike) -> dict[str, Any]:

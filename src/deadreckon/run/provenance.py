@@ -14,12 +14,9 @@ from typing import Any
 import torch
 
 from deadreckon import __version__
+from deadreckon.run.config import is_secret
 from deadreckon.runtime import ranks
 
-_SECRET = re.compile(
-    r"[-+]*([\w.-]*[_.-])?(token|secret|password|passwd|credentials?|(api|access|secret)[_-]?key)",
-    re.IGNORECASE,
-)
 _version = functools.cache(importlib.metadata.version)  # It takes milliseconds, at every save.
 
 
@@ -61,9 +58,9 @@ def _without_secrets(words: list[str]) -> list[str]:
     shown = []
     for before, word in zip(["", *words], words, strict=False):
         name, equals, _ = word.partition("=")
-        if before.startswith("-") and _SECRET.fullmatch(before):
+        if before.startswith("-") and is_secret(before):
             shown.append("***")
-        elif equals and _SECRET.fullmatch(name):
+        elif equals and is_secret(name):
             shown.append(f"{name}=***")
         else:
             shown.append(re.sub(r"(?<=://)[^/@\s]+@", "***@", word))
@@ -72,11 +69,17 @@ def _without_secrets(words: list[str]) -> list[str]:
 
 def _git() -> dict[str, Any] | None:
     """The commit of the working directory, and whether tracked files differ from it."""
-    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
+
+    def git(*words: str) -> bytes:
+        command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", *words]
+        return subprocess.run(command, capture_output=True, timeout=10, check=True).stdout
+
     try:
-        status = subprocess.run(command, capture_output=True, timeout=10, check=True).stdout
+        commit = git("rev-parse", "HEAD").decode().strip()
+        # The directory may be a download, and comparing files runs the filters that it sets.
+        if re.search(rb"^(local|worktree)\s+filter\.", git("config", "-l", "--show-scope"), re.M):
+            return {"commit": commit, "dirty": None}
+        changes = git("status", "--porcelain", "-uno", "--ignore-submodules")
     except (OSError, subprocess.SubprocessError):
         return None
-    commit = re.search(rb"# branch.oid (\w+)", status)
-    dirty = any(not line.startswith(b"#") for line in status.splitlines())
-    return {"commit": commit[1].decode() if commit else None, "dirty": dirty}
+    return {"commit": commit, "dirty": bool(changes)}

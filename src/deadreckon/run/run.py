@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from deadreckon import files
-from deadreckon.errors import MALFORMED, InexactResumeWarning, InputError, Stopped
+from deadreckon.errors import InexactResumeWarning, InputError, Stopped, blaming
 from deadreckon.run import codec, parts, provenance
 from deadreckon.run import folder as folders
 from deadreckon.run.checkpoints import Checkpoint, Checkpoints
@@ -83,6 +83,7 @@ class Run:
         self._checkpoints = Checkpoints(self.folder, keep)
         self._resumed: Checkpoint | None = None
         self._metrics: Metrics | None = None
+        self._earlier_config: dict[str, Any] | None = None
         self._looping = self._row_wanted = self._save_wanted = self._closed = False
         self._signals, self._lock = contextlib.ExitStack(), contextlib.ExitStack()
         trackers = trackers if isinstance(trackers, Iterable) else [trackers]
@@ -102,23 +103,12 @@ class Run:
             codec.encode(state, name)  # What cannot be saved should fail now, not in an hour.
         if self._seed is not None and not ranks.is_main():
             seed_all(self._seed, per_rank=True)
-        if checkpoint := self._checkpoints.load():
-            try:
-                self._resume(checkpoint, stateful)
-            except InputError:
-                raise
-            except MALFORMED as error:
-                raise InputError(
-                    f"The checkpoint of step {checkpoint.step} in {self.folder} is not as "
-                    f"deadreckon writes them: {error!r}."
-                ) from error
-        elif (self.folder / "summary.json").exists():
-            raise InputError(
-                f"{self.folder} has finished, but its checkpoints are gone, so it cannot continue. "
-                "Start again in a new folder."
-            )
-        elif self._metrics:
-            self._metrics.rewind(None, 0)
+        try:
+            self._load(stateful)
+        except InputError:
+            if self._earlier_config is not None:  # This launch has come to nothing.
+                files.write_json(self.folder / "config.json", self._earlier_config)
+            raise
         self._parts = stateful
         return self.step
 
@@ -253,11 +243,25 @@ class Run:
             record["launches"].append(provenance.launch())
             files.remove_leftovers(self.folder)
             files.write_json(self.folder / "provenance.json", record)
-            if config is not None or not (self.folder / "config.json").exists():
+            if (self.folder / "config.json").exists():
+                self._earlier_config = folders.read_config(self.folder)
+            if config is not None or self._earlier_config is None:
                 files.write_json(self.folder / "config.json", config or {})
             mirrors = Trackers(trackers, self.folder, folders.read_config(self.folder))
             self._metrics = Metrics(self.folder, mirrors)
             self._lock = undo.pop_all()
+
+    def _load(self, stateful: Mapping[str, Any]) -> None:
+        if checkpoint := self._checkpoints.load():
+            with blaming(f"The checkpoint of step {checkpoint.step} in {self.folder}"):
+                self._resume(checkpoint, stateful)
+        elif (self.folder / "summary.json").exists():
+            raise InputError(
+                f"{self.folder} has finished, but its checkpoints are gone, so it cannot continue. "
+                "Start again in a new folder."
+            )
+        elif self._metrics:
+            self._metrics.rewind(None, 0)
 
     def _resume(self, checkpoint: Checkpoint, stateful: Mapping[str, Any]) -> None:
         own = checkpoint.states[_OWN]

@@ -49,9 +49,10 @@ _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.g
 
 def compiled(*, cache: bool = False, **options: Any) -> Any:
     """`numba.njit`. With `cache`, the machine code is kept on disk wherever numba may write."""
+    options |= {"error_model": "numpy", "no_cfunc_wrapper": True}
 
     def compile_lazily(function: Any) -> Any:
-        dispatcher = numba.njit(error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+        dispatcher = numba.njit(**options)(function)
         if cache:
             # numba watches the function's own file alone, and kernels call those of other files.
             function.__qualname__ += f"_{zlib.crc32(_SOURCES):08x}"

@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +13,7 @@ from deadreckon import files
 from deadreckon.errors import RESUMABLE, InputError
 from deadreckon.run.config import differences
 from deadreckon.run.folder import read_config
+from deadreckon.train.recipe import Recipe
 from deadreckon.train.results import read_summary
 
 
@@ -27,13 +27,14 @@ class Job:
     def log(self) -> Path:
         return self.folder.with_name(f"{self.folder.name}.log")
 
-    def is_finished(self, free: Collection[str]) -> bool:
-        """Raises if the folder holds a run whose settings differ, other than in those `free`."""
+    def is_finished(self, recipe: Recipe) -> bool:
+        """Raises if the folder holds a run whose settings differ, other than as they may."""
         try:
             before, summary = read_config(self.folder), read_summary(self.folder)
         except InputError:
             return False  # It is new, or damaged, which training will say and which stops no other.
-        if changes := differences(before, {"agent": self.agent, **self.config}, free):
+        now = {"agent": self.agent, **self.config}
+        if changes := differences(before, now, recipe.may_change(before, now)):
             raise InputError(
                 f"{self.folder} holds a run with other settings: {'; '.join(changes)}. "
                 "Repeat the earlier settings to continue this sweep, or choose another --dir."

@@ -10,7 +10,7 @@ from deadreckon.errors import InputError
 from deadreckon.train.settings import FREE, UPLOAD, Count, Natural, Positive, Range
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WandBConfig:
     """Weights & Biases, which is off until a project is named."""
 
@@ -33,7 +33,7 @@ class WandBConfig:
         return bool(self.project)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     # Decides every random draw of the run.
     seed: Annotated[int, Range(0, 2**63)] = 0
@@ -66,7 +66,7 @@ class TrainConfig:
         """Raise an InputError for values that are in range one by one, but do not go together."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OnlineConfig(TrainConfig):
     # A Gymnasium id, or module:id for an environment that importing your module registers.
     env: str = "CartPole-v1"

@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ BYTES, VALUES, DEPTH = 100_000, 100_000, 20
 
 def read_settings(path: files.PathLike, agent: str | None = None) -> dict[str, Any]:
     """The settings in a file. A run's config.json also names its agent, which must be `agent`."""
+    parsers: dict[str, Callable[[str], Any]]
     parsers = {".yaml": parse_yaml, ".yml": parse_yaml, ".toml": tomllib.loads, ".json": _json}
     if (parse := parsers.get(Path(path).suffix.lower())) is None:
         raise InputError(f"Cannot tell the format of {path}. End it in .yaml, .toml or .json.")

@@ -6,14 +6,13 @@ if the user has themselves trained with it on this machine, or says that they tr
 
 import contextlib
 import hashlib
-import importlib.util
 import json
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from deadreckon import files
+from deadreckon import files, imports
 from deadreckon.errors import InputError
 from deadreckon.train.settings import ENCODER, ENVIRONMENT, LOCATION, UPLOAD, marked
 
@@ -71,8 +70,5 @@ def _note(reach: Reach) -> Path:
     key: list[Any] = [*reach]
     if reach.action.startswith("import"):
         # The same name may stand for another file in another working directory.
-        with contextlib.suppress(ImportError, ValueError):
-            found = importlib.util.find_spec(reach.name.partition(".")[0])
-            places = [found.origin, *(found.submodule_search_locations or ())] if found else []
-            key += [str(Path(place).resolve()) for place in places if place]
+        key += map(str, imports.places_of(reach.name))
     return files.cache_folder("trusted") / hashlib.sha256(json.dumps(key).encode()).hexdigest()

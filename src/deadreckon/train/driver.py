@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from deadreckon import files
-from deadreckon.errors import RunError, Stopped
+from deadreckon.errors import InputError, RunError, Stopped
 from deadreckon.run import folder as folders
 from deadreckon.run.config import plain_config
 from deadreckon.run.run import Run, is_due
@@ -44,7 +44,7 @@ def train(
     config.check()
     consent.remember([*consent.of_agent(name), *consent.of_config(config)])
     stored = {"agent": name, **plain_config(config)}
-    free = [key for key in settings.free_settings(config) if key != "steps" or recipe.extendable]
+    free = recipe.may_change(ranks.on_main(lambda: _earlier(folder, fresh) or stored), stored)
     if not fresh and (summary := ranks.on_main(lambda: _finished(folder, stored, free))):
         return Trained(folder, summary, already=True)
     trackers, device = _trackers(config), pick_device(config.device)
@@ -121,12 +121,20 @@ def _conclude(
     return summary
 
 
+def _earlier(folder: Path, fresh: bool) -> dict[str, Any] | None:
+    """The config that the run in `folder` was last started with, if there is one."""
+    ours = all((folder / name).is_file() for name in ("provenance.json", "config.json"))
+    return folders.read_config(folder) if ours and not fresh else None
+
+
 def _finished(folder: Path, stored: dict[str, Any], free: list[str]) -> dict[str, Any] | None:
     """The summary, if this very run is done. Raises if the folder holds anything else."""
     folders.check_usable(folder, stored, free)
     if not (folder / "config.json").exists():
         return None
-    before, now = folders.read_config(folder)["steps"], stored["steps"]
+    before, now = folders.read_config(folder).get("steps"), stored["steps"]
+    if not isinstance(before, int):
+        raise InputError(f"In {folder / 'config.json'}, steps must be a whole number.")
     summary = read_summary(folder)
     reached = before if summary else max(folders.checkpoint_steps(folder), default=0)
     if now < min(before, reached):

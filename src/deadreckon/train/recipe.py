@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from deadreckon.run.config import flatten, plain_config
 from deadreckon.train.config import TrainConfig
-from deadreckon.train.settings import override
+from deadreckon.train.settings import free_settings, override
 
 if TYPE_CHECKING:
     from torch import device, nn
@@ -52,6 +53,15 @@ class Recipe:
         """The defaults, then the values tuned for the subject, then smoke's, then `values`."""
         subject = override(self.defaults, values).subject
         return override(self.base(subject, smoke=smoke), values)
+
+    def may_change(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+        """The settings in which two launches of one run may differ.
+
+        One that an earlier release did not store counts as having had its default.
+        """
+        free = [name for name in free_settings(self.defaults) if name != "steps" or self.extendable]
+        before, now, defaults = flatten(before), flatten(now), flatten(plain_config(self.defaults))
+        return free + [key for key in defaults.keys() - before.keys() if now[key] == defaults[key]]
 
     def base(self, subject: str, *, smoke: bool = False) -> TrainConfig:
         namespace = subject.rpartition(":")[2].partition("/")[0]

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from deadreckon import files
-from deadreckon.errors import MALFORMED, InputError
+from deadreckon.errors import InputError, blaming
 from deadreckon.run.weights import load_model, save_model
 from deadreckon.runtime.modules import check_fit
 from deadreckon.runtime.seeds import preserve_rng
@@ -69,14 +69,14 @@ def read_policy(path: Path, find: Callable[[str], Recipe], device: torch.device)
         case _:
             raise InputError(f"{folder / 'policy.json'} does not describe a deadreckon policy.")
     weights = load_model(folder / "weights.safetensors").weights
-    with blaming(folder):
+    with blaming(folder / "policy.json"):
         config = override(recipe.defaults, values)
         check_ranges(config)
         config.check()
         # Building draws weights that are about to be replaced.
         with preserve_rng(), _no_larger_than(weights):
             module = recipe.policy(config, spec)
-        check_fit(module.state_dict(), weights, "Its weights do not fit")
+        check_fit(module.state_dict(), weights, f"The weights in {folder} do not fit policy.json")
         module.load_state_dict(weights)
     return SavedPolicy(agent, recipe, config, spec, module.to(device).eval(), folder)
 
@@ -93,16 +93,6 @@ def read_pretrained(path: Path, agent: str, recipe: Recipe) -> SavedPolicy:
 
 
 @contextlib.contextmanager
-def blaming(folder: Path) -> Iterator[None]:
-    """Around code that builds from a policy's config and spec, which may hold anything."""
-    try:
-        yield
-    except MALFORMED as error:
-        reason = error if isinstance(error, InputError) else repr(error)
-        raise InputError(f"Cannot build the policy that {folder} describes. {reason}") from error
-
-
-@contextlib.contextmanager
 def _no_larger_than(weights: Mapping[str, Any]) -> Iterator[None]:
     """Stops a few bytes of JSON from building a model that fills the memory.
 
@@ -116,7 +106,7 @@ def _no_larger_than(weights: Mapping[str, Any]) -> Iterator[None]:
         if threading.get_ident() == thread and not nn.parameter.is_lazy(parameter):
             numbers, count = numbers - parameter.numel(), count - 1
             if min(numbers, count) < 0:
-                raise InputError("Its settings ask for a far larger model than its weights hold.")
+                raise InputError("policy.json asks for a far larger model than the weights hold.")
 
     with nn.modules.module.register_module_parameter_registration_hook(tally):
         yield

@@ -51,6 +51,7 @@ Natural = Annotated[int, Range(0)]
 Positive = Annotated[float, Range(0, exclusive=True)]
 NonNegative = Annotated[float, Range(0)]
 Share = Annotated[float, Range(0, 1)]
+Fraction = Annotated[float, Range(0, 1, exclusive=True)]
 
 
 def override(config: C, values: Mapping[str, Any], prefix: str = "") -> C:

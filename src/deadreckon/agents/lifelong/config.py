@@ -11,6 +11,7 @@ from deadreckon.train.settings import (
     FREE,
     LOCATION,
     Count,
+    Fraction,
     Natural,
     NonNegative,
     Positive,
@@ -19,7 +20,6 @@ from deadreckon.train.settings import (
 )
 
 Method = Literal["sequential", "multitask", "er", "agem", "ewc", "packnet"]
-Fraction = Annotated[float, Range(0, 1, exclusive=True)]
 
 
 @dataclass(frozen=True)

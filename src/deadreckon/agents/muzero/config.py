@@ -27,7 +27,9 @@ class ModelConfig:
     bins: Annotated[int, Range(2)] = 41
     # Residual blocks of a convolutional model, for images and boards. 0 is an MLP.
     blocks: Natural = 0
-    # Channels of a convolutional model.
+    # For boards: an MLP's first layer becomes a convolution of this side. 0 keeps it dense.
+    kernel: Natural = 0
+    # Channels of those convolutions.
     channels: Count = 16
     # The size of a discrete move's first embedding. At 1 or more, each move opens its own units
     # of the dynamics, which suits games where moves do very different things.

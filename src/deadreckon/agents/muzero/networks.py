@@ -40,17 +40,23 @@ def build_networks(config: ModelConfig, space: gym.Space, stack: int) -> Network
 
 
 def _dense(config: ModelConfig, space: gym.Space, stack: int) -> Networks:
-    latent, hidden, features = config.latent, config.hidden, Features(space, stack)
-    layers = nn.Linear(features.width, hidden), nn.ReLU(), nn.Linear(hidden, latent)
-    dynamics = Dynamics(nn.Linear(latent, hidden), nn.Linear(hidden, latent), latent)
-    return Networks(
-        nn.Sequential(features, *layers, nn.LayerNorm(latent)), dynamics, latent, hidden
+    latent, hidden = config.latent, config.hidden
+    if config.kernel:
+        planes, padding = _Planes(space, stack), (config.kernel - 1) // 2
+        found = nn.Conv2d(planes.channels, config.channels, config.kernel, padding=padding)
+        first = nn.Sequential(planes, found, nn.Flatten())
+        width = config.channels * math.prod(side + config.kernel % 2 - 1 for side in planes.sides)
+    else:
+        features = Features(space, stack)
+        first, width = nn.Sequential(features, nn.Linear(features.width, hidden)), hidden
+    representation = nn.Sequential(
+        *first, nn.ReLU(), nn.Linear(width, latent), nn.LayerNorm(latent)
     )
+    dynamics = Dynamics(nn.Linear(latent, hidden), nn.Linear(hidden, latent), latent)
+    return Networks(representation, dynamics, latent, hidden)
 
 
 def _convolutional(config: ModelConfig, space: gym.Space, stack: int) -> Networks:
-    if not isinstance(space, gym.spaces.Box) or len(space.shape) < 2:
-        raise InputError(f"model.blocks needs images or boards, and the observations are {space}.")
     planes, width = _Planes(space, stack), config.channels
     sides, layers = planes.sides, [planes, _conv(planes.channels, width)]
     while max(sides) > _LARGEST_MAP:
@@ -74,8 +80,10 @@ def _convolutional(config: ModelConfig, space: gym.Space, stack: int) -> Network
 class _Planes(nn.Module):
     """Stacked observations as float planes [B, channels, height, width]."""
 
-    def __init__(self, space: gym.spaces.Box, stack: int) -> None:
+    def __init__(self, space: gym.Space, stack: int) -> None:
         super().__init__()
+        if not isinstance(space, gym.spaces.Box) or len(space.shape) < 2:
+            raise InputError(f"model.blocks and model.kernel need images or boards, not {space}.")
         frames, *self.sides, depth = image_axes(space.shape)
         self._shape, self.channels = (stack * frames, *self.sides, depth), stack * frames * depth
         self._scale = 1 / max(1.0, float(space.high.max())) if space.is_bounded() else 1.0

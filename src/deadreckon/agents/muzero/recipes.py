@@ -70,7 +70,7 @@ _PENDULUM = {
 }
 _MINATAR = {
     **_WIDE,
-    **_budget(50_000, 32, 4_000),
+    **_budget(50_000, 32, 5_500),
     "discount": 0.99,
     "unroll": 3,
     "batch_size": 96,

@@ -10,14 +10,13 @@ from deadreckon.train.settings import (
     FREE,
     LOCATION,
     Count,
+    Fraction,
     Natural,
     NonNegative,
     Positive,
     Range,
     Share,
 )
-
-Fraction = Annotated[float, Range(0, 1, exclusive=True)]
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class ModelConfig:
     # Residual blocks in the denoiser.
     blocks: Natural = 1
     # Noise levels of the cosine schedule.
-    levels: Count = 200
+    levels: Annotated[int, Range(1, 10_000)] = 200
 
 
 @dataclass(frozen=True)

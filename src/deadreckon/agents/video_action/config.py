@@ -11,6 +11,7 @@ from deadreckon.train.settings import (
     FREE,
     LOCATION,
     Count,
+    Fraction,
     Natural,
     NonNegative,
     Positive,
@@ -94,7 +95,7 @@ class VideoActionConfig(TrainConfig):
     # Windows in an update, on each rank.
     batch_size: Count = 32
     # The share of them that has no actions, if episodes of both kinds are present.
-    video_share: Annotated[float, Range(0, 1, exclusive=True)] = 0.5
+    video_share: Fraction = 0.5
     # Weight of the frame's loss. That of the actions weighs 1.
     frame_weight: NonNegative = 0.5
     # AdamW's peak learning rate.

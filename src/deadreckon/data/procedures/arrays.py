@@ -7,12 +7,15 @@ the arrays are made afterwards.
 import pickle
 import zipfile
 from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from deadreckon.errors import InputError
+
+_VALUES = 2_000_000  # In a pickle, where an array of numbers counts as one.
 
 
 def read_array(path: Path | zipfile.Path) -> Any:
@@ -40,7 +43,7 @@ def members(path: Path) -> dict[str, zipfile.Path]:
     try:
         archive = zipfile.Path(path)
         return {name: archive / name for name in archive.root.namelist()}
-    except (OSError, zipfile.BadZipFile) as error:
+    except (OSError, NotImplementedError, ValueError, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot read {path} as a .npz file: {error}.") from error
 
 
@@ -54,7 +57,7 @@ def _read(file: IO[bytes]) -> Any:
         if not dtype.hasobject:
             file.seek(0)
             return npy.read_array(file, allow_pickle=False)
-    return _built(_Unpickler(file, encoding="latin1").load())
+    return _built(_Unpickler(file, encoding="latin1").load(), iter(range(_VALUES)))
 
 
 class _Dtype:
@@ -72,9 +75,9 @@ class _Array:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.shape, self.dtype, self.fortran, self.content = state[-4:]
 
-    def build(self) -> Any:
+    def build(self, budget: Iterator[int]) -> Any:
         if self.dtype.code.startswith("O"):
-            items = [_built(item) for item in self.content]
+            items = [_built(item, budget) for item in self.content]
             return items if self.shape else items[0]  # np.save wraps a dict in a 0-d array.
         content = self.content.encode("latin1") if isinstance(self.content, str) else self.content
         flat = np.frombuffer(content, np.dtype(self.dtype.code).newbyteorder(self.dtype.byte_order))
@@ -105,9 +108,11 @@ class _Unpickler(pickle.Unpickler):
         raise InputError(f"loading it would run code ({module}.{name}). Save plain arrays instead.")
 
 
-def _built(value: Any) -> Any:
+def _built(value: Any, budget: Iterator[int]) -> Any:
+    if next(budget, None) is None:  # A few bytes can refer to one list in lists without end.
+        raise InputError(f"it unfolds to more than {_VALUES:,} values. Save plain arrays instead.")
     if isinstance(value, dict):
-        return {_built(key): _built(item) for key, item in value.items()}
+        return {_built(key, budget): _built(item, budget) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(map(_built, value))
-    return value.build() if isinstance(value, _Array) else value
+        return type(value)(_built(item, budget) for item in value)
+    return value.build(budget) if isinstance(value, _Array) else value

@@ -47,7 +47,7 @@ def read_crosstask(root: Path) -> Procedures:
             entries = [(str(item["task"]), item["vid"]) for item in files.read_json(listing)]
             numbered = [(task_index[task], task, vid) for task, vid in entries]
         for index, task, vid in numbered:
-            name, steps = f"{task}_{vid}", []
+            name, steps = _file_name(f"{task}_{vid}", listing), []
             annotation = release / "annotations" / f"{name}.csv"
             for number, line in enumerate(files.read_text(annotation).split("\n"), 1):
                 if line.strip():
@@ -74,7 +74,7 @@ def read_coin(root: Path) -> Procedures:
                     start, end = map(float, note["segment"])
                     where = f"{root / listing}, video {name}, step {number}"
                     steps.append(Step(int(note["id"]), start, end, where))
-                file = root / "full_npy" / f"{tasks[task]}_{task}_{name}.npy"
+                file = root / "full_npy" / _file_name(f"{tasks[task]}_{task}_{name}.npy", listing)
                 found.append((name, task, split, steps, _loader(file)))
     return _renumbered("COIN", actions, tasks, found)
 
@@ -88,7 +88,7 @@ def read_niv(root: Path) -> Procedures:
             # The lists hold paths of their author's machine.
             entries = [(PureWindowsPath(it["feature"]).stem, int(it["task_id"])) for it in items]
         for name, task in entries:
-            file, steps = root / "processed_data" / f"{name}.npy", []
+            file, steps = root / "processed_data" / _file_name(f"{name}.npy", listing), []
             tasks[task] = name.rpartition("_")[0] or f"task {task}"
             if file.exists():
                 with _laid_out(file):
@@ -141,6 +141,13 @@ def _distinct(names: Mapping[Any, str]) -> tuple[str, ...]:
     """The names in order of id, with the id added where two share a name."""
     uses = Counter(names.values())
     return tuple(name if uses[name] == 1 else f"{name} ({k})" for k, name in sorted(names.items()))
+
+
+def _file_name(name: str, listing: object) -> str:
+    """A name from an annotation file, which may not lead to another folder."""
+    if {*name} & {*"/\\\0"} or len(name.encode(errors="replace")) > 240 or not name.isprintable():
+        raise InputError(f"{listing} has the name {name[:80]!r}, which no file can have.")
+    return name
 
 
 def _loader(file: Path) -> Callable[[], Any] | None:

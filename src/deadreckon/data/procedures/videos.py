@@ -66,7 +66,7 @@ def checked_features(values: object) -> np.ndarray:
     try:
         with np.errstate(over="ignore"):
             array = np.asarray(values, dtype=np.float32)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise InputError("They are not an array of numbers.") from error
     if array.size == 0 or not np.isfinite(array).all():
         raise InputError("They contain NaN or infinity." if array.size else "They are empty.")
