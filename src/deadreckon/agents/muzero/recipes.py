@@ -45,6 +45,8 @@ _BOARD = {
 # A value is that of the play in replay. So replay is short, and the play nearly greedy: random
 # openings do the exploring.
 _FRESH = {"replay_size": 30_000, "search.noise": 0.7}
+# Where local patterns take long to learn, updates are better spent on one step than on several.
+_PATTERNS = {"unroll": 1, "model.move_scale": 1.5, "search.value_scale": 0.05}
 _TIC_TAC_TOE = {
     **_BOARD,
     **_budget(300_000, 64, 8_000),
@@ -52,15 +54,34 @@ _TIC_TAC_TOE = {
     "return_steps": 1,
     "search.simulations": 32,
 }
-_CONNECT_FOUR = {**_BOARD, **_budget(200_000, 64, 4_000), **_FRESH, "return_steps": 5}
+_CONNECT_FOUR = {
+    **_BOARD,
+    **_PATTERNS,
+    **_budget(400_000, 128, 8_000),
+    "replay_size": 60_000,
+    "return_steps": 4,
+    "lr": 1.5e-3,
+    "consistency_weight": 0.0,
+    "model.kernel": 4,
+    "model.channels": 24,
+    "search.simulations": 14,
+}
 _2048 = {
     **_WIDE,
-    **_budget(200_000, 64, 6_000),
-    "discount": 0.99,
-    "unroll": 3,
-    "return_steps": 10,
-    "model.value_limit": 2_000.0,
-    "search.simulations": 50,
+    **_GUMBEL,
+    **_PATTERNS,
+    **_budget(400_000, 128, 6_500),
+    "replay_size": 60_000,
+    "discount": 0.85,  # Over a longer horizon, chance drowns the difference between two moves.
+    "return_steps": 1,
+    "batch_size": 160,
+    "consistency_weight": 0.3,
+    "model.value_limit": 150.0,
+    "model.bins": 31,
+    "model.kernel": 2,
+    "model.channels": 48,
+    "model.hidden": 256,
+    "search.noise": 0.3,
 }
 _PENDULUM = {
     **_budget(16_000, 16, 3_000),
@@ -127,6 +148,6 @@ SAMPLED_MUZERO = _member(
 )
 STOCHASTIC_MUZERO = _member(
     "MuZero for environments with chance, whose outcomes it learns and searches over.",
-    {"env": "OpenSpiel/2048", "model.codes": 8},
+    {"env": "OpenSpiel/2048", "model.codes": 4},
     {"OpenSpiel/2048": _2048},
 )
