@@ -25,7 +25,8 @@ _MUZERO = "--model.latent 4 --model.hidden 4 --model.head 4 --model.bins 5 --rep
 FLAGS = {
     **{agent: _MUZERO for agent in CATALOGUE if agent.endswith("zero")},
     "efficientzero": f"{_MUZERO} --model.projection 4 --priority-exponent 0.5",
-    "stochastic-muzero": f"{_MUZERO} --env FrozenLake-v1",
+    # Where rewards are rare, a young search chooses by rounding errors, which vary by machine.
+    "stochastic-muzero": f"{_MUZERO} --env CartPole-v1",
     "sac": "--hidden 4 4 --replay-size 60",
     "dqn": "--hidden 4 4 --replay-size 60",
     "lifelong": "--env deadreckon/PickAndPlace --inputs hand --method packnet --model.hidden 4",

@@ -169,7 +169,7 @@ def test_a_pretrained_run_is_continued_with_room_for_new_words():
     values = settings("Right", "Left", steps=8, lr=1e-9, pretrained="first")
     run("second", values)
     assert matrix("second")["scores"][1] == [0, 1]
-    with pytest.raises(dr.InputError, match=r"pretrained policy in first does not fit.*shape"):
+    with pytest.raises(dr.InputError, match=r"policy in .*first does not fit.*shape"):
         run("third", values | {"model.hidden": 16})
 
 
@@ -225,7 +225,7 @@ def test_a_run_refuses_to_continue_on_other_demonstrations():
         ("--data Left.hdf5 --steps 2", "at least 4 steps"),
         ("--data Left.hdf5 Recall.hdf5", "No usable episode"),
         ("--data Left.hdf5 --pretrained absent", "absent does not exist"),
-        ("--env CartPole-v1", "Record yours with"),
+        ("--env CartPole-v1", "has no scripted expert"),
     ],
 )
 def test_bad_input_is_explained_and_leaves_no_folder(cli, flags, message):

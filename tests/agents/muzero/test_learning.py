@@ -63,12 +63,13 @@ def test_stochastic_search_recovers_the_values_and_the_odds_of_a_gamble():
     changes = {"steps": 6400, "envs": 16, "lr_updates": 400, "updates_per_step": 1 / 16}
     changes |= {"batch_size": 128, "discount": 1.0, "return_steps": 1, "model.codes": 4}
     changes |= {"search.temperature_steps": 3000, "search.final_temperature": 0}
+    changes |= {"replay_size": 2400}  # Values are those of the play in replay, so drop the early.
     planner = trained("stochastic-muzero", "planning_envs:Gamble", **changes).policy
     model, states = planner.model, states_of(planner, [0, 1, 2])
     rng = np.random.default_rng(0)
     assert planner.plan(states, None, rng).move.tolist() == [1, 0, 1]
     values = model.scalar(model.predict(states).value).tolist()
-    assert values == pytest.approx([1.5, 1, 3], abs=0.25)
+    assert values == pytest.approx([1.5, 1, 3], abs=0.15)
 
     gambled = model.imagine(states[:1], torch.tensor([1]))
     odds = model.predict(gambled).policy[0, 2:].softmax(0)
