@@ -37,6 +37,10 @@ def test_no_visits_means_uniform_over_the_legal_actions(temperature, rng):
     assert np.bincount(action) / 4000 == pytest.approx([0, 0.5, 0.5], abs=0.03)
 
 
+def test_visits_may_be_a_tensor_of_a_type_that_numpy_lacks():
+    assert ops.select_action(torch.tensor([1, 5, 2], dtype=torch.bfloat16), 0)[0] == 1
+
+
 def test_impossible_selections_are_refused(rng):
     for visits, options in [([1, -1], {}), ([1, math.nan], {}), ([1, 1], {"legal": [0, 0]})]:
         with pytest.raises(dr.InputError):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from deadreckon.arrays import host
 from deadreckon.errors import InputError
 
 
@@ -20,12 +21,12 @@ def select_action(
 
     Returns the action and the entropy of the distribution that it came from, each [...].
     """
-    counts = _array(visits).astype(np.float64)
+    counts = host(visits).astype(np.float64)
     if counts.ndim == 0 or not np.all(np.isfinite(counts) & (counts >= 0)):
         raise InputError("Visits must be an array of finite counts, none negative.")
     if not temperature >= 0:
         raise InputError(f"The temperature must be 0 or more, not {temperature}.")
-    allowed = np.broadcast_to(True if legal is None else _array(legal).astype(bool), counts.shape)
+    allowed = np.broadcast_to(True if legal is None else host(legal).astype(bool), counts.shape)
     if not allowed.any(-1).all():
         raise InputError("There is no legal action to select.")
     counts = counts * allowed
@@ -70,7 +71,7 @@ def pad_actions(
 
     Returns that array and the true lengths [B]. `width` defaults to the longest list's.
     """
-    arrays = [_array(row) for row in actions]
+    arrays = [host(row) for row in actions]
     lengths = np.array([len(row) for row in arrays], dtype=np.int64)
     filled = [row for row in arrays if len(row)] or [np.zeros(0, np.int64)]
     if len(shapes := {row.shape[1:] for row in filled}) > 1:
@@ -84,7 +85,3 @@ def pad_actions(
         if len(row):
             target[: len(row)] = row
     return padded, lengths
-
-
-def _array(value: Any) -> np.ndarray:
-    return value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from deadreckon.arrays import host
 from deadreckon.errors import InputError
 
 __all__ = ["apply", "concatenate", "leaves", "stack", "take", "to_device", "to_numpy"]
@@ -69,9 +70,7 @@ def to_numpy(tree: Any) -> Any:
     """Every array as a NumPy copy, never a view of live weights. bfloat16 becomes float32."""
 
     def convert(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            leaf = (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy(force=True)
-        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+        return host(leaf).copy() if isinstance(leaf, torch.Tensor | np.ndarray) else leaf
 
     return apply(convert, tree)
 

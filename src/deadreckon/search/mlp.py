@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from deadreckon.arrays import host
 from deadreckon.errors import InputError
 from deadreckon.ops.support import EPSILON
 from deadreckon.search import dense
 from deadreckon.search.base import Root
 from deadreckon.search.dense import LANES, ROWS, layer_norm, linear, softmax_mean
-from deadreckon.search.simulation import checked, host, raise_for
+from deadreckon.search.simulation import checked, raise_for
 from deadreckon.search.tree import (
     NOT_FINITE,
     OK,

@@ -6,12 +6,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from deadreckon.arrays import host
 from deadreckon.errors import InputError, unknown
 from deadreckon.ops import select_action
 from deadreckon.search import tree as kernels
 from deadreckon.search.base import Found, Root, StepFunction
 from deadreckon.search.mlp import CompiledMLP
-from deadreckon.search.simulation import checked, host, raise_for, simulate
+from deadreckon.search.simulation import checked, raise_for, simulate
 from deadreckon.search.tree import Rule, Tree
 
 _SCALINGS = {"siblings": kernels.PUCT_SIBLINGS, "min-max": kernels.PUCT_MIN_MAX}

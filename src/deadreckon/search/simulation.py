@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from deadreckon.arrays import host
 from deadreckon.errors import InputError
 from deadreckon.runtime import nested
 from deadreckon.search import tree as kernels
@@ -14,15 +15,6 @@ from deadreckon.search.tree import Tree
 
 class NotFiniteError(InputError, FloatingPointError):
     """The model returned NaN or infinity. During training, that means that it has diverged."""
-
-
-def host(value: Any) -> np.ndarray:
-    """An array or tensor in NumPy, without a copy where none is needed."""
-    if type(value) is np.ndarray:  # First, since asking about a tensor takes longer than this.
-        return value
-    if isinstance(value, torch.Tensor):
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    return np.asarray(value)
 
 
 def checked(name: str, value: Any, shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from deadreckon.arrays import host
 from deadreckon.errors import InputError
 
 _CHANNELS = (1, 3, 4)
@@ -19,9 +20,7 @@ def as_array(value: Any) -> np.ndarray:
         if len(shapes := {item.shape for item in items}) > 1:
             raise InputError(f"The items have different shapes: {sorted(shapes)}.")
         return np.array(items)
-    if hasattr(value, "detach"):
-        value = (value.float() if value.is_floating_point() else value).numpy(force=True)
-    return np.asarray(value)
+    return host(value)
 
 
 def to_rgb(clip: Any) -> np.ndarray:
