@@ -113,7 +113,8 @@ def test_a_search_takes_rewards_from_differences_of_the_value_prefix_and_resets_
     [
         "efficientzero --env MinAtar/Breakout-v1 --model.blocks 2 --frame-stack 2",
         "muzero --env MinAtar/Breakout-v1",
-        "gumbel-muzero --env OpenSpiel/connect_four --model.blocks 1 --test-episodes 2",
+        "muzero --env OpenSpiel/connect_four --model.blocks 1 --test-episodes 2",
+        "gumbel-muzero --env OpenSpiel/connect_four --test-episodes 2",
         pytest.param("stochastic-muzero --device cuda", marks=pytest.mark.gpu),
     ],
 )

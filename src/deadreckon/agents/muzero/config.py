@@ -29,7 +29,9 @@ class ModelConfig:
     blocks: Natural = 0
     # For boards: an MLP's first layer becomes a convolution of this side. 0 keeps it dense.
     kernel: Natural = 0
-    # Channels of those convolutions.
+    # For square boards: that layer instead reads each row and each column, with the same weights.
+    lines: bool = False
+    # Channels of those convolutions, or features of each line.
     channels: Count = 16
     # The size of a discrete move's first embedding. At 1 or more, each move opens its own units
     # of the dynamics, which suits games where moves do very different things.
@@ -106,3 +108,5 @@ class MuZeroConfig(OnlineConfig):
         super().check()
         if self.model.codes and (self.model.value_prefix or self.search.samples):
             raise InputError("model.codes goes with neither model.value_prefix nor search.samples.")
+        if sum(map(bool, (self.model.blocks, self.model.kernel, self.model.lines))) > 1:
+            raise InputError("Choose one of model.blocks, model.kernel and model.lines.")

@@ -41,7 +41,11 @@ def build_networks(config: ModelConfig, space: gym.Space, stack: int) -> Network
 
 def _dense(config: ModelConfig, space: gym.Space, stack: int) -> Networks:
     latent, hidden = config.latent, config.hidden
-    if config.kernel:
+    if config.lines:
+        planes = _Planes(space, stack)
+        first = nn.Sequential(planes, _Lines(planes, config.channels))
+        width = config.channels * sum(planes.sides)
+    elif config.kernel:
         planes, padding = _Planes(space, stack), (config.kernel - 1) // 2
         found = nn.Conv2d(planes.channels, config.channels, config.kernel, padding=padding)
         first = nn.Sequential(planes, found, nn.Flatten())
@@ -83,7 +87,9 @@ class _Planes(nn.Module):
     def __init__(self, space: gym.Space, stack: int) -> None:
         super().__init__()
         if not isinstance(space, gym.spaces.Box) or len(space.shape) < 2:
-            raise InputError(f"model.blocks and model.kernel need images or boards, not {space}.")
+            raise InputError(
+                f"model.blocks, .kernel and .lines need images or boards, not {space}."
+            )
         frames, *self.sides, depth = image_axes(space.shape)
         self._shape, self.channels = (stack * frames, *self.sides, depth), stack * frames * depth
         self._scale = 1 / max(1.0, float(space.high.max())) if space.is_bounded() else 1.0
@@ -91,6 +97,20 @@ class _Planes(nn.Module):
     def forward(self, observation: torch.Tensor) -> torch.Tensor:
         frames = observation.reshape(-1, *self._shape).permute(0, 1, 4, 2, 3)
         return frames.flatten(1, 2).float() * self._scale
+
+
+class _Lines(nn.Linear):
+    """The same layer on each row and each column of a board."""
+
+    def __init__(self, planes: _Planes, features: int) -> None:
+        height, width = planes.sides
+        if height != width:
+            raise InputError(f"model.lines needs a square board, not one of {height} by {width}.")
+        super().__init__(planes.channels * width, features)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        lines = torch.cat([input.permute(0, 2, 3, 1), input.permute(0, 3, 2, 1)], dim=1)
+        return super().forward(lines.flatten(2)).flatten(1)
 
 
 class _Residual(nn.Sequential):

@@ -49,10 +49,11 @@ _FRESH = {"replay_size": 30_000, "search.noise": 0.7}
 _PATTERNS = {"unroll": 1, "model.move_scale": 1.5, "search.value_scale": 0.05}
 _TIC_TAC_TOE = {
     **_BOARD,
-    **_budget(300_000, 64, 8_000),
+    **_budget(600_000, 128, 16_000),
     **_FRESH,
     "return_steps": 1,
-    "search.simulations": 32,
+    "model.move_scale": 1.5,
+    "search.value_scale": 0.05,
 }
 _CONNECT_FOUR = {
     **_BOARD,
@@ -78,8 +79,8 @@ _2048 = {
     "consistency_weight": 0.3,
     "model.value_limit": 150.0,
     "model.bins": 31,
-    "model.kernel": 2,
-    "model.channels": 48,
+    "model.lines": True,
+    "model.channels": 96,
     "model.hidden": 256,
     "search.noise": 0.3,
 }
