@@ -58,7 +58,7 @@ _TIC_TAC_TOE = {
 _CONNECT_FOUR = {
     **_BOARD,
     **_PATTERNS,
-    **_budget(400_000, 128, 8_000),
+    **_budget(800_000, 128, 16_000),
     "replay_size": 60_000,
     "return_steps": 4,
     "lr": 1.5e-3,
@@ -67,21 +67,25 @@ _CONNECT_FOUR = {
     "model.channels": 24,
     "search.simulations": 14,
 }
+# Chance all but drowns the difference between two moves. So each search only nudges the policy,
+# which adds up the evidence of many games.
 _2048 = {
     **_WIDE,
     **_GUMBEL,
     **_PATTERNS,
-    **_budget(400_000, 128, 6_500),
-    "replay_size": 60_000,
-    "discount": 0.85,  # Over a longer horizon, chance drowns the difference between two moves.
-    "return_steps": 1,
+    **_budget(800_000, 128, 6_500),
+    "replay_size": 100_000,
+    "discount": 0.97,
+    "return_steps": 10,
     "batch_size": 160,
     "consistency_weight": 0.3,
-    "model.value_limit": 150.0,
+    "model.value_limit": 800.0,
     "model.bins": 31,
     "model.lines": True,
     "model.channels": 96,
     "model.hidden": 256,
+    "search.simulations": 4,
+    "search.value_scale": 0.02,
     "search.noise": 0.3,
 }
 _PENDULUM = {
