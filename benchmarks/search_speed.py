@@ -42,9 +42,8 @@ def peer(name):
 @numba.njit
 def grow_from_tables(tree, numbers, logits, legal):
     scratch, chosen = np.empty(legal.shape[1], np.float32), np.empty((2, len(legal)), np.int64)
-    for new in range(1, len(numbers)):
-        kernels.select(tree, new, scratch, chosen)
-        kernels.expand(tree, new, numbers[new], logits[new], legal)
+    for done in range(len(numbers)):
+        kernels.advance(tree, done, numbers[done], logits[done], legal, scratch, chosen)
 
 
 def tree_alone(actions, roots, simulations=cases.SIMULATIONS):

@@ -129,8 +129,8 @@ def test_nothing_compiles_again_for_other_sizes_types_or_rules():
         t = tables(actions, 0.9)
         t["logits"] = np.asfortranarray(t["logits"], np.float64)
         run(*table_model(t), simulations=actions, legal=t["legal"].astype(int))
-    entries = kernels.plant, kernels.select, kernels.expand, kernels.finish_gumbel
-    assert [len(entry.signatures) for entry in entries] == [1, 1, 1, 1]
+    entries = kernels.plant, kernels.advance, kernels.finish_gumbel
+    assert [len(entry.signatures) for entry in entries] == [1, 1, 1]
 
 
 @BOTH

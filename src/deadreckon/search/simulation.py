@@ -42,11 +42,11 @@ def simulate(tree: Tree, root: Root, step: StepFunction) -> None:
     like = next(filter(torch.is_tensor, [*states.leaves, root.prior_logits]), None)
     scratch, numbers = np.empty(width, np.float32), np.zeros((4, batch), np.float32)
     all_legal = np.ones((batch, width), bool)
+    chosen = np.empty((size, 2, batch), np.int64)  # A row each, as `step` may keep its actions.
+    kernels.advance(tree, 0, numbers, np.empty_like(all_legal, "f4"), all_legal, scratch, chosen[0])
     for new in range(1, size):
-        chosen = np.empty((2, batch), np.int64)
-        kernels.select(tree, new, scratch, chosen)
-        parents: np.ndarray = chosen[0]
-        action: Any = chosen[1]
+        parents: np.ndarray = chosen[new - 1, 0]
+        action: Any = chosen[new - 1, 1]
         if sampled:
             action = sampled.take(parents)[np.arange(batch), action]
         elif like is not None:
@@ -66,7 +66,8 @@ def simulate(tree: Tree, root: Root, step: StepFunction) -> None:
         legal = all_legal
         if result.legal is not None:
             legal = checked("Step.legal", result.legal, (batch, width), bool)
-        raise_for(kernels.expand(tree, new, numbers, logits, legal), "a state below the root")
+        status = kernels.advance(tree, new, numbers, logits, legal, scratch, chosen[new])
+        raise_for(status, "a state below the root")
 
 
 _NUMBERS = "Step.reward", "Step.discount", "Step.value", "Step.chance"

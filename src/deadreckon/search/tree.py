@@ -20,8 +20,8 @@ NODE = np.dtype(
         ("reward", "f4"),  # Of the edge that leads here.
         ("discount", "f4"),
         ("visits", "i4"),
-        ("parent", "i4"),
-        ("action", "i4"),
+        ("parent", "u4"),  # Indices are unsigned, which spares a check for negative ones.
+        ("action", "u4"),
         ("chance", "i4"),
         ("low", "f4"),  # At the root alone: the range of Q in the whole tree.
         ("high", "f4"),
@@ -34,7 +34,7 @@ EDGE = np.dtype(
         ("logit", "f4"),  # Less the largest of its siblings.
         ("q", "f4"),
         ("visits", "i4"),
-        ("child", "i4"),
+        ("child", "u4"),
     ],
     align=True,
 )
@@ -66,16 +66,15 @@ def compiled(*, cache: bool = False, **options: Any) -> Any:
 # Nothing here allocates, so reference counting, which would cost more than the search, is off.
 # Python calls an `entry`, and only compiled code calls a `kernel`.
 entry = compiled(cache=True, nogil=True, _nrt=False)
-kernel = compiled(no_cpython_wrapper=True, _nrt=False)
+kernel = compiled(no_cpython_wrapper=True, forceinline=True, _nrt=False)
 
 
 class Rule(NamedTuple):
     """How to choose among a node's actions."""
 
     kind: int
-    weight: (
-        np.ndarray
-    )  # By visit count. PUCT: of the prior. Gumbel: of Q, by the most visited edge.
+    # By visit count. PUCT: of the prior. Gumbel: of Q, by the most visited edge.
+    weight: np.ndarray
     noise: np.ndarray  # [B, A]: Gumbel noise at the root.
     schedule: np.ndarray  # [B, simulations]: Gumbel's root takes an action with this many visits.
 
@@ -122,11 +121,12 @@ def _choose_puct(node: Any, edges: Any, weight: float, low: float, high: float) 
     best, best_score = 0, -_INF
     for a in range(len(edges)):
         edge = edges[a]
-        score = weight * edge.prior
-        if edge.visits:
-            score = score / f32(edge.visits + 1) + (edge.q - low) * scale
-        if score > best_score and edge.prior >= 0:
-            best, best_score = a, score
+        # Arithmetic in place of branches, which no processor could predict here.
+        known = f32(edge.visits > 0)
+        score = weight * edge.prior / f32(edge.visits + 1) + known * (edge.q - low) * scale
+        score = score if edge.prior >= 0 else -_INF
+        best += (a - best) * (score > best_score)
+        best_score = max(best_score, score)
     return best
 
 
@@ -256,24 +256,33 @@ def plant(tree: Tree, logits: np.ndarray, legal: np.ndarray, value: np.ndarray) 
 
 
 @entry
-def select(tree: Tree, new: int, scratch: np.ndarray, chosen: np.ndarray) -> None:
-    """Descend every tree. `chosen` [2, B] gets the parents, as rows of [N * B], and the actions."""
-    for b in range(len(tree.nodes)):
-        descend(tree, b, new, scratch)
-        chosen[0, b] = tree.nodes[b, new].parent * len(tree.nodes) + b
-        chosen[1, b] = tree.nodes[b, new].action
+def advance(
+    tree: Tree,
+    done: int,
+    numbers: np.ndarray,
+    logits: np.ndarray,
+    legal: np.ndarray,
+    scratch: np.ndarray,
+    chosen: np.ndarray,
+) -> int:
+    """In every tree, finish simulation `done`, if any, and start the next while it is in cache.
 
-
-@entry
-def expand(tree: Tree, new: int, numbers: np.ndarray, logits: np.ndarray, legal: np.ndarray) -> int:
-    """Finish a simulation in every tree. `numbers` [4, B] is reward, discount, value and chance."""
-    for b in range(len(tree.nodes)):
-        node, edges = tree.nodes[b, new], tree.edges[b, new]
-        node.reward, node.discount = numbers[0, b], numbers[1, b]
-        status = open_node(node, edges, logits[b], legal[b], numbers[2, b], numbers[3, b] != 0)
-        if status != OK:
-            return status
-        back_up(tree, b, new)
+    `numbers` [4, B] is reward, discount, value and chance. `chosen` [2, B] gets the next parents,
+    as rows of [N * B], and actions.
+    """
+    batch, size = tree.nodes.shape
+    for b in range(batch):
+        if done:
+            node, edges = tree.nodes[b, done], tree.edges[b, done]
+            node.reward, node.discount = numbers[0, b], numbers[1, b]
+            status = open_node(node, edges, logits[b], legal[b], numbers[2, b], numbers[3, b] != 0)
+            if status != OK:
+                return status
+            back_up(tree, b, done)
+        if done + 1 < size:
+            descend(tree, b, done + 1, scratch)
+            chosen[0, b] = tree.nodes[b, done + 1].parent * batch + b
+            chosen[1, b] = tree.nodes[b, done + 1].action
     return OK
 
 
