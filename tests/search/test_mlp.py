@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -92,3 +97,20 @@ def test_chance_and_the_value_prefix_are_compiled_as_in_the_agents_general_path(
     general = planner.plan(states, None, None)
     assert (fast.policy == general.policy).all()
     np.testing.assert_allclose(fast.value, general.value, rtol=1e-3, atol=1e-3)
+
+
+def digest():
+    """Every bit that some searches find, in models whose sizes do and do not fill SIMD lanes."""
+    found = []
+    for config in (ModelConfig(), ODD, ModelConfig(latent=128, bins=601, value_prefix=True)):
+        model, root = random_model(config, 4, 5)
+        found.append(search.gumbel(root, model.compiled(0.99, 3), simulations=10).q)
+    return np.array(found).tobytes().hex()
+
+
+def test_the_process_that_compiles_finds_the_same_bits_as_one_that_loads_its_cache(tmp_path):
+    command = sys.executable, "-c", "import test_mlp; print(test_mlp.digest())"
+    settings = {"cwd": Path(__file__).parent, "env": os.environ | {"NUMBA_CACHE_DIR": tmp_path}}
+    compiling = subprocess.check_output(command, **settings)
+    assert list(tmp_path.rglob("mlp._grow*.nbc"))
+    assert subprocess.check_output(command, **settings) == compiling
