@@ -60,12 +60,12 @@ _CONNECT_FOUR = {
     **_PATTERNS,
     **_budget(800_000, 128, 16_000),
     "replay_size": 60_000,
-    "return_steps": 4,
+    "return_steps": 2,
     "lr": 1.5e-3,
     "consistency_weight": 0.0,
     "model.kernel": 4,
     "model.channels": 24,
-    "search.simulations": 14,
+    "search.simulations": 7,  # One for each column, as the model is trained one step deep.
 }
 # Chance all but drowns the difference between two moves. So each search only nudges the policy,
 # which adds up the evidence of many games.
