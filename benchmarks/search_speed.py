@@ -1,12 +1,11 @@
 """Simulations per CPU-second, taking turns with LightZero and mctx on one thread.
 
-A is the number of actions and B of roots. Each figure is the median of three turns.
+A is the number of actions and B of roots. Each figure is the median of seven turns.
 """
 
 import itertools
 import json
 import os
-import statistics
 import subprocess
 
 import gymnasium as gym
@@ -22,6 +21,8 @@ from deadreckon.agents.muzero.model import Model
 from deadreckon.agents.muzero.moves import Choices
 from deadreckon.search import tree as kernels
 from deadreckon.search.mlp import CompiledMLP
+
+TURNS = 7
 
 
 def peer(name):
@@ -110,9 +111,9 @@ def compare(actions, roots, lightzero, mctx):
     }
     cells = []
     for name, run in ours.items():
-        turns = [(cases.rate(run, roots), theirs[name]()) for _ in range(3)]
-        a, b = (statistics.median(rates) for rates in zip(*turns, strict=True))
-        cells.append(f"{a / 1e3:,.0f}k, {a / b:.1f}x")
+        turns = [(cases.rate(run, roots), theirs[name]()) for _ in range(TURNS)]
+        rate, ratio = np.median([(a, a / b) for a, b in turns], axis=0)
+        cells.append(f"{rate / 1e3:,.0f}k, {ratio:.1f}x")
     row(f"A{actions} B{roots}", *cells)
 
 
@@ -125,7 +126,7 @@ if __name__ == "__main__":
         compare(*case, *peers)
 
     header("Simulations (A18 B16)", "Mean depth", "ns a simulation", "ns a level")
-    for simulations in (50, 200, 800):
-        run, depth = tree_alone(18, 16, simulations)
-        each = 1e9 / statistics.median(cases.rate(run, 16, simulations) for _ in range(3))
-        row(simulations, depth, each, each / depth)
+    trees = {simulations: tree_alone(18, 16, simulations) for simulations in (50, 200, 800)}
+    rates = [[cases.rate(run, 16, size) for size, (run, _) in trees.items()] for _ in range(TURNS)]
+    for (size, (_, depth)), each in zip(trees.items(), 1e9 / np.median(rates, axis=0), strict=True):
+        row(size, depth, each, each / depth)
