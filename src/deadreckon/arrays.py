@@ -1,4 +1,4 @@
-"""The one way from a tensor to NumPy. It does not import torch, so every layer may use it."""
+"""Whatever a caller passes, in NumPy. This does not import torch, so every layer may use it."""
 
 from typing import Any
 

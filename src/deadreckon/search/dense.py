@@ -14,14 +14,14 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from deadreckon.search.tree import compiled, f32, kernel
+from deadreckon.search.tree import compiled, f32, inlined, kernel
 
 ROWS, LANES = 4, 16  # One tile of the output, which fills eight AVX2 registers.
 
 # For loops that become SIMD only if their sums may be reordered. Their inputs must be finite.
 # They must be inlined. Otherwise the process that compiles calls one copy and the cache holds
 # another, optimised again and summing in another order, and a resumed run would differ.
-simd = compiled(no_cpython_wrapper=True, forceinline=True, _nrt=False, fastmath=True)
+simd = inlined(fastmath=True)
 
 
 @compiled(cache=True)

@@ -5,6 +5,7 @@ data, not types, so nothing compiles again for a new batch size or number of act
 """
 
 import contextlib
+import functools
 import math
 import zlib
 from pathlib import Path
@@ -66,7 +67,8 @@ def compiled(*, cache: bool = False, **options: Any) -> Any:
 # Nothing here allocates, so reference counting, which would cost more than the search, is off.
 # Python calls an `entry`, and only compiled code calls a `kernel`.
 entry = compiled(cache=True, nogil=True, _nrt=False)
-kernel = compiled(no_cpython_wrapper=True, forceinline=True, _nrt=False)
+inlined = functools.partial(compiled, no_cpython_wrapper=True, forceinline=True, _nrt=False)
+kernel = inlined()
 
 
 class Rule(NamedTuple):

@@ -169,7 +169,7 @@ def test_a_pretrained_run_is_continued_with_room_for_new_words():
     values = settings("Right", "Left", steps=8, lr=1e-9, pretrained="first")
     run("second", values)
     assert matrix("second")["scores"][1] == [0, 1]
-    with pytest.raises(dr.InputError, match=r"policy in .*first does not fit.*shape"):
+    with pytest.raises(dr.InputError, match=r"pretrained policy in \S*first does not fit.*shape"):
         run("third", values | {"model.hidden": 16})
 
 

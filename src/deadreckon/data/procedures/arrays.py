@@ -44,6 +44,7 @@ def members(path: Path) -> dict[str, zipfile.Path]:
         archive = zipfile.Path(path)
         return {name: archive / name for name in archive.root.namelist()}
     except (OSError, NotImplementedError, ValueError, zipfile.BadZipFile) as error:
+        # zipfile raises the second of those when a damaged header claims a newer zip version.
         raise InputError(f"Cannot read {path} as a .npz file: {error}.") from error
 
 
