@@ -18,8 +18,8 @@ from deadreckon.agents.catalogue import open_policy
 from deadreckon.agents.procedure.evaluation import answer
 from deadreckon.agents.procedure.experiment import Experiment, saved_splits
 from deadreckon.agents.procedure.metrics import plan_metrics
+from deadreckon.config.settings import override
 from deadreckon.runtime import nested
-from deadreckon.train.settings import override
 
 QUALITY = ["success_rate", "accuracy", "iou"]
 SUMMARY = ["top5_accuracy", "mode_precision", "mode_recall", "coverage", "set_size"]

@@ -7,8 +7,8 @@ from harness import header, interleaved, row
 import deadreckon as dr
 from deadreckon.agents.procedure.agent import ProcedureAgent
 from deadreckon.agents.procedure.config import ProcedureConfig
+from deadreckon.config.settings import override
 from deadreckon.data.procedures import Windows
-from deadreckon.train.settings import override
 
 BATCH, WIDTH, ACTIONS, TASKS = 256, 512, 105, 18
 

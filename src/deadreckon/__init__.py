@@ -21,12 +21,12 @@ _MODULES = {
 _HOMES = {
     "agents.catalogue": ["load_policy"],
     "data.batches": ["Batches"],
-    "data.replay": ["Replay"],
+    "replay.buffer": ["Replay"],
     "data.splitting": ["split"],
     "envs.batch": ["Envs"],
     "errors": ["InexactResumeWarning", "InputError", "RunError", "Stopped"],
-    "nn.cost": ["model_cost"],
-    "nn.language": ["embed_tasks"],
+    "models.cost": ["model_cost"],
+    "models.language": ["embed_tasks"],
     "optim.averaging": ["EMA", "soft_update"],
     "optim.parameters": ["adamw", "frozen"],
     "optim.schedules": ["warmup_cosine"],
@@ -50,16 +50,16 @@ if TYPE_CHECKING:
     from deadreckon.agents.catalogue import load_policy
     from deadreckon.data import demos
     from deadreckon.data.batches import Batches
-    from deadreckon.data.replay import Replay
     from deadreckon.data.splitting import split
     from deadreckon.envs.batch import Envs
     from deadreckon.errors import InexactResumeWarning, InputError, RunError, Stopped
-    from deadreckon.nn.cost import model_cost
-    from deadreckon.nn.language import embed_tasks
+    from deadreckon.models.cost import model_cost
+    from deadreckon.models.language import embed_tasks
     from deadreckon.optim.averaging import EMA, soft_update
     from deadreckon.optim.parameters import adamw, frozen
     from deadreckon.optim.schedules import warmup_cosine
     from deadreckon.optim.updater import Updater
+    from deadreckon.replay.buffer import Replay
     from deadreckon.run.config import config_hash, plain_config
     from deadreckon.run.folder import numbered_folder, read_config
     from deadreckon.run.journal import read_metrics

@@ -127,6 +127,10 @@ def check_format(found: object, supported: int, source: PathLike) -> None:
         )
 
 
+def is_on_hub(path: Path) -> bool:
+    return path.parts[:1] == ("hf:",)  # As a path, hf://a/b has lost its second slash.
+
+
 def safe_name(text: str) -> str:
     """`text` as one file name that every system accepts."""
     return re.sub(r"[^\w.-]+", "-", text).strip(".-")[:100] or "unnamed"

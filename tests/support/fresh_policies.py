@@ -6,8 +6,8 @@ import torch
 
 from deadreckon.agents.catalogue import find_recipe
 from deadreckon.envs.spaces import describe
+from deadreckon.policy.saved import save_policy
 from deadreckon.run.config import plain_config
-from deadreckon.train.saved import save_policy
 
 
 def fresh_policy(folder, agent, observations, actions, **settings):

@@ -8,9 +8,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from deadreckon.config.recipe import Recipe
+from deadreckon.config.training import TrainConfig
 from deadreckon.errors import RunError
-from deadreckon.train.config import TrainConfig
-from deadreckon.train.recipe import Recipe
 
 
 @dataclass(frozen=True)

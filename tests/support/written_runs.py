@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
+from deadreckon.config.training import OnlineConfig
 from deadreckon.run.config import plain_config
 from deadreckon.run.journal import to_line
-from deadreckon.train.config import OnlineConfig
 
 
 def own_run(folder, rows, *, seed=0, **config):

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from deadreckon import files, imports
+from deadreckon.config.recipe import Recipe
+from deadreckon.config.settings import ENCODER
 from deadreckon.errors import InputError, blaming, unknown
-from deadreckon.train import consent
-from deadreckon.train.recipe import Recipe
-from deadreckon.train.settings import ENCODER
+from deadreckon.policy import trust as consent
 
 if TYPE_CHECKING:
     import torch
 
-    from deadreckon.train.saved import SavedPolicy
+    from deadreckon.policy.saved import SavedPolicy
 
 CATALOGUE = {
     "muzero": "deadreckon.agents.muzero.recipes:MUZERO",
@@ -74,8 +74,8 @@ def open_policy(
     using: Collection[str] = (ENCODER,),
 ) -> "SavedPolicy":
     """`using` holds the marks of the settings that the caller will act on."""
+    from deadreckon.policy.saved import read_policy
     from deadreckon.runtime.devices import pick_device
-    from deadreckon.train.saved import read_policy
 
     def find(agent: str) -> Recipe:
         if not trust:

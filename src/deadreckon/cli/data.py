@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from deadreckon import files
 from deadreckon.cli.parsing import Parser, count
 from deadreckon.cli.wording import number, printable, typed
+from deadreckon.config.settings import ENCODER, ENVIRONMENT
 from deadreckon.errors import InputError, require, unknown
-from deadreckon.train.settings import ENCODER, ENVIRONMENT
 
 if TYPE_CHECKING:
     from deadreckon.envs.episodes import Episodes

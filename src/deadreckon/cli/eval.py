@@ -9,8 +9,8 @@ from deadreckon.agents.catalogue import open_policy
 from deadreckon.cli.parsing import Parser, count
 from deadreckon.cli.wording import score_line, typed
 from deadreckon.errors import InputError
+from deadreckon.policy.trust import EVERYTHING
 from deadreckon.run.config import plain_config
-from deadreckon.train.consent import EVERYTHING
 
 
 def main(arguments: list[str]) -> None:

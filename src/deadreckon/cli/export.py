@@ -17,7 +17,7 @@ def main(arguments: list[str]) -> None:
     if options.onnx.suffix.lower() != ".onnx" or options.onnx.is_dir():
         raise InputError(f"--onnx takes a file that ends in .onnx, not {options.onnx}.")
 
-    from deadreckon.train.export import CHECKED_OBSERVATIONS, export_onnx
+    from deadreckon.policy.export import CHECKED_OBSERVATIONS, export_onnx
 
     exported = export_onnx(open_policy(options.dir, trust=options.trust), options.onnx)
     print(f"Model   {typed(options.onnx)}")

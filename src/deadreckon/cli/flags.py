@@ -7,11 +7,11 @@ from typing import Any
 
 import tyro
 
+from deadreckon.config.files import read_settings
+from deadreckon.config.recipe import Recipe
+from deadreckon.config.settings import override
+from deadreckon.config.training import TrainConfig
 from deadreckon.errors import unknown
-from deadreckon.train.config import TrainConfig
-from deadreckon.train.config_files import read_settings
-from deadreckon.train.recipe import Recipe
-from deadreckon.train.settings import override
 
 
 def configure(

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from deadreckon.agents.catalogue import open_policy
 from deadreckon.cli.parsing import Parser, count
 from deadreckon.cli.wording import printable, typed
+from deadreckon.config.settings import LOCATION
 from deadreckon.errors import InputError
-from deadreckon.train.settings import LOCATION
 
 if TYPE_CHECKING:
     from deadreckon.agents.procedure.prediction import Prediction, Sets
-    from deadreckon.train.saved import SavedPolicy
+    from deadreckon.policy.saved import SavedPolicy
 
 
 def main(arguments: list[str]) -> None:

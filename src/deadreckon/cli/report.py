@@ -11,9 +11,9 @@ from rich.cells import cell_len
 from deadreckon.agents.catalogue import CATALOGUE, find_recipe
 from deadreckon.cli.parsing import Parser
 from deadreckon.cli.wording import number, printable, typed
+from deadreckon.config.settings import free_settings
+from deadreckon.config.training import OnlineConfig
 from deadreckon.errors import InputError, unknown
-from deadreckon.train.config import OnlineConfig
-from deadreckon.train.settings import free_settings
 
 if TYPE_CHECKING:
     from deadreckon.report.scores import Estimate, Ranking

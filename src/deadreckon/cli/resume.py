@@ -6,11 +6,11 @@ from deadreckon.agents.catalogue import find_recipe
 from deadreckon.cli.flags import apply_flags
 from deadreckon.cli.parsing import Parser
 from deadreckon.cli.train import launch
+from deadreckon.config.settings import override
 from deadreckon.errors import InputError
+from deadreckon.policy import trust as consent
 from deadreckon.run.folder import read_config
-from deadreckon.train import consent
 from deadreckon.train.results import agent_of
-from deadreckon.train.settings import override
 
 
 def main(arguments: list[str]) -> None:

@@ -10,14 +10,14 @@ from deadreckon.agents.catalogue import CATALOGUE, find_recipe
 from deadreckon.cli.flags import apply_flags
 from deadreckon.cli.parsing import Parser, count
 from deadreckon.cli.wording import number, printable, typed
+from deadreckon.config import settings
+from deadreckon.config.files import read_settings
+from deadreckon.config.recipe import Recipe
+from deadreckon.config.training import TrainConfig
 from deadreckon.errors import RESUMABLE, InputError
 from deadreckon.run.config import plain_config
 from deadreckon.sweep import cluster, grid, local
 from deadreckon.sweep.job import Ending, Job
-from deadreckon.train import settings
-from deadreckon.train.config import TrainConfig
-from deadreckon.train.config_files import read_settings
-from deadreckon.train.recipe import Recipe
 from deadreckon.train.results import read_summary
 
 

@@ -1,1 +1,1 @@
-"""Where batches come from: data sets and replay."""
+"""Data sets: reading them, splitting them, and drawing batches."""

@@ -19,13 +19,16 @@ from deadreckon.runtime import nested, ranks
 
 
 @dataclass(frozen=True)
-class Situation:
+class TimeStep:
     """What a policy has to go on, for B episodes at once."""
 
     observation: Any  # [B, ...], or a dict or tuple of such arrays.
     first: np.ndarray  # [B]: whether the episode has just begun, so that memory must be cleared.
     legal: np.ndarray | None = None  # [B, A], from the environment's info["action_mask"].
     instruction: Sequence[str] | None = None  # [B]
+
+
+Situation = TimeStep
 
 
 @dataclass(frozen=True)
@@ -48,14 +51,14 @@ class Transition:
         return self.observation, self.action, self.reward, *outcome
 
 
-def situation_of(episodes: Sequence[Episodes | Moment]) -> Situation:
+def timestep_of(episodes: Sequence[Episodes | Moment]) -> TimeStep:
     masks = [episode.legal for episode in episodes]
     given = next((mask for mask in masks if mask is not None), None)
     legal = None
     if given is not None:
         legal = np.array([np.ones_like(given) if mask is None else mask for mask in masks])
     told: list[Any] = [episode.instruction for episode in episodes]
-    return Situation(
+    return TimeStep(
         observation=nested.stack([episode.observation for episode in episodes]),
         first=np.array([episode.length == 0 for episode in episodes]),
         legal=legal,
@@ -87,7 +90,7 @@ class Envs:
             if odd := [other for other in others if other != spaces]:
                 raise InputError(f"The copies' spaces differ: {spaces} against {odd[0]}.")
             self.observation_space, self.action_space = spaces
-            self.situation = situation_of(self._each(attrgetter("moment")))
+            self.situation = timestep_of(self._each(attrgetter("moment")))
             """What to act on next."""
             undo.pop_all()
 
@@ -107,7 +110,7 @@ class Envs:
         actions = [nested.take(action, index) for index in range(len(self))]
         results, ends, moments = zip(*self._each(_step, actions), strict=True)
         after, reward, terminated, truncated = zip(*results, strict=True)
-        before, self.situation = self.observation, situation_of(moments)
+        before, self.situation = self.observation, timestep_of(moments)
         return Transition(
             observation=before,
             action=action,
@@ -128,7 +131,7 @@ class Envs:
         if state["rank"] != self._rank:
             return  # The job has grown, and this rank has no past of its own to return to.
         lost = self._each(Episodes.restore, state["episodes"]).count(False)
-        self.situation = situation_of(self._each(attrgetter("moment")))
+        self.situation = timestep_of(self._each(attrgetter("moment")))
         if lost:
             message = (
                 f"{lost} of {len(self)} environments did not repeat their episodes, and restarted"

@@ -8,8 +8,8 @@ from typing import Any
 import gymnasium as gym
 
 from deadreckon import imports
-from deadreckon.envs import openspiel
 from deadreckon.errors import require
+from deadreckon.games import openspiel
 
 # Their physics world outlives `reset`, so earlier episodes leave a trace in later ones.
 _LEAKY = ("gymnasium.envs.box2d.bipedal_walker", "gymnasium.envs.box2d.car_racing")

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from deadreckon.envs.batch import Situation
+from deadreckon.envs.batch import TimeStep
 from deadreckon.runtime import nested
 
 
-def recent_observations(situation: Situation, memory: Any, stack: int) -> Any:
+def recent_observations(timestep: TimeStep, memory: Any, stack: int) -> Any:
     """The last `stack` observations of each episode, oldest first: [B, stack, ...].
 
     The result is also the `memory` for the next call, which is None on the first. An episode's
@@ -18,7 +18,7 @@ def recent_observations(situation: Situation, memory: Any, stack: int) -> Any:
     def extend(newest: np.ndarray, earlier: np.ndarray | None = None) -> np.ndarray:
         frames = np.repeat(newest[:, None], stack, axis=1)
         if earlier is not None and stack > 1:
-            frames[~situation.first, :-1] = earlier[~situation.first, 1:]
+            frames[~timestep.first, :-1] = earlier[~timestep.first, 1:]
         return frames
 
-    return nested.apply(extend, situation.observation, *([] if memory is None else [memory]))
+    return nested.apply(extend, timestep.observation, *([] if memory is None else [memory]))

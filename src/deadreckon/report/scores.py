@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from deadreckon import files, stats
+from deadreckon.config.files import read_settings
 from deadreckon.errors import InputError
 from deadreckon.report.runs import Record
 from deadreckon.report.series import LARGEST
-from deadreckon.train.config_files import read_settings
 
 FEWEST_SEEDS = 3
 """For an interval. Two seeds would only ever give their own range."""

@@ -155,12 +155,14 @@ class Checkpoints:
         return None
 
 
-def read_newest(run: Path, part: str) -> Any:
-    """One part of rank 0's state in a run's newest checkpoint. Nothing is locked or changed."""
+def read_part(run: Path, part: str, step: int | None = None) -> Any:
+    """One part of rank 0's state at `step`, or at the newest. Nothing is locked or changed."""
     if not (steps := checkpoint_steps(run)):
         raise InputError(f"{run} is not a run with a checkpoint.")
+    if step is not None and step not in steps:
+        raise InputError(f"{run} has no checkpoint of step {step}. It has kept {steps}.")
     check_self_contained(run)
-    folder = run / "checkpoints" / str(steps[-1])
+    folder = run / "checkpoints" / str(steps[-1] if step is None else step)
     try:
         _verify(folder)
     except _DamagedError as error:

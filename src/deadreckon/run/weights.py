@@ -17,7 +17,7 @@ from torch import nn
 from deadreckon import files
 from deadreckon.errors import InputError
 from deadreckon.run import codec
-from deadreckon.run.checkpoints import read_newest
+from deadreckon.run.checkpoints import read_part
 from deadreckon.run.config import plain_config
 from deadreckon.run.folder import read_config
 from deadreckon.runtime.modules import check_fit, unwrap
@@ -63,7 +63,7 @@ def load_model(
     `path` may also be a run's folder. Then the weights are that `part` of its newest checkpoint.
     """
     if Path(path).is_dir():
-        saved = SavedModel(read_newest(Path(path), part), read_config(path), None)
+        saved = SavedModel(read_part(Path(path), part), read_config(path), None)
         _fill(model, saved.weights, path)
         return saved
     header, tensors = _read_safetensors(path)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,11 @@ from deadreckon.errors import InputError
 __all__ = ["apply", "concatenate", "leaves", "stack", "take", "to_device", "to_numpy"]
 
 T = TypeVar("T")
+
+Array: TypeAlias = np.ndarray | torch.Tensor
+Nested: TypeAlias = Any
+"""An array or tensor, or dicts, tuples and dataclasses of them. A space or a model decides the
+structure at run time, so a type checker cannot follow it."""
 
 
 def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:

@@ -12,11 +12,11 @@ from typing import Any
 import yaml
 
 from deadreckon import files
+from deadreckon.config.files import parse_yaml
+from deadreckon.config.settings import override
+from deadreckon.config.training import TrainConfig
 from deadreckon.errors import InputError
 from deadreckon.run.config import flatten, plain_config
-from deadreckon.train.config import TrainConfig
-from deadreckon.train.config_files import parse_yaml
-from deadreckon.train.settings import override
 
 MAX_RUNS = 10_000
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from deadreckon import files
+from deadreckon.config.recipe import Recipe
 from deadreckon.errors import RESUMABLE, InputError
 from deadreckon.run.config import differences
 from deadreckon.run.folder import read_config
-from deadreckon.train.recipe import Recipe
 from deadreckon.train.results import read_summary
 
 

@@ -11,7 +11,12 @@ from typing import Any
 import torch
 
 from deadreckon import files
+from deadreckon.config import settings
+from deadreckon.config.recipe import Recipe
+from deadreckon.config.training import TrainConfig
 from deadreckon.errors import InputError, RunError, Stopped
+from deadreckon.policy import trust as consent
+from deadreckon.policy.saved import save_policy
 from deadreckon.run import folder as folders
 from deadreckon.run.config import plain_config
 from deadreckon.run.run import Run, is_due
@@ -19,13 +24,9 @@ from deadreckon.run.trackers import TensorBoard, Tracker, WandB
 from deadreckon.runtime import ranks
 from deadreckon.runtime.devices import pick_device
 from deadreckon.runtime.seeds import preserve_rng, seed_all
-from deadreckon.train import consent, settings
-from deadreckon.train.config import TrainConfig
 from deadreckon.train.progress import Progress
 from deadreckon.train.protocols import Experiment, Values
-from deadreckon.train.recipe import Recipe
 from deadreckon.train.results import read_summary
-from deadreckon.train.saved import save_policy
 
 
 @dataclasses.dataclass(frozen=True)

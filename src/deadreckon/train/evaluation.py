@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from deadreckon.envs.batch import situation_of
+from deadreckon.envs.batch import timestep_of
 from deadreckon.envs.episodes import Episodes, Moment, Split, open_episodes
 from deadreckon.envs.experts import succeeded
 from deadreckon.envs.making import EnvSource
@@ -75,7 +75,7 @@ def play(
             while running:
                 if camera and first == 0 and 0 in running:
                     camera.capture()
-                action, memory = policy.act(situation_of([*running.values()]), memory, rng)
+                action, memory = policy.act(timestep_of([*running.values()]), memory, rng)
                 actions = {seat: (nested.take(action, i),) for i, seat in enumerate(running)}
                 steps, running = pool.call(_step, actions), {}
                 for seat, (moment, score, success, ended) in steps.items():

@@ -10,17 +10,17 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from deadreckon.data.replay import Replay, check_fits
+from deadreckon.config.training import OnlineConfig
 from deadreckon.envs import spaces
 from deadreckon.envs.batch import Envs
 from deadreckon.envs.episodes import Split
 from deadreckon.errors import InputError
+from deadreckon.policy.saved import SavedPolicy
+from deadreckon.replay.buffer import Replay, check_fits
 from deadreckon.runtime import nested, ranks
 from deadreckon.runtime.seeds import generator
-from deadreckon.train.config import OnlineConfig
 from deadreckon.train.evaluation import play
 from deadreckon.train.protocols import OnlineAgent, Outcome, Policy, Values
-from deadreckon.train.saved import SavedPolicy
 
 _log = logging.getLogger("deadreckon")
 

@@ -8,21 +8,19 @@ from typing import Any, Protocol
 import numpy as np
 from torch import nn
 
-from deadreckon.data.replay import Replay
-from deadreckon.envs.batch import Situation
-
-Values = Mapping[str, Any]
-"""Named numbers or scalar tensors, and perhaps media, as `Run.log` takes them."""
+from deadreckon.envs.batch import TimeStep
+from deadreckon.replay.buffer import Replay
+from deadreckon.types import Values
 
 
 class Policy(Protocol):
     """Acts as well as it can. It is also a torch module, whose weights are what gets saved."""
 
-    def act(self, situation: Situation, memory: Any, rng: np.random.Generator) -> tuple[Any, Any]:
+    def act(self, timestep: TimeStep, memory: Any, rng: np.random.Generator) -> tuple[Any, Any]:
         """Actions [B, ...], and the memory to pass next time.
 
         Memory is None at first, then None or nested arrays [B, ...]. The policy clears it where
-        `situation.first` is set, and draws randomness from `rng` alone.
+        `timestep.first` is set, and draws randomness from `rng` alone.
         """
 
 
@@ -44,7 +42,7 @@ class OnlineAgent(Protocol):
         """A `Policy` and torch module."""
 
     def explore(
-        self, situation: Situation, memory: Any, rng: np.random.Generator, step: int
+        self, timestep: TimeStep, memory: Any, rng: np.random.Generator, step: int
     ) -> Decision:
         """Act for the sake of learning, in the stride that ends at environment step `step`."""
 

@@ -15,7 +15,7 @@ from deadreckon.agents.lifelong.recipes import LIFELONG
 from deadreckon.agents.lifelong.schedule import Schedule
 from deadreckon.agents.lifelong.scoring import HeldOut, Rollouts, outcome
 from deadreckon.agents.lifelong.tasks import load_tasks
-from deadreckon.nn import instructions
+from deadreckon.models import instructions
 from deadreckon.runtime import nested
 
 from support.demonstrations import robomimic, shown

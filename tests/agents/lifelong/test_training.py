@@ -12,7 +12,7 @@ import torch
 import deadreckon as dr
 from deadreckon.agents.lifelong.recipes import LIFELONG
 from deadreckon.agents.lifelong.schedule import Schedule
-from deadreckon.envs.batch import Situation
+from deadreckon.envs.batch import TimeStep
 from deadreckon.run.folder import checkpoint_steps
 from deadreckon.train.driver import train
 
@@ -95,7 +95,7 @@ def test_packnet_leaves_earlier_tasks_outputs_bit_for_bit():
         experiment.advance(step)
         if step % 80 == 0:
             told.append(experiment.spec["tasks"][len(told)]["name"])
-            situation = Situation(points, np.ones(20, bool), None, told[-1:] * 20)
+            situation = TimeStep(points, np.ones(20, bool), None, told[-1:] * 20)
             then.append((situation, experiment.policy.for_task(len(then)).act(situation, None)[0]))
     for situation, actions in then:
         assert (experiment.policy.act(situation, None)[0] == actions).all()

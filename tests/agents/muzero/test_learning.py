@@ -9,7 +9,7 @@ import torch
 
 import deadreckon as dr
 from deadreckon.agents.catalogue import find_recipe
-from deadreckon.envs.batch import Situation
+from deadreckon.envs.batch import TimeStep
 
 QUICK = {"steps": 1600, "warmup": 100, "updates_per_step": 0.125, "lr_updates": 190, "lr": 0.01}
 QUICK |= {"batch_size": 32, "unroll": 2, "return_steps": 3, "discount": 0.5}
@@ -28,7 +28,7 @@ def trained(agent, env, **changes):
 
 def states_of(planner, observations):
     return planner.perceive(
-        Situation(np.array(observations), np.ones(len(observations), bool)), None
+        TimeStep(np.array(observations), np.ones(len(observations), bool)), None
     )[0]
 
 

@@ -11,7 +11,7 @@ import deadreckon as dr
 from deadreckon.agents.offpolicy import recipes
 from deadreckon.agents.offpolicy.sac import SAC
 from deadreckon.agents.offpolicy.transitions import transitions
-from deadreckon.envs.batch import Situation
+from deadreckon.envs.batch import TimeStep
 
 from support import learning
 from support.tiny_envs import Aim, Drip
@@ -38,7 +38,7 @@ def test_it_aims_within_lopsided_bounds_and_steers_its_entropy():
     assert metrics["entropy"].item() == pytest.approx(-1, abs=0.35)
 
     points = np.float32([[0.2], [0.8]])
-    acted, _ = agent.policy.act(Situation(points, np.ones(2, bool)), None, None)
+    acted, _ = agent.policy.act(TimeStep(points, np.ones(2, bool)), None, None)
     assert agent.policy.feed_forward
     assert agent.policy(torch.tensor(points)).detach().numpy() == pytest.approx(acted, abs=1e-6)
 

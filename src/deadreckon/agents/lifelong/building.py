@@ -15,10 +15,10 @@ from deadreckon.agents.lifelong.tasks import Task
 from deadreckon.data import demos
 from deadreckon.envs import spaces
 from deadreckon.errors import InputError
-from deadreckon.nn import instructions
+from deadreckon.imitation import datasets
+from deadreckon.models import instructions
+from deadreckon.policy.saved import SavedPolicy, read_pretrained
 from deadreckon.runtime.modules import check_fit
-from deadreckon.train import imitation
-from deadreckon.train.saved import SavedPolicy, read_pretrained
 
 
 def build_policy(
@@ -55,13 +55,13 @@ def _sensing(
     offsets = dict.fromkeys([*inputs, "action"], range(1))
     fields = demos.Windows(episodes, offsets, image_size=image_size, memory=0).fields
     action = fields.pop("action")
-    observations = imitation.space_of({name: recorded[name] for name in inputs})
-    actions: gym.Space = imitation.box_of(action)
+    observations = datasets.space_of({name: recorded[name] for name in inputs})
+    actions: gym.Space = datasets.box_of(action)
     if envs:
         first = next(iter(envs.values()))
         observations, actions = first.observation_space, first.action_space
     for name, env in envs.items():
-        imitation.check_env(name, env, fields, action)
+        datasets.check_env(name, env, fields, action)
         if (space := env.action_space) != actions:
             raise InputError(
                 f"{name} takes actions from {space}, and the first task from {actions}."

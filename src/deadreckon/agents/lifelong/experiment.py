@@ -20,7 +20,7 @@ from deadreckon.agents.lifelong.scoring import HeldOut, Rollouts, outcome
 from deadreckon.agents.lifelong.tasks import load_tasks, split_digest
 from deadreckon.data.batches import Batches
 from deadreckon.errors import InputError
-from deadreckon.nn.cost import model_cost
+from deadreckon.models.cost import model_cost
 from deadreckon.runtime import nested, ranks
 from deadreckon.train.protocols import Outcome, Values
 

@@ -9,9 +9,9 @@ from torch import nn
 
 from deadreckon.agents.lifelong.config import ModelConfig
 from deadreckon.data.demos import Field
-from deadreckon.nn.film import FilmEncoder
-from deadreckon.nn.heads import CategoricalHead, MixtureHead
-from deadreckon.nn.temporal import TEMPORAL
+from deadreckon.models.film import FilmEncoder
+from deadreckon.models.heads import CategoricalHead, MixtureHead
+from deadreckon.models.temporal import TEMPORAL
 
 _CONDITION, _SYMBOLS = 64, 12
 

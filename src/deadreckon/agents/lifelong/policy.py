@@ -15,13 +15,13 @@ from deadreckon.agents.lifelong.network import Network, is_picture
 from deadreckon.agents.lifelong.packing import Packing
 from deadreckon.data import demos
 from deadreckon.envs import spaces
-from deadreckon.envs.batch import Situation
+from deadreckon.envs.batch import TimeStep
 from deadreckon.errors import InputError, unknown
-from deadreckon.nn.instructions import Instructions
+from deadreckon.imitation.datasets import matched
+from deadreckon.models.instructions import Instructions
+from deadreckon.policy.actor import Actor
+from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import nested
-from deadreckon.train.actor import Actor
-from deadreckon.train.imitation import matched
-from deadreckon.train.saved import SavedPolicy
 
 if TYPE_CHECKING:
     from deadreckon.agents.lifelong.lessons import Lesson
@@ -81,25 +81,25 @@ class Imitator(nn.Module):
         return twin
 
     @torch.inference_mode()
-    def act(self, situation: Situation, memory: Any, rng: Any = None) -> tuple[Any, Any]:
+    def act(self, timestep: TimeStep, memory: Any, rng: Any = None) -> tuple[Any, Any]:
         """Memory is the features of the last frames, [B, history, hidden]."""
-        told = situation.instruction or [self._sole_instruction()] * len(situation.first)
+        told = timestep.instruction or [self._sole_instruction()] * len(timestep.first)
         if self.packing is not None:
-            return self._restricted_to(told).act(situation, memory)
+            return self._restricted_to(told).act(timestep, memory)
         device = self.instructions.table.device
-        seen = nested.to_device(self._named(situation.observation), device)
+        seen = nested.to_device(self._named(timestep.observation), device)
         vectors = self.instructions(told)
         frames = self._encode(seen, vectors)[:, None]
         if self.history > 1:
             newest, frames = frames, frames.expand(-1, self.history, -1)
             if memory is not None:
                 carried = torch.cat([nested.to_device(memory, device)[:, 1:], newest], dim=1)
-                first = nested.to_device(situation.first, device)
+                first = nested.to_device(timestep.first, device)
                 frames = torch.where(first[:, None, None], frames, carried)
             memory = nested.to_numpy(frames)
         features = self.network.summarise(frames, vectors)
         if self.discrete:
-            choice = self.network.head(features, nested.to_device(situation.legal, device))
+            choice = self.network.head(features, nested.to_device(timestep.legal, device))
             return choice.numpy(force=True) + self.actions.start, memory
         action = self.action_normaliser.undo(
             self.network.head(features).view(-1, *self.actions.shape)

@@ -3,7 +3,7 @@
 from typing import get_args
 
 from deadreckon.agents.lifelong.config import LifelongConfig, Method
-from deadreckon.train.recipe import Recipe, lazy
+from deadreckon.config.recipe import Recipe, lazy
 
 _BABYAI = {
     "steps": 3_000,

@@ -17,16 +17,16 @@ from deadreckon.agents.lifelong.lessons import Examples
 from deadreckon.agents.lifelong.policy import Imitator
 from deadreckon.agents.lifelong.tasks import SUITES, Task, load_tasks, split_digest
 from deadreckon.data.demos import resize
-from deadreckon.envs.batch import Situation
+from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.episodes import Episodes, Split
 from deadreckon.envs.experts import succeeded
 from deadreckon.envs.making import make_env
 from deadreckon.errors import InputError
+from deadreckon.policy.saved import SavedPolicy
 from deadreckon.run.media import Video
 from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import derive_seed
 from deadreckon.train.protocols import Outcome
-from deadreckon.train.saved import SavedPolicy
 from deadreckon.viz.frames import to_rgb
 
 _VIDEO_FPS, _VIDEO_SIDE = 20, 160
@@ -87,8 +87,8 @@ class Rollouts:
         while episode.length < self._config.episode_limit:
             legal = None if episode.legal is None else episode.legal[None]
             seen = nested.take(episode.observation, None)
-            situation = Situation(seen, np.array([episode.length == 0]), legal, told)
-            action, memory = policy.act(situation, memory)
+            timestep = TimeStep(seen, np.array([episode.length == 0]), legal, told)
+            action, memory = policy.act(timestep, memory)
             result = episode.step(action[0])
             yield (won := succeeded(episode.info))
             if won or result.terminated or result.truncated:

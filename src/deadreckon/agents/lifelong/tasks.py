@@ -11,8 +11,8 @@ from deadreckon.agents.lifelong.config import LifelongConfig
 from deadreckon.data import demos
 from deadreckon.data.splitting import split
 from deadreckon.errors import InputError
+from deadreckon.imitation import datasets
 from deadreckon.runtime.seeds import generator
-from deadreckon.train import imitation
 
 _CW10 = (
     "hammer push-wall faucet-close push-back stick-pull handle-press-side push shelf-place "
@@ -48,13 +48,13 @@ def load_tasks(config: LifelongConfig) -> tuple[list[Task], list[str]]:
         names = config.env or SUITES[config.suite]
         envs: Sequence[str | None] = [names[number] for number in _order(config, len(names))]
         groups = [(env, _shown(env, config.demonstrations)) for env in envs if env]
-        inputs = imitation.choose_inputs(
+        inputs = datasets.choose_inputs(
             [episode for _, group in groups for episode in group], config.inputs
         )
     else:
-        episodes = imitation.read_all(config.data)
-        inputs = imitation.choose_inputs(episodes, config.inputs)
-        groups = _grouped(imitation.complete(episodes, ["action", *inputs]), config)
+        episodes = datasets.read_all(config.data)
+        inputs = datasets.choose_inputs(episodes, config.inputs)
+        groups = _grouped(datasets.complete(episodes, ["action", *inputs]), config)
         given: Sequence[str | None] = config.env or [None]
         if len(given) not in (1, len(groups)):
             raise InputError(
@@ -79,7 +79,7 @@ def load_tasks(config: LifelongConfig) -> tuple[list[Task], list[str]]:
 
 def split_digest(tasks: Sequence[Task]) -> str:
     """A digest of which episodes each task trains on, validates on and is tested on."""
-    return imitation.digest(part for t in tasks for part in (t.train, t.validation, t.test))
+    return datasets.digest(part for t in tasks for part in (t.train, t.validation, t.test))
 
 
 def _order(config: LifelongConfig, count: int) -> list[int]:
@@ -93,7 +93,7 @@ def _order(config: LifelongConfig, count: int) -> list[int]:
 
 def _shown(env: str, count: int | None) -> list[demos.Episode]:
     usual = 2_000 if env.startswith("BabyAI/") else 50
-    return [*imitation.expert_demonstrations(env, count or usual)]
+    return [*datasets.expert_demonstrations(env, count or usual)]
 
 
 def _grouped(episodes: list[demos.Episode], config: LifelongConfig) -> _Groups:

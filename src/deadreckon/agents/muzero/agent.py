@@ -12,12 +12,12 @@ from deadreckon.agents.muzero.losses import Batch, Fit, Objective
 from deadreckon.agents.muzero.moves import Choices
 from deadreckon.agents.muzero.policy import Planner
 from deadreckon.agents.muzero.targets import bootstrap_rows, make_targets, return_horizons
-from deadreckon.data.priorities import Priorities
-from deadreckon.data.replay import Replay, Windows
-from deadreckon.envs.batch import Situation
+from deadreckon.envs.batch import TimeStep
 from deadreckon.optim.parameters import adamw
 from deadreckon.optim.schedules import warmup_cosine
 from deadreckon.optim.updater import Updater
+from deadreckon.replay.buffer import Replay, Windows
+from deadreckon.replay.priorities import Priorities
 from deadreckon.runtime import nested, ranks
 from deadreckon.runtime.seeds import generator
 from deadreckon.train.protocols import Decision, Values
@@ -43,17 +43,17 @@ class MuZero:
         return parts | ({"priorities": self._priorities} if self._priorities else {})
 
     def explore(
-        self, situation: Situation, memory: Any, rng: np.random.Generator, step: int
+        self, timestep: TimeStep, memory: Any, rng: np.random.Generator, step: int
     ) -> Decision:
         search = self._config.search
         temperatures = search.temperature, search.final_temperature
         temperature = float(np.interp(step, (0, search.temperature_steps), temperatures))
-        state, memory = self.policy.perceive(situation, memory)
-        plan = self.policy.plan(state, situation.legal, rng, search.noise, temperature)
+        state, memory = self.policy.perceive(timestep, memory)
+        plan = self.policy.plan(state, timestep.legal, rng, search.noise, temperature)
         notes = {"move": plan.move, "policy": plan.policy, "candidates": plan.candidates}
         if self._config.reanalyse and isinstance(moves := self.policy.moves, Choices):
             everything = np.ones((len(state), moves.policy_width), bool)
-            notes["legal"] = everything if situation.legal is None else situation.legal
+            notes["legal"] = everything if timestep.legal is None else timestep.legal
         return Decision(
             action=self.policy.moves.to_env(plan.move),
             memory=memory,

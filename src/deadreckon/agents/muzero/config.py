@@ -6,9 +6,9 @@ The comment above a field is its help on the command line.
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from deadreckon.config.settings import Count, Natural, NonNegative, Positive, Range, Share
+from deadreckon.config.training import OnlineConfig
 from deadreckon.errors import InputError
-from deadreckon.train.config import OnlineConfig
-from deadreckon.train.settings import Count, Natural, NonNegative, Positive, Range, Share
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 from deadreckon import viz
 from deadreckon.agents.muzero.agent import MuZero
 from deadreckon.agents.muzero.config import MuZeroConfig
-from deadreckon.envs import openspiel
+from deadreckon.games import openspiel
 from deadreckon.train.evaluation import play
 from deadreckon.train.online import Online
 from deadreckon.train.protocols import Outcome, Values

@@ -12,7 +12,7 @@ from torch import nn
 
 from deadreckon.agents.muzero.config import ModelConfig
 from deadreckon.errors import InputError
-from deadreckon.nn.observations import Features, image_axes
+from deadreckon.models.observations import Features, image_axes
 
 _LARGEST_MAP = 12
 

@@ -12,7 +12,7 @@ from deadreckon import search
 from deadreckon.agents.muzero.config import MuZeroConfig
 from deadreckon.agents.muzero.model import Model
 from deadreckon.agents.muzero.moves import moves_for
-from deadreckon.envs.batch import Situation
+from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
 from deadreckon.runtime import nested
 from deadreckon.train.online import spaces_of
@@ -43,14 +43,14 @@ class Planner(nn.Module):
         self.discount = config.discount * (-1 if spec["players"] == 2 else 1)
         """Negative where two take turns: what is good for the next to move is bad for this one."""
 
-    def act(self, situation: Situation, memory: Any, rng: np.random.Generator) -> tuple[Any, Any]:
-        state, memory = self.perceive(situation, memory)
-        return self.moves.to_env(self.plan(state, situation.legal, rng).move), memory
+    def act(self, timestep: TimeStep, memory: Any, rng: np.random.Generator) -> tuple[Any, Any]:
+        state, memory = self.perceive(timestep, memory)
+        return self.moves.to_env(self.plan(state, timestep.legal, rng).move), memory
 
     @torch.no_grad()
-    def perceive(self, situation: Situation, memory: Any) -> tuple[torch.Tensor, Any]:
+    def perceive(self, timestep: TimeStep, memory: Any) -> tuple[torch.Tensor, Any]:
         """The latent state, and the frames to remember."""
-        frames = recent_observations(situation, memory, self._config.frame_stack)
+        frames = recent_observations(timestep, memory, self._config.frame_stack)
         device = self.model.trunk.weight.device
         return self.model.represent(nested.to_device(frames, device)), frames
 

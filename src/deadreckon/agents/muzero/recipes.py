@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from deadreckon.agents.muzero.config import MuZeroConfig
-from deadreckon.train.config import ONLINE_SMOKE
-from deadreckon.train.recipe import Recipe, lazy
-from deadreckon.train.settings import override
+from deadreckon.config.recipe import Recipe, lazy
+from deadreckon.config.settings import override
+from deadreckon.config.training import ONLINE_SMOKE
 
 Settings = Mapping[str, Any]
 

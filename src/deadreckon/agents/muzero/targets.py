@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from deadreckon.data.replay import Windows
 from deadreckon.ops import n_step_returns
+from deadreckon.replay.buffer import Windows
 
 
 class Targets(NamedTuple):

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from deadreckon.train.config import OnlineConfig
-from deadreckon.train.settings import FREE, Count, Natural, Positive, Share
+from deadreckon.config.settings import FREE, Count, Natural, Positive, Share
+from deadreckon.config.training import OnlineConfig
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ from torch import nn
 
 from deadreckon.agents.offpolicy.config import DQNConfig
 from deadreckon.agents.offpolicy.transitions import transitions
-from deadreckon.data.priorities import Priorities
-from deadreckon.data.replay import Replay
-from deadreckon.envs.batch import Situation
+from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
-from deadreckon.nn.observations import Features
+from deadreckon.models.observations import Features
 from deadreckon.optim.averaging import EMA
 from deadreckon.optim.parameters import adamw
 from deadreckon.optim.schedules import warmup_cosine
 from deadreckon.optim.updater import Updater
+from deadreckon.replay.buffer import Replay
+from deadreckon.replay.priorities import Priorities
 from deadreckon.runtime import nested
 from deadreckon.train.online import Online, spaces_of, unfit_actions
 from deadreckon.train.protocols import Decision, Values
@@ -51,10 +51,10 @@ class Greedy(nn.Module):
         return self.values(observation).argmax(-1) + self.first_action
 
     @torch.no_grad()
-    def act(self, situation: Situation, memory: Any, rng: np.random.Generator) -> tuple[Any, Any]:
-        frames = recent_observations(situation, memory, self._stack)
+    def act(self, timestep: TimeStep, memory: Any, rng: np.random.Generator) -> tuple[Any, Any]:
+        frames = recent_observations(timestep, memory, self._stack)
         values = self.values(nested.to_device(frames, next(self.parameters()).device))
-        return _best(values.numpy(force=True), situation.legal) + self.first_action, frames
+        return _best(values.numpy(force=True), timestep.legal) + self.first_action, frames
 
 
 class DQN:
@@ -74,12 +74,12 @@ class DQN:
         return {**learned, "priorities": self._priorities}
 
     def explore(
-        self, situation: Situation, memory: Any, rng: np.random.Generator, step: int
+        self, timestep: TimeStep, memory: Any, rng: np.random.Generator, step: int
     ) -> Decision:
-        config, shape = self._config, (len(situation.first), self.policy.actions)
+        config, shape = self._config, (len(timestep.first), self.policy.actions)
         epsilon = np.interp(step - config.warmup, (0, config.epsilon_steps), (1, config.epsilon))
-        greedy, memory = self.policy.act(situation, memory, rng)
-        legal = np.ones(shape, bool) if situation.legal is None else situation.legal
+        greedy, memory = self.policy.act(timestep, memory, rng)
+        legal = np.ones(shape, bool) if timestep.legal is None else timestep.legal
         anything = _best(rng.random(shape), legal) + self.policy.first_action
         action = np.where(rng.random(shape[0]) < epsilon, anything, greedy)
         return Decision(action, memory, {"illegal": ~legal}, {"epsilon": float(epsilon)})

@@ -1,8 +1,8 @@
 """SAC and DQN in the catalogue."""
 
 from deadreckon.agents.offpolicy.config import DQNConfig, SACConfig
-from deadreckon.train.config import ONLINE_SMOKE
-from deadreckon.train.recipe import Recipe, lazy
+from deadreckon.config.recipe import Recipe, lazy
+from deadreckon.config.training import ONLINE_SMOKE
 
 _SMOKE = {**ONLINE_SMOKE, "batch_size": 16, "hidden": (32, 32)}
 _SMALL = {"hidden": (64, 64), "batch_size": 128}

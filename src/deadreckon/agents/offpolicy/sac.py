@@ -12,12 +12,12 @@ from torch import nn
 from deadreckon.agents.offpolicy.config import SACConfig
 from deadreckon.agents.offpolicy.perceptrons import Perceptrons, Trace
 from deadreckon.agents.offpolicy.transitions import Transitions, transitions
-from deadreckon.data.replay import Replay
-from deadreckon.envs.batch import Situation
+from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
-from deadreckon.nn.observations import Features
+from deadreckon.models.observations import Features
 from deadreckon.optim.averaging import EMA
 from deadreckon.optim.updater import Updater
+from deadreckon.replay.buffer import Replay
 from deadreckon.runtime import nested
 from deadreckon.train.online import Online, spaces_of, unfit_actions
 from deadreckon.train.protocols import Decision, Values
@@ -63,13 +63,13 @@ class SquashedGaussian(nn.Module):
         return self._rescale(self._likeliest(self.features(observation)))
 
     @torch.no_grad()
-    def act(self, situation: Situation, memory: Any, rng: np.random.Generator) -> tuple[Any, Any]:
-        features, frames = self.perceive(situation, memory)
+    def act(self, timestep: TimeStep, memory: Any, rng: np.random.Generator) -> tuple[Any, Any]:
+        features, frames = self.perceive(timestep, memory)
         return self.for_environment(self._likeliest(features)), frames
 
-    def perceive(self, situation: Situation, memory: Any) -> tuple[torch.Tensor, Any]:
+    def perceive(self, timestep: TimeStep, memory: Any) -> tuple[torch.Tensor, Any]:
         """Features [B, F], and the memory to pass next time."""
-        frames = recent_observations(situation, memory, self._stack)
+        frames = recent_observations(timestep, memory, self._stack)
         return self.features(nested.to_device(frames, self.low.device)), frames
 
     def draw(self, features: torch.Tensor, noise: torch.Tensor) -> Draw:
@@ -123,9 +123,9 @@ class SAC:
 
     @torch.no_grad()
     def explore(
-        self, situation: Situation, memory: Any, rng: np.random.Generator, step: int
+        self, timestep: TimeStep, memory: Any, rng: np.random.Generator, step: int
     ) -> Decision:
-        features, memory = self.policy.perceive(situation, memory)
+        features, memory = self.policy.perceive(timestep, memory)
         shape = len(features), self.policy.size
         if step <= self._config.warmup:
             action = features.new_tensor(rng.uniform(-1, 1, shape))

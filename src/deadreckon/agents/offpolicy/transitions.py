@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from deadreckon.agents.offpolicy.config import OffPolicyConfig
-from deadreckon.data.replay import Replay, Windows
+from deadreckon.replay.buffer import Replay, Windows
 from deadreckon.runtime import nested
 
 

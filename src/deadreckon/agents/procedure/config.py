@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from deadreckon.errors import InputError
-from deadreckon.train.config import TrainConfig
-from deadreckon.train.settings import (
+from deadreckon.config.settings import (
     FREE,
     LOCATION,
     Count,
@@ -17,6 +15,8 @@ from deadreckon.train.settings import (
     Range,
     Share,
 )
+from deadreckon.config.training import TrainConfig
+from deadreckon.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,10 @@ from deadreckon.agents.procedure.splits import Splits, load_splits
 from deadreckon.data.batches import Batches
 from deadreckon.data.procedures import Windows
 from deadreckon.errors import InputError
+from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import nested, ranks
 from deadreckon.train.offline import Offline
 from deadreckon.train.protocols import Outcome, Values
-from deadreckon.train.saved import SavedPolicy
 
 _VALIDATION_WINDOWS = 1_000  # At most, or validating would cost more than training.
 

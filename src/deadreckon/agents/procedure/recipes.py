@@ -1,7 +1,7 @@
 """The procedure planner in the catalogue."""
 
 from deadreckon.agents.procedure.config import ProcedureConfig
-from deadreckon.train.recipe import Recipe, lazy
+from deadreckon.config.recipe import Recipe, lazy
 
 PROCEDURE = Recipe(
     summary="Predicts the steps between a start and a goal seen in video, with conformal sets.",

@@ -9,9 +9,9 @@ from deadreckon.agents.video_action.policy import Modality, Present, WorldPolicy
 from deadreckon.data.demos import Field
 from deadreckon.envs import spaces
 from deadreckon.errors import InputError
+from deadreckon.imitation.datasets import box_of
+from deadreckon.policy.actor import Actor
 from deadreckon.runtime import nested
-from deadreckon.train.actor import Actor
-from deadreckon.train.imitation import box_of
 
 
 class WorldActor(Actor):

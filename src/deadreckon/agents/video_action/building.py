@@ -16,11 +16,11 @@ from deadreckon.data.demos import Episode, Field
 from deadreckon.envs import spaces
 from deadreckon.envs.making import make_env
 from deadreckon.errors import InputError
-from deadreckon.nn import instructions
+from deadreckon.imitation import datasets
+from deadreckon.models import instructions
+from deadreckon.policy.saved import read_pretrained
 from deadreckon.runtime import nested
 from deadreckon.runtime.modules import check_fit
-from deadreckon.train import imitation
-from deadreckon.train.saved import read_pretrained
 
 _SAMPLE = 256  # Windows that the statistics of change are taken from.
 _log = logging.getLogger("deadreckon")
@@ -32,10 +32,10 @@ def build_policy(config: VideoActionConfig, corpus: Corpus) -> tuple[WorldPolicy
         Path(config.pretrained), "video-action", VIDEO_ACTION
     )
     action = corpus.action or Field((1,), "float32")
-    observations, actions = imitation.space_of(corpus.inputs), imitation.box_of(action)
+    observations, actions = datasets.space_of(corpus.inputs), datasets.box_of(action)
     if config.task:
         with make_env(config.task) as env:
-            imitation.check_env(config.task, env, corpus.inputs, action)
+            datasets.check_env(config.task, env, corpus.inputs, action)
             telling = env.reset(seed=0)[1].get("instruction")
             observations, actions = env.observation_space, env.action_space  # type: ignore[assignment]
     before = earlier.spec["instructions"] if earlier else {}

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
-from deadreckon.errors import InputError
-from deadreckon.train.config import TrainConfig
-from deadreckon.train.settings import (
+from deadreckon.config.settings import (
     ENCODER,
     FREE,
     LOCATION,
@@ -18,6 +16,8 @@ from deadreckon.train.settings import (
     Range,
     Share,
 )
+from deadreckon.config.training import TrainConfig
+from deadreckon.errors import InputError
 
 BUILT_IN = "deadreckon/PickAndPlace"
 LEVELS = 100

@@ -12,8 +12,8 @@ from deadreckon.data import demos
 from deadreckon.data.demos import Episode, Field, views
 from deadreckon.data.splitting import split
 from deadreckon.errors import InputError
+from deadreckon.imitation import datasets
 from deadreckon.runtime.seeds import generator
-from deadreckon.train import imitation
 
 _SHARES = 0.9, 0.05, 0.05
 _DARK = Field((16, 16, 3), "uint8")
@@ -36,7 +36,7 @@ class Corpus:
 
     @property
     def digest(self) -> str:
-        return imitation.digest([self.train, self.validation, self.test])
+        return datasets.digest([self.train, self.validation, self.test])
 
 
 def recorded(episode: Episode, field: str) -> bool:
@@ -45,13 +45,13 @@ def recorded(episode: Episode, field: str) -> bool:
 
 def load_corpus(config: VideoActionConfig) -> Corpus:
     """Episodes with actions are held out if there are any. Then all video goes to training."""
-    shown = imitation.read_all(config.data)
+    shown = datasets.read_all(config.data)
     if not config.data:
         usual = 80 if config.subject.startswith("MetaWorld/") else 600
-        shown = [*imitation.expert_demonstrations(config.subject, config.demonstrations or usual)]
+        shown = [*datasets.expert_demonstrations(config.subject, config.demonstrations or usual)]
     labelled = [episode for episode in shown if "action" in episode.columns]
-    names = imitation.choose_inputs(labelled or shown, config.inputs)
-    main = imitation.complete(labelled or shown, names)
+    names = datasets.choose_inputs(labelled or shown, config.inputs)
+    main = datasets.complete(labelled or shown, names)
     inputs = {name: main[0].columns[name].field for name in names}
     action = main[0].columns["action"].field if labelled else None
     _check_usable(config, main, inputs, action)
@@ -61,7 +61,7 @@ def load_corpus(config: VideoActionConfig) -> Corpus:
     train = np.sort(generator(config.seed, "episodes").permutation(train)[: config.demonstrations])
     parts = [[main[n] for n in part] for part in (train, *held_out)]
     videos = [episode for episode in shown if labelled and "action" not in episode.columns]
-    videos = _apart(videos + imitation.read_all(config.videos), [e for p in parts for e in p])
+    videos = _apart(videos + datasets.read_all(config.videos), [e for p in parts for e in p])
 
     fps = config.fps or _usual_rate(main) or _usual_rate(videos)
     if config.fps and not _usual_rate(main):
@@ -81,7 +81,7 @@ def _apart(videos: list[Episode], used: list[Episode]) -> list[Episode]:
     theirs = {file.resolve() for file in theirs}
     return [
         video
-        for video in imitation.without(videos, used)
+        for video in datasets.without(videos, used)
         if [*video.columns] != ["video"] or video.columns["video"].file.resolve() not in theirs
     ]
 

@@ -19,11 +19,11 @@ from deadreckon.data.batches import Batches
 from deadreckon.data.demos import Episode
 from deadreckon.envs.episodes import Split
 from deadreckon.errors import InputError
+from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import ranks
 from deadreckon.train.evaluation import Played, play
 from deadreckon.train.offline import Offline
 from deadreckon.train.protocols import Outcome, Values
-from deadreckon.train.saved import SavedPolicy
 
 _VALIDATION_WINDOWS, _TEST_WINDOWS = 64, 1_024
 _AT_ONCE = 10  # Environments that draw pictures are heavy.

@@ -19,12 +19,12 @@ from deadreckon.agents.video_action.network import Context, Network, Widths
 from deadreckon.data import demos
 from deadreckon.data.demos.views import coloured
 from deadreckon.envs import spaces
-from deadreckon.envs.batch import Situation
+from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
 from deadreckon.errors import InputError
-from deadreckon.nn.instructions import Instructions
+from deadreckon.imitation.datasets import matched
+from deadreckon.models.instructions import Instructions
 from deadreckon.runtime import nested
-from deadreckon.train.imitation import matched
 
 Modality = Literal["actions", "frame"]
 
@@ -124,17 +124,17 @@ class WorldPolicy(nn.Module):
             raise FloatingPointError(f"The model's {wanted} are not finite.")
         return (self._actions if wanted == "actions" else self._frames)(present, change)
 
-    def act(self, situation: Situation, memory: Any, rng: np.random.Generator) -> tuple[Any, Any]:
+    def act(self, timestep: TimeStep, memory: Any, rng: np.random.Generator) -> tuple[Any, Any]:
         """Receding horizon. Memory is the recent inputs, a chunk, and how much of it is used."""
-        config, count = self.config, len(situation.first)
+        config, count = self.config, len(timestep.first)
         blank = np.zeros((count, config.chunk, *self.actions.shape), self.actions.dtype)
         earlier, chunks, used = memory or (None, blank, np.full(count, config.execute))
-        fitted = Situation(self.fit_inputs(situation.observation), situation.first)
+        fitted = TimeStep(self.fit_inputs(timestep.observation), timestep.first)
         seen = recent_observations(fitted, earlier, config.history)
-        due = situation.first | (used >= config.execute)
+        due = timestep.first | (used >= config.execute)
         chunks, used = chunks.copy(), np.where(due, 0, used)
         if due.any():
-            present = Present(seen, self.told(situation.instruction, count), np.ones(count, bool))
+            present = Present(seen, self.told(timestep.instruction, count), np.ones(count, bool))
             chunks[due] = self.sample("actions", nested.take(present, np.flatnonzero(due)), rng)
         return chunks[np.arange(count), used], (seen, chunks, used + 1)
 

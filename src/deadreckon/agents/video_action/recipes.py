@@ -1,7 +1,7 @@
 """Video-action diffusion in the catalogue."""
 
 from deadreckon.agents.video_action.config import BUILT_IN, VideoActionConfig
-from deadreckon.train.recipe import Recipe, lazy
+from deadreckon.config.recipe import Recipe, lazy
 
 VIDEO_ACTION = Recipe(
     summary="Diffuses actions and a future frame together, and also learns from plain video.",

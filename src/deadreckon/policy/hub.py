@@ -9,10 +9,6 @@ FILES = "policy.json", "weights.safetensors"
 _NAME = re.compile(r"(?P<repository>[\w.-]+/[\w.-]+)(@(?P<revision>[^/]+))?(/(?P<folder>.+))?")
 
 
-def is_on_hub(path: Path) -> bool:
-    return path.parts[:1] == ("hf:",)  # As a path, hf://a/b has lost its second slash.
-
-
 def hub_advice(path: Path) -> str:
     """For a missing path that could have been meant as a repository's name."""
     meant = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path.as_posix()) and not path.parent.exists()

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import deadreckon as dr
 from deadreckon.agents.muzero.recipes import MUZERO
-from deadreckon.train.config_files import read_settings
+from deadreckon.config.files import read_settings
 
 TYPED = {
     "a.yaml": "# Mine\nlr: 3e-4\nsteps: 1e6\nsearch:\n  simulations: 7\n",

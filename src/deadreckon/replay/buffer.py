@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from deadreckon.data.ring import Ring, check_memory
 from deadreckon.errors import InputError
+from deadreckon.replay.ring import Ring, check_memory
 from deadreckon.runtime import nested, ranks
 from deadreckon.runtime.seeds import generator
 

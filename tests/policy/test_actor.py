@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 
 import deadreckon as dr
-from deadreckon.envs.openspiel import Game
+from deadreckon.games.openspiel import Game
 
 from support.fresh_policies import fresh_policy
 

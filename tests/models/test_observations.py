@@ -4,7 +4,7 @@ import torch
 from gymnasium import spaces
 
 import deadreckon as dr
-from deadreckon.nn.observations import Features
+from deadreckon.models.observations import Features
 
 
 def pixels(*shape):

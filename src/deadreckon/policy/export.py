@@ -15,12 +15,12 @@ from gymnasium import spaces
 from torch import nn
 
 from deadreckon import __version__, files
-from deadreckon.envs.batch import Situation
+from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.spaces import as_arrays, rebuild
 from deadreckon.errors import InputError, RunError, require
+from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import generator
-from deadreckon.train.saved import SavedPolicy
 
 OPSET = 18
 CHECKED_OBSERVATIONS = 256
@@ -56,8 +56,8 @@ def export_onnx(saved: SavedPolicy, path: Path) -> Exported:
     onnx.helper.set_model_props(model, {"agent": saved.agent, "deadreckon": __version__, **about})
     content = model.SerializeToString()
 
-    situation = Situation(observation=batch, first=np.ones(CHECKED_OBSERVATIONS, bool))
-    wanted = np.asarray(saved.module.act(situation, None, generator(0, "export"))[0])
+    timestep = TimeStep(observation=batch, first=np.ones(CHECKED_OBSERVATIONS, bool))
+    wanted = np.asarray(saved.module.act(timestep, None, generator(0, "export"))[0])
     runtime.disable_telemetry_events()
     try:
         session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from deadreckon.data.replay import Replay, Windows
 from deadreckon.errors import InputError, RunError
+from deadreckon.replay.buffer import Replay, Windows
 from deadreckon.runtime import ranks
 from deadreckon.runtime.seeds import generator
 

@@ -5,12 +5,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from deadreckon.envs import openspiel, spaces
-from deadreckon.envs.batch import Situation
+from deadreckon.envs import spaces
+from deadreckon.envs.batch import TimeStep
 from deadreckon.errors import InputError
+from deadreckon.games import openspiel
+from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import generator
-from deadreckon.train.saved import SavedPolicy
 
 
 class Actor:
@@ -36,13 +37,13 @@ class Actor:
         if hasattr(observation, "observation_tensor"):
             observation, legal = self._from_state(observation, legal)
         arrays = spaces.as_arrays(self.observation_space, nested.to_numpy(observation))
-        situation = Situation(
+        timestep = TimeStep(
             observation=nested.stack([arrays]),
             first=np.array([self._first]),
             legal=None if legal is None else self._mask(legal)[None],
             instruction=None if instruction is None else [instruction],
         )
-        action, self._memory = self.module.act(situation, self._memory, self._rng)
+        action, self._memory = self.module.act(timestep, self._memory, self._rng)
         self._first = False
         action = nested.take(action, 0)
         return int(action) if isinstance(self.action_space, gym.spaces.Discrete) else action

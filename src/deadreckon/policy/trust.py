@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from deadreckon import files, imports
+from deadreckon.config.settings import ENCODER, ENVIRONMENT, LOCATION, UPLOAD, marked
 from deadreckon.errors import InputError
-from deadreckon.train.settings import ENCODER, ENVIRONMENT, LOCATION, UPLOAD, marked
 
 EVERYTHING = ENCODER, ENVIRONMENT, LOCATION, UPLOAD
 _STANDARD_ENCODERS = "none", "words", "one-hot", "bert", "gpt2", "roberta", "clip"

@@ -2,7 +2,7 @@ import torch
 from torch import distributions
 from torch.nn import functional
 
-from deadreckon.nn.heads import MixtureHead
+from deadreckon.models.heads import MixtureHead
 
 
 def test_the_mixtures_loss_and_action_match_torchs_distributions():

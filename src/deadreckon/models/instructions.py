@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from deadreckon.errors import InputError, unknown
-from deadreckon.nn.language import embed_tasks
+from deadreckon.models.language import embed_tasks
 
 _COUNTED = ("words", "one-hot", "none")  # These need no model: a vector counts tokens.
 _WIDEST = 2**16

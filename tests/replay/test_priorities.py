@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import deadreckon as dr
-from deadreckon.data.priorities import Priorities
+from deadreckon.replay.priorities import Priorities
 
 
 def play(replay, steps, ending=0.0, seed=0):

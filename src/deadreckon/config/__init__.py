@@ -1,0 +1,1 @@
+"""Settings as frozen dataclasses, the files that hold them, and the recipes that offer them."""

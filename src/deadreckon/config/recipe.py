@@ -1,0 +1,73 @@
+"""An agent as the catalogue sees it: its settings, and how to build it when the time comes."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from deadreckon.config.settings import free_settings, override
+from deadreckon.config.training import TrainConfig
+from deadreckon.run.config import flatten, plain_config
+
+if TYPE_CHECKING:
+    from torch import device, nn
+
+    from deadreckon.train.protocols import Experiment, Outcome
+
+
+def lazy(target: str) -> Callable[..., Any]:
+    """The function at "module:name", imported when first called, so that `list` needs no torch."""
+    return lambda *args, **keywords: pkgutil.resolve_name(target)(*args, **keywords)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that the command line needs in order to offer an agent.
+
+    Attributes:
+        summary: One line, for `deadreckon list`.
+        defaults: The config, with values that suit a task we have never seen.
+        experiment: (config, device) -> what the driver runs. It checks its inputs and writes
+            nothing: the run's folder does not exist yet.
+        policy: (config, spec) -> the untrained policy module that saved weights go into.
+        tuned: For a config's `subject`, the values that replace the defaults.
+        families: The same for every id in a namespace, such as "ALE". `tuned` overrides them.
+        smoke: Values for a run of seconds that passes through every phase and saves five times.
+        assess: (saved policy, episodes=, seed=, video=) -> the outcome that `eval` prints.
+        deploy: (saved policy, seed=) -> what `load_policy` returns.
+        extendable: Whether a larger `steps` continues a run, rather than describing another.
+        policy_in: Where a checkpoint has the policy's weights. Each key begins the names of some
+            weights. Its value begins their names in the checkpoint, with the part's name first.
+    """
+
+    summary: str
+    defaults: TrainConfig
+    experiment: Callable[[Any, "device"], "Experiment"]
+    policy: Callable[[Any, Mapping[str, Any]], "nn.Module"]
+    tuned: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    families: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    smoke: Mapping[str, Any] = field(default_factory=dict)
+    assess: Callable[..., "Outcome"] = field(default=lazy("deadreckon.train.online:assess"))
+    deploy: Callable[..., Any] = field(default=lazy("deadreckon.policy.actor:Actor"))
+    extendable: bool = True
+    policy_in: Mapping[str, str] = field(default_factory=lambda: {"": "policy."})
+
+    def configure(self, values: Mapping[str, Any], *, smoke: bool = False) -> TrainConfig:
+        """The defaults, then the values tuned for the subject, then smoke's, then `values`."""
+        subject = override(self.defaults, values).subject
+        return override(self.base(subject, smoke=smoke), values)
+
+    def may_change(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+        """The settings in which two launches of one run may differ.
+
+        One that an earlier release did not store counts as having had its default.
+        """
+        free = [name for name in free_settings(self.defaults) if name != "steps" or self.extendable]
+        before, now, defaults = flatten(before), flatten(now), flatten(plain_config(self.defaults))
+        return free + [key for key in defaults.keys() - before.keys() if now[key] == defaults[key]]
+
+    def base(self, subject: str, *, smoke: bool = False) -> TrainConfig:
+        namespace = subject.rpartition(":")[2].partition("/")[0]
+        family = override(self.defaults, self.families.get(namespace, {}))
+        tuned = override(family, self.tuned.get(subject, {}))
+        return override(tuned, self.smoke if smoke else {})

@@ -1,0 +1,117 @@
+"""The settings that every agent has, and those of every agent that learns by acting.
+
+The comment above a field is its help on the command line.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from deadreckon.config.settings import FREE, UPLOAD, Count, Natural, Positive, Range
+from deadreckon.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class WandBConfig:
+    """Weights & Biases, which is off until a project is named."""
+
+    # The project to log to.
+    project: str | None = None
+    # The team or user that owns it.
+    entity: str | None = None
+    # Groups runs, such as the seeds of one setting.
+    group: str | None = None
+    # The run's display name.
+    name: str | None = None
+    # Labels to filter by.
+    tags: tuple[str, ...] = ()
+    # A run folder keeps one W&B run for each job type.
+    job_type: str = "train"
+    # Overrides WANDB_MODE.
+    mode: Literal["online", "offline", "disabled"] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.project)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    # Decides every random draw of the run.
+    seed: Annotated[int, Range(0, 2**63)] = 0
+    # Updates to train for. A larger value extends a finished run.
+    steps: Annotated[Count, FREE] = 10_000
+    # cpu, cuda, cuda:N, mps, or auto for the best one present.
+    device: Annotated[str, FREE] = "cpu"
+    # CPU threads for torch. Small networks are fastest on one.
+    threads: Annotated[int, Range(1, 1024), FREE] = 1
+    # Steps between rows of metrics, each the mean since the last.
+    log_every: Annotated[Count, FREE] = 200
+    # Steps between evaluations on validation starts. 0 turns them off.
+    eval_every: Annotated[Natural, FREE] = 2_000
+    # Steps between checkpoints.
+    save_every: Annotated[Count, FREE] = 2_000
+    # Checkpoints to keep.
+    keep: Annotated[Count, FREE] = 3
+    # Record the final policy, if the environment can render.
+    video: Annotated[bool, FREE] = True
+    # Also log to TensorBoard, in the run's tensorboard/ folder.
+    tensorboard: Annotated[bool, FREE] = False
+    wandb: Annotated[WandBConfig, FREE, UPLOAD] = WandBConfig()
+
+    @property
+    def subject(self) -> str:
+        """What the run trains on. It selects the tuned values and names the default folder."""
+        return "default"
+
+    def check(self) -> None:
+        """Raise an InputError for values that are in range one by one, but do not go together."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineConfig(TrainConfig):
+    # A Gymnasium id, or module:id for an environment that importing your module registers.
+    env: str = "CartPole-v1"
+    # Environment steps to train for, on each rank. A larger value extends a finished run.
+    steps: Annotated[Count, FREE] = 100_000
+    # Environments stepped side by side.
+    envs: Count = 8
+    # Processes to spread them over, for slow simulators. It changes no result.
+    workers: Annotated[Natural, FREE] = 0
+    # Environment steps before the first update.
+    warmup: Natural = 1_000
+    # Updates for each environment step.
+    updates_per_step: Positive = 0.25
+    # Environment steps that replay holds.
+    replay_size: Annotated[int, Range(2)] = 100_000
+    # Episodes in each evaluation during training.
+    eval_episodes: Annotated[Count, FREE] = 10
+    # Episodes behind the final score.
+    test_episodes: Count = 100
+    # Evaluation cuts an episode after this many steps, as some environments never do.
+    episode_limit: Count = 10_000
+
+    @property
+    def subject(self) -> str:
+        return self.env
+
+    def check(self) -> None:
+        if self.replay_size < 2 * self.envs:
+            raise InputError(
+                f"replay_size must be at least {2 * self.envs} for {self.envs} environments."
+            )
+
+
+ONLINE_SMOKE = {
+    "steps": 240,
+    "envs": 2,
+    "warmup": 40,
+    "updates_per_step": 0.25,
+    "replay_size": 160,
+    "log_every": 20,
+    "eval_every": 120,
+    "save_every": 40,
+    "keep": 6,
+    "eval_episodes": 2,
+    "test_episodes": 3,
+    "episode_limit": 30,
+}
+"""The part of `--smoke` that online agents share. Replay is small enough to wrap around."""

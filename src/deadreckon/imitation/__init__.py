@@ -1,0 +1,1 @@
+"""What the agents that learn from demonstrations share."""

@@ -1,0 +1,1 @@
+"""Trained policies: saving, loading, acting, exporting, and trusting those of others."""

@@ -1,0 +1,1 @@
+"""Stored experience: the replay buffer, its memory, and prioritised sampling."""
