@@ -12,7 +12,9 @@ from deadreckon.errors import InputError
 from deadreckon.run.signals import StopsLeftToParent
 from deadreckon.runtime import nested, ranks
 from deadreckon.runtime.devices import pick_device
+from deadreckon.runtime.nested import Nested
 from deadreckon.runtime.seeds import derive_seed, generator, preserve_rng, seed_host
+from deadreckon.types import StateDict
 
 _Place = tuple[int, int]  # The epoch, and how many of its items all ranks have consumed.
 _Job = tuple[int, np.ndarray]  # The epoch, and the indices of one batch.
@@ -37,32 +39,25 @@ class Batches:
 
     def __init__(
         self,
-        data: Any,
+        data: Nested,
         batch_size: int,
         *,
         seed: int = 0,
         shuffle: bool = True,
         drop_last: bool = False,
         workers: int = 0,
-        collate: Callable[[list[Any]], Any] = default_collate,
+        collate: Callable[[list], Nested] = default_collate,
         device: torch.device | str | None = None,
     ) -> None:
         if batch_size < 1 or workers < 0:
             raise InputError("Batches need batch_size >= 1 and workers >= 0.")
         self._source = _Arrays(data) if _is_fields(data) else _Items(data, seed, collate)
-        self._order = _Order(
-            self._source.count,
-            batch_size,
-            seed,
-            shuffle,
-            drop_last,
-            ranks.rank(),
-            ranks.world_size(),
-        )
+        rank, world = ranks.rank(), ranks.world_size()
+        self._order = _Order(self._source.count, batch_size, seed, shuffle, drop_last, rank, world)
         self._workers = workers if isinstance(self._source, _Items) else 0
         self._device = None if device is None else pick_device(device)
         self._place: _Place = (0, 0)
-        self._stream: Iterator[Any] | None = None
+        self._stream: Iterator[Nested] | None = None
 
     @property
     def epoch(self) -> int:
@@ -78,17 +73,17 @@ class Batches:
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Nested:
         stream = self._start() if self._stream is None else self._stream
         self._stream = None
         batch = next(stream)  # If this raises, the next call starts afresh from the same place.
         self._stream, self._place = stream, self._order.span(self._place)[2]
         return batch if self._device is None else nested.to_device(batch, self._device)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"place": self._place, "items": self._order.count}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         if state["items"] != self._order.count:
             raise InputError(f"The data had {state['items']} items, and has {self._order.count}.")
         self.close()
@@ -98,7 +93,7 @@ class Batches:
         """Stop the workers. Asking for another batch starts them again."""
         self._stream = None
 
-    def _start(self) -> Iterator[Any]:
+    def _start(self) -> Iterator[Nested]:
         jobs = self._order.jobs(self._place)
         if not self._workers:
             return map(self._source.__getitem__, jobs)
@@ -161,10 +156,10 @@ class _Order:
 
 
 class _Arrays:
-    def __init__(self, arrays: Any) -> None:
+    def __init__(self, arrays: Nested) -> None:
         self._arrays, self.count = arrays, count_items(arrays)
 
-    def __getitem__(self, job: _Job) -> Any:
+    def __getitem__(self, job: _Job) -> Nested:
         return nested.apply(
             lambda leaf: (
                 leaf[job[1]] if torch.is_tensor(leaf) else nested.to_device(leaf[job[1]], "cpu")
@@ -174,13 +169,13 @@ class _Arrays:
 
 
 class _Items:
-    def __init__(self, data: Any, seed: int, collate: Callable[[list[Any]], Any]) -> None:
+    def __init__(self, data: Any, seed: int, collate: Callable[[list], Nested]) -> None:
         indexable = hasattr(data, "__len__") and hasattr(data, "__getitem__")
         if isinstance(data, IterableDataset) or not indexable:
             raise InputError(f"Cannot batch a {type(data).__name__}: it needs len() and indexing.")
         self._data, self._seed, self._collate, self.count = data, seed, collate, len(data)
 
-    def __getitem__(self, job: _Job) -> Any:
+    def __getitem__(self, job: _Job) -> Nested:
         epoch, indices = job
         items = []
         with preserve_rng(accelerators=False):
@@ -190,7 +185,7 @@ class _Items:
             return self._collate(items)
 
 
-def count_items(data: Any) -> int:
+def count_items(data: Nested) -> int:
     """The items in a data set, or the rows of arrays that stand for one."""
     if not _is_fields(data):
         return len(data)
@@ -205,11 +200,11 @@ def count_items(data: Any) -> int:
     return max(lengths, default=0)
 
 
-def _is_fields(data: Any) -> bool:
+def _is_fields(data: object) -> bool:
     """Lists are left out: a list is a data set of its items."""
     record = is_dataclass(data) and not hasattr(data, "__getitem__")
     return record or isinstance(data, tuple | Mapping | np.ndarray | torch.Tensor)
 
 
-def _unchanged(batch: Any) -> Any:
+def _unchanged(batch: Nested) -> Nested:
     return batch

@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import torch
 from gymnasium.vector.utils import CloudpickleWrapper
@@ -20,6 +20,7 @@ from deadreckon.errors import InputError, RunError
 from deadreckon.run.signals import handling_stops
 from deadreckon.runtime.seeds import derive_seed, seed_host
 
+T = TypeVar("T")
 _GRACE_SECONDS = 5  # For environments to close, before their worker is killed.
 
 
@@ -59,7 +60,7 @@ class Pool:
             self.close()
             raise
 
-    def call(self, function: Callable[..., Any], arguments: Mapping[int, tuple]) -> dict[int, Any]:
+    def call(self, function: Callable[..., T], arguments: Mapping[int, tuple]) -> dict[int, T]:
         """For each index in `arguments`, the result of `function(episodes, *its arguments)`."""
         if self._closed:
             raise InputError("These environments are closed.")
@@ -88,9 +89,9 @@ class Pool:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _gather(self, asked: list[_Worker]) -> dict[int, Any]:
+    def _gather(self, asked: list[_Worker]) -> dict:
         """Every answer, or the first failure, without waiting for the slower workers."""
-        results: dict[int, Any] = {}
+        results: dict = {}
         waiting = list(asked)
         while waiting:
             ready = wait([worker.pipe for worker in waiting], timeout=0.5)
@@ -109,8 +110,8 @@ def _open(
 
 
 def _apply(
-    function: Callable[..., Any], episodes: Mapping[int, Episodes], arguments: Mapping[int, tuple]
-) -> dict[int, Any]:
+    function: Callable[..., T], episodes: Mapping[int, Episodes], arguments: Mapping[int, tuple]
+) -> dict[int, T]:
     return {index: function(episodes[index], *given) for index, given in arguments.items()}
 
 
@@ -124,7 +125,7 @@ def _start(makers: Mapping[int, Callable[[], Episodes]], seed: int) -> _Worker:
     return _Worker(process, ours)
 
 
-def _answer(worker: _Worker) -> dict[int, Any]:
+def _answer(worker: _Worker) -> dict:
     answer = None
     with contextlib.suppress(EOFError, OSError):
         answer = worker.pipe.recv() if worker.pipe.poll() else None

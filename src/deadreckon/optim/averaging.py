@@ -2,18 +2,19 @@
 
 import weakref
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar, cast
+from typing import Generic, TypeVar, cast
 
 import torch
 from torch import nn
 
 from deadreckon.errors import InputError
 from deadreckon.runtime.modules import check_fit, duplicate, unwrap
+from deadreckon.types import StateDict
 
 M = TypeVar("M", bound=nn.Module)
 
 _HALF = (torch.bfloat16, torch.float16)
-_Slot = tuple[dict[str, Any], str]
+_Slot = tuple[dict, str]
 
 # For each target of `soft_update`: the float32 averages behind its 16-bit tensors.
 _WIDE: weakref.WeakKeyDictionary[nn.Module, dict[str, torch.Tensor]] = weakref.WeakKeyDictionary()
@@ -48,10 +49,10 @@ class EMA(Generic[M]):
         if self.calls % self.every == 0:
             self._pairing.blend(1.0 if self.calls <= self.start else 1 - self.decay, self._wide)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"model": self.model.state_dict(), "wide": dict(self._wide), "calls": self.calls}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         check_fit(self.model.state_dict(), state["model"], "The saved average is of another model")
         self.model.load_state_dict(state["model"])
         self._wide = {name: tensor.clone() for name, tensor in state["wide"].items()}

@@ -62,7 +62,7 @@ def frozen(
             parameter.requires_grad = True
 
 
-def _parameters(thing: Any) -> Iterator[torch.Tensor]:
+def _parameters(thing: object) -> Iterator[torch.Tensor]:
     if isinstance(thing, nn.Module):
         yield from thing.parameters()
     elif isinstance(thing, torch.Tensor):

@@ -1,7 +1,6 @@
 """From a loss to new weights, the same way on one device or many."""
 
 from collections import defaultdict
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from deadreckon.errors import InputError
 from deadreckon.runtime import ranks
 from deadreckon.runtime.devices import Precision, pick_precision
+from deadreckon.types import StateDict
 
 
 class Updater:
@@ -102,7 +102,7 @@ class Updater:
             self.schedule.step()
         return True
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {
             "optimizer": self.optimizer.state_dict(),
             "schedule": None if self.schedule is None else self.schedule.state_dict(),
@@ -113,7 +113,7 @@ class Updater:
             "gradients": [p.grad for p in self._parameters()] if self._pending else [],
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
         if self.schedule is not None:
             self.schedule.load_state_dict(state["schedule"])
@@ -127,7 +127,7 @@ class Updater:
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
-    def _before_ddp_forward(self, ddp: Any, inputs: Any) -> None:
+    def _before_ddp_forward(self, ddp: DistributedDataParallel, inputs: object) -> None:
         """Let DDP average, overlapped with the backward pass, on a step's last batch alone."""
         if torch.is_grad_enabled():
             last = self._pending + 1 == self._accumulate
@@ -136,7 +136,7 @@ class Updater:
 
 def _average_gradients(parameters: list[torch.Tensor]) -> None:
     """One all-reduce for each type of parameter. Ranks may have used different parameters."""
-    kinds: dict[Any, list[torch.Tensor]] = defaultdict(list)
+    kinds: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = defaultdict(list)
     for parameter in parameters:
         if parameter.requires_grad:
             kinds[parameter.device, parameter.dtype].append(parameter)

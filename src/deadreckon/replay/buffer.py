@@ -2,15 +2,17 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from deadreckon.errors import InputError
 from deadreckon.replay.ring import Ring, check_memory
 from deadreckon.runtime import nested, ranks
+from deadreckon.runtime.nested import Nested
 from deadreckon.runtime.seeds import generator
+from deadreckon.types import StateDict
 
 _NONE = -1
 _STEP_BYTES = 29  # Beside its observation, a row has two links, an action, a reward and a flag.
@@ -50,7 +52,7 @@ class Replay:
         self.capacity = capacity
         self._rng = generator(seed, "replay", ranks.rank())
         self._ring: Ring | None = None
-        self._layout: Any = None  # An observation, with each array replaced by its column's name.
+        self._layout: Nested = None  # An observation, with each array's column name in its place.
         self._following = np.zeros(0, np.int64)  # For each slot, the next row of its episode.
         self._latest = np.zeros(0, np.int64)  # For each environment, its open episode's last row.
 
@@ -65,13 +67,13 @@ class Replay:
 
     def add(
         self,
-        observation: Any,
-        action: Any,
-        reward: Any,
-        next_observation: Any,
-        terminated: Any,
-        truncated: Any,
-        **notes: Any,
+        observation: Nested,
+        action: ArrayLike,
+        reward: ArrayLike,
+        next_observation: Nested,
+        terminated: ArrayLike,
+        truncated: ArrayLike,
+        **notes: ArrayLike,
     ) -> None:
         """Store one step of N environments. Arguments are [N, ...], in the same order each time.
 
@@ -156,7 +158,7 @@ class Replay:
         """The row before each of `rows` in its episode, or -1. It may no longer be held."""
         return self._filled.columns["previous"][rows % self._filled.slots]
 
-    def observations(self, rows: np.ndarray, stack: int | None = None) -> Any:
+    def observations(self, rows: np.ndarray, stack: int | None = None) -> Nested:
         """The observations at `rows` [...], as arrays [..., *shape].
 
         With `stack`, each comes after those before it, as [..., stack, *shape]. The first of an
@@ -174,7 +176,7 @@ class Replay:
         slots = rows % ring.slots
         return nested.apply(lambda name: ring.columns[name].take(slots, axis=0), self._layout)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {
             "capacity": self.capacity,
             "rng": self._rng.bit_generator.state,
@@ -183,7 +185,7 @@ class Replay:
             "ring": None if self._ring is None else self._ring.state_dict(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         if state["capacity"] != self.capacity:
             raise InputError(f"The capacity was {state['capacity']:,}, not {self.capacity:,}.")
         self._rng.bit_generator.state = state["rng"]
@@ -207,7 +209,7 @@ class Replay:
             raise InputError(f"Some of these rows are not in the replay, which holds {held}.")
         return self._filled
 
-    def _allocate(self, layout: Any, step: dict[str, np.ndarray]) -> None:
+    def _allocate(self, layout: Nested, step: dict[str, np.ndarray]) -> None:
         count = step["reward"].size
         if any(column.shape[:1] != (count,) for column in step.values()):
             shapes = {name: column.shape for name, column in step.items()}
@@ -242,28 +244,28 @@ class Replay:
         self._following[previous[held] % ring.slots] = rows[held]
 
 
-def check_fits(capacity: int, observation: Any) -> None:
+def check_fits(capacity: int, observation: Nested) -> None:
     """Refuse a replay of such observations (one, not a batch) if memory cannot hold it."""
     check_memory(capacity, sum(leaf.nbytes for leaf in nested.leaves(observation)) + _STEP_BYTES)
 
 
-def _layout_of(observation: Any) -> Any:
+def _layout_of(observation: Nested) -> Nested:
     names = (f"observation/{number}" for number in itertools.count())
     return nested.apply(lambda _: next(names), _unlisted(observation))
 
 
-def _columns(layout: Any, observation: Any) -> dict[str, np.ndarray]:
+def _columns(layout: Nested, observation: Nested) -> dict[str, np.ndarray]:
     """An observation's arrays by column. They are matched by key, whatever a dict's order."""
     columns: dict[str, np.ndarray] = {}
 
-    def keep(name: str, leaf: Any) -> None:
+    def keep(name: str, leaf: ArrayLike) -> None:
         columns[name] = _array(leaf, "observation")
 
     nested.apply(keep, layout, _unlisted(observation))
     return columns
 
 
-def _unlisted(observation: Any) -> Any:
+def _unlisted(observation: Nested) -> Nested:
     """A list is a batch, where a tuple or a dict is one observation's parts."""
     if isinstance(observation, list):
         return np.asarray(observation)
@@ -272,7 +274,7 @@ def _unlisted(observation: Any) -> Any:
     return observation
 
 
-def _array(value: Any, name: str) -> np.ndarray:
+def _array(value: ArrayLike, name: str) -> np.ndarray:
     array = np.asarray(nested.to_numpy(value) if isinstance(value, torch.Tensor) else value)
     if array.dtype.kind not in "biuf":
         raise InputError(f"{name} must be an array of numbers, and is {value!r:.60}.")

@@ -1,13 +1,12 @@
 """Prioritised sampling from a replay (Schaul et al., 2016)."""
 
-from typing import Any
-
 import numpy as np
 
 from deadreckon.errors import InputError, RunError
 from deadreckon.replay.buffer import Replay, Windows
 from deadreckon.runtime import ranks
 from deadreckon.runtime.seeds import generator
+from deadreckon.types import StateDict
 
 _FAN = 16  # A wide tree is a shallow one, and each level costs several NumPy calls.
 _SMALLEST_ERROR = 1e-6
@@ -53,7 +52,7 @@ class Priorities:
         held = rows >= self._known.start
         self._set(rows[held], priorities[held])
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {
             "rng": self._rng.bit_generator.state,
             "priorities": self._tree.leaves,
@@ -61,7 +60,7 @@ class Priorities:
             "highest": self._highest,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._rng.bit_generator.state = state["rng"]
         self._tree = _SumTree(state["priorities"])
         self._known, self._highest = range(*state["known"]), state["highest"]
@@ -76,7 +75,7 @@ class Priorities:
         self._set(left[left >= held.start], self._highest)
         self._known = held
 
-    def _set(self, rows: np.ndarray, priorities: Any) -> None:
+    def _set(self, rows: np.ndarray, priorities: float | np.ndarray) -> None:
         if len(rows):
             self._tree.set(rows % len(self._tree.leaves), priorities)
 
@@ -92,7 +91,7 @@ class _SumTree:
             level = self._levels[-1].sum(1, dtype=np.float64)
         self.leaves = self._levels[0].reshape(-1)[: len(leaves)]
 
-    def set(self, places: np.ndarray, values: Any) -> None:
+    def set(self, places: np.ndarray, values: float | np.ndarray) -> None:
         for level in self._levels:
             level.reshape(-1)[places] = values
             places = places // _FAN

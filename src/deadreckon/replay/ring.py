@@ -4,12 +4,12 @@ import contextlib
 import math
 import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from deadreckon.errors import InputError
 from deadreckon.run.codec import Sealed
+from deadreckon.types import StateDict
 
 _LARGEST_CHUNK_BYTES = 2**25
 _LINK_BYTES = 2**14  # Linking a file into a checkpoint costs about as much as writing this many.
@@ -55,7 +55,7 @@ class Ring:
         self.end += count
         return numbers
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         self._chunks = {rows: c for rows, c in self._chunks.items() if rows.stop > self.start}
         first = next(reversed(self._chunks)).stop if self._chunks else self.start
         while first + min(self._smallest, self._room(first)) <= self.end:
@@ -68,7 +68,7 @@ class Ring:
             "chunks": [*self._chunks.values(), self._views(rest)],
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.end, self._chunks = state["first"], {}
         for saved in state["chunks"]:
             rows = range(self.end, self.end + len(next(iter(saved.values()))))

@@ -20,12 +20,14 @@ from typing import Any
 
 import safetensors.numpy
 import safetensors.torch
+import torch
 
 from deadreckon import files
 from deadreckon.errors import InputError, unknown
 from deadreckon.run import codec, mending
 from deadreckon.run.folder import check_self_contained, checkpoint_steps
 from deadreckon.runtime import ranks
+from deadreckon.types import Record, StateDict
 
 FORMAT = 1
 MANIFEST_BYTES = 1_000_000_000
@@ -39,7 +41,7 @@ class _DamagedError(Exception):
 @dataclass(frozen=True)
 class Checkpoint:
     step: int
-    states: dict[str, Any]  # This rank's, by part.
+    states: StateDict  # This rank's, by part.
     inherited: bool  # Whether they are another rank's, because the job has grown.
 
 
@@ -50,7 +52,7 @@ class Checkpoints:
         self._run, self._folder, self._keep = run, run / "checkpoints", keep
         self._last: Path | None = None
 
-    def save(self, step: int, states: Mapping[str, Any]) -> None:
+    def save(self, step: int, states: Mapping[str, object]) -> None:
         draft = self._folder / f".{step}.draft"
         try:
             ranks.on_main(lambda: draft.mkdir(parents=True))
@@ -73,7 +75,7 @@ class Checkpoints:
         states = {name: _read_part(self._last, entry) for name, entry in entries.items()}
         return Checkpoint(step, states, inherited=ranks.rank() >= len(saved))
 
-    def _write(self, draft: Path, states: Mapping[str, Any]) -> dict[str, Any]:
+    def _write(self, draft: Path, states: Mapping[str, object]) -> Record:
         entries = {}
         for name, state in states.items():
             encoded = codec.encode(state, name)
@@ -83,7 +85,7 @@ class Checkpoints:
                 entries[name]["tensors"] = _put(draft, safetensors.torch.save(encoded.tensors))
         return entries
 
-    def _write_sealed(self, draft: Path, chunk: codec.Sealed) -> list[Any]:
+    def _write_sealed(self, draft: Path, chunk: codec.Sealed) -> list[str | int]:
         if chunk.record and self._last:
             try:
                 # As text, because joining Paths costs more than the link.
@@ -97,7 +99,7 @@ class Checkpoints:
         chunk.record = [_put(draft, content), *mending.sums_of(content)]
         return chunk.record
 
-    def _commit(self, draft: Path, step: int, entries: list[dict[str, Any]]) -> None:
+    def _commit(self, draft: Path, step: int, entries: list[Record]) -> None:
         body = {"format": FORMAT, "step": step, "ranks": entries}
         manifest = draft / "manifest.json"
         text = json.dumps({"checksum": _digest(body), **body})
@@ -177,7 +179,7 @@ def _file(folder: Path, checksum: str) -> Path:
     return folder / f"{checksum}.safetensors"
 
 
-def _digest(body: Any) -> str:
+def _digest(body: Record) -> str:
     return hashlib.sha256(json.dumps(body).encode()).hexdigest()
 
 
@@ -193,7 +195,7 @@ def _put(draft: Path, content: bytes) -> str:
     return checksum
 
 
-def _manifest(folder: Path) -> dict[str, Any]:
+def _manifest(folder: Path) -> Record:
     try:
         body = files.read_json(folder / "manifest.json", MANIFEST_BYTES)
     except InputError as error:
@@ -204,14 +206,13 @@ def _manifest(folder: Path) -> dict[str, Any]:
             files.check_format(version, FORMAT, folder)
     if not isinstance(body, dict) or body.pop("checksum", None) != _digest(body):
         raise _DamagedError("manifest.json fails its checksum")
-    match body:
-        case {"ranks": [_, *_] as saved} if all(map(_is_rank, saved)):
-            return body
+    if isinstance(saved := body.get("ranks"), list) and saved and all(map(_is_rank, saved)):
+        return body
     raise _DamagedError("manifest.json lists no parts")
 
 
-def _is_rank(entries: Any) -> bool:
-    def is_part(entry: Any) -> bool:
+def _is_rank(entries: object) -> bool:
+    def is_part(entry: object) -> bool:
         match entry:
             case {"tree": _, "tensors": str() | None, "sealed": list(sealed)}:
                 return all(type(r) is list and [*map(type, r)] == [str, int, int] for r in sealed)
@@ -240,7 +241,7 @@ def _verify(folder: Path, may_mend: bool = False) -> None:
         _log.warning("A byte of part %r in %s was damaged, and has been mended.", name, folder)
 
 
-def _read_part(folder: Path, entry: dict[str, Any]) -> Any:
+def _read_part(folder: Path, entry: Record) -> Any:
     encoded = codec.Encoded(entry["tree"])
     if entry["tensors"]:
         mapped = _mapped(_file(folder, entry["tensors"]))
@@ -254,7 +255,7 @@ def _read_part(folder: Path, entry: dict[str, Any]) -> Any:
     return codec.decode(encoded, folder)
 
 
-def _mapped(path: Path) -> dict[str, Any]:
+def _mapped(path: Path) -> dict[str, torch.Tensor]:
     try:
         return safetensors.torch.load_file(path)
     except safetensors.SafetensorError as error:

@@ -16,10 +16,11 @@ import torch
 
 from deadreckon import files
 from deadreckon.errors import InputError, blaming
+from deadreckon.types import Json, Record
 
-_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _SEQUENCES["size"] = torch.Size
-_MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
+_MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 
 
@@ -30,19 +31,19 @@ class Sealed(dict[str, np.ndarray]):
     checkpoints can link to it.
     """
 
-    record: list[Any] | None = None  # Its file's SHA-256, and the two sums that can mend it.
+    record: list[str | int] | None = None  # Its file's SHA-256, and the two sums that can mend it.
 
 
 @dataclass
 class Encoded:
     """A value taken apart. `tree` refers to `tensors` by name, and to `sealed` by position."""
 
-    tree: Any = None
+    tree: Json = None
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     sealed: list[Sealed] = field(default_factory=list)
 
 
-def encode(value: Any, name: str) -> Encoded:
+def encode(value: object, name: str) -> Encoded:
     """Take `value` apart, or raise an error with the path, from `name`, of what cannot be."""
     encoder = _Encoder()
     try:
@@ -71,7 +72,7 @@ def decode(encoded: Encoded, source: object = "The state") -> Any:
             if "metadata" in node:
                 mapping._metadata = visit(node["metadata"])
             return mapping
-        readers: dict[str, Callable[[], Any]] = {
+        readers: dict[str, Callable[[], object]] = {
             "float": lambda: float(body),
             "complex": lambda: complex(body),
             "bytes": lambda: base64.b64decode(body),
@@ -98,7 +99,7 @@ def _torch_dtype(name: str) -> torch.dtype:
     return {str(v): v for v in vars(torch).values() if isinstance(v, torch.dtype)}[name]
 
 
-def _tagged(tag: str, value: Any, **more: Any) -> dict[str, Any]:
+def _tagged(tag: str, value: object, **more: object) -> Record:
     return {"$": tag, "value": value, **more}
 
 
@@ -106,10 +107,10 @@ class _Encoder:
     def __init__(self) -> None:
         self.result = Encoded()
         # Each view is kept beside its name, so that no later tensor can reuse its address.
-        self._views: dict[tuple[Any, ...], tuple[str, torch.Tensor]] = {}
+        self._views: dict[tuple[object, ...], tuple[str, torch.Tensor]] = {}
         self._storages: set[int] = set()
 
-    def visit(self, value: Any, path: str) -> Any:
+    def visit(self, value: Any, path: str) -> Json:
         kind = type(value)
         if value is None or kind in (bool, int, str):
             return value
@@ -145,7 +146,7 @@ class _Encoder:
             "dense tensors, NumPy arrays without objects, and lists, tuples, sets and dicts."
         )
 
-    def _mapping(self, value: Mapping[Any, Any], path: str) -> Any:
+    def _mapping(self, value: Mapping, path: str) -> Json:
         tag = _TAGS.get(type(value), "dict")
         if tag == "dict" and "$" not in value and all(type(key) is str for key in value):
             return {key: self.visit(item, f"{path}.{key}") for key, item in value.items()}
@@ -158,7 +159,7 @@ class _Encoder:
             return _tagged(tag, pairs, metadata=self.visit(dict(metadata), path))
         return _tagged(tag, pairs)
 
-    def _numpy(self, value: np.ndarray | np.generic, path: str) -> Any:
+    def _numpy(self, value: np.ndarray | np.generic, path: str) -> Json:
         dtype = value.dtype
         if isinstance(value, np.generic):
             return _tagged("scalar", self.visit(value.tobytes(), path), dtype=dtype.str)

@@ -16,6 +16,7 @@ from typing import Any
 
 from deadreckon import files
 from deadreckon.errors import InputError
+from deadreckon.types import Record, Settings
 
 _SECRET = re.compile(
     r"[-+]*([\w.-]*[_.-])?"
@@ -24,7 +25,7 @@ _SECRET = re.compile(
 )
 
 
-def plain_config(config: Any) -> dict[str, Any]:
+def plain_config(config: object) -> Record:
     """A dataclass, dict, argparse namespace, OmegaConf, ConfigDict or absl flags as plain JSON.
 
     Nothing is dropped: a callable keeps its name, and any other object its description.
@@ -39,15 +40,15 @@ def plain_config(config: Any) -> dict[str, Any]:
     return plain
 
 
-def config_hash(config: Any) -> str:
+def config_hash(config: object) -> str:
     """A short digest of a config, equal across processes, sources and key orders."""
     text = json.dumps(plain_config(config), sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
+def flatten(tree: Settings) -> Record:
     """Nested settings under joined names: {"a": {"b": 1}} becomes {"a.b": 1}."""
-    flat: dict[str, Any] = {}
+    flat: Record = {}
     for key, value in tree.items():
         if isinstance(value, Mapping) and value:
             flat |= {f"{key}.{k}": v for k, v in flatten(value).items()}
@@ -61,11 +62,11 @@ def is_secret(name: str) -> bool:
     return bool(_SECRET.fullmatch(name))
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any], skip: Collection[str]) -> list[str]:
+def differences(old: Settings, new: Settings, skip: Collection[str]) -> list[str]:
     """One phrase for each setting that differs, leaving out the names and groups in `skip`."""
     before, after = flatten(old), flatten(new)
 
-    def shown(settings: dict[str, Any], key: str) -> str:
+    def shown(settings: Record, key: str) -> str:
         return json.dumps(settings[key]) if key in settings else "not set"
 
     return [
@@ -76,7 +77,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any], skip: Collection
     ]
 
 
-def plain_value(value: Any) -> Any:
+def plain_value(value: object) -> Any:
     """Any value as strict JSON. Non-finite floats become "NaN", "Infinity" and "-Infinity"."""
     if isinstance(value, enum.Enum):
         return value.name
@@ -104,7 +105,7 @@ def plain_value(value: Any) -> Any:
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))  # Addresses differ between processes.
 
 
-def _plain_mapping(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+def _plain_mapping(mapping: Mapping) -> Record:
     plain = {}
     for key, item in mapping.items():
         name = str(plain_value(key))
@@ -114,14 +115,14 @@ def _plain_mapping(mapping: Mapping[Any, Any]) -> dict[str, Any]:
     return plain
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _attributes(value: object) -> Record:
     """The public data of an object, including what its class holds."""
     public: Iterable[str] = (name for name in dir(value) if not name.startswith("_"))
     found = {name: getattr(value, name, None) for name in public}
     return {name: item for name, item in found.items() if not isinstance(item, types.MethodType)}
 
 
-def _from_library(value: Any) -> Any:
+def _from_library(value: Any) -> object:
     """The contents of a config container. No library is imported for the sake of asking."""
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

@@ -2,15 +2,15 @@
 
 import itertools
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import filelock
 
 from deadreckon import files
 from deadreckon.errors import InputError
 from deadreckon.run.config import differences
+from deadreckon.types import Record, Settings
 
 FORMAT = 1
 
@@ -35,7 +35,7 @@ def numbered_folder(base: files.PathLike) -> Path:
         raise _unwritable(first, error) from error
 
 
-def read_provenance(folder: Path) -> dict[str, Any]:
+def read_provenance(folder: Path) -> Record:
     """The record that marks a folder as a run."""
     path = folder / "provenance.json"
     if not path.is_file():
@@ -61,7 +61,7 @@ def check_self_contained(folder: Path) -> None:
                 raise InputError(f"{path} is a link to a folder. Put the folder in its place.")
 
 
-def read_config(folder: files.PathLike) -> dict[str, Any]:
+def read_config(folder: files.PathLike) -> Record:
     """The settings that a run was last started with."""
     read_provenance(Path(folder))
     config = files.read_json(Path(folder, "config.json"))
@@ -70,9 +70,7 @@ def read_config(folder: files.PathLike) -> dict[str, Any]:
     return config
 
 
-def check_usable(
-    folder: Path, config: Mapping[str, Any] | None, may_change: Collection[str]
-) -> None:
+def check_usable(folder: Path, config: Settings | None, may_change: Collection[str]) -> None:
     """Raise unless `folder` is new, or a run with these settings. Changes nothing."""
     try:
         # Hidden files, such as our lock or Finder's notes, do not make a folder someone's.
@@ -122,7 +120,7 @@ def checkpoint_steps(folder: Path) -> list[int]:
     return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
 
 
-def _is_launch(launch: Any) -> bool:
+def _is_launch(launch: object) -> bool:
     return isinstance(launch, dict) and isinstance(launch.get("inexact", []), list)
 
 

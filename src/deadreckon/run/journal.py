@@ -6,13 +6,13 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from deadreckon import files
 from deadreckon.errors import InputError
 from deadreckon.run.config import plain_value
+from deadreckon.types import Record
 
-Row = dict[str, Any]
+Row = Record
 
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _strict_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode

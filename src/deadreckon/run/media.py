@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from deadreckon import files, viz
 from deadreckon.errors import InputError
@@ -16,28 +17,28 @@ from deadreckon.runtime.nested import to_numpy
 class Image:
     """A picture [height, width] or [height, width, channels]: uint8, or floats from 0 to 1."""
 
-    pixels: Any
+    pixels: ArrayLike
 
 
 @dataclass(frozen=True)
 class Video:
     """One clip [time, height, width, channels]. `dr.viz.video_grid` makes one out of many."""
 
-    frames: Any
+    frames: ArrayLike
     fps: float = 30
 
 
 class Histogram:
     """The distribution of an array's finite values."""
 
-    def __init__(self, values: Any, bins: int = 64) -> None:
+    def __init__(self, values: ArrayLike, bins: int = 64) -> None:
         flat = np.asarray(to_numpy(values), dtype=np.float64).ravel()
         self.values = flat[np.isfinite(flat)]
         self.non_finite = flat.size - self.values.size
         self.counts, self.edges = np.histogram(self.values, bins)
 
 
-def is_media(value: Any) -> bool:
+def is_media(value: object) -> bool:
     figures = sys.modules.get("matplotlib.figure")  # Nobody has a figure before importing this.
     return isinstance(value, Image | Video | Histogram) or (
         figures is not None and isinstance(value, figures.Figure)

@@ -24,10 +24,8 @@ def sums_of(content: bytes | bytearray) -> list[int]:
     for start in range(0, whole, _BLOCK):
         block = words[start : start + _BLOCK].astype(np.uint64)
         total = int(block.sum())
-        plain, weighted = (
-            plain + total,
-            weighted + start * total + int(block @ _PLACES[: len(block)]),
-        )
+        plain += total
+        weighted += start * total + int(block @ _PLACES[: len(block)])
     return [plain % 2**64, weighted % 2**64]
 
 

@@ -16,6 +16,7 @@ from deadreckon.run.journal import Journal, Row, read_metrics, read_rows, to_lin
 from deadreckon.run.media import is_media, write_media
 from deadreckon.run.table import Table
 from deadreckon.run.trackers import Trackers
+from deadreckon.types import StateDict, Values
 
 _FLUSH_SECONDS = 1.0
 _FLUSH_ROWS = 2048
@@ -44,7 +45,7 @@ class Metrics:
         """Time spent on the steps that count, over all launches."""
         return time.monotonic() - self._origin
 
-    def add(self, values: Mapping[str, Any], step: int, prefix: str = "") -> None:
+    def add(self, values: Values, step: int, prefix: str = "") -> None:
         """Add values to the open row."""
         window, self._step = self._window, step
         for key, value in values.items():
@@ -63,7 +64,7 @@ class Metrics:
             fresh = isinstance(total, str) or isinstance(value, str)
             window[name] = (value, 1) if fresh else (total + value, count + 1)
 
-    def put(self, values: Mapping[str, Any], step: int, may_replace: bool) -> None:
+    def put(self, values: Values, step: int, may_replace: bool) -> None:
         """Set values in the row of `step`, with no averaging."""
         if step != self._step:
             self.end_row()
@@ -99,7 +100,7 @@ class Metrics:
             self.table.extend(rows)
             self._trackers.write(rows)
 
-    def mark(self) -> dict[str, Any]:
+    def mark(self) -> StateDict:
         """Put every ended row on the disk, and return what `rewind` needs to come back here."""
         self.flush()
         self._journal.sync()
@@ -111,7 +112,7 @@ class Metrics:
             "window": {name: (_item(total), n) for name, (total, n) in self._window.items()},
         }
 
-    def rewind(self, mark: Mapping[str, Any] | None, step: int) -> bool:
+    def rewind(self, mark: StateDict | None, step: int) -> bool:
         """Go back to a mark, or to the start. Returns whether the journal reached that far."""
         if mark:
             self._window, self._step, self._ended = dict(mark["window"]), mark["step"], []
@@ -142,7 +143,7 @@ class Metrics:
             with contextlib.closing(Journal(self._folder / _CUT)) as kept:
                 kept.append(rows)
 
-    def _add_media(self, name: str, media: Any, step: int) -> None:
+    def _add_media(self, name: str, media: object, step: int) -> None:
         path = write_media(self._folder / "media", f"{files.safe_name(name)}-{step}", media)
         self._trackers.write_media(step, name, media, path)
 
@@ -154,7 +155,7 @@ class Metrics:
         return to_line({name: old.get(name) for name in row}) == to_line(row)
 
 
-def _scalar(name: str, value: Any) -> Any:
+def _scalar(name: str, value: object) -> float | str | torch.Tensor:
     """A Python number or text. A tensor on a GPU stays there, cut from its graph."""
     if isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_cpu:
         wide = torch.float32 if value.is_mps else torch.float64

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,19 +10,20 @@ from torch import nn
 
 from deadreckon.errors import MALFORMED, InputError
 from deadreckon.runtime.modules import check_fit, unwrap
+from deadreckon.types import StateDict
 
 
 class _Access(NamedTuple):
-    get: Callable[[], Any]
-    set: Callable[[Any], object]
+    get: Callable[[], object]
+    set: Callable[..., object]
 
 
-def capture(parts: Mapping[str, Any]) -> dict[str, Any]:
+def capture(parts: Mapping[str, object]) -> StateDict:
     """The state of each part."""
     return {name: _access(name, part).get() for name, part in parts.items()}
 
 
-def restore(parts: Mapping[str, Any], states: Mapping[str, Any]) -> None:
+def restore(parts: Mapping[str, object], states: StateDict) -> None:
     """Put each state back into its part. Names and shapes are checked before anything changes."""
     problems = [f"it has no part {name!r}" for name in parts if name not in states]
     problems += [f"its part {name!r} was not passed" for name in states if name not in parts]
@@ -44,13 +45,13 @@ def restore(parts: Mapping[str, Any], states: Mapping[str, Any]) -> None:
             raise InputError(f"The checkpoint does not fit part {name!r}: {error}") from error
 
 
-def streams(parts: Mapping[str, Any]) -> dict[str, Any]:
+def streams(parts: Mapping[str, object]) -> dict[str, object]:
     """The parts that merely looking at advances: generators, and iterators such as `Batches`."""
     kinds = Iterator | random.Random | np.random.Generator | np.random.RandomState | torch.Generator
     return {name: part for name, part in parts.items() if isinstance(part, kinds)}
 
 
-def _access(name: str, part: Any) -> _Access:
+def _access(name: str, part: object) -> _Access:
     if isinstance(part, nn.Module):
         part = unwrap(part)  # So that a checkpoint outlives a change of world size or compiler.
     if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
@@ -73,7 +74,7 @@ def _access(name: str, part: Any) -> _Access:
     )
 
 
-def _refill(current: Any, saved: Any) -> Any:
+def _refill(current: object, saved: object) -> object:
     """`saved`, inside the parameters and containers of `current`, which others may refer to."""
     if isinstance(current, torch.Tensor) and isinstance(saved, torch.Tensor):
         # Only a trained tensor is written in place. Any other may be a placeholder, shared by

@@ -9,18 +9,18 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from deadreckon import __version__
 from deadreckon.run.config import is_secret
 from deadreckon.runtime import ranks
+from deadreckon.types import Record
 
 _version = functools.cache(importlib.metadata.version)  # It takes milliseconds, at every save.
 
 
-def conditions() -> dict[str, Any]:
+def conditions() -> Record:
     """Everything outside the config that can change a result's last bit."""
     return {
         "deadreckon": __version__,
@@ -34,7 +34,7 @@ def conditions() -> dict[str, Any]:
     }
 
 
-def launch() -> dict[str, Any]:
+def launch() -> Record:
     """A record of this process. It holds no environment variable and no git remote."""
     return {
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -67,7 +67,7 @@ def _without_secrets(words: list[str]) -> list[str]:
     return shown
 
 
-def _git() -> dict[str, Any] | None:
+def _git() -> Record | None:
     """The commit of the working directory, and whether tracked files differ from it."""
 
     def git(*words: str) -> bytes:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
 from deadreckon import files
 from deadreckon.errors import InexactResumeWarning, InputError, Stopped, blaming
@@ -20,6 +20,7 @@ from deadreckon.run.signals import StopRequest, handling_stops
 from deadreckon.run.trackers import Tracker, Trackers
 from deadreckon.runtime import ranks
 from deadreckon.runtime.seeds import GlobalStreams, seed_all
+from deadreckon.types import Record, StateDict, Values
 
 _OWN = "(run)"  # The part of a checkpoint that belongs to the run itself.
 _log = logging.getLogger("deadreckon")
@@ -43,7 +44,7 @@ class Run:
 
     Args:
         folder: New, empty, or holding this run.
-        config: Anything that `plain_config` takes. A run refuses to continue with another.
+        config: objectthing that `plain_config` takes. A run refuses to continue with another.
         seed: Seeds Python, NumPy and torch, alike on all ranks until `restore`.
         may_change: Settings, or groups of them, that may differ from one launch to the next.
         keep: How many checkpoints stay. None keeps all.
@@ -56,7 +57,7 @@ class Run:
         self,
         folder: files.PathLike,
         *,
-        config: Any = None,
+        config: object = None,
         seed: int | None = None,
         may_change: Collection[str] = (),
         keep: int | None = 3,
@@ -79,18 +80,18 @@ class Run:
         """Why this run may differ from one that never stopped. Empty while it is exact."""
 
         self._seed = None if seed is None else int(seed)
-        self._parts: dict[str, Any] | None = None
+        self._parts: dict[str, object] | None = None
         self._checkpoints = Checkpoints(self.folder, keep)
         self._resumed: Checkpoint | None = None
         self._metrics: Metrics | None = None
-        self._earlier_config: dict[str, Any] | None = None
+        self._earlier_config: Record | None = None
         self._looping = self._row_wanted = self._save_wanted = self._closed = False
         self._signals, self._lock = contextlib.ExitStack(), contextlib.ExitStack()
         trackers = trackers if isinstance(trackers, Iterable) else [trackers]
         skip = [may_change] if isinstance(may_change, str) else may_change
         ranks.on_main(lambda: self._open(settings, skip, trackers))
 
-    def restore(self, **stateful: Any) -> int:
+    def restore(self, **stateful: object) -> int:
         """Name everything that training changes, and load it if there is a checkpoint.
 
         A part has `state_dict` and `load_state_dict`, or is a random generator, a tensor, a dict
@@ -159,7 +160,7 @@ class Run:
                     raise Stopped
 
     def log(
-        self, values: Mapping[str, Any] | None = None, /, *, step: int | None = None, **more: Any
+        self, values: Values | None = None, /, *, step: int | None = None, **more: object
     ) -> None:
         """Record numbers, text, nested dicts of them, figures, and `Image`, `Video`, `Histogram`.
 
@@ -168,7 +169,7 @@ class Run:
         at this very step, whatever `log_every` says.
         """
         self._check_open()
-        merged = {**values, **more} if values else more
+        merged: Record = {**values, **more} if values else more
         given = merged.pop("step", step)
         at = self.step if given is None else operator.index(given)
         if self._looping and at != self.step:
@@ -227,14 +228,14 @@ class Run:
                 raise
 
     def _open(
-        self, config: dict[str, Any] | None, skip: Collection[str], trackers: Iterable[Tracker]
+        self, config: Record | None, skip: Collection[str], trackers: Iterable[Tracker]
     ) -> None:
         folders.check_usable(self.folder, config, skip)  # Before the lock leaves a file there.
         with contextlib.ExitStack() as undo:
             undo.callback(folders.lock(self.folder).release)
             folders.check_usable(self.folder, config, skip)
             folders.check_self_contained(self.folder)
-            record: dict[str, Any] = {"format": folders.FORMAT, "seed": self._seed, "launches": []}
+            record: Record = {"format": folders.FORMAT, "seed": self._seed, "launches": []}
             if (self.folder / "provenance.json").exists():
                 record = folders.read_provenance(self.folder)
             if self._seed not in (None, record.get("seed")):
@@ -251,7 +252,7 @@ class Run:
             self._metrics = Metrics(self.folder, mirrors)
             self._lock = undo.pop_all()
 
-    def _load(self, stateful: Mapping[str, Any]) -> None:
+    def _load(self, stateful: Mapping[str, object]) -> None:
         if checkpoint := self._checkpoints.load():
             with blaming(f"The checkpoint of step {checkpoint.step} in {self.folder}"):
                 self._resume(checkpoint, stateful)
@@ -263,7 +264,7 @@ class Run:
         elif self._metrics:
             self._metrics.rewind(None, 0)
 
-    def _resume(self, checkpoint: Checkpoint, stateful: Mapping[str, Any]) -> None:
+    def _resume(self, checkpoint: Checkpoint, stateful: Mapping[str, object]) -> None:
         own = checkpoint.states[_OWN]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", InexactResumeWarning)
@@ -309,7 +310,7 @@ class Run:
             raise InputError(f"The run in {self.folder} is closed. Use it inside its with block.")
 
 
-def _without_own(checkpoint: Checkpoint) -> dict[str, Any]:
+def _without_own(checkpoint: Checkpoint) -> StateDict:
     return {name: state for name, state in checkpoint.states.items() if name != _OWN}
 
 

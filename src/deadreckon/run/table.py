@@ -4,13 +4,13 @@ import csv
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Literal, TextIO
 
 from deadreckon import files
 from deadreckon.run.journal import Row, one_row_per_step, read_metrics, read_rows
 
 
-def cell(value: Any) -> Any:
+def cell(value: object) -> object:
     """A value for a spreadsheet. Text that would run as a formula gets a leading apostrophe."""
     if not isinstance(value, str):
         return value
@@ -70,5 +70,5 @@ class Table:
         csv.writer(file).writerows([cell(row.get(name)) for name in self._columns] for row in rows)
 
 
-def _open(path: Path, mode: Any) -> TextIO:
+def _open(path: Path, mode: Literal["a", "w"]) -> TextIO:
     return path.open(mode, newline="", encoding="utf-8", errors="backslashreplace")

@@ -2,9 +2,9 @@
 
 import logging
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import PIL.Image
@@ -14,18 +14,19 @@ from deadreckon.errors import require
 from deadreckon.run.journal import Row
 from deadreckon.run.media import Histogram, Video
 from deadreckon.runtime.seeds import preserve_rng
+from deadreckon.types import Settings
 
 _log = logging.getLogger("deadreckon")
 
 
 class Tracker(Protocol):
-    def open(self, folder: Path, config: Mapping[str, Any], step: int | None) -> None:
+    def open(self, folder: Path, config: Settings, step: int | None) -> None:
         """Start or continue. If the run went back to a `step`, those after it will come again."""
 
     def write(self, rows: Sequence[Row]) -> None:
         """Take rows of numbers and text, each with its "step"."""
 
-    def write_media(self, step: int, name: str, media: Any, path: Path) -> None:
+    def write_media(self, step: int, name: str, media: object, path: Path) -> None:
         """Take an Image, Video, Histogram or figure, which has been written to `path`."""
 
     def close(self, failed: bool) -> None: ...
@@ -37,11 +38,11 @@ class WandB:
     A run folder keeps one W&B run id for each `job_type`, so a resume continues the same run.
     """
 
-    def __init__(self, project: str | None = None, *, job_type: str = "train", **options: Any):
+    def __init__(self, project: str | None = None, *, job_type: str = "train", **options: object):
         self._wandb = require("wandb", "wandb")
         self._options = {"project": project, "job_type": job_type, **options}
 
-    def open(self, folder: Path, config: Mapping[str, Any], step: int | None) -> None:
+    def open(self, folder: Path, config: Settings, step: int | None) -> None:
         record = folder / "wandb.json"
         ids = files.read_json(record) if record.exists() else {}
         job_type = self._options["job_type"]
@@ -58,7 +59,7 @@ class WandB:
         for row in rows:
             self._run.log(dict(row))
 
-    def write_media(self, step: int, name: str, media: Any, path: Path) -> None:
+    def write_media(self, step: int, name: str, media: object, path: Path) -> None:
         if isinstance(media, Video):
             value = self._wandb.Video(str(path), format="mp4")
         elif isinstance(media, Histogram):
@@ -77,7 +78,7 @@ class TensorBoard:
     def __init__(self) -> None:
         require("tensorboard", "tensorboard")
 
-    def open(self, folder: Path, config: Mapping[str, Any], step: int | None) -> None:
+    def open(self, folder: Path, config: Settings, step: int | None) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         first_stale = step + 1 if step else step
@@ -93,7 +94,7 @@ class TensorBoard:
                     self._writer.add_scalar(name, value, row["step"])
         self._writer.flush()
 
-    def write_media(self, step: int, name: str, media: Any, path: Path) -> None:
+    def write_media(self, step: int, name: str, media: object, path: Path) -> None:
         if isinstance(media, Video):
             self._write_gif(step, name, media, path.with_name(f".{path.stem}.gif"))
         elif not isinstance(media, Histogram):
@@ -120,7 +121,7 @@ class TensorBoard:
 class Trackers:
     """Any number of trackers, opened on first use. One that fails is dropped, with a warning."""
 
-    def __init__(self, trackers: Iterable[Tracker], folder: Path, config: Mapping[str, Any]):
+    def __init__(self, trackers: Iterable[Tracker], folder: Path, config: Settings):
         self._waiting, self._folder, self._config = list(trackers), folder, config
         self._open: list[Tracker] = []
 
@@ -132,7 +133,7 @@ class Trackers:
         self.open()
         self._open = _survivors(self._open, lambda t: t.write(rows))
 
-    def write_media(self, step: int, name: str, media: Any, path: Path) -> None:
+    def write_media(self, step: int, name: str, media: object, path: Path) -> None:
         self.open()
         self._open = _survivors(self._open, lambda t: t.write_media(step, name, media, path))
 

@@ -21,19 +21,20 @@ from deadreckon.run.checkpoints import read_part
 from deadreckon.run.config import plain_config
 from deadreckon.run.folder import read_config
 from deadreckon.runtime.modules import check_fit, unwrap
+from deadreckon.types import Record, StateDict
 
 FORMAT = 1
 
 
 @dataclass(frozen=True)
 class SavedModel:
-    weights: dict[str, Any]  # A state dict, on the CPU.
-    config: dict[str, Any] | None
+    weights: StateDict  # A state dict, on the CPU.
+    config: Record | None
     extras: Any
 
 
 def save_model(
-    path: files.PathLike, model: nn.Module, *, config: Any = None, extras: Any = None
+    path: files.PathLike, model: nn.Module, *, config: object = None, extras: object = None
 ) -> None:
     """Write a model to one safetensors file, with its config and any `extras`, such as masks.
 
@@ -86,13 +87,13 @@ def load_model(
     raise InputError(f"{path} was not written by save_model.")
 
 
-def import_weights(path: files.PathLike, model: nn.Module | None = None) -> dict[str, Any]:
+def import_weights(path: files.PathLike, model: nn.Module | None = None) -> StateDict:
     """Read a state dict from a `.pt` or `.safetensors` file, without running any code in it.
 
     It may be bare or under a key such as "state_dict". The prefixes that DistributedDataParallel
     and torch.compile add are removed. The weights go into `model` if one is given.
     """
-    found: Mapping[str, Any]
+    found: Mapping[str, object]
     if Path(path).suffix == ".safetensors":
         header, found = _read_safetensors(path)
         found = found if header is None else load_model(path).weights
@@ -100,21 +101,19 @@ def import_weights(path: files.PathLike, model: nn.Module | None = None) -> dict
         found = _read_torch(path)
     weights = {re.sub(r"(^|(?<=\.))_orig_mod\.", "", key): value for key, value in found.items()}
     wanted = unwrap(model).state_dict().keys() if model is not None else ()
-    while (
-        weights and weights.keys() != wanted and all(key.startswith("module.") for key in weights)
-    ):
+    while weights and weights.keys() != wanted and all(k.startswith("module.") for k in weights):
         weights = {key.removeprefix("module."): value for key, value in weights.items()}
     _fill(model, weights, path)
     return weights
 
 
-def _fill(model: nn.Module | None, weights: Mapping[str, Any], path: files.PathLike) -> None:
+def _fill(model: nn.Module | None, weights: Mapping[str, object], path: files.PathLike) -> None:
     if model is not None:
         check_fit(unwrap(model).state_dict(), weights, f"{path} does not fit the model")
         unwrap(model).load_state_dict(weights)
 
 
-def _digest(body: Any, tensors: Mapping[str, torch.Tensor]) -> str:
+def _digest(body: Record, tensors: Mapping[str, torch.Tensor]) -> str:
     digest = hashlib.sha256(json.dumps(body).encode())
     for key, tensor in sorted(tensors.items()):
         digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode())
@@ -123,17 +122,16 @@ def _digest(body: Any, tensors: Mapping[str, torch.Tensor]) -> str:
     return digest.hexdigest()
 
 
-def _read_safetensors(path: files.PathLike) -> tuple[str | None, dict[str, Any]]:
+def _read_safetensors(path: files.PathLike) -> tuple[str | None, StateDict]:
     try:
         with safetensors.safe_open(path, framework="pt") as file:
-            names = file.keys()
-            tensors = {name: file.get_tensor(name).clone() for name in names}
+            tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
             return (file.metadata() or {}).get("deadreckon"), tensors
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot read {path} as safetensors: {error}.") from error
 
 
-def _read_torch(path: files.PathLike) -> Mapping[str, Any]:
+def _read_torch(path: files.PathLike) -> Mapping[str, object]:
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:

@@ -21,7 +21,7 @@ Nested: TypeAlias = Any
 structure at run time, so a type checker cannot follow it."""
 
 
-def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+def apply(function: Callable[..., object], tree: Nested, *others: Nested) -> Nested:
     """Call `function` on each leaf of `tree`, with the matching leaf of each of `others`.
 
     The result has the structure of `tree`. None stays None.
@@ -44,22 +44,22 @@ def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return _rebuild(tree, done)
 
 
-def leaves(tree: Any) -> list[Any]:
+def leaves(tree: Nested) -> list[Any]:
     """Every leaf, in the order in which `apply` visits them."""
-    found: list[Any] = []
+    found: list[object] = []
     apply(found.append, tree)
     return found
 
 
-def take(tree: T, index: Any) -> T:
+def take(tree: T, index: object) -> T:
     """Index every leaf along its first axis."""
     return apply(lambda leaf: leaf[index], tree)
 
 
-def to_device(tree: Any, device: torch.device | str) -> Any:
+def to_device(tree: Nested, device: torch.device | str) -> Nested:
     """Every numeric array as a tensor on `device`. Other leaves, such as text, pass through."""
 
-    def move(leaf: Any) -> Any:
+    def move(leaf: object) -> object:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
             leaf = torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
         if not isinstance(leaf, torch.Tensor):
@@ -71,10 +71,10 @@ def to_device(tree: Any, device: torch.device | str) -> Any:
     return apply(move, tree)
 
 
-def to_numpy(tree: Any) -> Any:
+def to_numpy(tree: Nested) -> Nested:
     """Every array as a NumPy copy, never a view of live weights. bfloat16 becomes float32."""
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: object) -> object:
         return host(leaf).copy() if isinstance(leaf, torch.Tensor | np.ndarray) else leaf
 
     return apply(convert, tree)
@@ -90,7 +90,7 @@ def stack(trees: Sequence[T]) -> T:
     return _join(trees, torch.stack, np.array)
 
 
-def _join(trees: Sequence[T], tensors: Callable[..., Any], arrays: Callable[..., Any]) -> T:
+def _join(trees: Sequence[T], tensors: Callable[..., Array], arrays: Callable[..., Array]) -> T:
     if not trees:
         raise InputError("There is nothing to join: the sequence is empty.")
     return apply(
@@ -98,7 +98,7 @@ def _join(trees: Sequence[T], tensors: Callable[..., Any], arrays: Callable[...,
     )
 
 
-def _fields(tree: Any) -> Mapping[Any, Any] | None:
+def _fields(tree: object) -> Mapping | None:
     if isinstance(tree, Mapping):
         return tree
     if isinstance(tree, list | tuple):
@@ -108,7 +108,7 @@ def _fields(tree: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def _rebuild(like: Any, fields: dict[Any, Any]) -> Any:
+def _rebuild(like: Nested, fields: dict) -> Nested:
     if isinstance(like, Mapping):
         return fields
     if isinstance(like, list | tuple):

@@ -52,7 +52,7 @@ def mean(values: T) -> T:
     if world_size() == 1:
         return values
 
-    def average(leaf: Any) -> Any:
+    def average(leaf: float | nested.Array) -> float | nested.Array:
         total = torch.as_tensor(leaf, dtype=torch.float64)
         total = total.detach().to("cpu", copy=True)
         dist.all_reduce(total, group=_control())
@@ -105,12 +105,12 @@ def _connected() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _control() -> Any:
+def _control() -> dist.ProcessGroup:
     """A gloo group for small agreements, which then never wait for a GPU."""
     connect()
     return _gloo_beside(dist.group.WORLD)
 
 
 @functools.cache
-def _gloo_beside(world: Any) -> Any:
+def _gloo_beside(world: dist.ProcessGroup) -> dist.ProcessGroup:
     return world if "gloo" in dist.get_backend(world) else dist.new_group(backend="gloo")

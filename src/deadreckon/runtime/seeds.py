@@ -6,13 +6,13 @@ import operator
 import os
 import random
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 
 from deadreckon.errors import InputError
 from deadreckon.runtime import ranks
+from deadreckon.types import StateDict
 
 
 def derive_seed(*keys: int | str) -> int:
@@ -58,8 +58,8 @@ class GlobalStreams:
     def __init__(self, accelerators: bool = True) -> None:
         self._accelerators = accelerators
 
-    def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {
+    def state_dict(self) -> StateDict:
+        state: StateDict = {
             "python": random.getstate(),
             "numpy": np.random.get_state(),
             "torch": torch.get_rng_state(),
@@ -70,7 +70,7 @@ class GlobalStreams:
             state["mps"] = torch.mps.get_rng_state()
         return state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"])
@@ -87,9 +87,8 @@ def preserve_rng(*, accelerators: bool = True) -> Iterator[None]:
 
     A forked worker must leave out the `accelerators`, which it may not touch.
     """
-    streams = GlobalStreams(accelerators)
-    before = streams.state_dict()
+    before = GlobalStreams(accelerators).state_dict()
     try:
         yield
     finally:
-        streams.load_state_dict(before)
+        GlobalStreams().load_state_dict(before)

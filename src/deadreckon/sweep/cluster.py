@@ -11,6 +11,7 @@ from deadreckon.run.signals import StopRequest, handling_stops
 from deadreckon.sweep.job import Ending, Job, Training
 from deadreckon.sweep.local import POLL_SECONDS
 from deadreckon.sweep.tether import turn
+from deadreckon.types import Record
 
 RESOURCES: dict[str, type] = {
     **dict.fromkeys(["timeout_min", "cpus_per_task", "gpus_per_node", "signal_delay_s"], int),
@@ -23,9 +24,9 @@ _TIMEOUTS = 100  # How often one job may run out of time and go back into the qu
 _VERDICT_SECONDS = 120
 
 
-def read_resources(words: Iterable[str]) -> dict[str, Any]:
+def read_resources(words: Iterable[str]) -> Record:
     """Words such as "partition=gpu", as submitit's parameters."""
-    resources: dict[str, Any] = {"timeout_min": _TIMEOUT_MINUTES}
+    resources: Record = {"timeout_min": _TIMEOUT_MINUTES}
     for word in words:
         typed, _, text = word.partition("=")
         if (name := typed.replace("-", "_")) not in RESOURCES:
@@ -40,7 +41,7 @@ def read_resources(words: Iterable[str]) -> dict[str, Any]:
 
 
 def submit(
-    jobs: Sequence[Job], cluster: str, folder: Path, resources: dict[str, Any], at_once: int | None
+    jobs: Sequence[Job], cluster: str, folder: Path, resources: Record, at_once: int | None
 ) -> list[Any]:
     """Queue the jobs as one array, and return submitit's handle on each."""
     submitit = require("submitit", "slurm")
@@ -88,7 +89,7 @@ class Requeueing:
             time.sleep(_VERDICT_SECONDS)
         return ending
 
-    def checkpoint(self) -> Any:
+    def checkpoint(self) -> object:
         if self._training:
             self._training.stop()
             _wait_for_the_save(self._job)
