@@ -217,3 +217,19 @@ def test_a_replay_beyond_memory_is_refused_with_the_figure():
     frames = np.zeros((1, 100, 100), np.uint8)
     with pytest.raises(dr.InputError, match=r"1,000,000,000,000 steps needs 10,02\d,000\.0 GB"):
         dr.Replay(10**12).add(frames, [0], [0], frames, [False], [False])
+
+
+def test_an_observation_with_an_empty_array_is_stored_and_resumed(tmp_path):
+    def seen(value):
+        return {"empty": np.zeros((2, 0), np.float32), "position": np.full((2, 1), value)}
+
+    for total in (20, 40):
+        with dr.Run(tmp_path) as run:
+            replay = dr.Replay(64)
+            run.restore(replay=replay)
+            for step in run.steps(total):
+                replay.add(seen(step), [0, 0], [0, 0], seen(step + 1), [False] * 2, [False] * 2)
+    windows = replay.windows(np.array([replay.rows.start]), 30)
+    observations = replay.observations(windows.rows[0])
+    assert observations["empty"].shape == (31, 0)
+    assert observations["position"].ravel().tolist() == list(range(10, 41))

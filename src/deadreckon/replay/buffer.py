@@ -97,7 +97,7 @@ class Replay:
             )
         if self._ring is None:
             self._allocate(layout, step)
-        ring, count = self._filled, len(self._latest)
+        ring = self._filled
         if unmatched := step.keys() ^ (ring.columns.keys() - {"previous"}):
             raise InputError(
                 f"Every step needs the same fields. These differ: {sorted(unmatched)}."
@@ -109,7 +109,7 @@ class Replay:
         continues = self._latest >= ring.start
         for name, column in before.items():
             stored = ring.columns[name][self._latest % ring.slots]
-            continues &= (stored == column.astype(stored.dtype)).reshape(count, -1).all(1)
+            continues &= (stored == column.astype(stored.dtype)).all(tuple(range(1, stored.ndim)))
         previous, new = self._latest.copy(), np.flatnonzero(~continues)
         if len(new):
             previous[new] = self._append(nested.take(before, new), np.full(len(new), _NONE))
