@@ -1,3 +1,4 @@
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -38,6 +39,39 @@ def test_an_odd_sized_clip_becomes_an_mp4_that_browsers_play_or_a_gif():
     content = Path("a.mp4").read_bytes()
     assert content.index(b"moov") < content.index(b"mdat")  # So that it plays while it loads.
     assert PIL.Image.open("a.gif").n_frames == 4
+
+
+@pytest.mark.parametrize(
+    "fps", [np.float32(12.5), np.float16(12.5), Fraction(25, 2), torch.tensor(12.5), np.int8(12)]
+)
+def test_any_real_number_is_a_frame_rate(fps):
+    clip = np.linspace(0, 1, 4)[:, None, None] * np.ones((4, 16, 16))
+    viz.write_video("a.mp4", clip, fps)
+    viz.write_video("a.gif", clip, fps)
+    with av.open("a.mp4") as file:
+        assert file.streams.video[0].average_rate == float(fps)
+    assert PIL.Image.open("a.gif").info["duration"] == 80
+
+
+@pytest.mark.parametrize("fps", [0, -1, np.nan, np.inf])
+def test_a_rate_that_no_video_has_is_refused(fps):
+    with pytest.raises(dr.InputError, match="frames a second"):
+        viz.write_video("a.mp4", np.zeros((1, 2, 2)), fps)
+
+
+def test_frames_of_unlike_sizes_are_centred_on_black_and_share_one_scale():
+    wide, tall, dark = np.full((2, 6), 200.0), torch.full((3, 6, 2), 100.0), np.ones((2, 2, 4))
+    expected = np.zeros((3, 6, 6, 3), np.uint8)
+    expected[0, 2:4], expected[1, :, 2:4], expected[2, 2:4, 2:4] = 200, 100, 1
+    np.testing.assert_array_equal(viz.video_grid([[wide, tall, dark]], border=0), expected)
+
+
+def test_a_run_logs_a_video_whose_frames_vary_in_size():
+    frames = [np.full((16 + 8 * n, 40 - 8 * n, 3), 255, np.uint8) for n in range(3)]
+    with dr.Run("run") as run:
+        run.log(clip=dr.Video(frames, fps=np.float32(10)))
+    with av.open(str(next(Path("run/media").glob("*.mp4")))) as file:
+        assert [(frame.height, frame.width) for frame in file.decode()] == [(32, 40)] * 3
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,10 @@
 Logits are [..., C], on any device. Labels are indices [...], or one-hot or scores [..., C].
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from deadreckon.errors import InputError
 from deadreckon.viz.canvas import new_figure
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def mean_softmax(logits: Any) -> "Figure":
+def mean_softmax(logits: ArrayLike) -> "Figure":
     """The mean probability of each class."""
     scores = _rows(logits)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
@@ -23,14 +24,14 @@ def mean_softmax(logits: Any) -> "Figure":
     return _bars(means, "Mean prediction", "Probability")
 
 
-def argmax_histogram(logits: Any) -> "Figure":
+def argmax_histogram(logits: ArrayLike) -> "Figure":
     """How often each class comes first. A collapsed model has one bar."""
     scores = _rows(logits)
     counts = np.bincount(scores.argmax(-1), minlength=scores.shape[-1])
     return _bars(counts, "Most likely class", "Items")
 
 
-def top_k_curve(logits: Any, labels: Any) -> "Figure":
+def top_k_curve(logits: ArrayLike, labels: ArrayLike) -> "Figure":
     """Top-k accuracy for every k, beside what guessing would score."""
     scores, truth = _rows(logits), _indices(logits, labels)
     places = (np.argsort(-scores, axis=-1, kind="stable") == truth[:, None]).argmax(-1)
@@ -45,7 +46,7 @@ def top_k_curve(logits: Any, labels: Any) -> "Figure":
     return figure
 
 
-def argmax_agreement(logits: Any, labels: Any) -> "Figure":
+def argmax_agreement(logits: ArrayLike, labels: ArrayLike) -> "Figure":
     """Counts of the predicted class against the true one. Agreement lies on the diagonal."""
     scores, truth = _rows(logits), _indices(logits, labels)
     predicted, classes = scores.argmax(-1), scores.shape[-1]
@@ -64,14 +65,14 @@ def _bars(heights: np.ndarray, title: str, unit: str) -> "Figure":
     return figure
 
 
-def _rows(logits: Any) -> np.ndarray:
+def _rows(logits: ArrayLike) -> np.ndarray:
     scores = as_array(logits).astype(np.float64)
     if scores.ndim == 0 or scores.size == 0:
         raise InputError(f"Cannot plot logits of shape {scores.shape}: expected [..., classes].")
     return scores.reshape(-1, scores.shape[-1])
 
 
-def _indices(logits: Any, labels: Any) -> np.ndarray:
+def _indices(logits: ArrayLike, labels: ArrayLike) -> np.ndarray:
     shape, truth = as_array(logits).shape, as_array(labels)
     if truth.shape == shape:
         truth = truth.argmax(-1)

@@ -1,18 +1,20 @@
 """Image and video files."""
 
+import math
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import SupportsFloat
 
 import numpy as np
 import PIL.Image
+from numpy.typing import ArrayLike
 
 from deadreckon import files
 from deadreckon.errors import InputError
 from deadreckon.viz.frames import as_array, to_rgb
 
 
-def write_image(path: files.PathLike, pixels: Any) -> None:
+def write_image(path: files.PathLike, pixels: ArrayLike) -> None:
     """Write one picture, in the format that the suffix names."""
     kind = PIL.Image.registered_extensions().get(Path(path).suffix.lower())
     if kind is None:
@@ -27,11 +29,11 @@ def check_video_path(path: files.PathLike) -> None:
         raise InputError(f"Cannot write a video to {path}. End its name in .mp4 or .gif.")
 
 
-def write_video(path: files.PathLike, frames: Any, fps: float = 30) -> None:
+def write_video(path: files.PathLike, frames: ArrayLike, fps: SupportsFloat = 30) -> None:
     """Write a clip as an H.264 MP4 that browsers play, or as a GIF, by the suffix."""
     check_video_path(path)
-    if not fps > 0:
-        raise InputError(f"A video needs more than 0 frames a second, not {fps}.")
+    if not 0 < (fps := float(fps)) < math.inf:
+        raise InputError(f"A video needs a finite rate above 0 frames a second, not {fps}.")
     clip = to_rgb(frames)
     with files.replacing(path) as scratch:
         if Path(path).suffix.lower() == ".mp4":
@@ -50,7 +52,7 @@ def _write_mp4(path: Path, clip: np.ndarray, fps: float) -> None:
     with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as container:
         rate = Fraction(fps).limit_denominator(1001)
         options = {"preset": "veryfast", "crf": "20", "threads": "1"}
-        stream: Any = container.add_stream("libx264", rate=rate, options=options)
+        stream = container.add_stream("libx264", rate=rate, options=options)
         stream.height, stream.width = (size + size % 2 for size in clip.shape[1:3])
         stream.pix_fmt = "yuv420p"
         for frame in clip:
