@@ -1,11 +1,14 @@
 """Whatever a caller passes, in NumPy. This does not import torch, so every layer may use it."""
 
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+if TYPE_CHECKING:
+    import torch
 
-def host(value: Any) -> np.ndarray:
+
+def host(value: object) -> np.ndarray:
     """An array, or a tensor on any device, in NumPy. It may be a view.
 
     Floats that NumPy lacks, such as bfloat16, become float32.
@@ -14,7 +17,8 @@ def host(value: Any) -> np.ndarray:
         return value
     if not hasattr(value, "detach"):
         return np.asarray(value)
+    tensor = cast("torch.Tensor", value)
     try:
-        return value.numpy(force=True)
+        return tensor.numpy(force=True)
     except TypeError:
-        return value.float().numpy(force=True)
+        return tensor.float().numpy(force=True)

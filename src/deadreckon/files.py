@@ -52,7 +52,7 @@ def remove_leftovers(folder: Path) -> None:
             path.unlink()
 
 
-def write_json(path: PathLike, value: Any) -> None:
+def write_json(path: PathLike, value: object) -> None:
     text = json.dumps(value, indent=2, allow_nan=False)
     with replacing(path) as scratch:
         scratch.write_text(text + "\n", encoding="utf-8")
@@ -88,7 +88,7 @@ def read_json(path: PathLike, limit: int = BYTES) -> Any:
     return value
 
 
-def check_depth(value: Any, source: object, limit: int = DEPTH) -> None:
+def check_depth(value: object, source: object, limit: int = DEPTH) -> None:
     """Refuse lists and dicts so deep that code which recurses through them could fail."""
     level = [value]
     for _ in range(limit + 1):

@@ -2,17 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from deadreckon.data.batches import count_items
 from deadreckon.errors import InputError
+from deadreckon.runtime.nested import Nested
 from deadreckon.runtime.seeds import generator
 
 
 def split(
-    items: Any, fractions: Sequence[float], *, seed: int = 0, groups: Any = None
+    items: int | Nested,
+    fractions: Sequence[float],
+    *,
+    seed: int = 0,
+    groups: ArrayLike | None = None,
 ) -> list[np.ndarray]:
     """Sorted indices into `items`, one array for each fraction. The same call, the same split.
 

@@ -1,28 +1,30 @@
 """The forward process, and what a denoiser is trained to say about it."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import torch
+from numpy.typing import ArrayLike
 
 from deadreckon.errors import InputError, unknown
 from deadreckon.runtime import nested
+from deadreckon.runtime.nested import Nested
 
 Prediction = Literal["clean", "noise", "velocity"]
 
-Denoiser = Callable[[Any, Any], Any]
+Denoiser = Callable[[Nested, Nested], Nested]
 """(noisy, level) -> its prediction. Each is a tensor, or a dict with one for every modality."""
 
-Projection = Callable[[Any], Any]
+Projection = Callable[[Nested], Nested]
 """Returns its argument with whatever is known written back into it."""
 
 
 class Corrupted(NamedTuple):
     """A training example. Each field is nested like the clean data."""
 
-    noisy: Any
-    level: Any
-    target: Any  # What the denoiser should answer.
+    noisy: Nested
+    level: Nested
+    target: Nested  # What the denoiser should answer.
 
 
 class Diffusion:
@@ -38,7 +40,7 @@ class Diffusion:
             `signal * noise - spread * clean`.
     """
 
-    def __init__(self, betas: Any, predicts: Prediction = "clean") -> None:
+    def __init__(self, betas: ArrayLike, predicts: Prediction = "clean") -> None:
         betas = torch.as_tensor(betas, dtype=torch.float64, device="cpu")
         if betas.ndim != 1 or not len(betas) or not ((betas > 0) & (betas < 1)).all():
             raise InputError("A schedule is a list of betas, each strictly between 0 and 1.")
@@ -50,7 +52,9 @@ class Diffusion:
         table = torch.stack([self.alpha_bar, 1 - self.alpha_bar]).sqrt().float()
         self._tables = {table.device: table}
 
-    def scales(self, level: Any, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def scales(
+        self, level: torch.Tensor | int, like: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """The signal and the spread at `level`, shaped to multiply `like`."""
         level = torch.as_tensor(level, device=like.device)
         if level.is_floating_point() or level.shape != like.shape[: level.ndim]:
@@ -67,7 +71,7 @@ class Diffusion:
         signal, spread = both.reshape(*both.shape, *[1] * (like.ndim - level.ndim))
         return signal, spread
 
-    def draw_levels(self, data: Any, generator: torch.Generator | None = None) -> Any:
+    def draw_levels(self, data: Nested, generator: torch.Generator | None = None) -> Nested:
         """A level from 1 to `levels` for each example, drawn afresh for each modality."""
         return nested.apply(
             lambda x: torch.randint(
@@ -78,10 +82,10 @@ class Diffusion:
 
     def corrupt(
         self,
-        clean: Any,
-        level: Any = None,
+        clean: Nested,
+        level: Nested = None,
         *,
-        noise: Any = None,
+        noise: Nested = None,
         generator: torch.Generator | None = None,
     ) -> Corrupted:
         """Add `noise` at `level`, both nested like `clean`. What is not given is drawn."""
@@ -97,12 +101,12 @@ class Diffusion:
     def loss(
         self,
         denoiser: Denoiser,
-        clean: Any,
-        level: Any = None,
+        clean: Nested,
+        level: Nested = None,
         *,
         project: Projection | None = None,
         generator: torch.Generator | None = None,
-    ) -> Any:
+    ) -> Nested:
         """The squared error of every element, shaped like `clean`: weigh or mask it, then average.
 
         `project` is applied to the denoiser's input, as it is in sampling.
@@ -111,7 +115,9 @@ class Diffusion:
         answer = denoiser(project(noisy) if project else noisy, level)
         return nested.apply(lambda want, got: (_fitting(got, want) - want).square(), target, answer)
 
-    def estimate(self, answer: torch.Tensor, noisy: torch.Tensor, level: Any) -> torch.Tensor:
+    def estimate(
+        self, answer: torch.Tensor, noisy: torch.Tensor, level: torch.Tensor | int
+    ) -> torch.Tensor:
         """The clean data that a denoiser's answer implies, for one modality."""
         if self.predicts == "clean":
             return _fitting(answer, noisy)
@@ -120,7 +126,9 @@ class Diffusion:
             return (noisy - spread * _fitting(answer, noisy)) / signal
         return signal * noisy - spread * _fitting(answer, noisy)
 
-    def _blend(self, clean: torch.Tensor, noise: torch.Tensor, level: Any) -> torch.Tensor:
+    def _blend(
+        self, clean: torch.Tensor, noise: torch.Tensor, level: torch.Tensor | int
+    ) -> torch.Tensor:
         signal, spread = self.scales(level, clean)
         return (signal * clean + spread * noise).to(clean.dtype)
 

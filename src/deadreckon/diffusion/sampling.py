@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from deadreckon.diffusion.process import Denoiser, Diffusion, Projection, noise_like
 from deadreckon.errors import InputError, unknown
 from deadreckon.runtime import nested
+from deadreckon.runtime.nested import Nested
 
 _METHODS = ("ddim", "ddpm")
 
@@ -18,7 +18,7 @@ _METHODS = ("ddim", "ddpm")
 def sample(
     diffusion: Diffusion,
     denoiser: Denoiser,
-    noise: Any,
+    noise: Nested,
     *,
     steps: int | None = None,
     method: str = "ddim",
@@ -26,7 +26,7 @@ def sample(
     clip: float | None = None,
     held: Mapping[str, int] | None = None,
     generator: torch.Generator | None = None,
-) -> Any:
+) -> Nested:
     """Turn `noise`, a tensor [B, ...] or a dict of them, into data.
 
     Args:
@@ -49,7 +49,7 @@ def sample(
     # Nested like the data: the level at which a modality is held, or None.
     pinned = {name: (held or {}).get(name) for name in modalities} if modalities else None
 
-    def advance(state: Any, now: int, then: int) -> Any:
+    def advance(state: Nested, now: int, then: int) -> Nested:
         def level(x: torch.Tensor, pin: int | None) -> torch.Tensor:
             return torch.full(x.shape[:1], now if pin is None else pin, device=x.device)
 

@@ -2,17 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from deadreckon.arrays import host
 from deadreckon.errors import InputError
 
 
 def select_action(
-    visits: Any, temperature: float, rng: np.random.Generator | None = None, *, legal: Any = None
+    visits: ArrayLike,
+    temperature: float,
+    rng: np.random.Generator | None = None,
+    *,
+    legal: ArrayLike | None = None,
 ) -> tuple[Any, Any]:
     """Draw an action with probability proportional to visits ** (1 / temperature).
 
@@ -47,7 +52,11 @@ def select_action(
     return (int(action), float(spread)) if counts.ndim == 1 else (action, spread)
 
 
-def entropy(probabilities: Any) -> Any:
+@overload
+def entropy(probabilities: torch.Tensor) -> torch.Tensor: ...
+@overload
+def entropy(probabilities: np.ndarray | Sequence[float]) -> np.ndarray: ...
+def entropy(probabilities: ArrayLike) -> torch.Tensor | np.ndarray:
     """The entropy of probabilities or counts [..., A], as [...]. Its gradient stays finite."""
     if isinstance(probabilities, torch.Tensor):
         probabilities = probabilities / probabilities.sum(-1, keepdim=True)
@@ -65,7 +74,7 @@ def max_entropy(actions: int) -> float:
 
 
 def pad_actions(
-    actions: Sequence[Any], width: int | None = None, fill: float = 0
+    actions: Sequence[ArrayLike], width: int | None = None, fill: float = 0
 ) -> tuple[np.ndarray, np.ndarray]:
     """Pad B lists of sampled actions, each [K, ...] with its own K, to [B, width, ...].
 

@@ -1,8 +1,7 @@
 """How close predictions are to their targets."""
 
-from typing import Any
-
 import torch
+from numpy.typing import ArrayLike
 from torch.nn import functional
 
 from deadreckon.errors import InputError
@@ -15,7 +14,7 @@ def negative_cosine(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return -(a * b).sum(-1)
 
 
-def top_k_accuracy(scores: Any, labels: Any, k: int = 1) -> float:
+def top_k_accuracy(scores: ArrayLike, labels: ArrayLike, k: int = 1) -> float:
     """The share of items whose label is among the `k` highest of their scores [..., C].
 
     Labels are indices [...] or one-hot [..., C]. Ties go to the lower index, as in argmax, so an

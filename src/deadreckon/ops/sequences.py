@@ -1,10 +1,13 @@
 """Targets made from a stretch of one episode."""
 
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
+import torch
 
 from deadreckon.errors import InputError
+
+Frames = TypeVar("Frames", np.ndarray, torch.Tensor)
 
 
 def n_step_returns(
@@ -24,7 +27,7 @@ def n_step_returns(
     return returns.astype(np.float32)
 
 
-def stack_observations(frames: Any, stack: int) -> tuple[Any, Any]:
+def stack_observations(frames: Frames, stack: int) -> tuple[Frames, Frames]:
     """Cut consecutive frames [B, stack + K, C, ...] into overlapping stacks, oldest first.
 
     Frames are vectors or channel-first images, in NumPy or torch; a stack joins them along C.

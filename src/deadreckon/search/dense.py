@@ -6,12 +6,14 @@ Here every output is summed in the same order, so a root's search never depends 
 
 import itertools
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from deadreckon.search.tree import compiled, f32, inlined, kernel
@@ -37,13 +39,18 @@ def pack(weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
     return panels
 
 
-def _tile(rows: int, count: int) -> Any:
+def _tile(rows: int, count: int) -> Callable[..., None]:
     """A function that applies `count` panels to `rows` rows, with the sums held in registers.
 
     It is written in LLVM's own terms, because no loop that numba vectorises stays in registers.
     """
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def generate(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        arguments: Sequence[ir.Value],
+    ) -> None:
         x, panels, out = (
             context.make_array(kind)(context, builder, value)
             for kind, value in zip(signature.args, arguments, strict=True)
@@ -53,7 +60,7 @@ def _tile(rows: int, count: int) -> Any:
         kind = ir.FunctionType(vector, [vector] * 3)
         fma = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
 
-        def at(array: Any, of: Any, *indices: Any) -> Any:
+        def at(array: cgutils.Structure, of: ir.Type, *indices: int | ir.Value) -> ir.Value:
             pointer = array.data
             for axis, index in enumerate(indices):
                 index = cgutils.intp_t(index) if isinstance(index, int) else index
@@ -61,7 +68,7 @@ def _tile(rows: int, count: int) -> Any:
                 pointer = cgutils.pointer_add(builder, pointer, offset, of.as_pointer())
             return pointer
 
-        def line(panel: int, index: Any) -> Any:
+        def line(panel: int, index: int | ir.Value) -> ir.Value:
             return builder.load(at(panels, vector, panel, index), align=4, typ=vector)
 
         cells = itertools.product(range(rows), range(count))

@@ -3,7 +3,7 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -73,7 +73,7 @@ class CompiledMLP:
             self.value,
             self.policy,
         )
-        arrays: list[Any] = [dense.pack(host(layer.weight), host(layer.bias)) for layer in layers]
+        arrays = [dense.pack(host(layer.weight), host(layer.bias)) for layer in layers]
         arrays.append(_NO_LAYER if self.prefix is None else _pack_gates(self.prefix))
         arrays += map(host, (self.action.weight, self.norm.weight, self.norm.bias, self.centres))
         network = _Network._make(

@@ -2,9 +2,10 @@
 
 import functools
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from deadreckon.arrays import host
 from deadreckon.errors import InputError, unknown
@@ -24,7 +25,7 @@ def puct(
     step: StepFunction | CompiledMLP,
     *,
     simulations: int = 50,
-    legal: Any = None,
+    legal: ArrayLike | None = None,
     noise: float = 0.0,
     rng: np.random.Generator | None = None,
     concentration: float = 0.3,
@@ -67,7 +68,7 @@ def gumbel(
     step: StepFunction | CompiledMLP,
     *,
     simulations: int = 50,
-    legal: Any = None,
+    legal: ArrayLike | None = None,
     considered: int = 16,
     noise: float = 0.0,
     rng: np.random.Generator | None = None,
@@ -131,7 +132,7 @@ def _needed(rng: np.random.Generator | None) -> np.random.Generator:
     return rng
 
 
-def _check_root(root: Root, legal: Any, simulations: int) -> np.ndarray:
+def _check_root(root: Root, legal: ArrayLike | None, simulations: int) -> np.ndarray:
     """The mask of legal actions, [B, A]."""
     if not isinstance(simulations, int | np.integer) or simulations < 1:
         raise InputError(f"A search needs at least one simulation, not {simulations!r}.")

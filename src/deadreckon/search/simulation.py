@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from deadreckon.arrays import host
 from deadreckon.errors import InputError
 from deadreckon.runtime import nested
+from deadreckon.runtime.nested import Array, Nested
 from deadreckon.search import tree as kernels
 from deadreckon.search.base import Root, StepFunction
 from deadreckon.search.tree import Tree
@@ -17,7 +19,9 @@ class NotFiniteError(InputError, FloatingPointError):
     """The model returned NaN or infinity. During training, that means that it has diverged."""
 
 
-def checked(name: str, value: Any, shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
+def checked(
+    name: str, value: ArrayLike, shape: tuple[int, ...], dtype: type = np.float32
+) -> np.ndarray:
     """`value` in the one layout that the kernels are compiled for."""
     array = host(value)
     if array.shape != shape:
@@ -46,7 +50,7 @@ def simulate(tree: Tree, root: Root, step: StepFunction) -> None:
     kernels.advance(tree, 0, numbers, np.empty_like(all_legal, "f4"), all_legal, scratch, chosen[0])
     for new in range(1, size):
         parents: np.ndarray = chosen[new - 1, 0]
-        action: Any = chosen[new - 1, 1]
+        action: Array = chosen[new - 1, 1]
         if sampled:
             action = sampled.take(parents)[np.arange(batch), action]
         elif like is not None:
@@ -76,7 +80,7 @@ _NUMBERS = "Step.reward", "Step.discount", "Step.value", "Step.chance"
 class _Store:
     """One batch for each node, as arrays [N * B, ...] that stay on the model's device."""
 
-    def __init__(self, name: str, first: Any, size: int, batch: int) -> None:
+    def __init__(self, name: str, first: Nested, size: int, batch: int) -> None:
         self._name, self._batch, self._objects = name, batch, isinstance(first, list)
         first = self._arrays(first)
         self.leaves = nested.leaves(first)
@@ -86,15 +90,17 @@ class _Store:
                 f"or a list of {batch} objects."
             )
 
-        def allocate(leaf: Any) -> Any:
+        def allocate(leaf: Array) -> Array:
             shape = (size * batch, *leaf.shape[1:])
-            return leaf.new_empty(shape) if torch.is_tensor(leaf) else np.empty(shape, leaf.dtype)
+            if isinstance(leaf, torch.Tensor):
+                return leaf.new_empty(shape)
+            return np.empty(shape, leaf.dtype)
 
         self._rows = nested.apply(allocate, first)
         self.put(0, first)
 
-    def put(self, node: int, batch: Any) -> None:
-        def write(rows: Any, leaf: Any) -> None:
+    def put(self, node: int, batch: Nested) -> None:
+        def write(rows: Array, leaf: Any) -> None:
             shape, wanted = getattr(leaf, "shape", None), (self._batch, *rows.shape[1:])
             if shape != wanted:
                 raise InputError(
@@ -108,8 +114,8 @@ class _Store:
 
         nested.apply(write, self._rows, self._arrays(batch))
 
-    def take(self, rows: np.ndarray) -> Any:
-        def gather(leaf: Any) -> Any:
+    def take(self, rows: np.ndarray) -> Nested:
+        def gather(leaf: Array) -> Array:
             if isinstance(leaf, np.ndarray):
                 return leaf.take(rows, axis=0)
             return leaf.index_select(0, torch.from_numpy(rows).to(leaf.device))
@@ -117,9 +123,9 @@ class _Store:
         taken = nested.apply(gather, self._rows)
         return taken.tolist() if self._objects else taken
 
-    def _arrays(self, batch: Any) -> Any:
+    def _arrays(self, batch: Nested) -> Nested:
         return np.fromiter(batch, object) if self._objects else batch
 
 
-def _is_float(array: Any) -> bool:
+def _is_float(array: Array) -> bool:
     return array.dtype.kind == "f" if isinstance(array, np.ndarray) else array.is_floating_point()

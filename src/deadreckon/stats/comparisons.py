@@ -5,29 +5,32 @@ tasks have different numbers of runs. Intervals come from a stratified percentil
 are drawn again within each task. With under ten runs of a single task they are too narrow.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from deadreckon.errors import InputError
+
+Scores: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
 
 _VALUES_AT_ONCE = 2**22
 
 
-def interquartile_mean(scores: Any) -> float:
+def interquartile_mean(scores: Scores) -> float:
     """The mean of the middle half of all scores. Put the tasks on one scale first."""
     return float(_middle_mean(*_by_task(scores).values()))
 
 
 def interquartile_interval(
-    scores: Any, confidence: float = 0.95, *, resamples: int = 20_000, seed: int = 0
+    scores: Scores, confidence: float = 0.95, *, resamples: int = 20_000, seed: int = 0
 ) -> tuple[float, float]:
     """The interval of `interquartile_mean`."""
     return _bootstrap(_middle_mean, [*_by_task(scores).values()], confidence, resamples, seed)
 
 
-def probability_of_improvement(scores: Any, baseline: Any) -> float:
+def probability_of_improvement(scores: Scores, baseline: Scores) -> float:
     """The chance that a run scores above a run of `baseline`, on a task picked at random.
 
     A tie counts half. Only the order within a task matters, so the tasks need no common scale.
@@ -36,7 +39,12 @@ def probability_of_improvement(scores: Any, baseline: Any) -> float:
 
 
 def improvement_interval(
-    scores: Any, baseline: Any, confidence: float = 0.95, *, resamples: int = 5_000, seed: int = 0
+    scores: Scores,
+    baseline: Scores,
+    confidence: float = 0.95,
+    *,
+    resamples: int = 5_000,
+    seed: int = 0,
 ) -> tuple[float, float]:
     """The interval of `probability_of_improvement`."""
     return _bootstrap(_share_of_wins, _pairs(scores, baseline), confidence, resamples, seed)
@@ -90,20 +98,22 @@ def _bootstrap(
     return float(low), float(high)
 
 
-def _pairs(scores: Any, baseline: Any) -> list[np.ndarray]:
+def _pairs(scores: Scores, baseline: Scores) -> list[np.ndarray]:
     ours, theirs = _by_task(scores), _by_task(baseline)
     if ours.keys() != theirs.keys():
         raise InputError(f"The tasks differ: {list(ours)} against the baseline's {list(theirs)}.")
     return [side[task] for task in ours for side in (ours, theirs)]
 
 
-def _by_task(scores: Any) -> dict[Any, np.ndarray]:
+def _by_task(scores: Scores) -> dict[Hashable, np.ndarray]:
     shapes = "Scores are numbers [runs] or [runs, tasks], or a dict of [runs] by task."
+    tasks: dict[Hashable, np.ndarray]
     try:
-        if not isinstance(scores, Mapping):
+        if isinstance(scores, Mapping):
+            tasks = {task: np.asarray(runs, dtype=np.float64) for task, runs in scores.items()}
+        else:
             table = np.asarray(scores, dtype=np.float64)
-            scores = dict(enumerate(table.T)) if table.ndim == 2 else {0: table}
-        tasks = {task: np.asarray(runs, dtype=np.float64) for task, runs in scores.items()}
+            tasks = dict(enumerate(table.T if table.ndim == 2 else [table]))
     except (TypeError, ValueError) as error:
         raise InputError(shapes) from error
     if not tasks or any(runs.ndim != 1 or not runs.size for runs in tasks.values()):

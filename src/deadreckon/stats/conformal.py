@@ -2,22 +2,21 @@
 
 import math
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from deadreckon.arrays import host
 from deadreckon.errors import InputError
 
 
-def conformal_threshold(scores: Any, alpha: float) -> float:
+def conformal_threshold(scores: ArrayLike, alpha: float) -> float:
     """The score that a new, exchangeable example stays at or below with probability 1 - alpha.
 
     It is the ceil((n + 1)(1 - alpha))-th smallest of n calibration scores, and infinity when
     there are too few scores for that to exist.
     """
-    if hasattr(scores, "detach"):
-        scores = scores.detach().cpu().double()
-    values = np.asarray(scores, dtype=np.float64).ravel()
+    values = host(scores).astype(np.float64).ravel()
     if not 0 < alpha < 1:
         raise InputError(f"alpha lies between 0 and 1, such as 0.1, not {alpha}.")
     if np.isnan(values).any():

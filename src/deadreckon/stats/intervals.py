@@ -2,9 +2,9 @@
 
 import math
 from statistics import NormalDist
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from deadreckon.errors import InputError
 
@@ -19,7 +19,7 @@ def success_interval(successes: int, trials: int, confidence: float = 0.95) -> t
     return (centre - half if successes else 0.0, centre + half if successes < trials else 1.0)
 
 
-def mean_interval(values: Any, confidence: float = 0.95) -> tuple[float, float]:
+def mean_interval(values: ArrayLike, confidence: float = 0.95) -> tuple[float, float]:
     """Student's t interval for the mean of independent values, such as episode returns."""
     from scipy.special import stdtrit
 
