@@ -1,49 +1,128 @@
+"""What earlier releases stored opens whole: a policy acts as it did, and a run goes on."""
+
 import json
+import math
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
+import torch
 
 import deadreckon as dr
 from deadreckon.agents.catalogue import CATALOGUE
 from deadreckon.run.folder import FORMAT
 
+from support.stored_outputs import TOLERANCE, agreeing, outputs, read_recording
 from support.stored_runs import FORMATS, behaviour, own_loop
+from support.stored_state import as_of_today, differing, read_checkpoint
 
 RUNS = sorted(path.parent for path in FORMATS.glob("v*/*/policy"))
-each_run = pytest.mark.parametrize("stored", RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
+RECORDED = sorted(path.with_suffix("") for path in FORMATS.glob("v*/*.npz"))
+UNRECORDED = [run for run in RUNS if run not in RECORDED]
 
 # Another machine or version makes the resume inexact, and moves the last digits.
 pytestmark = pytest.mark.filterwarnings("ignore::deadreckon.InexactResumeWarning")
 
 
-def test_every_agent_has_a_stored_run_in_the_current_format():
-    assert {run.name for run in RUNS if run.parent.name == f"v{FORMAT}"} == set(CATALOGUE)
+def each_of(runs):
+    return pytest.mark.parametrize("stored", runs, ids=lambda run: f"{run.parent.name}-{run.name}")
 
 
-@each_run
+def unfinished_copy(stored):
+    """Without its summary, so that a resume has to open the checkpoint."""
+    return shutil.copytree(stored, Path("run"), ignore=shutil.ignore_patterns("summary.json"))
+
+
+def weights_of(run):
+    """The parameters of its policy, end to end."""
+    policy = dr.load_policy(run, trust=True)
+    return torch.nn.utils.parameters_to_vector(getattr(policy, "module", policy).parameters())
+
+
+def test_every_agent_has_a_recorded_run_in_the_current_format():
+    current = [run for run in RECORDED if run.parent.name.startswith(f"v{FORMAT}-")]
+    assert {dr.read_config(run)["agent"] for run in current} >= set(CATALOGUE)
+
+
+@each_of(RECORDED)
+def test_a_stored_policy_gives_its_recorded_outputs(stored):
+    inputs, recorded, robust = read_recording(stored)
+    now = outputs(dr.load_policy(stored, trust=True), inputs)
+    np.testing.assert_allclose(now[robust], recorded[robust], rtol=0, atol=TOLERANCE)
+
+
+@each_of(RECORDED)
+def test_the_recorded_outputs_depend_on_what_the_policy_observes(stored):
+    """Masks, instructions and random draws stay as they were, so none of them can pass for that."""
+    inputs, recorded, robust = read_recording(stored)
+    moved = {name: inputs[name][::-1] for name in inputs.keys() - {"legal", "instruction"}}
+    same = agreeing(outputs(dr.load_policy(stored, trust=True), inputs | moved), recorded)
+    assert (robust & ~same).sum() >= len(recorded) / 4
+
+
+@each_of(UNRECORDED)
 def test_a_stored_policy_acts_as_it_did(stored):
     then = json.loads((stored.parent / "behaviour.json").read_text())[stored.name]
     assert behaviour(stored / "policy") == pytest.approx(then, abs=1e-4)
 
 
-@each_run
-def test_a_stored_run_is_shown_and_resumes_to_the_end_that_it_reached(stored, cli):
-    shutil.copytree(stored, "run")
-    assert json.loads(cli("show", "run", "--json").out)["finished"]
-    Path("run/summary.json").unlink()
-    shutil.rmtree("run/policy")
-    ended = cli("resume", "run")
+@each_of(RUNS)
+def test_a_resume_restores_every_leaf_of_the_stored_state(stored, cli, monkeypatch):
+    run, steps = unfinished_copy(stored), dr.Run.steps
+    step, leaves = read_checkpoint(run)
+
+    def save_at_once(self, total, **options):
+        yield from steps(self, self.step, **options)  # Enters the loop, with no step left to take.
+        shutil.rmtree(run / "checkpoints")  # So that whatever is there next came from memory.
+        self.save()
+        raise dr.Stopped
+
+    monkeypatch.setattr(dr.Run, "steps", save_at_once)
+    ended = cli("resume", run, "--trust")
+    assert ended.status == dr.Stopped().code, ended.err
+    step_now, leaves_now = read_checkpoint(run)
+    assert step_now == step
+    assert differing(as_of_today(leaves), leaves_now) == []
+
+
+@each_of(RECORDED)
+def test_a_stored_run_trains_on_and_keeps_its_earlier_metrics(stored, cli):
+    run, config = shutil.copytree(stored, Path("run")), dr.read_config(stored)
+    reached, _ = read_checkpoint(run)
+    finished = (stored / "summary.json").exists()
+    assert json.loads(cli("show", run, "--json").out)["finished"] == finished
+    total = config["steps"] + 24 * finished
+    ended = cli("resume", run, "--trust", "--steps", total)
     assert ended.status == 0, ended.err
-    then, now = (dr.read_metrics(run) for run in (stored, "run"))
+    assert json.loads((run / "summary.json").read_text())["steps"] == total
+
+    assert weights_of(run).isfinite().all()
+    assert not weights_of(run).equal(weights_of(stored))
+
+    then, now = dr.read_metrics(stored), dr.read_metrics(run)
+    # A stop writes the row that is under way, and the resume completes it.
+    earlier = then if finished else then[:-1]
+    assert earlier
+    assert now[: len(earlier)] == earlier
+    assert now[-1]["step"] == total > reached
+    numbers = [value for row in now for value in row.values() if isinstance(value, float)]
+    assert all(map(math.isfinite, numbers))
+
+
+@each_of(UNRECORDED)
+def test_a_run_stored_part_way_resumes_to_the_end_that_it_reached(stored, cli):
+    run = unfinished_copy(stored)
+    reached, _ = read_checkpoint(run)
+    shutil.rmtree(run / "policy")
+    ended = cli("resume", run)
+    assert ended.status == 0, ended.err
+    assert weights_of(run).isfinite().all()
+    then, now = dr.read_metrics(stored), dr.read_metrics(run)
+    earlier = [row for row in then if row["step"] <= reached]
+    assert now[: len(earlier)] == earlier
     assert [row["step"] for row in now] == [row["step"] for row in then]
-    before, after = (
-        dr.load_model(Path(run, "policy/weights.safetensors")).weights for run in (stored, "run")
-    )
-    tensors = [name for name in before if not name.endswith("_extra_state")]
-    gaps = [(after[name].float() - before[name].float()).abs().ravel() for name in tensors]
-    assert dr.nested.concatenate(gaps).quantile(0.9) < 1e-4
 
 
 def test_a_run_from_before_a_setting_existed_resumes_with_its_default(cli):

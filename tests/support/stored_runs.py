@@ -1,38 +1,85 @@
-"""Tiny runs in each format version, which later code must open.
+"""Small runs that a release stored, which all later code must open.
 
-`python -m support.stored_runs`, in tests/, writes those of the current version if they are absent.
-The stored ones are never written again: that would defeat them.
+`python -m support.stored_runs`, in tests/, adds those of the installed release, in a folder named
+for its format and its version. Stored runs are never written again: that would defeat them.
 """
 
 import collections
+import contextlib
 import json
-import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 
 import deadreckon as dr
-from deadreckon.agents.catalogue import CATALOGUE
 from deadreckon.cli import main
-from deadreckon.run.folder import FORMAT, checkpoint_steps
+from deadreckon.run.folder import FORMAT
+
+from support.stored_outputs import TOLERANCE, agreeing, outputs
 
 FORMATS = Path(__file__).parents[1] / "formats"
 
-_MUZERO = "--model.latent 4 --model.hidden 4 --model.head 4 --model.bins 5 --replay-size 60"
-FLAGS = {
-    **{agent: _MUZERO for agent in CATALOGUE if agent.endswith("zero")},
-    "efficientzero": f"{_MUZERO} --model.projection 4 --priority-exponent 0.5",
-    # Where rewards are rare, a young search chooses by rounding errors, which vary by machine.
-    "stochastic-muzero": f"{_MUZERO} --env CartPole-v1",
-    "sac": "--hidden 4 4 --replay-size 60",
-    "dqn": "--hidden 4 4 --replay-size 60",
-    "lifelong": "--env deadreckon/PickAndPlace --inputs hand --method packnet --model.hidden 4",
-    "video-action": "--model.image-size 16 --model.patch 2 --model.channels 1 --chunk 2",
-    "procedure": "--model.hidden 4",
+_ENVS = "support.stored_envs"
+_ONLINE = (
+    "--steps 1200 --envs 4 --replay-size 100 --updates-per-step 0.25 "
+    "--log-every 300 --eval-every 600 --eval-episodes 1 --test-episodes 2 --episode-limit 9"
+)
+_OFF_POLICY = f"{_ONLINE} --batch-size 32 --discount 0.5 --return-steps 2 --hidden 8 8 --lr 0.005"
+_MUZERO = (
+    f"{_ONLINE} --discount 0.5 --lr 0.01 --lr-updates 600 --search.simulations 6 "
+    "--model.latent 8 --model.hidden 12 --model.head 6 --model.bins 7 --model.value-limit 2 "
+    "--model.channels 2 --model.move-scale 1 --consistency-weight 0.1 "
+    "--envs 8 --replay-size 128 --batch-size 32 --search.noise 1 --search.final-temperature 1"
+)
+_LIFELONG = (
+    "lifelong --steps 200 --demonstrations 8 --log-every 50 --eval-every 0 --lr 0.01 "
+    "--model.hidden 8 --model.layers 1 --model.channels 2 --model.modes 2"
+)
+_TWO_TASKS = f"--env {_ENVS}:Lamps-v0 {_ENVS}:ShiftedLamps-v0"
+COMMANDS = {
+    "muzero": f"muzero {_MUZERO} --env {_ENVS}:Lamps-v0 --frame-stack 2",
+    "muzero-blocks": f"muzero {_MUZERO} --env {_ENVS}:ImageLamps-v0 --model.blocks 2",
+    "efficientzero": (
+        f"efficientzero {_MUZERO} --env {_ENVS}:MaskedLamps-v0 --model.projection 6 "
+        "--priority-exponent 0.5 --model.head 8 --search.rule gumbel"
+    ),
+    "gumbel-muzero-kernel": f"gumbel-muzero {_MUZERO} --env OpenSpiel/tic_tac_toe --model.kernel 2",
+    "sampled-muzero-continuous": f"sampled-muzero {_MUZERO} --env {_ENVS}:ContinuousLamps-v0",
+    "sampled-muzero-discrete": (
+        f"sampled-muzero {_MUZERO} --env {_ENVS}:MaskedLamps-v0 --search.samples 3"
+    ),
+    "stochastic-muzero-lines": (
+        f"stochastic-muzero {_MUZERO} --env {_ENVS}:ImageLamps-v0 --model.lines "
+        "--lr 0.005 --model.channels 4 --search.rule gumbel"
+    ),
+    "dqn": (
+        f"dqn {_OFF_POLICY} --env {_ENVS}:ImageLamps-v0 --frame-stack 2 --prioritised "
+        "--lr-updates 600 --lr 0.002 --target-every 25"
+    ),
+    "sac": f"sac {_OFF_POLICY} --env {_ENVS}:DictLamps-v0 --lr 0.002",
+    "lifelong-er": (
+        f"{_LIFELONG} --method er --model.temporal transformer --model.history 2 "
+        f"--env {_ENVS}:CameraLamps-v0 {_ENVS}:ShiftedCameraLamps-v0"
+    ),
+    "lifelong-ewc": f"{_LIFELONG} --method ewc --model.temporal lstm {_TWO_TASKS}",
+    "lifelong-packnet": f"{_LIFELONG} --method packnet {_TWO_TASKS}",
+    "video-action": (
+        f"video-action --env {_ENVS}:CameraLamps-v0 --steps 100 --lr-updates 200 --ema 0.8 "
+        "--log-every 25 --eval-every 0 --history 2 --chunk 2 --execute 2 "
+        "--model.image-size 16 --model.patch 2 --model.channels 1"
+    ),
+    "procedure": "procedure --steps 300 --log-every 75 --eval-every 0 --model.hidden 4 --lr 0.01",
+    "new-agent": f"formats.new_agent:SARSA {_ONLINE}",
 }
+"""What follows `deadreckon train`, for each run. Together they build every shape of network."""
+
+_STOP_LIFELONG = 170  # It cannot be extended, so it is stored part of the way into its last task.
+_INPUTS = 48
 
 
 def own_loop(folder, steps):
@@ -76,25 +123,68 @@ def behaviour(folder):
     return np.ravel(actions).tolist()
 
 
+def _train(name):
+    words = [*COMMANDS[name].split(), "--smoke", "--no-video", "--keep", "1", "--dir", name]
+    steps, unfinished = dr.Run.steps, words[0] == "lifelong"
+
+    def interrupted(run, *arguments, **options):
+        for step in steps(run, *arguments, **options):
+            if unfinished and step == _STOP_LIFELONG:
+                signal.raise_signal(signal.SIGTERM)
+            yield step
+
+    expected = [dr.Stopped] if unfinished else []
+    with mock.patch.object(dr.Run, "steps", interrupted), contextlib.suppress(*expected):
+        assert main(["train", *words]) == 0
+    shutil.rmtree(Path(name, "media"), ignore_errors=True)
+    Path(name, "calibration.npz").unlink(missing_ok=True)
+
+
+def _inputs(name):
+    """What random play meets in the run's environment, or for a planner, random features."""
+    policy, rng = dr.load_policy(name), np.random.default_rng(0)
+    if hasattr(policy, "plan"):
+        start, goal = rng.normal(size=(2, _INPUTS, policy.width)).astype(np.float32)
+        return {"start": start, "goal": goal}
+    env, rows = np.ravel(dr.read_config(name)["env"])[0], []
+    policy.action_space.seed(0)
+    with contextlib.closing(dr.Envs(str(env), 1, seed=1)) as envs:
+        for number in range(_INPUTS):
+            seen, legal = dr.nested.take((envs.situation.observation, envs.situation.legal), 0)
+            row = seen if isinstance(seen, dict) else {"observation": seen}
+            if hasattr(policy, "instructions"):
+                row["instruction"] = np.array(policy.instructions[2 * number // _INPUTS])
+            rows.append(row if legal is None else {**row, "legal": legal})
+            anything = policy.action_space.sample()
+            envs.step(np.array([anything if legal is None else rng.choice(legal.nonzero()[0])]))
+    return {field: np.stack([row[field] for row in rows]) for field in rows[0]}
+
+
+def _record(name):
+    """An output is robust if it survives errors in the weights far larger than rounding's."""
+    inputs = _inputs(name)
+    recorded, robust = outputs(dr.load_policy(name), inputs), np.ones(_INPUTS, bool)
+    torch.manual_seed(0)
+    for _ in range(12):
+        policy = dr.load_policy(name)
+        for weight in getattr(policy, "module", policy).parameters():
+            weight.detach().mul_(1 + 2e-5 * torch.randn_like(weight))
+        robust &= agreeing(outputs(policy, inputs), recorded, TOLERANCE / 2)
+    np.savez_compressed(f"{name}.npz", **inputs, outputs=recorded, robust=robust)
+
+
 def _write(home):
     own_loop("own", 5)
-    for agent, flags in FLAGS.items():
-        words = ["--smoke", "--no-video", "--keep", "99", "--dir", agent, *flags.split()]
-        assert main(["train", agent, *words]) == 0
-        steps = checkpoint_steps(Path(agent))
-        for step in set(steps) - {steps[-2]}:  # So that there is something left to resume.
-            shutil.rmtree(Path(agent, "checkpoints", str(step)))
-        shutil.rmtree(Path(agent, "media"), ignore_errors=True)
-        Path(agent, "calibration.npz").unlink(missing_ok=True)
+    for name in COMMANDS:
+        _train(name)
+        _record(name)
     for path in Path().glob("*/provenance.json"):
         record = json.loads(path.read_text())
         record["launches"][0]["command"] = ["deadreckon"]
         path.write_text(json.dumps(record, indent=2))
-    Path("behaviour.json").write_text(json.dumps({agent: behaviour(agent) for agent in FLAGS}))
     shutil.copytree(Path.cwd(), home, ignore=shutil.ignore_patterns(".lock"))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
-        _write(FORMATS / f"v{FORMAT}")
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        _write(FORMATS / f"v{FORMAT}-{dr.__version__}")

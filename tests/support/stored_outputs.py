@@ -1,0 +1,44 @@
+"""What a stored policy answers to stored inputs, through the public API alone."""
+
+import numpy as np
+
+TOLERANCE = 1e-3
+_EPISODE = 4  # Inputs between resets, so that frame stacks and action chunks take part.
+
+
+def outputs(policy, inputs):
+    """A row of numbers for each row of `inputs`, which are arrays by name."""
+    rows = [dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=True)]
+    if "goal" in inputs:
+        return np.array([_plan(policy, **row) for row in rows])
+    return np.array([_act(policy, number, **row) for number, row in enumerate(rows)], float)
+
+
+def agreeing(these, those, tolerance=TOLERANCE):
+    """A flag for each row."""
+    return (np.abs(these - those) <= tolerance).all(axis=1)
+
+
+def read_recording(stored):
+    """A run's inputs, their outputs, and flags for the outputs that rounding cannot change."""
+    with np.load(stored.with_name(f"{stored.name}.npz")) as file:
+        inputs = dict(file)
+    return inputs, inputs.pop("outputs"), inputs.pop("robust")
+
+
+def _plan(policy, start, goal):
+    prediction = policy.plan(start, goal, top=2)
+    steps = [policy.actions.index(step) for plan in prediction.plans for step in plan.steps]
+    return [*steps, *(plan.probability for plan in prediction.plans), prediction.task_probability]
+
+
+def _act(policy, number, legal=None, instruction=None, **fields):
+    if number % _EPISODE == 0:
+        policy.reset()
+    observation = fields.get("observation", fields)
+    told = None if instruction is None else str(instruction)
+    action = np.ravel(policy.act(observation, legal=legal, instruction=told))
+    if not hasattr(policy, "predict_video"):
+        return action
+    (frame,) = policy.predict_video(observation, instruction=told).values()
+    return [*action, *frame.mean(axis=(0, 1)) / 255]
