@@ -15,7 +15,7 @@ from harness import header, row, train
 from procedure_baselines import at_least, mlp_and_viterbi, plan_frequencies, random_splits
 
 from deadreckon.agents.catalogue import open_policy
-from deadreckon.agents.procedure.evaluation import answer
+from deadreckon.agents.procedure.evaluation import predict
 from deadreckon.agents.procedure.experiment import Experiment, saved_splits
 from deadreckon.agents.procedure.metrics import plan_metrics
 from deadreckon.config.settings import override
@@ -38,17 +38,17 @@ def contenders(saved, splits, seed):
     for step in range(config.steps):
         experiment.advance(step)
     experiment.policy.fit_exponents(splits.validation)
-    unaugmented = answer(experiment.policy, test)
+    unaugmented = predict(experiment.policy, test)
     yield "One sample, no augmentation", unaugmented.samples[:, 0]
 
     without_prior = copy.deepcopy(planner)
     without_prior.exponents.copy_(torch.tensor([1, 0]))
-    voted = answer(without_prior, test)
+    voted = predict(without_prior, test)
     yield "+ augmentation", voted.samples[:, 0]
     ballots = (Counter(map(tuple, drawn)) for drawn in voted.samples.tolist())
     yield "+ the commonest of the samples", np.array([max(b, key=b.get) for b in ballots])
     yield "+ soft votes instead", voted.plan
-    yield "+ transition prior (the default)", answer(planner, test).plan
+    yield "+ transition prior (the default)", predict(planner, test).plan
     yield "The default without augmentation", unaugmented.plan
 
 

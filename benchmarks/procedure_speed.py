@@ -7,8 +7,9 @@ from harness import header, interleaved, row
 import deadreckon as dr
 from deadreckon.agents.procedure.agent import ProcedureAgent
 from deadreckon.agents.procedure.config import ProcedureConfig
+from deadreckon.agents.procedure.policy import ProcedurePlanner
 from deadreckon.config.settings import override
-from deadreckon.data.procedures import Windows
+from deadreckon.data.procedures import PlanWindows
 
 BATCH, WIDTH, ACTIONS, TASKS = 256, 512, 105, 18
 
@@ -16,9 +17,11 @@ torch.set_num_threads(1)
 rng, config = np.random.default_rng(0), ProcedureConfig()
 start, goal = rng.standard_normal((2, BATCH, 3, WIDTH), dtype=np.float32)
 plan, task = rng.integers(ACTIONS, size=(BATCH, 3)), rng.integers(TASKS, size=BATCH)
-windows = Windows(start, goal, plan, task, np.arange(BATCH))
+windows = PlanWindows(start, goal, plan, task, np.arange(BATCH))
 spec = {"width": WIDTH, "actions": range(ACTIONS), "tasks": range(TASKS)}
-agent = ProcedureAgent(config, spec, windows, torch.device("cpu"))
+planner = ProcedurePlanner(config, spec)
+planner.fit(windows)
+agent = ProcedureAgent(planner)
 batches = dr.Batches(windows, BATCH)
 
 

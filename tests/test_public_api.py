@@ -14,7 +14,7 @@ from pathlib import Path
 
 import deadreckon as dr
 from deadreckon.agents.catalogue import CATALOGUE, find_recipe
-from deadreckon.agents.procedure.policy import Planner
+from deadreckon.agents.procedure.policy import ProcedurePlanner
 from deadreckon.cli import COMMANDS, main
 from deadreckon.run.config import flatten
 
@@ -74,7 +74,7 @@ def surface():
         for name, value in inspect.getmembers(policy):
             if not name.startswith("_"):
                 yield f"{agent} policy.{name}{arguments(value) if inspect.ismethod(value) else ''}"
-    yield f"procedure policy.plan{arguments(Planner.plan)}"
+    yield f"procedure policy.plan{arguments(ProcedurePlanner.plan)}"
     for command in [*(name for name in COMMANDS if name != "data"), "data info", "data collect"]:
         with contextlib.redirect_stdout(io.StringIO()) as shown, contextlib.suppress(SystemExit):
             main([*command.split(), "--help"])

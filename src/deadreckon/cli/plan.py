@@ -4,15 +4,18 @@ import argparse
 import json
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from deadreckon.agents.catalogue import open_policy
 from deadreckon.cli.parsing import Parser, count
 from deadreckon.cli.wording import printable, typed
 from deadreckon.config.settings import LOCATION
 from deadreckon.errors import InputError
+from deadreckon.types import Record
 
 if TYPE_CHECKING:
+    from numpy import ndarray
+
     from deadreckon.agents.procedure.prediction import Prediction, Sets
     from deadreckon.policy.saved import SavedPolicy
 
@@ -37,11 +40,11 @@ def main(arguments: list[str]) -> None:
 
     import torch
 
-    from deadreckon.agents.procedure.policy import Planner
+    from deadreckon.agents.procedure.policy import ProcedurePlanner
 
     using = [LOCATION] if options.example else []
     saved = open_policy(options.dir, options.device, trust=options.trust, using=using)
-    if not isinstance(planner := saved.module, Planner):
+    if not isinstance(planner := saved.module, ProcedurePlanner):
         raise InputError(f"{typed(options.dir)} holds a {saved.agent} policy, not a procedure one.")
     torch.set_num_threads(saved.config.threads)
     known = {}
@@ -60,7 +63,9 @@ def main(arguments: list[str]) -> None:
         print("\n".join(map(printable, _lines(found, about))))
 
 
-def _problem(saved: "SavedPolicy", options: argparse.Namespace) -> tuple[Any, Any, dict[str, Any]]:
+def _problem(
+    saved: "SavedPolicy", options: argparse.Namespace
+) -> "tuple[ndarray, ndarray, Record]":
     from deadreckon.agents.procedure.experiment import saved_splits
     from deadreckon.data.procedures.arrays import read_features
 
@@ -74,7 +79,7 @@ def _problem(saved: "SavedPolicy", options: argparse.Namespace) -> tuple[Any, An
     return test.start[index], test.goal[index], about
 
 
-def _record(found: "Prediction") -> dict[str, Any]:
+def _record(found: "Prediction") -> Record:
     record = {**vars(found), "plans": [plan._asdict() for plan in found.plans]}
     if sets := found.sets:
         members = [plan._asdict() for plan in sets.plans.plans()]
@@ -82,7 +87,7 @@ def _record(found: "Prediction") -> dict[str, Any]:
     return record
 
 
-def _lines(found: "Prediction", about: dict[str, Any]) -> list[str]:
+def _lines(found: "Prediction", about: Record) -> list[str]:
     lines = ["This planner was trained on synthetic data."] if about["synthetic"] else []
     if "video" in about:
         lines.append(f"True plan in {about['video']}: {' > '.join(about['true_plan'])}")

@@ -12,6 +12,8 @@ import numpy as np
 from gymnasium import spaces
 
 from deadreckon.errors import require
+from deadreckon.runtime.nested import Nested
+from deadreckon.types import Record
 
 _BOT = require("minigrid.utils.baby_ai_bot", "robots").BabyAIBot
 _VIEW, _ACTIONS = 7, 7
@@ -35,33 +37,39 @@ class BabyAI(gym.Env):
         self.observation_space = spaces.Dict({**view, "last_action": spaces.Box(0, 1, (_ACTIONS,))})
         self.action_space = spaces.Discrete(_ACTIONS)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Nested, Record]:
         super().reset(seed=seed)
         with contextlib.redirect_stdout(io.StringIO()):  # It reports each layout that it rejects.
-            seen, _ = self._level.reset(seed=seed)
+            observation, _ = self._level.reset(seed=seed)
         self._bot: Any = None
         self._last_action: int | None = None
-        return self._observation(seen), {"instruction": seen["mission"]}
+        return self._observation(observation), {"instruction": observation["mission"]}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[Nested, float, bool, bool, Record]:
         self._last_action = int(action)
-        seen, reward, terminated, truncated, _ = self._level.step(self._last_action)
-        return self._observation(seen), reward, terminated, truncated, {"success": reward > 0}
+        observation, reward, terminated, truncated, _ = self._level.step(self._last_action)
+        return (
+            self._observation(observation),
+            reward,
+            terminated,
+            truncated,
+            {"success": reward > 0},
+        )
 
     def expert_action(self) -> int:
         """The bot keeps a plan, so ask it once at every step of the episode."""
         self._bot = self._bot or _BOT(self._level)
         return int(self._bot.replan(self._last_action))
 
-    def render(self) -> Any:
+    def render(self) -> Nested:
         return self._level.get_frame(tile_size=_VIDEO_TILE)
 
-    def _observation(self, seen: dict[str, Any]) -> dict[str, np.ndarray]:
+    def _observation(self, observation: Record) -> dict[str, np.ndarray]:
         last = (np.arange(_ACTIONS) == self._last_action).astype(np.float32)
         if self._pixels:
             image = self._level.get_frame(tile_size=_TILE, agent_pov=True)
             return {"image": image, "last_action": last}
-        return {"grid": seen["image"], "last_action": last}
+        return {"grid": observation["image"], "last_action": last}
 
 
 for _id in [name for name in gym.registry if name.startswith("BabyAI-") and name.endswith("-v0")]:

@@ -4,7 +4,7 @@ Importing this module registers `MetaWorld/TASK` and `MetaWorld/TASK-pixels`.
 """
 
 import warnings
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +12,8 @@ from gymnasium import spaces
 
 from deadreckon.envs.mujoco_camera import Camera
 from deadreckon.errors import require
+from deadreckon.runtime.nested import Nested
+from deadreckon.types import Record
 
 _TASKS = require("metaworld.env_dict", "robots").ALL_V3_ENVIRONMENTS
 _EXPERTS = require("metaworld.policies", "robots").ENV_POLICY_MAP
@@ -47,13 +49,13 @@ class MetaWorld(gym.Env):
             hand = spaces.Box(-np.inf, np.inf, (_HAND,))
             self.observation_space = spaces.Dict({"hand": hand, "image": image})
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Nested, Record]:
         super().reset(seed=seed)
         self._world.np_random = self.np_random
         self._state, _ = self._world.reset()
         return self._observation(), {"instruction": self._instruction}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> tuple[Nested, float, bool, bool, Record]:
         self._state, _, _, truncated, info = self._world.step(np.clip(action, -1, 1))
         success = bool(info["success"])
         return self._observation(), float(success), success, truncated, {"success": success}
@@ -63,26 +65,20 @@ class MetaWorld(gym.Env):
             action = self._expert.get_action(self._state.copy())
         return np.clip(action, -1, 1).astype(np.float32)
 
-    def render(self) -> Any:
+    def render(self) -> Nested:
         return self._camera.picture(_VIDEO_SIDE)
 
     def close(self) -> None:
         self._camera.close()
 
-    def _observation(self) -> Any:
+    def _observation(self) -> Nested:
         state = self._state.astype(np.float32)
         if self._pixels:
             return {"hand": state[:_HAND], "image": self._camera.picture(self._pixels)}
         return state
 
 
-for _name in _TASKS:
-    _task = _name.removesuffix("-v3")
-    for _suffix, _side in ("", 0), ("-pixels", 64):
+for _task in (name.removesuffix("-v3") for name in _TASKS):
+    for _id, _side in (f"MetaWorld/{_task}", 0), (f"MetaWorld/{_task}-pixels", 64):
         _arguments = {"task": _task, "pixels": _side}
-        gym.register(
-            f"MetaWorld/{_task}{_suffix}",
-            f"{__name__}:MetaWorld",
-            max_episode_steps=200,
-            kwargs=_arguments,
-        )
+        gym.register(_id, f"{__name__}:MetaWorld", max_episode_steps=200, kwargs=_arguments)

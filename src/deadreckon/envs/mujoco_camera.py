@@ -4,6 +4,7 @@ import ctypes.util
 import importlib
 import os
 import sys
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,7 @@ class Camera:
             self._scene.flags[effect] = False
 
 
-def _backend() -> Any:
+def _backend() -> ModuleType:
     """MuJoCo's own choice, except where that would be a window on a machine with no screen."""
     if sys.platform != "linux" or os.environ.keys() & {"MUJOCO_GL", "DISPLAY", "WAYLAND_DISPLAY"}:
         return mujoco

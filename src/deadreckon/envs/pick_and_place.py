@@ -1,10 +1,13 @@
 """A manipulation task that needs no simulator. Importing this module registers its id."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+
+from deadreckon.runtime.nested import Nested
+from deadreckon.types import Record
 
 _SIDE, _VIDEO_SIDE = 32, 160
 _SPEED = 0.16  # The table runs from -1 to 1.
@@ -28,7 +31,7 @@ class PickAndPlace(gym.Env):
         image = spaces.Box(0, 255, (_SIDE, _SIDE, 3), np.uint8)
         self.observation_space = spaces.Dict({"hand": spaces.Box(-1, 1, (3,)), "image": image})
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Nested, Record]:
         super().reset(seed=seed)
         while True:
             self._hand, self._block, self._goal = self.np_random.uniform(-0.75, 0.75, (3, 2))
@@ -37,7 +40,7 @@ class PickAndPlace(gym.Env):
         self._closed = False
         return self._observation(), {}
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> tuple[Nested, float, bool, bool, Record]:
         *velocity, grip = np.clip(action, -1, 1)
         self._closed = bool(grip > 0)
         moved = np.clip(self._hand + _SPEED * np.array(velocity), -0.9, 0.9)
@@ -56,7 +59,7 @@ class PickAndPlace(gym.Env):
         shaken = velocity + self.np_random.normal(0, 0.2, 2)
         return np.array([*shaken, grip], np.float32).clip(-1, 1)
 
-    def render(self) -> Any:
+    def render(self) -> Nested:
         return self._picture(_VIDEO_SIDE)
 
     def _observation(self) -> dict[str, np.ndarray]:

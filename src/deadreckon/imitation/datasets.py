@@ -1,28 +1,44 @@
-"""What agents that learn from demonstrations share: getting them, and fitting them to a task."""
+"""Getting demonstrations, and fitting them to an environment."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import filelock
 import gymnasium as gym
 import numpy as np
 
-from deadreckon import files
+from deadreckon import files, stats
 from deadreckon.data import demos
 from deadreckon.data.demos.episodes import listing
-from deadreckon.data.demos.views import in_memory
+from deadreckon.data.demos.views import Blank, in_memory
 from deadreckon.envs import spaces
 from deadreckon.envs.experts import expert_of, named_fields, record
 from deadreckon.envs.making import make_env
 from deadreckon.errors import InputError, require, unknown
 from deadreckon.run.config import config_hash
+from deadreckon.runtime.nested import Nested
 
 _CACHED = "MetaWorld/", "BabyAI/"  # Slow to record, and never edited by the user.
 _log = logging.getLogger("deadreckon")
+
+
+@dataclasses.dataclass(frozen=True)
+class Splits:
+    train: Sequence[demos.Episode]
+    validation: Sequence[demos.Episode]
+    test: Sequence[demos.Episode]
+
+    @property
+    def episodes(self) -> list[demos.Episode]:
+        return [*self.train, *self.validation, *self.test]
+
+
+def recorded(episode: demos.Episode, field: str) -> bool:
+    return field in episode.columns and not isinstance(episode.columns[field], Blank)
 
 
 def expert_demonstrations(name: str, count: int) -> Sequence[demos.Episode]:
@@ -66,16 +82,24 @@ def without(
     return list(kept.values())
 
 
-def digest(parts: Iterable[Sequence[demos.Episode]]) -> str:
-    """Tells whether each part still has the same episodes, with much the same actions."""
+def digest(*splits: Splits) -> str:
+    """Changes if any split has other episodes, or clearly other actions."""
 
-    def outline(episode: demos.Episode) -> list[Any]:
-        total = (
-            np.abs(episode.read("action")).sum(dtype=float) if "action" in episode.columns else 0
-        )
+    def outline(episode: demos.Episode) -> list[object]:
+        actions = episode.read("action") if "action" in episode.columns else 0
+        total = np.abs(actions).sum(dtype=float)
         return [episode.name, len(episode), episode.instruction, f"{total:.4g}"]
 
+    parts = (part for each in splits for part in (each.train, each.validation, each.test))
     return config_hash({"parts": [[*map(outline, part)] for part in parts]})
+
+
+def error_interval(errors: Sequence[float]) -> tuple[float, float] | None:
+    """Student's interval for the mean error on held-out episodes, which cannot be negative."""
+    if len(errors) < 2:
+        return None
+    low, high = stats.mean_interval(errors)
+    return max(0.0, low), high
 
 
 def choose_inputs(episodes: Sequence[demos.Episode], asked: Sequence[str]) -> list[str]:
@@ -107,10 +131,19 @@ def complete(episodes: Sequence[demos.Episode], fields: Sequence[str]) -> list[d
     return list(episodes)
 
 
-def space_of(fields: Mapping[str, demos.Field]) -> gym.Space:
-    """The observations of a policy that has only data to go by."""
-    boxes: dict[str, Any] = {name: box_of(field) for name, field in fields.items()}
-    return boxes["state"] if list(boxes) == ["state"] else gym.spaces.Dict(boxes)
+def spaces_for(
+    inputs: Mapping[str, demos.Field], action: demos.Field, envs: Mapping[str, gym.Env]
+) -> tuple[gym.Space, gym.Space]:
+    """The observation and action spaces of `envs`, which must fit the data, or else the data's."""
+    if not envs:
+        boxes: dict[str, gym.Space] = {name: box_of(field) for name, field in inputs.items()}
+        return boxes["state"] if [*boxes] == ["state"] else gym.spaces.Dict(boxes), box_of(action)
+    first = next(iter(envs.values()))
+    for name, env in envs.items():
+        _check_env(name, env, inputs, action)
+        if (space := env.action_space) != (usual := first.action_space):
+            raise InputError(f"{name} takes actions from {space}, and the first task from {usual}.")
+    return first.observation_space, first.action_space
 
 
 def box_of(field: demos.Field) -> gym.spaces.Box:
@@ -119,7 +152,7 @@ def box_of(field: demos.Field) -> gym.spaces.Box:
     return gym.spaces.Box(-np.inf, np.inf, field.shape)
 
 
-def matched(observation: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+def matched(observation: Nested, inputs: Mapping[str, demos.Field]) -> dict[str, np.ndarray]:
     """An environment's observation under the data's names. A lone array fits a lone input."""
     offered = named_fields(observation)
     if len(inputs) == 1 and list(offered) == ["state"]:
@@ -132,7 +165,7 @@ def matched(observation: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: offered[name] for name in inputs}
 
 
-def check_env(
+def _check_env(
     name: str, env: gym.Env, inputs: Mapping[str, demos.Field], action: demos.Field
 ) -> None:
     """Raise unless a policy for these fields can act in `env`. Cameras may differ in size."""

@@ -18,7 +18,7 @@ class ModelCost(NamedTuple):
     flops: int  # Of matrix products and convolutions. A multiply and an add count as two.
 
 
-def model_cost(model: nn.Module, *inputs: Any, **keywords: Any) -> ModelCost:
+def model_cost(model: nn.Module, *inputs: object, **keywords: object) -> ModelCost:
     """Count parameters, and the FLOPs of `model(*inputs, **keywords)`. The model is unchanged."""
     model = unwrap(model)
     parameters = list(model.parameters())
@@ -40,7 +40,7 @@ def model_cost(model: nn.Module, *inputs: Any, **keywords: Any) -> ModelCost:
     )
 
 
-def _recurrent_flops(inputs: torch.Size, *weights: Any, **_: Any) -> int:
+def _recurrent_flops(inputs: torch.Size, *weights: Any, **_: object) -> int:
     """Every position of every sequence passes once through each weight matrix."""
     shapes = weights[0] if isinstance(weights[0], list) else weights[:2]
     return 2 * math.prod(inputs[:-1]) * sum(math.prod(shape) for shape in shapes if len(shape) == 2)

@@ -1,4 +1,4 @@
-"""Convolutions that an instruction steers, by scaling and shifting every channel (FiLM)."""
+"""FiLM: convolutions whose every channel a condition scales and shifts."""
 
 import math
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class FilmEncoder(nn.Module):
         else:
             maps = pictures.float() / 127.5 - 1
         maps = maps.permute(0, 3, 1, 2)
-        steering = self.film(condition)[..., None, None].chunk(2 * len(self.layers), dim=1)
-        for layer, scale, shift in zip(self.layers, steering[::2], steering[1::2], strict=True):
+        film = self.film(condition)[..., None, None].chunk(2 * len(self.layers), dim=1)
+        for layer, scale, shift in zip(self.layers, film[::2], film[1::2], strict=True):
             maps = torch.addcmul(shift, layer(maps), 1 + scale).relu()
         return self.out(maps.permute(0, 2, 3, 1).flatten(1))

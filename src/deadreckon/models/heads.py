@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 
@@ -19,21 +19,21 @@ class MixtureHead(nn.Module):
         self._actions, self._modes, self._floor = actions, modes, floor
         self.layer = nn.Linear(width, modes * (1 + 2 * actions))
 
-    def forward(self, features: torch.Tensor) -> torch.Tensor:
+    def forward(self, features: Tensor) -> Tensor:
         """The mean of the heaviest mode, [B, actions]."""
         logits, means, _ = self._parts(features)
         return means[torch.arange(len(means), device=means.device), logits.argmax(-1)]
 
-    def loss(self, features: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
-        """The negative log-likelihood of each action, [B]."""
+    def log_prob(self, features: Tensor, action: Tensor) -> Tensor:
+        """Of each action, [B]."""
         logits, means, raw = self._parts(features)
         deviations = functional.softplus(raw) + self._floor
         errors = (action[:, None] - means) / deviations
-        surprise = (errors.square() / 2 + deviations.log()).sum(-1)
+        log_densities = -(errors.square() / 2 + deviations.log()).sum(-1)
         constant = self._actions * math.log(2 * math.pi) / 2
-        return constant - (logits.log_softmax(-1) - surprise).logsumexp(-1)
+        return (logits.log_softmax(-1) + log_densities).logsumexp(-1) - constant
 
-    def _parts(self, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _parts(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         modes = self.layer(features).unflatten(-1, (self._modes, -1))
         return modes[..., 0], modes[..., 1 : 1 + self._actions], modes[..., 1 + self._actions :]
 
@@ -43,11 +43,11 @@ class CategoricalHead(nn.Module):
         super().__init__()
         self.layer = nn.Linear(width, actions)
 
-    def forward(self, features: torch.Tensor, legal: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(self, features: Tensor, legal: Tensor | None = None) -> Tensor:
         """The likeliest of the legal actions, [B]."""
         logits = self.layer(features)
         return (logits if legal is None else logits.masked_fill(~legal, -math.inf)).argmax(-1)
 
-    def loss(self, features: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
-        """The negative log-likelihood of each action, [B]."""
-        return functional.cross_entropy(self.layer(features), action, reduction="none")
+    def log_prob(self, features: Tensor, action: Tensor) -> Tensor:
+        """Of each action, [B]."""
+        return -functional.cross_entropy(self.layer(features), action, reduction="none")

@@ -3,21 +3,21 @@
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import nn
 
 from deadreckon.errors import InputError, unknown
 from deadreckon.models.language import embed_tasks
+from deadreckon.types import Record, Spec
 
 _COUNTED = ("words", "one-hot", "none")  # These need no model: a vector counts tokens.
 _WIDEST = 2**16
-_UNTOLD = "do something"  # What a text model reads for an episode that has no instruction.
+_PLACEHOLDER = "do something"  # What a text model reads where an episode has no instruction.
 
 
-def describe(encoder: str, texts: Iterable[str], earlier: Mapping[str, Any]) -> dict[str, Any]:
+def describe(encoder: str, texts: Iterable[str], earlier: Spec) -> Record:
     """What `Instructions` is built from, besides its encoder.
 
     The tokens of an `earlier` policy keep their places.
@@ -25,7 +25,7 @@ def describe(encoder: str, texts: Iterable[str], earlier: Mapping[str, Any]) -> 
     known = list(dict.fromkeys(texts))
     found = [token for text in known for token in _tokens(encoder, text)]
     tokens = list(dict.fromkeys([*earlier.get("tokens", ()), *found]))
-    width = len(tokens) if encoder in _COUNTED else embed_tasks([_UNTOLD], encoder).shape[1]
+    width = len(tokens) if encoder in _COUNTED else embed_tasks([_PLACEHOLDER], encoder).shape[1]
     return {"known": known, "tokens": tokens, "width": max(1, width)}
 
 
@@ -40,7 +40,8 @@ class Instructions(nn.Module):
         super().__init__()
         if width > max(len(tokens), _WIDEST):
             raise InputError(f"No text encoder gives {width:,} numbers for an instruction.")
-        self.encoder, self.width, self._tokens = encoder, width, tokens
+        self.encoder, self.width = encoder, width
+        self._tokens = {token: column for column, token in enumerate(tokens)}
         self.numbers = {text: number for number, text in enumerate(known)}
         self._others: dict[str, torch.Tensor] = {}
         self.register_buffer("table", torch.zeros(len(known), width))
@@ -80,12 +81,12 @@ class Instructions(nn.Module):
 
     def _embed(self, texts: list[str]) -> torch.Tensor:
         if self.encoder not in _COUNTED:
-            return embed_tasks([text or _UNTOLD for text in texts], self.encoder)
-        if not self._tokens:
-            return torch.zeros(len(texts), 1)
-        vectors = dict(zip(self._tokens, embed_tasks(self._tokens, "one-hot"), strict=True))
-        counted = ([vectors.get(token, 0) for token in _tokens(self.encoder, t)] for t in texts)
-        counts = torch.stack([sum(parts, torch.zeros(self.width)) for parts in counted])
+            return embed_tasks([text or _PLACEHOLDER for text in texts], self.encoder)
+        counts = torch.zeros(len(texts), self.width)
+        for row, text in zip(counts, texts, strict=True):
+            for token in _tokens(self.encoder, text):
+                if token in self._tokens:
+                    row[self._tokens[token]] += 1
         return nn.functional.normalize(counts, dim=1)
 
 

@@ -5,7 +5,6 @@ import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.nn import functional
@@ -86,7 +85,7 @@ def _embed(texts: list[str], name: str, truncate: bool, cache: bool) -> torch.Te
     return torch.stack(vectors)
 
 
-def _contents(folder: Path) -> list[Any]:
+def _contents(folder: Path) -> list[object]:
     """What tells a local model from the one that was in the same folder before."""
     if not folder.is_dir():
         return []

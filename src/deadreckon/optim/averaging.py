@@ -88,7 +88,7 @@ class _Pairing:
         self._fixed = {
             name
             for name, tensor in tensors[1].items()
-            if not isinstance(tensor, nn.Parameter) and tensor.isinf().any()
+            if not (isinstance(tensor, nn.Parameter) or tensor.is_meta) and tensor.isinf().any()
         }
 
     @torch.no_grad()

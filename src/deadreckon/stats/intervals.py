@@ -9,7 +9,9 @@ from numpy.typing import ArrayLike
 from deadreckon.errors import InputError
 
 
-def success_interval(successes: int, trials: int, confidence: float = 0.95) -> tuple[float, float]:
+def success_interval(
+    successes: float, trials: float, confidence: float = 0.95
+) -> tuple[float, float]:
     """Wilson's interval for a success rate. It has width even at 0 of 20, or 20 of 20."""
     if not 0 <= successes <= trials or trials < 1:
         raise InputError(f"Cannot have {successes} successes in {trials} trials.")

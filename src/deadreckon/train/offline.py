@@ -1,7 +1,5 @@
 """The part of an experiment that agents trained on fixed data share: one update a step."""
 
-from typing import Any
-
 from deadreckon.data.batches import Batches
 from deadreckon.errors import InputError
 from deadreckon.train.protocols import OfflineAgent, Values
@@ -24,7 +22,7 @@ class Offline:
         self.policy = agent.policy
         self._data, self._accumulate = _SameData(digest), accumulate
 
-    def parts(self) -> dict[str, Any]:
+    def parts(self) -> dict[str, object]:
         return {"data": self._data, **self.agent.parts(), "batches": self.batches}
 
     def advance(self, step: int) -> Values:

@@ -1,4 +1,5 @@
 from collections import Counter
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -8,12 +9,13 @@ from hypothesis import strategies as st
 
 from deadreckon import stats
 from deadreckon.agents.lifelong import results
+from deadreckon.agents.lifelong.batches import Curriculum
 from deadreckon.agents.lifelong.building import build_policy
-from deadreckon.agents.lifelong.lessons import Lessons
-from deadreckon.agents.lifelong.methods import Ewc, project
+from deadreckon.agents.lifelong.config import Method
+from deadreckon.agents.lifelong.evaluation import HeldOut, Rollouts, outcome
+from deadreckon.agents.lifelong.methods import LEARNERS, Ewc, Learner, project
 from deadreckon.agents.lifelong.recipes import LIFELONG
 from deadreckon.agents.lifelong.schedule import Schedule
-from deadreckon.agents.lifelong.scoring import HeldOut, Rollouts, outcome
 from deadreckon.agents.lifelong.tasks import load_tasks
 from deadreckon.models import instructions
 from deadreckon.runtime import nested
@@ -28,7 +30,7 @@ def prepared(tasks, **values):
     found, inputs = load_tasks(config)
     policy, _ = build_policy(config, found, inputs, {})
     schedule = Schedule(config, tasks)
-    return config, found, policy, schedule, Lessons(config, found, policy, schedule)
+    return config, found, policy, schedule, Curriculum(config, found, policy, schedule)
 
 
 @given(
@@ -37,18 +39,18 @@ def prepared(tasks, **values):
     st.integers(4, 70),
     st.integers(1, 3),
 )
-def test_every_stage_opens_validates_settles_and_closes_in_that_order(method, tasks, steps, checks):
+def test_every_stage_starts_validates_selects_and_ends_in_that_order(method, tasks, steps, checks):
     assume(steps >= tasks * max(4, 2 * checks))
     config = LIFELONG.configure({"method": method, "steps": steps, "checks": checks})
     schedule = Schedule(config, tasks)
     positions = [schedule.at(step) for step in range(1, steps + 1)]
     for stage in range(schedule.stages):
         own = [at for at in positions if at.stage == stage]
-        assert [at for at in own if at.opens or at.closes] == [own[0], own[-1]]
+        assert [at for at in own if at.starts_stage or at.ends_stage] == [own[0], own[-1]]
         assert Counter(at.phase for at in own) == {at.phase: at.length for at in own}
         checked = [at for at in own if at.validates]
         assert len(checked) == checks
-        assert (checked[-1].settles, checked[-1].ends_phase) == (True, True)
+        assert (checked[-1].selects, checked[-1].ends_phase) == (True, True)
 
 
 def test_transfer_matches_a_case_worked_by_hand():
@@ -74,8 +76,8 @@ def test_the_heat_map_draws_names_that_look_like_mathematics():
 
 
 def test_memory_is_bounded_only_shrinks_and_holds_no_held_out_episode():
-    _, tasks, _, _, lessons = prepared(3, steps=12, memory=5, batch_size=400)
-    drawn = [lessons[4 * stage].observation["state"][:, 0, 0] for stage in range(3)]
+    _, tasks, _, _, batches = prepared(3, steps=12, memory=5, batch_size=400)
+    drawn = [batches[4 * stage].observation["state"][:, 0, 0] for stage in range(3)]
     trained = [{int(each.name[5:]) for each in task.train} for task in tasks]
     assert [set(episodes[:400]) for episodes in drawn] == trained
     second, third = set(drawn[1][400:]), set(drawn[2][400:])
@@ -100,11 +102,11 @@ def test_demonstrations_longer_than_the_episode_limit_are_warned_of(caplog):
 
 def test_a_task_with_many_test_episodes_counts_no_more_than_another():
     config, tasks, policy, _, _ = prepared(2)
-    judge = HeldOut(config, tasks)
-    uneven = outcome(judge, policy, [[0.9, 1.1], [0.0, 0.2] * 9])
+    evaluator = HeldOut(config, tasks)
+    uneven = outcome(evaluator, policy, [[0.9, 1.1], [0.0, 0.2] * 9])
     assert uneven.score == pytest.approx(0.55)
     assert np.mean(uneven.interval) == pytest.approx(0.55, abs=0.1)
-    even = outcome(judge, policy, [[5, 5.1], [5.3, 5.4]])
+    even = outcome(evaluator, policy, [[5, 5.1], [5.3, 5.4]])
     assert even.interval == stats.mean_interval([5, 5.1, 5.3, 5.4])
 
 
@@ -117,12 +119,12 @@ def test_normalisation_comes_from_the_training_split_alone():
 
 def test_the_fisher_is_the_mean_of_each_examples_squared_gradient():
     values = {"method": "ewc", "steps": 4, "ewc.steps": 1, "ewc.examples": 6}
-    config, _, policy, schedule, lessons = prepared(1, **values)
-    learner, lesson = Ewc(config, policy), nested.to_device(lessons[3], "cpu")
-    learner.advance(lesson, schedule.at(4))
+    config, _, policy, schedule, batches = prepared(1, **values)
+    learner, batch = Ewc(config, policy), nested.to_device(batches[3], "cpu")
+    learner.learn(batch, schedule.at(4))
     bias = policy.network.head.layer.bias
-    losses = policy.loss(lesson)
-    each = torch.stack([torch.autograd.grad(loss, bias, retain_graph=True)[0] for loss in losses])
+    log_probs = policy.log_prob(batch)
+    each = torch.stack([torch.autograd.grad(one, bias, retain_graph=True)[0] for one in log_probs])
     assert torch.allclose(learner.fisher[-1], each.square().mean(0), rtol=1e-3, atol=1e-7)
 
 
@@ -130,15 +132,35 @@ def test_a_stronger_penalty_holds_the_weights_closer():
     def drift(strength):
         torch.manual_seed(0)
         values = {"method": "ewc", "steps": 60, "ewc.steps": 2, "ewc.strength": strength}
-        config, _, policy, schedule, lessons = prepared(2, **values)
-        learner, first = Ewc(config, policy), nested.to_device(lessons[0], "cpu")
+        config, _, policy, schedule, batches = prepared(2, **values)
+        learner, first = Ewc(config, policy), nested.to_device(batches[0], "cpu")
         for step in range(1, 59):
-            learner.advance(nested.to_device(lessons[step - 1], "cpu"), schedule.at(step))
+            learner.learn(nested.to_device(batches[step - 1], "cpu"), schedule.at(step))
             if step == 30:
-                before = policy.loss(first).detach()
-        return (policy.loss(first) - before).abs().mean()
+                before = policy.log_prob(first).detach()
+        return (policy.log_prob(first) - before).abs().mean()
 
     assert drift(1e6) < drift(0) / 3
+
+
+@pytest.mark.parametrize("method", get_args(Method))
+def test_an_update_reads_nothing_back_from_the_device(method):
+    """On the meta device tensors have no values, so any read raises."""
+    values = {"method": method, "steps": 40, "inputs": ["state", "front"]}
+    config, _, policy, schedule, batches = prepared(2, **values)
+    learner = LEARNERS.get(method, Learner)(config, policy.to("meta"))
+    batch = nested.to_device(batches[20], "meta")  # The second task's first, with any memory.
+    learner.learn(batch, schedule.at(21))
+    metrics = learner.update(batch)
+    assert {"loss", "grad_norm"} <= metrics.keys()
+    assert ("agem/conflicts" in metrics) == (method == "agem")
+    assert all(value.is_meta and not value.requires_grad for value in metrics.values())
+
+
+def test_agem_leaves_a_gradient_alone_when_the_memory_has_none():
+    gradient = [torch.tensor([1.0, -2])]
+    assert not project(gradient, [torch.zeros(2)])
+    assert gradient[0].tolist() == [1, -2]
 
 
 def test_agem_projects_only_a_gradient_that_conflicts():
@@ -155,16 +177,16 @@ def test_the_best_validated_weights_are_kept_and_tested_on_other_starts(monkeypa
     values = {"data": [str(path)], "env": [env], "steps": 6, "checks": 3, "model.hidden": 8}
     experiment = LIFELONG.experiment(LIFELONG.configure(values), torch.device("cpu"))
     scores, weights, starts = iter([0, 0.2, 0.9, 0.5]), [], {"validation": set(), "test": set()}
-    play = Rollouts._play
+    rollout = Rollouts._rollout
 
-    def measure(self, policy, task, split, count=0):
+    def evaluate(self, policy, task, split, count=0):
         weights.append(policy.network.state.weight.clone())
         for number in range(5):
-            next(play(self, policy, self.envs[env], task, split, number))
+            next(rollout(self, policy, self.envs[env], task, split, number))
             starts[split].add(tuple(self.envs[env].unwrapped.point))
         return [next(scores, 1)]
 
-    monkeypatch.setattr(Rollouts, "measure", measure)
+    monkeypatch.setattr(Rollouts, "evaluate", evaluate)
     for step in range(1, 7):
         experiment.advance(step)
     assert torch.equal(weights[-1], weights[2])

@@ -90,15 +90,15 @@ def test_packnet_leaves_earlier_tasks_outputs_bit_for_bit():
     torch.manual_seed(0)
     values = settings("Left", "Right", "Down", method="packnet", steps=240, weight_decay=0.5)
     config, points = LIFELONG.configure(values), np.random.default_rng(0).normal(size=(20, 2))
-    experiment, told, then = LIFELONG.experiment(config, torch.device("cpu")), [], []
+    experiment, names, then = LIFELONG.experiment(config, torch.device("cpu")), [], []
     for step in range(1, 241):
         experiment.advance(step)
         if step % 80 == 0:
-            told.append(experiment.spec["tasks"][len(told)]["name"])
-            situation = TimeStep(points, np.ones(20, bool), None, told[-1:] * 20)
-            then.append((situation, experiment.policy.for_task(len(then)).act(situation, None)[0]))
-    for situation, actions in then:
-        assert (experiment.policy.act(situation, None)[0] == actions).all()
+            names.append(experiment.spec["tasks"][len(names)]["name"])
+            timestep = TimeStep(points, np.ones(20, bool), None, names[-1:] * 20)
+            then.append((timestep, experiment.policy.for_task(len(then)).act(timestep, None)[0]))
+    for timestep, actions in then:
+        assert (experiment.policy.act(timestep, None)[0] == actions).all()
     outcome = experiment.conclude(Path())
     assert outcome.metrics["nbt"] == 0
     assert outcome.score >= 0.9

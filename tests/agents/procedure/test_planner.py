@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import deadreckon as dr
+from deadreckon.agents.procedure.agent import ProcedureAgent
 from deadreckon.agents.procedure.experiment import Experiment
 from deadreckon.agents.procedure.recipes import PROCEDURE
 from deadreckon.cli import main
@@ -196,3 +197,13 @@ def test_it_warns_where_new_videos_bring_new_steps_and_knows_its_data_however_ty
     assert "50.0% of the calibration windows have a step that no other video has" in caplog.text
     assert "too few to leave some out" in caplog.text
     assert "already finished" in cli(*TINY, "--data", "./data/").out
+
+
+def test_an_update_reads_nothing_back_from_the_device():
+    """On the meta device tensors have no values, so any read raises."""
+    config = PROCEDURE.configure({}, smoke=True)
+    experiment = Experiment(config, torch.device("cpu"))
+    batch = dr.nested.to_device(experiment.agent.prepare(next(experiment.batches)), "meta")
+    metrics = ProcedureAgent(PROCEDURE.policy(config, experiment.spec).to("meta")).update(batch)
+    assert metrics.keys() == {"loss/plan", "loss/task"}
+    assert all(value.is_meta and not value.requires_grad for value in metrics.values())

@@ -8,9 +8,11 @@ import torch
 
 import deadreckon as dr
 from deadreckon.agents.catalogue import find_recipe
-from deadreckon.agents.video_action.corpus import load_corpus, recorded
+from deadreckon.agents.video_action.agent import VideoAction
+from deadreckon.agents.video_action.corpus import load_corpus
 from deadreckon.agents.video_action.examples import Examples, Mixture
 from deadreckon.envs.making import make_env
+from deadreckon.imitation.datasets import recorded
 from deadreckon.run.folder import checkpoint_steps
 
 from support import processes
@@ -145,21 +147,21 @@ def test_video_is_brought_to_the_demonstrations_rate_and_gives_no_actions(fps, s
 def test_demonstrations_that_are_also_named_as_video_stay_held_out():
     values = {"data": [write("a.hdf5", 10)], "videos": ["./a.hdf5"], "demonstrations": 4}
     corpus = load_corpus(RECIPE.configure(values))
-    assert sorted(episode.name for episode in corpus.everything) == [f"demo_{n}" for n in range(10)]
-    assert sum(recorded(episode, "action") for episode in corpus.everything) == 4 + 2
+    assert sorted(episode.name for episode in corpus.episodes) == [f"demo_{n}" for n in range(10)]
+    assert sum(recorded(episode, "action") for episode in corpus.episodes) == 4 + 2
     whole = load_corpus(RECIPE.configure({"data": ["a.hdf5"]}))
     assert [episode.name for episode in corpus.test] == [episode.name for episode in whole.test]
 
     values = {"data": [write_videos("clips")], "videos": ["clips/0.mp4", "clips/1.mp4"]}
-    assert len(load_corpus(RECIPE.configure(values)).everything) == 3
+    assert len(load_corpus(RECIPE.configure(values)).episodes) == 3
 
 
 def test_the_instructions_of_plain_video_are_not_the_policys():
-    told = write("told.hdf5", more=lambda number: {"instruction": f"task {number}"})
-    run = experiment(data=[write("a.hdf5")], videos=[told])
+    videos = write("told.hdf5", more=lambda number: {"instruction": f"task {number}"})
+    run = experiment(data=[write("a.hdf5")], videos=[videos])
     examples = Examples(run.policy, run._corpus.train, 10)
     trained_on = examples[np.flatnonzero(examples.labelled)[:1]].present.instruction
-    assert np.array_equal(run.policy.told(None, 1), trained_on)
+    assert np.array_equal(run.policy.present({}, None, 1).instruction, trained_on)
 
 
 def test_plain_video_has_its_share_and_teaches_frames_but_not_actions():
@@ -173,9 +175,19 @@ def test_plain_video_has_its_share_and_teaches_frames_but_not_actions():
 
     plain = examples[np.flatnonzero(~examples.labelled)]
     assert not plain.present.has_state.any()
-    batch = dr.nested.to_device(plain, "cpu"), list(range(len(plain.acted)))
+    batch = dr.nested.to_device(plain, "cpu"), list(range(len(plain.has_action)))
     losses = run.agent.learn(batch)
     assert losses["loss/actions"] == 0 < losses["loss/frame"]
+
+
+def test_an_update_reads_nothing_back_from_the_device():
+    """On the meta device tensors have no values, so any read raises."""
+    run = experiment(data=[write("a.hdf5")])
+    batch = dr.nested.to_device(run.agent.prepare(*next(run.batches)), "meta")
+    agent = VideoAction(RECIPE.policy(run.policy.config, run.spec).to("meta"), motion=1.0)
+    metrics = agent.update(batch)
+    assert metrics.keys() == {"loss/actions", "loss/frame"}
+    assert all(value.is_meta and not value.requires_grad for value in metrics.values())
 
 
 def test_only_actions_that_follow_the_state_are_learned_as_changes_to_it():

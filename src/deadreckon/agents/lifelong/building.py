@@ -1,8 +1,8 @@
 """A new policy that fits the tasks: untrained, or continuing from a pretrained one."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -13,39 +13,35 @@ from deadreckon.agents.lifelong.policy import Imitator
 from deadreckon.agents.lifelong.recipes import LIFELONG
 from deadreckon.agents.lifelong.tasks import Task
 from deadreckon.data import demos
-from deadreckon.envs import spaces
 from deadreckon.errors import InputError
 from deadreckon.imitation import datasets
+from deadreckon.imitation.policy import describe
 from deadreckon.models import instructions
 from deadreckon.policy.saved import SavedPolicy, read_pretrained
 from deadreckon.runtime.modules import check_fit
+from deadreckon.types import Record
 
 
 def build_policy(
     config: LifelongConfig, tasks: Sequence[Task], inputs: list[str], envs: Mapping[str, gym.Env]
-) -> tuple[Imitator, dict[str, Any]]:
+) -> tuple[Imitator, Record]:
     """The policy, and the spec from which it can be built again."""
     earlier = None
     if config.pretrained:
         earlier = read_pretrained(Path(config.pretrained), "lifelong", LIFELONG)
-    spec = _sensing(config, tasks, inputs, envs) | _telling(config, tasks, earlier)
+    spec = _describe_spaces(config, tasks, inputs, envs) | _describe_tasks(config, tasks, earlier)
     policy = Imitator(config, spec)
     if earlier:
         _continue_from(earlier, policy, config)
     else:
         policy.fit([episode for task in tasks for episode in task.train])
-        policy.instructions.fit()
     return policy, spec
 
 
-def _everything(task: Task) -> list[demos.Episode]:
-    return [*task.train, *task.validation, *task.test]
-
-
-def _sensing(
+def _describe_spaces(
     config: LifelongConfig, tasks: Sequence[Task], inputs: list[str], envs: Mapping[str, gym.Env]
-) -> dict[str, Any]:
-    episodes = [episode for task in tasks for episode in _everything(task)]
+) -> Record:
+    episodes = [episode for task in tasks for episode in task.episodes]
     recorded = episodes[0].fields
     cameras = [name for name in inputs if recorded[name].is_image]
     sizes = {(name, each.columns[name].field.shape[:2]) for each in episodes for name in cameras}
@@ -55,58 +51,37 @@ def _sensing(
     offsets = dict.fromkeys([*inputs, "action"], range(1))
     fields = demos.Windows(episodes, offsets, image_size=image_size, memory=0).fields
     action = fields.pop("action")
-    observations = datasets.space_of({name: recorded[name] for name in inputs})
-    actions: gym.Space = datasets.box_of(action)
-    if envs:
-        first = next(iter(envs.values()))
-        observations, actions = first.observation_space, first.action_space
-    for name, env in envs.items():
-        datasets.check_env(name, env, fields, action)
-        if (space := env.action_space) != actions:
-            raise InputError(
-                f"{name} takes actions from {space}, and the first task from {actions}."
-            )
-    if isinstance(actions, gym.spaces.Discrete) or (not envs and _is_choice(action)):
-        actions = _choices(episodes, actions)
-    return {
-        "observation_space": spaces.describe(observations),
-        "action_space": spaces.describe(actions),
-        "inputs": {name: [list(field.shape), field.dtype] for name, field in fields.items()},
-        "image_size": image_size,
-    }
+    observations, actions = datasets.spaces_for({n: recorded[n] for n in inputs}, action, envs)
+    if isinstance(actions, gym.spaces.Discrete):
+        _check_actions(episodes, actions)
+    elif not envs and np.dtype(action.dtype).kind in "biu" and action.shape in ((), (1,)):
+        # Whole numbers are choices: all from 0, or the lowest taken, up to the highest taken.
+        taken = np.concatenate(
+            [[0], *(each.read("action").astype(int).ravel() for each in episodes)]
+        )
+        actions = gym.spaces.Discrete(taken.max() - taken.min() + 1, start=taken.min())
+    return describe(observations, actions, fields) | {"image_size": image_size}
 
 
-def _telling(
+def _describe_tasks(
     config: LifelongConfig, tasks: Sequence[Task], earlier: SavedPolicy | None
-) -> dict[str, Any]:
-    told = [list(dict.fromkeys(map(task.instruction, _everything(task)))) for task in tasks]
+) -> Record:
+    texts = [list(dict.fromkeys(map(task.instruction, task.episodes))) for task in tasks]
     before = earlier.spec["instructions"] if earlier else {}
-    language = instructions.describe(config.model.language, (t for ts in told for t in ts), before)
+    language = instructions.describe(config.model.language, itertools.chain(*texts), before)
     numbers = {text: number for number, text in enumerate(language["known"])}
     listed = [
-        {"name": task.name, "env": task.env, "instructions": [numbers[text] for text in texts]}
-        for task, texts in zip(tasks, told, strict=True)
+        {"name": task.name, "env": task.env, "instructions": [numbers[text] for text in own]}
+        for task, own in zip(tasks, texts, strict=True)
     ]
     return {"instructions": language, "tasks": listed}
 
 
-def _is_choice(action: demos.Field) -> bool:
-    return np.dtype(action.dtype).kind in "biu" and action.shape in ((), (1,))
-
-
-def _choices(episodes: list[demos.Episode], given: gym.Space) -> gym.spaces.Discrete:
-    """The environment's actions if it gave any, and otherwise all up to the highest taken."""
-    low, high = 0, 0
+def _check_actions(episodes: list[demos.Episode], space: gym.spaces.Discrete) -> None:
     for episode in episodes:
         taken = episode.read("action").astype(int)
-        low, high = min(low, int(taken.min())), max(high, int(taken.max()))
-        if isinstance(given, gym.spaces.Discrete) and not (
-            given.contains(taken.min()) and given.contains(taken.max())
-        ):
-            raise InputError(f"{episode} has an 'action' outside the environment's {given}.")
-    if isinstance(given, gym.spaces.Discrete):
-        return given
-    return gym.spaces.Discrete(high - low + 1, start=low)
+        if taken.min() not in space or taken.max() not in space:
+            raise InputError(f"{episode} has an 'action' outside the environment's {space}.")
 
 
 def _continue_from(earlier: SavedPolicy, policy: Imitator, config: LifelongConfig) -> None:

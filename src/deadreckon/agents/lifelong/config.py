@@ -28,7 +28,7 @@ class ModelConfig:
 
     # words, one-hot, none, or a text model for embed_tasks: bert, clip, a name or a folder.
     language: Annotated[str, ENCODER] = "words"
-    # What turns recent frames into one vector.
+    # The temporal model, which turns the features of recent frames into one vector.
     temporal: Literal["mlp", "lstm", "transformer"] = "mlp"
     # Frames that the policy sees. The default is 1 for the MLP, and otherwise 5.
     history: Count | None = None
@@ -52,11 +52,11 @@ class ModelConfig:
 class EwcConfig:
     """Elastic weight consolidation."""
 
-    # Weight of the penalty on moving what earlier tasks rely on.
+    # Weight of the quadratic penalty on moving weights that earlier tasks rely on.
     strength: NonNegative = 100.0
-    # What each new task leaves of the earlier Fisher information.
+    # The factor by which earlier Fisher information decays at each new task.
     decay: Share = 1.0
-    # Steps at the end of each task that estimate it.
+    # Steps at the end of each task that estimate the Fisher information.
     steps: Count = 10
     # Examples in each of those steps.
     examples: Count = 25
@@ -77,14 +77,14 @@ class PackNetConfig:
 class LifelongConfig(TrainConfig):
     # Built-in tasks, whose demonstrations are collected on first use.
     suite: Literal["cw10", "babyai"] = "cw10"
-    # How earlier tasks are kept.
+    # The continual-learning method that protects earlier tasks.
     method: Method = "er"
     # Your own demonstrations, in place of a suite: files or folders in any format that we read.
     data: Annotated[tuple[str, ...], LOCATION] = ()
     # Environments to score --data in, as id or module:id: one for all tasks, or one for each.
-    # Without --data, each is a task to be shown by its own scripted expert.
+    # Without --data, each is a task that its own scripted expert demonstrates.
     env: tuple[str, ...] | None = None
-    # What makes a task of --data. auto takes instructions if there is only one data set.
+    # How --data is divided into tasks. auto goes by instruction if there is only one data set.
     task_by: Literal["auto", "source", "instruction"] = "auto"
     # The observation fields to use. The default is all.
     inputs: tuple[str, ...] = ()
@@ -116,7 +116,7 @@ class LifelongConfig(TrainConfig):
     validation_episodes: Count = 3
     # Episodes that test each task just after it is learned, and at the end.
     test_episodes: Count = 10
-    # How many of those are played again after each task in between.
+    # How many of those are run again after each task in between.
     retest_episodes: Count = 3
     # An episode that has not succeeded after this many steps has failed.
     episode_limit: Count = 200

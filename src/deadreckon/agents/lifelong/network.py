@@ -41,7 +41,7 @@ class Network(nn.Module):
             )
             for field in pictures
         )
-        # Each word opens its own half of the units, so that tasks get less in each other's way.
+        # The instruction embedding gates the hidden units, so that tasks overlap less.
         self.gates = nn.Linear(language, 2 * config.hidden)
         nn.init.normal_(self.gates.weight)
         nn.init.constant_(self.gates.bias, 0.2)

@@ -1,4 +1,4 @@
-"""PackNet's ledger of which task owns each weight."""
+"""PackNet's masks: which task owns each weight."""
 
 from collections.abc import Iterator
 

@@ -1,74 +1,62 @@
 """The policy that follows an instruction, in training and after it."""
 
 import copy
-import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Generic, NamedTuple, TypeVar
 
-import gymnasium as gym
 import numpy as np
 import torch
-from torch import nn
+from gymnasium.spaces import Discrete
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 from deadreckon.agents.lifelong.config import LifelongConfig
 from deadreckon.agents.lifelong.network import Network, is_picture
 from deadreckon.agents.lifelong.packing import Packing
-from deadreckon.data import demos
-from deadreckon.envs import spaces
+from deadreckon.data.demos import resize
 from deadreckon.envs.batch import TimeStep
 from deadreckon.errors import InputError, unknown
 from deadreckon.imitation.datasets import matched
-from deadreckon.models.instructions import Instructions
+from deadreckon.imitation.policy import ImitationPolicy
 from deadreckon.policy.actor import Actor
 from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import nested
+from deadreckon.runtime.nested import Nested
+from deadreckon.types import Spec
 
-if TYPE_CHECKING:
-    from deadreckon.agents.lifelong.lessons import Lesson
+A = TypeVar("A", np.ndarray, Tensor)
 
 
-class Imitator(nn.Module):
+class Batch(NamedTuple, Generic[A]):
+    observation: dict[str, A]  # [B, history, ...] for each input.
+    instruction: A  # [B]: its number among the policy's known ones.
+    action: A  # [B, ...]
+
+
+class Imitator(ImitationPolicy):
     """A network, with the normalisation and the instructions that it was trained on."""
 
-    def __init__(self, config: LifelongConfig, spec: Mapping[str, Any]) -> None:
-        super().__init__()
+    def __init__(self, config: LifelongConfig, spec: Spec) -> None:
+        taught = spec["instructions"]["known"]
+        super().__init__(spec, config.model.language, taught, is_picture)
         self.history, self.tasks = config.model.frames, spec["tasks"]
         self.image_size = spec["image_size"] and tuple(spec["image_size"])
-        self.inputs = {
-            name: demos.Field(tuple(s), kind) for name, (s, kind) in spec["inputs"].items()
-        }
-        self.actions: Any = spaces.rebuild(spec["action_space"])
-        self.discrete = isinstance(self.actions, gym.spaces.Discrete)
-        self._pictures = [name for name, field in self.inputs.items() if is_picture(field)]
-        self._state = [name for name in self.inputs if name not in self._pictures]
-        self.normalisers = nn.ModuleList(
-            demos.Normaliser(self.inputs[n].shape) for n in self._state
-        )
-        self.action_normaliser = demos.Normaliser(self.actions.shape or ())
-        self.instructions = Instructions(config.model.language, **spec["instructions"])
         self.network = Network(config.model, self.inputs, self.instructions.width, self.actions)
         self.packing = Packing(self.network) if config.method == "packnet" else None
+        self.needs_instruction |= self.packing is not None and len(taught) > 1  # To pick a mask.
         self._restricted: dict[int, Imitator] = {}
 
-    def fit(self, episodes: Sequence[demos.Episode]) -> None:
-        """Take the normalisation from these training episodes."""
-        normaliser: Any
-        for name, normaliser in zip(self._state, self.normalisers, strict=True):
-            normaliser.fit(episodes, name)
-        if not self.discrete:
-            self.action_normaliser.fit(episodes, "action")
-
-    def forward(self, lesson: "Lesson") -> torch.Tensor:
+    def forward(self, batch: Batch[Tensor]) -> Tensor:
         """The best action after each window: a number from 0, or a normalised vector."""
-        return self.network.head(self._summarise(lesson))
+        return self.network.head(self._features(batch))
 
-    def loss(self, lesson: "Lesson") -> torch.Tensor:
-        """The negative log-likelihood of each demonstrated action, [B]."""
-        return self.network.head.loss(self._summarise(lesson), self.target(lesson.action))
+    def log_prob(self, batch: Batch[Tensor]) -> Tensor:
+        """Of each demonstrated action, [B]."""
+        return self.network.head.log_prob(self._features(batch), self.target(batch.action))
 
-    def target(self, action: torch.Tensor) -> torch.Tensor:
+    def target(self, action: Tensor) -> Tensor:
         """Demonstrated actions, in the terms of `forward`."""
-        if self.discrete:
+        if isinstance(self.actions, Discrete):
             return action.reshape(-1).long() - int(self.actions.start)
         return self.action_normaliser(action).reshape(len(action), -1)
 
@@ -81,15 +69,19 @@ class Imitator(nn.Module):
         return twin
 
     @torch.inference_mode()
-    def act(self, timestep: TimeStep, memory: Any, rng: Any = None) -> tuple[Any, Any]:
+    def act(
+        self, timestep: TimeStep, memory: np.ndarray | None, rng: np.random.Generator | None = None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
         """Memory is the features of the last frames, [B, history, hidden]."""
-        told = timestep.instruction or [self._sole_instruction()] * len(timestep.first)
+        texts = self.or_default(timestep.instruction, len(timestep.first))
         if self.packing is not None:
-            return self._restricted_to(told).act(timestep, memory)
-        device = self.instructions.table.device
-        seen = nested.to_device(self._named(timestep.observation), device)
-        vectors = self.instructions(told)
-        frames = self._encode(seen, vectors)[:, None]
+            return self._restricted_to(texts).act(timestep, memory)
+        observation = matched(timestep.observation, self.inputs)
+        for name in self.images:
+            if observation[name].shape[1:] != (shape := self.inputs[name].shape):
+                observation[name] = resize(observation[name], shape[:2])
+        device, instruction = self.instructions.table.device, self.instructions(texts)
+        frames = self._encode(nested.to_device(observation, device), instruction)[:, None]
         if self.history > 1:
             newest, frames = frames, frames.expand(-1, self.history, -1)
             if memory is not None:
@@ -97,49 +89,29 @@ class Imitator(nn.Module):
                 first = nested.to_device(timestep.first, device)
                 frames = torch.where(first[:, None, None], frames, carried)
             memory = nested.to_numpy(frames)
-        features = self.network.summarise(frames, vectors)
-        if self.discrete:
+        features = self.network.summarise(frames, instruction)
+        if isinstance(self.actions, Discrete):
             choice = self.network.head(features, nested.to_device(timestep.legal, device))
             return choice.numpy(force=True) + self.actions.start, memory
-        action = self.action_normaliser.undo(
-            self.network.head(features).view(-1, *self.actions.shape)
-        )
-        within = action.numpy(force=True).clip(self.actions.low, self.actions.high)
-        return within.astype(self.actions.dtype), memory
+        return self.denormalised(self.network.head(features).view(-1, *self.action_shape)), memory
 
-    def _summarise(self, lesson: "Lesson") -> torch.Tensor:
-        frames = {name: values.flatten(0, 1) for name, values in lesson.observation.items()}
-        told = self.instructions.table[lesson.instruction]
-        features = self._encode(frames, told.repeat_interleave(self.history, dim=0))
-        return self.network.summarise(features.unflatten(0, (-1, self.history)), told)
+    def _features(self, batch: Batch[Tensor]) -> Tensor:
+        frames = {name: values.flatten(0, 1) for name, values in batch.observation.items()}
+        instruction = self.instructions.table[batch.instruction]
+        features = self._encode(frames, instruction.repeat_interleave(self.history, dim=0))
+        return self.network.summarise(features.unflatten(0, (-1, self.history)), instruction)
 
-    def _encode(self, frames: Mapping[str, torch.Tensor], told: torch.Tensor) -> torch.Tensor:
-        state = [
-            normaliser(frames[name]).reshape(len(told), math.prod(self.inputs[name].shape))
-            for name, normaliser in zip(self._state, self.normalisers, strict=True)
-        ]
-        return self.network.encode(state, [frames[name] for name in self._pictures], told)
+    def _encode(self, frames: Mapping[str, Tensor], instruction: Tensor) -> Tensor:
+        pictures = [frames[name] for name in self.images]
+        return self.network.encode(self.normalised_state(frames), pictures, instruction)
 
-    def _named(self, observation: Any) -> dict[str, np.ndarray]:
-        seen = matched(observation, self.inputs)
-        for name in self._pictures:
-            if seen[name].shape[1:] != (shape := self.inputs[name].shape):
-                seen[name] = demos.resize(seen[name], shape[:2])
-        return seen
-
-    def _sole_instruction(self) -> str:
-        first, *others = self.instructions.numbers
-        if others and (self.instructions.encoder != "none" or self.packing is not None):
-            raise InputError(f"This policy needs an instruction, such as instruction={first!r}.")
-        return first
-
-    def _restricted_to(self, told: Sequence[str]) -> "Imitator":
+    def _restricted_to(self, texts: Sequence[str]) -> "Imitator":
         known = self.instructions.numbers
-        numbers = {known.get(text.strip()) for text in told}
+        numbers = {known.get(text.strip()) for text in texts}
         fitting = [n for n, task in enumerate(self.tasks) if numbers <= set(task["instructions"])]
         if not fitting:
             raise InputError(
-                f"PackNet must know the task, and none was taught by {told[0]!r}. Name it with "
+                f"PackNet must know the task, and none was taught by {texts[0]!r}. Name it with "
                 f"reset(task=...), such as {self.tasks[0]['name']!r}."
             )
         if fitting[0] not in self._restricted:
@@ -159,12 +131,14 @@ class TaskActor(Actor):
         super().__init__(saved, seed)
 
     def reset(self, task: str | None = None) -> None:
-        """Forget the episode so far. PackNet needs `task` where the instruction does not tell."""
+        """Forget the episode so far. PackNet needs `task` where the instruction is ambiguous."""
         if task is not None and task not in self.tasks:
             raise unknown("task", task, self.tasks)
         self.module = self._whole if task is None else self._whole.for_task(self.tasks.index(task))
         super().reset()
 
-    def act(self, observation: Any, *, legal: Any = None, instruction: str | None = None) -> Any:
+    def act(
+        self, observation: Nested, *, legal: ArrayLike | None = None, instruction: str | None = None
+    ) -> Nested:
         self._whole.instructions.check(instruction)
         return super().act(observation, legal=legal, instruction=instruction)

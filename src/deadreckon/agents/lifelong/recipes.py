@@ -42,7 +42,8 @@ LIFELONG = Recipe(
         "save_every": 7,
         "keep": 7,
     },
-    assess=lazy("deadreckon.agents.lifelong.scoring:assess"),
+    assess=lazy("deadreckon.agents.lifelong.evaluation:evaluate_saved"),
     deploy=lazy("deadreckon.agents.lifelong.policy:TaskActor"),
     extendable=False,
+    policy_in={"": "policy."},
 )

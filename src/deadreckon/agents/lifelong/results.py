@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from deadreckon.types import Record
 from deadreckon.viz.canvas import new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_LABEL = 32
 
 
 def transfer(
@@ -41,7 +40,7 @@ def transfer(
     return {"fwt": fmean(forward), "nbt": fmean(backward) if backward else None, "auc": fmean(area)}
 
 
-def heat_map(table: dict[str, Any]) -> "Figure":
+def heat_map(table: Record) -> "Figure":
     """The matrix that matrix.json holds, with each cell's score above its interval."""
     tasks, stages, scores = table["tasks"], table["after"], table["scores"]
     values = np.array(scores, dtype=float)
@@ -50,22 +49,20 @@ def heat_map(table: dict[str, Any]) -> "Figure":
     success = table["measure"] == "success rate"
     top = 1.0 if success else float(np.nanmax(values)) or 1.0
     axes.imshow(values, cmap="Blues" if success else "Oranges", vmin=0, vmax=top, aspect="auto")
-    slanted: Any = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
+    slanted: Record = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
     axes.set_xticks(range(len(tasks)), map(_label, tasks), parse_math=False, **slanted)
     axes.set_yticks(range(len(stages)), map(_label, stages), parse_math=False)
     for row, column in np.argwhere(~np.isnan(values)) if len(tasks) <= 30 else ():
         value, interval = values[row, column], table["intervals"][row][column]
-        style: Any = {"ha": "center", "color": "white" if value > 0.6 * top else "black"}
-        axes.text(column, row, f"{value:.2f}", va="bottom", fontsize=9, **style)
+        colour = "white" if value > 0.6 * top else "black"
+        axes.text(column, row, f"{value:.2f}", ha="center", va="bottom", size=9, color=colour)
         if interval:
             between = f"{interval[0]:.2f}\N{EN DASH}{interval[1]:.2f}"
-            axes.text(column, row + 0.08, between, va="top", fontsize=6, **style)
+            axes.text(column, row + 0.08, between, ha="center", va="top", size=6, color=colour)
     return figure
 
 
 def _label(name: str) -> str:
     short = " ".join(name.removeprefix("MetaWorld/").removeprefix("BabyAI/").split())
-    half = _LABEL // 2  # Instructions often differ only in their last words.
-    return (
-        short if len(short) <= _LABEL else f"{short[:half]}\N{HORIZONTAL ELLIPSIS}{short[-half:]}"
-    )
+    # Cut in the middle, because instructions often differ only in their last words.
+    return short if len(short) <= 32 else f"{short[:16]}\N{HORIZONTAL ELLIPSIS}{short[-16:]}"

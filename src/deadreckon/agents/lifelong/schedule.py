@@ -16,11 +16,11 @@ class Position:
     index: int  # Steps of this phase before this one.
     length: int  # Steps in this phase.
     validates: bool  # Whether the policy is validated after this step.
-    settles: bool  # Whether this phase is the stage's last that trains, and so offers checkpoints.
-    closes: bool  # Whether this is the stage's last step.
+    selects: bool  # Whether the best checkpoint comes from this phase: the last that trains.
+    ends_stage: bool  # Whether this is the stage's last step.
 
     @property
-    def opens(self) -> bool:
+    def starts_stage(self) -> bool:
         return self.phase == "learn" and self.index == 0
 
     @property
@@ -55,8 +55,8 @@ class Schedule:
                 break
             index, trained = index - length, trained + training.get(phase, 0)
         before, after = ((trained + index + n) * checks // sum(training.values()) for n in (0, 1))
-        validates, settles = phase in training and after > before, phase == [*training][-1]
-        return Position(stage, phase, index, length, validates, settles, step == stop)
+        validates, selects = phase in training and after > before, phase == [*training][-1]
+        return Position(stage, phase, index, length, validates, selects, step == stop)
 
     def _phases(self, steps: int) -> dict[Phase, int]:
         if self._config.method == "ewc":

@@ -33,11 +33,11 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class AugmentConfig:
-    """Damage to training features, which are often cleaner than those of new videos."""
+    """Augmentation of training features, which are often cleaner than those of new videos."""
 
     # Gaussian noise, in standard deviations of each feature.
     noise: NonNegative = 1.0
-    # The largest share of an observation that is replaced by another's.
+    # The largest weight with which another observation is mixed into each, as in mixup.
     blend: Share = 0.6
 
 
@@ -91,7 +91,7 @@ class ProcedureConfig(TrainConfig):
     lr: Positive = 2e-3
     # AdamW's weight decay.
     weight_decay: NonNegative = 0.3
-    # Decay of the moving average of the weights, which is what plans.
+    # Decay of the moving average of the weights, which the planner uses.
     ema: Share = 0.99
     # Updates for which that average is a plain copy.
     ema_start: Natural = 100

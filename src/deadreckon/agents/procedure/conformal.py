@@ -19,7 +19,7 @@ _ROUNDING = 1e-9
 
 
 def scores_of(distribution: Distribution, plan: np.ndarray) -> np.ndarray:
-    """[1 + T]: how surprising the true `plan` is, as a whole and step by step."""
+    """[1 + T]: the negative log-probability of the true `plan`, whole and step by step."""
     steps = distribution.marginals[np.arange(len(plan)), plan]
     with np.errstate(divide="ignore"):
         return -np.log([distribution.probability(plan), *steps])

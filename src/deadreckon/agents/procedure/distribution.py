@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_WIDTH = 4_096  # The most beginnings of plans that a search follows at once.
+_WIDTH = 4_096  # The widest beam: the most prefixes of plans that a search follows at once.
 
 
 class Ranked(NamedTuple):
@@ -17,7 +17,7 @@ class Distribution:
     """p(plan) is proportional to mean_n prod_t votes[n, t, a_t] * prod_t links[a_t, a_t+1].
 
     This is a mixture of Markov chains, so the total probability of all plans with a given
-    beginning is cheap, and a search can drop them together.
+    prefix is cheap, and a search can drop them together.
 
     Args:
         votes: [N, T, A]: what each of N samples believes about each step.
@@ -58,7 +58,7 @@ class Distribution:
     def count(self, floor: float) -> int:
         """How many plans have at least this probability.
 
-        It is exact until over 4,096 beginnings qualify, and from there an estimate.
+        It is exact until over 4,096 prefixes qualify, and from there an estimate.
         """
         if floor == 0:
             return self.actions**self.horizon
@@ -66,7 +66,7 @@ class Distribution:
         return round(len(found.plans) * thinning)
 
     def _search(self, floor: float, width: int, evenly: bool = False) -> tuple[Ranked, float]:
-        """Keep the `width` best beginnings, or an even sample and the number each stands for."""
+        """Keep the `width` best prefixes, or an even sample and the number each stands for."""
         plans, thinning = np.zeros((1, 0), dtype=np.int64), 1.0
         weights = np.full((1, len(self._votes)), 1 / self._total)  # [P, N]
         for t in range(self.horizon):
@@ -76,10 +76,8 @@ class Distribution:
             kept = kept[np.argsort(-mass[kept], kind="stable")]
             if evenly and len(kept) > width:
                 stride = len(kept) / width
-                kept, thinning = (
-                    kept[((np.arange(width) + 0.5) * stride).astype(int)],
-                    thinning * stride,
-                )
+                kept = kept[((np.arange(width) + 0.5) * stride).astype(int)]
+                thinning *= stride
             kept = kept[:width]
             parent, action = np.divmod(kept, self.actions)
             plans = np.column_stack([plans[parent], action])

@@ -8,14 +8,14 @@ import numpy as np
 from deadreckon import ops
 from deadreckon.agents.procedure import metrics
 from deadreckon.agents.procedure.conformal import Calibration, never_empty, scores_of, videos_needed
-from deadreckon.agents.procedure.policy import Planner
-from deadreckon.data.procedures import Windows
+from deadreckon.agents.procedure.policy import ProcedurePlanner
+from deadreckon.data.procedures import PlanWindows
 from deadreckon.runtime import nested
 
 _FOLDS = 10
 
 
-class Answers(NamedTuple):
+class Predictions(NamedTuple):
     """What is kept of the forecasts for N windows."""
 
     plan: np.ndarray  # [N, T], the most probable.
@@ -25,21 +25,21 @@ class Answers(NamedTuple):
     scores: np.ndarray  # [N, 1 + T], of the true plans.
 
 
-def answer(planner: Planner, windows: Windows) -> Answers:
+def predict(planner: ProcedurePlanner, windows: PlanWindows) -> Predictions:
     forecasts = planner.forecast(windows.start, windows.goal)
     rows = [
         (plans.best(1).plans[0], samples, plans.marginals, tasks.argmax(), scores_of(plans, true))
         for (plans, samples, tasks), true in zip(forecasts, windows.plan, strict=True)
     ]
-    return Answers(*map(np.array, zip(*rows, strict=True)))
+    return Predictions(*map(np.array, zip(*rows, strict=True)))
 
 
-def quality(answers: Answers, windows: Windows) -> dict[str, float]:
+def plan_quality(predictions: Predictions, windows: PlanWindows) -> dict[str, float]:
     return {
-        **metrics.plan_metrics(answers.plan, windows.plan),
-        "top5_accuracy": ops.top_k_accuracy(answers.marginals, windows.plan, k=5),
-        **metrics.mode_metrics(answers.samples, windows.plan),
-        "task_accuracy": float((answers.task == windows.task).mean()),
+        **metrics.plan_metrics(predictions.plan, windows.plan),
+        "top5_accuracy": ops.top_k_accuracy(predictions.marginals, windows.plan, k=5),
+        **metrics.mode_metrics(predictions.samples, windows.plan),
+        "task_accuracy": float((predictions.task == windows.task).mean()),
     }
 
 
@@ -56,7 +56,9 @@ def crossed_floors(calibration: Calibration, level: float, strict: bool) -> np.n
     return np.array([rest.floors(level, strict) for rest in others])[fold]
 
 
-def set_quality(planner: Planner, windows: Windows, floors: np.ndarray) -> dict[str, float]:
+def set_quality(
+    planner: ProcedurePlanner, windows: PlanWindows, floors: np.ndarray
+) -> dict[str, float]:
     """Forecasts again, since the votes behind the scores may not all have fitted in memory."""
     rows = []
     forecasts = planner.forecast(windows.start, windows.goal)
@@ -64,8 +66,7 @@ def set_quality(planner: Planner, windows: Windows, floors: np.ndarray) -> dict[
         floor = never_empty(calibrated, plans)
         covered = np.exp(-scores_of(plans, true)) >= floor
         step_sizes = (plans.marginals >= floor[1:, None]).sum(1)
-        rows.append(
-            [covered[0], float(plans.count(floor[0])), covered[1:].mean(), step_sizes.mean()]
-        )
+        size = float(plans.count(floor[0]))
+        rows.append([covered[0], size, covered[1:].mean(), step_sizes.mean()])
     names = "coverage", "set_size", "step_coverage", "step_set_size"
     return dict(zip(names, np.mean(rows, axis=0).tolist(), strict=True))

@@ -13,10 +13,10 @@ from deadreckon.agents.procedure.agent import ProcedureAgent
 from deadreckon.agents.procedure.config import ProcedureConfig
 from deadreckon.agents.procedure.conformal import Calibration
 from deadreckon.agents.procedure.metrics import clustered_interval
-from deadreckon.agents.procedure.policy import Planner
+from deadreckon.agents.procedure.policy import ProcedurePlanner
 from deadreckon.agents.procedure.splits import Splits, load_splits
 from deadreckon.data.batches import Batches
-from deadreckon.data.procedures import Windows
+from deadreckon.data.procedures import PlanWindows
 from deadreckon.errors import InputError
 from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import nested, ranks
@@ -27,8 +27,10 @@ _VALIDATION_WINDOWS = 1_000  # At most, or validating would cost more than train
 
 
 class Experiment(Offline):
+    keeps_best = False  # The planner has no conformal sets until `conclude` calibrates it.
+
     def __init__(self, config: ProcedureConfig, device: torch.device) -> None:
-        self._splits = splits = load_splits(config, config.data)
+        self._splits = splits = load_splits(config)
         stride = 1 + len(splits.validation) // _VALIDATION_WINDOWS
         self._validation = nested.take(splits.validation, slice(None, None, stride))
         self.spec = splits.spec
@@ -36,14 +38,16 @@ class Experiment(Offline):
         batches = Batches(
             splits.train, config.batch_size, seed=config.seed, drop_last=whole, device=device
         )
-        agent = ProcedureAgent(config, self.spec, splits.train, device)
+        policy = ProcedurePlanner(config, self.spec)
+        policy.fit(splits.train)
+        agent = ProcedureAgent(policy.to(device))
         super().__init__(agent, batches, config.steps, self.spec["digest"], config.accumulate)
 
     def evaluate(self) -> Values:
         if not len(windows := self._validation):
             return {}
-        measured = evaluation.quality(evaluation.answer(self.policy, windows), windows)
-        return {"score": measured.pop("success_rate"), **measured}
+        metrics = evaluation.plan_quality(evaluation.predict(self.policy, windows), windows)
+        return {"score": metrics.pop("success_rate"), **metrics}
 
     def conclude(self, folder: Path) -> Outcome:
         if len(self._validation):
@@ -51,7 +55,9 @@ class Experiment(Offline):
         return _calibrate_and_score(self.policy, self._splits, folder / "calibration.npz")
 
 
-def assess(saved: SavedPolicy, *, episodes: int | None, seed: int | None, video: bool) -> Outcome:
+def evaluate_saved(
+    saved: SavedPolicy, *, episodes: int | None, seed: int | None, video: bool
+) -> Outcome:
     """Score again, on the first `episodes` test videos and with the sampling noise of `seed`."""
     splits, planner = saved_splits(saved), saved.module
     if seed is not None:
@@ -61,7 +67,7 @@ def assess(saved: SavedPolicy, *, episodes: int | None, seed: int | None, video:
 
 def saved_splits(saved: SavedPolicy) -> Splits:
     """The data that a saved planner was trained and tested on."""
-    splits = load_splits(saved.config, saved.config.data)
+    splits = load_splits(saved.config)
     if splits.spec["digest"] != saved.spec["digest"]:
         where = saved.config.data or "The synthetic data"
         raise InputError(f"{where} has changed since this planner was trained on it.")
@@ -69,15 +75,15 @@ def saved_splits(saved: SavedPolicy) -> Splits:
 
 
 def _calibrate_and_score(
-    planner: Planner, splits: Splits, export: Path | None, scored_videos: int | None = None
+    planner: ProcedurePlanner, splits: Splits, export: Path | None, scored_videos: int | None = None
 ) -> Outcome:
     """Calibrates on the videos marked for that, or else on all test videos."""
     level, strict = planner.config.conformal.level, planner.config.conformal.strict
     test, apart = splits.test, bool(len(splits.calibration))
-    answers = evaluation.answer(planner, test)
+    predicted = evaluation.predict(planner, test)
     held = splits.calibration if apart else test
-    held_answers = evaluation.answer(planner, held) if apart else answers
-    planner.calibration = calibration = Calibration(held_answers.scores, held.video)
+    held_predicted = evaluation.predict(planner, held) if apart else predicted
+    planner.calibration = calibration = Calibration(held_predicted.scores, held.video)
     calibration.warn_if_too_few(level)
     if apart:
         floors = np.tile(calibration.floors(level, strict), (len(test), 1))
@@ -91,21 +97,21 @@ def _calibrate_and_score(
                 **(vars(held) | {"video": splits.videos[held.video]}),
                 plan_score=calibration.scores[:, 0],
                 step_scores=calibration.scores[:, 1:],
-                step_probabilities=held_answers.marginals,
+                step_probabilities=held_predicted.marginals,
                 actions=planner.actions,
                 tasks=planner.tasks,
             )
 
     kept = np.isin(test.video, np.unique(test.video)[:scored_videos])
-    test, answers, floors = nested.take((test, answers, floors), kept)
-    measured, synthetic = evaluation.quality(answers, test), planner.config.data is None
+    test, predicted, floors = nested.take((test, predicted, floors), kept)
+    metrics, synthetic = evaluation.plan_quality(predicted, test), planner.config.data is None
     videos = f"{len(np.unique(test.video)):,} {'synthetic ' if synthetic else ''}test videos"
     return Outcome(
-        score=measured["success_rate"],
-        interval=clustered_interval((answers.plan == test.plan).all(1), test.video),
+        score=metrics["success_rate"],
+        interval=clustered_interval((predicted.plan == test.plan).all(1), test.video),
         measure=f"success rate over {len(test):,} windows of {videos}",
         metrics={
-            **measured,
+            **metrics,
             **evaluation.set_quality(planner, test, floors),
             "level": level,
             "guarantee": calibration.guarantee(level, strict),
@@ -116,7 +122,7 @@ def _calibrate_and_score(
     )
 
 
-def _warn_of_lone_actions(held: Windows, train: Windows) -> None:
+def _warn_of_lone_actions(held: PlanWindows, train: PlanWindows) -> None:
     """An action that only one held-out video has shows that new videos bring new actions."""
     video_action = np.stack(np.broadcast_arrays(held.video[:, None], held.plan), -1).reshape(-1, 2)
     actions, videos = np.unique(np.unique(video_action, axis=0)[:, 1], return_counts=True)

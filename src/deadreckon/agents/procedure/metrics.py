@@ -1,7 +1,6 @@
 """The measures of the procedure-planning literature. Plans are arrays [N, T] of actions."""
 
 from collections import Counter, defaultdict
-from typing import Any
 
 import numpy as np
 
@@ -46,7 +45,7 @@ def clustered_interval(successes: np.ndarray, video: np.ndarray) -> tuple[float,
     """Wilson's interval, for as many independent trials as these correlated ones are worth."""
     _, index, sizes = np.unique(video, return_inverse=True, return_counts=True)
     rate, videos = float(successes.mean()), len(sizes)
-    trials: Any = videos  # All that is safe where there is no spread between videos to measure.
+    trials: float = videos  # All that is safe where there is no spread between videos to measure.
     if videos > 1 and 0 < rate < 1:
         excess = np.bincount(index, successes - rate) / len(successes)
         variance = np.square(excess).sum() * videos / (videos - 1)

@@ -4,8 +4,7 @@ PDPP denoises a table whose task and observation columns are overwritten after e
 those enter as a context that is computed once, and only the steps are noised.
 """
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from deadreckon.agents.procedure.config import ModelConfig
 from deadreckon.data.procedures.windows import ROWS
@@ -32,18 +31,16 @@ class Model(nn.Module):
         self.write = nn.Sequential(nn.ReLU(), nn.Linear(hidden, horizon * actions))
         nn.init.normal_(self.task.weight, std=0.1)
 
-    def observe(self, ends: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def observe(self, ends: Tensor) -> tuple[Tensor, Tensor]:
         """Task logits [B, K] and a context [B, H], from start and goal [B, 2, ROWS, width]."""
         start, goal = (net(ends[:, i].flatten(1)) for i, net in enumerate(self.ends))
         return self.classifier(ends.flatten(1)), start + goal
 
-    def encode(self, plan: torch.Tensor) -> torch.Tensor:
+    def encode(self, plan: Tensor) -> Tensor:
         """Steps [..., T] as the data [..., T, A] that is noised."""
         return HEIGHT * nn.functional.one_hot(plan, self.actions).float()
 
-    def forward(
-        self, noisy: torch.Tensor, level: torch.Tensor, context: torch.Tensor
-    ) -> torch.Tensor:
+    def forward(self, noisy: Tensor, level: Tensor, context: Tensor) -> Tensor:
         """Logits [B, T, A] of the clean steps, each of which has its own noise level [B, T].
 
         What a noisy one-hot says about its own step is known in closed form. The network adds
@@ -57,7 +54,7 @@ class Model(nn.Module):
         return evidence + self.write(hidden).view_as(noisy)
 
 
-def softmax(logits: torch.Tensor) -> torch.Tensor:
+def softmax(logits: Tensor) -> Tensor:
     """With a floor, because a CPU multiplies subnormal numbers many times slower than others."""
     return (logits - logits.detach().amax(-1, keepdim=True)).clamp_(min=-30).softmax(-1)
 

@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
 
 from deadreckon.agents.procedure.config import ProcedureConfig
 from deadreckon.agents.procedure.conformal import Calibration, never_empty
@@ -14,11 +15,12 @@ from deadreckon.agents.procedure.distribution import Distribution, Pooling
 from deadreckon.agents.procedure.model import HEIGHT, Model, softmax
 from deadreckon.agents.procedure.prediction import PlanSet, Prediction, Sets, named
 from deadreckon.data.procedures.videos import checked_features
-from deadreckon.data.procedures.windows import ROWS, Windows
+from deadreckon.data.procedures.windows import ROWS, PlanWindows
 from deadreckon.diffusion import sample
 from deadreckon.errors import InputError, unknown
 from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import generator
+from deadreckon.types import Spec
 
 _CHUNK = 200_000  # Numbers denoised at once: few enough to stay in a CPU's cache.
 _SHARPNESSES, _PRIORS = (0.4, 0.55, 0.7, 0.85, 1.0), (0.0, 0.15, 0.3, 0.45, 0.6, 0.8)
@@ -32,13 +34,13 @@ class Forecast(NamedTuple):
     tasks: np.ndarray  # [K] probabilities.
 
 
-class Planner(nn.Module):
-    mean: torch.Tensor
-    deviation: torch.Tensor
-    transitions: torch.Tensor
-    exponents: torch.Tensor  # Of the votes, and of the transition prior.
+class ProcedurePlanner(nn.Module):
+    mean: Tensor
+    deviation: Tensor
+    transitions: Tensor
+    exponents: Tensor  # Of the votes, and of the transition prior.
 
-    def __init__(self, config: ProcedureConfig, spec: Mapping[str, Any]) -> None:
+    def __init__(self, config: ProcedureConfig, spec: Spec) -> None:
         super().__init__()
         self.config, self.horizon, self.width = config, config.horizon, spec["width"]
         self.actions, self.tasks = list(spec["actions"]), list(spec["tasks"])
@@ -47,10 +49,8 @@ class Planner(nn.Module):
         self.register_buffer("mean", torch.zeros(self.width))
         self.register_buffer("deviation", torch.ones(self.width))
         self.register_buffer("transitions", torch.zeros(actions, actions))
-        prior = config.sampling.prior
-        self.register_buffer(
-            "exponents", torch.tensor([1, 0.25 if prior is None else prior]).float()
-        )
+        prior = 0.25 if config.sampling.prior is None else config.sampling.prior
+        self.register_buffer("exponents", torch.tensor([1.0, prior]))
         self.calibration = Calibration(np.zeros((0, 1 + self.horizon)), np.zeros(0, np.int64))
 
     def get_extra_state(self) -> dict[str, np.ndarray]:
@@ -62,8 +62,8 @@ class Planner(nn.Module):
 
     def plan(
         self,
-        start: Any,
-        goal: Any,
+        start: ArrayLike,
+        goal: ArrayLike,
         *,
         top: int = 5,
         level: float | None = None,
@@ -106,7 +106,17 @@ class Planner(nn.Module):
         for votes, samples, tasks in self._votes(start, goal, task, known):
             yield Forecast(pool(votes), samples, tasks)
 
-    def fit_exponents(self, windows: Windows) -> None:
+    def fit(self, train: PlanWindows) -> None:
+        """Take the features' statistics and the transition counts from the training windows."""
+        deviation, mean = torch.std_mean(torch.from_numpy(train.start), dim=(0, 1))
+        self.mean.copy_(mean)
+        # With a floor, or a feature that barely varies here would swamp the rest in a new video.
+        self.deviation.copy_(deviation.clamp(min=float(deviation.mean()) / 10 or 1))
+        counts = np.zeros(self.transitions.shape)
+        np.add.at(counts, (train.plan[:, :-1], train.plan[:, 1:]), 1 / (self.horizon - 1))
+        self.transitions.copy_(torch.from_numpy(counts))
+
+    def fit_exponents(self, windows: PlanWindows) -> None:
         """Choose those under which the plans of these held-out windows are the most likely.
 
         With little data the network is overconfident and the prior adds much. With plenty, the
@@ -115,13 +125,12 @@ class Planner(nn.Module):
         prior = self.config.sampling.prior
         grid = list(itertools.product(_SHARPNESSES, _PRIORS if prior is None else [prior]))
         pools, likelihoods = [self._pooling(*pair) for pair in grid], np.zeros(len(grid))
-        for (votes, *_), plan in zip(
-            self._votes(windows.start, windows.goal), windows.plan, strict=True
-        ):
+        problems = self._votes(windows.start, windows.goal)
+        for (votes, *_), plan in zip(problems, windows.plan, strict=True):
             likelihoods += np.log([pool(votes).probability(plan) + 1e-300 for pool in pools])
         self.exponents.copy_(torch.tensor(grid[likelihoods.argmax()]))
 
-    def standardised(self, start: torch.Tensor, goal: torch.Tensor) -> torch.Tensor:
+    def standardised(self, start: Tensor, goal: Tensor) -> Tensor:
         """Both observations as the model takes them, [B, 2, ROWS, width]."""
         return torch.stack([start, goal], dim=1).sub_(self.mean).div_(self.deviation)
 
@@ -129,7 +138,11 @@ class Planner(nn.Module):
         return Pooling(self.transitions.cpu().double().numpy(), sharpness, prior)
 
     def _votes(
-        self, start: np.ndarray, goal: np.ndarray, task: Any = None, known: Any = None
+        self,
+        start: np.ndarray,
+        goal: np.ndarray,
+        task: np.ndarray | None = None,
+        known: np.ndarray | None = None,
     ) -> Iterator[tuple[np.ndarray, ...]]:
         """What `_sample` gives, one problem at a time."""
         shape = self.config.sampling.samples, self.horizon, len(self.actions)
@@ -145,13 +158,8 @@ class Planner(nn.Module):
 
     @torch.no_grad()
     def _sample(
-        self,
-        noise: torch.Tensor,
-        start: torch.Tensor,
-        goal: torch.Tensor,
-        task: torch.Tensor | None,
-        known: torch.Tensor,
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        self, noise: Tensor, start: Tensor, goal: Tensor, task: Tensor | None, known: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Votes [B, N, T, A], sampled plans [B, N, T] and task probabilities [B, K]."""
         model, count, steps = self.model, len(noise), self.config.sampling.steps
         task_logits, context = model.observe(self.standardised(start, goal))
@@ -160,7 +168,7 @@ class Planner(nn.Module):
         tasks = task_logits.softmax(-1)
         if task is not None:
             tasks = nn.functional.one_hot(task, len(self.tasks)).float()
-        # Each task gets its share of the samples, so a doubt about the task reaches the plans.
+        # Stratified sampling of the task, so that the classifier's uncertainty reaches the plans.
         quantiles = (torch.arange(count, device=tasks.device) + 0.5) / count
         drawn = (tasks.cumsum(-1)[:, None, :-1] < quantiles[:, None]).sum(-1)
         context = (context[:, None] + model.task(drawn)).flatten(0, 1)
@@ -168,16 +176,16 @@ class Planner(nn.Module):
         given = known >= 0
         fixed, estimates = model.encode(known[given]), []
 
-        def project(plans: torch.Tensor) -> torch.Tensor:
+        def project(plans: Tensor) -> Tensor:
             return plans.index_put_((given,), fixed)
 
-        def denoise(noisy: torch.Tensor, level: torch.Tensor) -> torch.Tensor:
+        def denoise(noisy: Tensor, level: Tensor) -> Tensor:
             estimates.append(softmax(model(noisy, level[:, None] * ~given, context)))
             return HEIGHT * estimates[-1]
 
         noise = noise.repeat(len(start), 1, 1)
         plans = sample(model.diffusion, denoise, noise, steps=steps, project=project).argmax(-1)
-        # This early, a sample leans towards one mode, and still gives unlikely steps their due.
+        # Votes are an early estimate, which has picked a mode but is not yet overconfident.
         votes = estimates[steps // 4].index_put_((given,), fixed / HEIGHT)
         return votes.unflatten(0, (-1, count)), plans.unflatten(0, (-1, count)), tasks
 
@@ -193,7 +201,7 @@ class Planner(nn.Module):
         plans = PlanSet(distribution, whole, self.actions)
         return Sets(level, calibration.guarantee(level, strict), calibration.videos, plans, steps)
 
-    def _observation(self, which: str, values: Any) -> np.ndarray:
+    def _observation(self, which: str, values: ArrayLike) -> np.ndarray:
         try:
             rows = np.squeeze(checked_features(nested.to_numpy(values)))
         except InputError as error:

@@ -7,9 +7,10 @@ PROCEDURE = Recipe(
     summary="Predicts the steps between a start and a goal seen in video, with conformal sets.",
     defaults=ProcedureConfig(),
     experiment=lazy("deadreckon.agents.procedure.experiment:Experiment"),
-    policy=lazy("deadreckon.agents.procedure.policy:Planner"),
-    assess=lazy("deadreckon.agents.procedure.experiment:assess"),
+    policy=lazy("deadreckon.agents.procedure.policy:ProcedurePlanner"),
+    assess=lazy("deadreckon.agents.procedure.experiment:evaluate_saved"),
     deploy=lambda saved, seed: saved.module,  # Its calibration holds for its own seed.
+    policy_in={"model.": "ema.model."},
     smoke={
         "steps": 120,
         "batch_size": 32,

@@ -2,37 +2,36 @@
 
 import hashlib
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from deadreckon.agents.procedure.config import ProcedureConfig
 from deadreckon.data import procedures
-from deadreckon.data.procedures import Windows
+from deadreckon.data.procedures import PlanWindows
 from deadreckon.data.procedures.synthetic import synthetic
 from deadreckon.data.splitting import split
 from deadreckon.errors import InputError
 from deadreckon.runtime import nested
+from deadreckon.types import Record
 
 
 @dataclass(frozen=True)
 class Splits:
-    train: Windows
-    validation: Windows
-    calibration: Windows  # Empty unless the data marks such videos.
-    test: Windows
+    train: PlanWindows
+    validation: PlanWindows
+    calibration: PlanWindows  # Empty unless the data marks such videos.
+    test: PlanWindows
     videos: np.ndarray  # Their names.
-    spec: dict[str, Any]
+    spec: Record
 
 
-def load_splits(config: ProcedureConfig, path: str | None) -> Splits:
+def load_splits(config: ProcedureConfig) -> Splits:
+    path = config.data
     data = synthetic() if path is None else procedures.read(path, rate=config.rate)
     roles = np.array([video.split or "train" for video in data.videos], dtype=object)
     # The test videos do not depend on the seed, so that runs can be compared.
-    for role, share, seed in [
-        ("test", config.test_share, 0),
-        ("validation", config.validation_share, config.seed),
-    ]:
+    held_out = ("test", config.test_share, 0), ("validation", config.validation_share, config.seed)
+    for role, share, seed in held_out:
         pool = np.flatnonzero(roles == "train")
         if role not in roles and len(pool) > 1:
             roles[pool[split(pool, [1 - share, share], seed=seed)[1]]] = role

@@ -1,17 +1,18 @@
 """A saved video-action model, and its four uses."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from deadreckon.agents.video_action.policy import Modality, Present, WorldPolicy
+from deadreckon.agents.video_action.policy import Modality, WorldPolicy
 from deadreckon.data.demos import Field
 from deadreckon.envs import spaces
 from deadreckon.errors import InputError
 from deadreckon.imitation.datasets import box_of
 from deadreckon.policy.actor import Actor
 from deadreckon.runtime import nested
+from deadreckon.runtime.nested import Nested
 
 
 class WorldActor(Actor):
@@ -24,37 +25,39 @@ class WorldActor(Actor):
 
     module: WorldPolicy
 
-    def act(self, observation: Any, *, legal: Any = None, instruction: str | None = None) -> Any:
+    def act(
+        self, observation: Nested, *, legal: ArrayLike | None = None, instruction: str | None = None
+    ) -> Nested:
         self._require_actions()
         self.module.instructions.check(instruction)
         return super().act(observation, legal=legal, instruction=instruction)
 
-    def predict_actions(self, observation: Any, *, instruction: str | None = None) -> np.ndarray:
+    def predict_actions(self, observation: Nested, *, instruction: str | None = None) -> np.ndarray:
         """A whole chunk [chunk, ...], as the policy would plan it."""
         self._require_actions()
         return self._sample("actions", observation, None, instruction)
 
     def predict_video(
-        self, observation: Any, *, instruction: str | None = None
+        self, observation: Nested, *, instruction: str | None = None
     ) -> dict[str, np.ndarray]:
-        """The future, as the demonstrators would bring it about."""
+        """The future frames, under the actions that the demonstrators would take."""
         return self._sample("frame", observation, None, instruction)
 
     def forward_dynamics(
-        self, observation: Any, actions: Any, *, instruction: str | None = None
+        self, observation: Nested, actions: ArrayLike, *, instruction: str | None = None
     ) -> dict[str, np.ndarray]:
         """The future that `actions` [chunk, ...] lead to."""
         self._require_actions()
-        chunk = box_of(Field((self.module.config.chunk, *self.module.actions.shape), "float32"))
+        chunk = box_of(Field((self.module.config.chunk, *self.module.action_shape), "float32"))
         given = spaces.as_arrays(chunk, nested.to_numpy(actions), "chunk of actions")
         return self._sample("frame", observation, given[None], instruction)
 
     def inverse_dynamics(
-        self, observation: Any, future: Any, *, instruction: str | None = None
+        self, observation: Nested, future: Nested, *, instruction: str | None = None
     ) -> np.ndarray:
         """The chunk that leads to `future`: frames by camera, or the frame of the only one."""
         self._require_actions()
-        cameras, future = self.module.cameras, nested.to_numpy(future)
+        cameras, future = self.module.images, nested.to_numpy(future)
         future = future if isinstance(future, Mapping) else {cameras[0]: future}
         given = {}
         for name in cameras:
@@ -64,21 +67,18 @@ class WorldActor(Actor):
             given[name] = self.module.fit_frames(frame[None])
         return self._sample("actions", observation, given, instruction)
 
-    def _sample(self, wanted: Modality, observation: Any, given: Any, told: str | None) -> Any:
-        policy, recent = (
-            self.module,
-            observation if isinstance(observation, list) else [observation],
-        )
-        policy.instructions.check(told)
+    def _sample(
+        self, wanted: Modality, observation: Nested, given: Nested, text: str | None
+    ) -> Nested:
+        policy = self.module
+        recent = observation if isinstance(observation, list) else [observation]
+        policy.instructions.check(text)
         if not recent:
             raise InputError("The list of recent observations is empty.")
         padded = (recent[:1] * policy.config.history + recent)[-policy.config.history :]
         steps = [spaces.as_arrays(self.observation_space, nested.to_numpy(o)) for o in padded]
-        present = Present(
-            seen=nested.take(policy.fit_inputs(nested.stack(steps)), None),
-            instruction=policy.told(None if told is None else [told], 1),
-            has_state=np.ones(1, bool),
-        )
+        history = nested.take(policy.fit_inputs(nested.stack(steps)), None)
+        present = policy.present(history, None if text is None else [text], 1)
         return nested.take(policy.sample(wanted, present, self._rng, given), 0)
 
     def _require_actions(self) -> None:

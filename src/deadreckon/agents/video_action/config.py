@@ -45,13 +45,13 @@ class ModelConfig:
 
     # small suits a CPU, and the others a GPU. It decides those of the next five that are not set.
     size: Literal["small", "medium", "large"] = "small"
-    # Numbers in a token.
+    # The width of a token's embedding.
     width: Count | None = None
     # Transformer blocks.
     layers: Count | None = None
     # Every camera is resized to a square of this side.
     image_size: Annotated[int, Range(16)] | None = None
-    # The side of the square of pixels that makes a token.
+    # The side of an image patch, in pixels. Each patch is a token.
     patch: Count | None = None
     # Channels in the first layer of the camera encoder.
     channels: Count | None = None
@@ -66,7 +66,7 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class VideoActionConfig(TrainConfig):
-    # Demonstrations in any format that we read. Without them, the expert of --env shows the task.
+    # Demonstrations in any format that we read. Without them, --env's expert records some.
     data: Annotated[tuple[str, ...], LOCATION] = ()
     # More to train on, whose actions are absent or ignored: video files, folders or data sets.
     videos: Annotated[tuple[str, ...], LOCATION] = ()
@@ -78,7 +78,7 @@ class VideoActionConfig(TrainConfig):
     # The most episodes of --data to train on. Without it, those to record, a tenth to be held out:
     # by default 600, or 80 in Meta-World.
     demonstrations: Count | None = None
-    # The steps a second that episodes are brought to. The default is the most common rate.
+    # The steps a second that episodes are resampled to. The default is the most common rate.
     fps: Positive | None = None
     # A video-action run, or its policy/ folder, whose weights to start from.
     pretrained: Annotated[str | None, LOCATION] = None
@@ -86,7 +86,7 @@ class VideoActionConfig(TrainConfig):
     history: Count = 2
     # Actions in a chunk. The predicted frame is the one after all of them.
     chunk: Count = 8
-    # How many of a chunk the policy takes before it plans again.
+    # Actions of a chunk that the policy executes before it plans again.
     execute: Count = 4
     # DDIM steps for each sample.
     sampling_steps: Annotated[int, Range(1, LEVELS)] = 10
@@ -106,7 +106,7 @@ class VideoActionConfig(TrainConfig):
     weight_decay: NonNegative = 1e-2
     # The largest gradient norm.
     clip: Positive = 1.0
-    # The share of the averaged weights, which make the policy, that each update keeps.
+    # Decay of the exponential moving average of the weights, which is the policy.
     ema: Share = 0.99
     # mixed is bfloat16, or else float16, on a GPU, and float32 on a CPU.
     precision: Literal["fp32", "bf16", "fp16", "mixed"] = "mixed"
@@ -117,9 +117,9 @@ class VideoActionConfig(TrainConfig):
     # Episodes in each evaluation during training.
     eval_episodes: Annotated[Count, FREE] = 10
     # Episodes behind the final score.
-    test_episodes: Count = 100
+    test_episodes: Annotated[Count, FREE] = 100
     # An episode that has not succeeded after this many steps has failed.
-    episode_limit: Count = 1_000
+    episode_limit: Annotated[Count, FREE] = 1_000
     model: ModelConfig = ModelConfig()
 
     @property

@@ -21,37 +21,22 @@ _log = logging.getLogger("deadreckon")
 
 
 @dataclasses.dataclass(frozen=True)
-class Corpus:
+class Corpus(datasets.Splits):
     """Every episode has every input. One that plain video lacks is `Blank`."""
 
     inputs: dict[str, Field]  # As recorded.
     action: Field | None  # None if there is only video.
-    train: list[Episode]
-    validation: list[Episode]
-    test: list[Episode]
-
-    @property
-    def everything(self) -> list[Episode]:
-        return [*self.train, *self.validation, *self.test]
-
-    @property
-    def digest(self) -> str:
-        return datasets.digest([self.train, self.validation, self.test])
-
-
-def recorded(episode: Episode, field: str) -> bool:
-    return field in episode.columns and not isinstance(episode.columns[field], views.Blank)
 
 
 def load_corpus(config: VideoActionConfig) -> Corpus:
     """Episodes with actions are held out if there are any. Then all video goes to training."""
-    shown = datasets.read_all(config.data)
+    episodes = datasets.read_all(config.data)
     if not config.data:
         usual = 80 if config.subject.startswith("MetaWorld/") else 600
-        shown = [*datasets.expert_demonstrations(config.subject, config.demonstrations or usual)]
-    labelled = [episode for episode in shown if "action" in episode.columns]
-    names = datasets.choose_inputs(labelled or shown, config.inputs)
-    main = datasets.complete(labelled or shown, names)
+        episodes = [*datasets.expert_demonstrations(config.subject, config.demonstrations or usual)]
+    labelled = [episode for episode in episodes if "action" in episode.columns]
+    names = datasets.choose_inputs(labelled or episodes, config.inputs)
+    main = datasets.complete(labelled or episodes, names)
     inputs = {name: main[0].columns[name].field for name in names}
     action = main[0].columns["action"].field if labelled else None
     _check_usable(config, main, inputs, action)
@@ -60,7 +45,7 @@ def load_corpus(config: VideoActionConfig) -> Corpus:
     train, *held_out = split(main, _SHARES, seed=config.seed)
     train = np.sort(generator(config.seed, "episodes").permutation(train)[: config.demonstrations])
     parts = [[main[n] for n in part] for part in (train, *held_out)]
-    videos = [episode for episode in shown if labelled and "action" not in episode.columns]
+    videos = [episode for episode in episodes if labelled and "action" not in episode.columns]
     videos = _apart(videos + datasets.read_all(config.videos), [e for p in parts for e in p])
 
     fps = config.fps or _usual_rate(main) or _usual_rate(videos)
@@ -68,17 +53,17 @@ def load_corpus(config: VideoActionConfig) -> Corpus:
         _log.warning("%s does not give its frame rate, and is left as it is.", main[0].source)
     parts = [_at_rate([_conformed(e, inputs, labelled=True) for e in part], fps) for part in parts]
     parts[0] += _at_rate([_conformed(e, inputs, labelled=False) for e in videos], fps)
-    corpus = Corpus(inputs, action, *parts)
-    demos.Demonstrations("", corpus.everything).check()
+    corpus = Corpus(parts[0], parts[1], parts[2], inputs, action)
+    demos.Demonstrations("", corpus.episodes).check()
     offsets = {name: [0] for name in [*names, *["action"] * bool(action)]}
-    demos.Windows(corpus.everything, offsets, image_size=(16, 16), memory=0)  # Compares shapes.
+    demos.Windows(corpus.episodes, offsets, image_size=(16, 16), memory=0)  # Compares shapes.
     return corpus
 
 
 def _apart(videos: list[Episode], used: list[Episode]) -> list[Episode]:
     """The videos that show none of the episodes in use, some of which are held out."""
-    theirs = {column.file for episode in used for column in episode.columns.values()}
-    theirs = {file.resolve() for file in theirs}
+    files = {column.file for episode in used for column in episode.columns.values()}
+    theirs = {file.resolve() for file in files}
     return [
         video
         for video in datasets.without(videos, used)
@@ -133,10 +118,8 @@ def _conformed(episode: Episode, inputs: Mapping[str, Field], labelled: bool) ->
 
 def _at_rate(episodes: Sequence[Episode], fps: float | None) -> list[Episode]:
     changed = [views.at_rate(episode, fps) if fps else episode for episode in episodes]
-    pairs = zip(episodes, changed, strict=True)
-    for source in {
-        old.source: 0 for old, new in pairs if old is not new and "action" in old.columns
-    }:
+    resampled = (old for old, new in zip(episodes, changed, strict=True) if old is not new)
+    for source in dict.fromkeys(old.source for old in resampled if "action" in old.columns):
         _log.warning(
             "Resampling %s to %g steps a second. That suits actions that are targets, and "
             "misstates those that are displacements.",

@@ -3,21 +3,21 @@
 import math
 import random
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
-from deadreckon.agents.video_action.corpus import recorded
-from deadreckon.agents.video_action.policy import Present, WorldPolicy
+from deadreckon.agents.video_action.policy import A, Present, WorldPolicy
 from deadreckon.data import demos
+from deadreckon.imitation.datasets import recorded
 
 
-class Example(NamedTuple):
-    present: Present
-    actions: Any  # [B, chunk, ...]
-    future: dict[str, Any]  # [B, side, side, 3] for each camera.
-    acted: Any  # [B, chunk]: False in plain video, and past an episode's end.
-    filmed: Any  # [B, cameras]: False past the end, and for a camera that the episode lacks.
+class Example(NamedTuple, Generic[A]):
+    present: Present[A]
+    actions: A  # [B, chunk, ...]
+    future: dict[str, A]  # [B, side, side, 3] for each camera.
+    has_action: A  # [B, chunk]: False in plain video, and past an episode's end.
+    has_future: A  # [B, cameras]: False past the end, and for a camera that the episode lacks.
 
 
 class Examples:
@@ -26,32 +26,31 @@ class Examples:
     def __init__(self, policy: WorldPolicy, episodes: Sequence[demos.Episode], cache: int) -> None:
         self._policy, chunk = policy, policy.config.chunk
         recent = [*range(1 - policy.config.history, 1)]
-        offsets = {name: recent + [chunk] * (name in policy.cameras) for name in policy.inputs}
+        offsets = {name: recent + [chunk] * (name in policy.images) for name in policy.inputs}
         if policy.acts:
             offsets["action"] = [*range(chunk)]
         size = policy.side, policy.side
         self.windows = demos.Windows(episodes, offsets, image_size=size, memory=cache * 10**6)
         self.labelled = np.repeat([recorded(e, "action") for e in episodes], [*map(len, episodes)])
         """For each window, whether its episode has actions."""
-        self._filmed = np.array([[recorded(e, n) for n in policy.cameras] for e in episodes])
+        self._has_camera = np.array([[recorded(e, n) for n in policy.images] for e in episodes])
         self._has_state = np.array([all(recorded(e, n) for n in policy.state) for e in episodes])
-        numbers = policy.instructions.numbers
-        self._told = np.array([numbers[instruction_of(episode)] for episode in episodes])
-        self._vectors = policy.instructions.table.numpy(force=True)
+        numbers = [policy.instructions.numbers[instruction_of(episode)] for episode in episodes]
+        self._instructions = policy.instructions.table[numbers].numpy(force=True)
 
     def __len__(self) -> int:
         return len(self.windows)
 
-    def __getitem__(self, indices: np.ndarray) -> Example:
+    def __getitem__(self, indices: np.ndarray) -> Example[np.ndarray]:
         policy, (values, valid, episode, _) = self._policy, self.windows[indices]
-        seen = {name: values[name][:, : policy.config.history] for name in policy.inputs}
+        recent = {name: values[name][:, : policy.config.history] for name in policy.inputs}
         shape = len(indices), policy.config.chunk
         return Example(
-            present=Present(seen, self._vectors[self._told[episode]], self._has_state[episode]),
+            present=Present(recent, self._instructions[episode], self._has_state[episode]),
             actions=values["action"] if policy.acts else np.zeros((*shape, 1), np.float32),
-            future={name: values[name][:, -1] for name in policy.cameras},
-            acted=valid["action"] if policy.acts else np.zeros(shape, bool),
-            filmed=self._filmed[episode] & valid[policy.cameras[0]][:, -1:],
+            future={name: values[name][:, -1] for name in policy.images},
+            has_action=valid["action"] if policy.acts else np.zeros(shape, bool),
+            has_future=self._has_camera[episode] & valid[policy.images[0]][:, -1:],
         )
 
 
@@ -72,12 +71,11 @@ class Mixture:
         shares = (1 - video_share, video_share) if all(map(len, kinds)) else (1, 1)
         parts = [(kind, share) for kind, share in zip(kinds, shares, strict=True) if len(kind)]
         total = max(fewest, *(len(kind) / share for kind, share in parts))
-        spread = (
-            np.linspace(0, len(kind), math.ceil(total * share), False) for kind, share in parts
-        )
-        self._order = np.concatenate(
-            [kind[places.astype(int)] for (kind, _), places in zip(parts, spread, strict=True)]
-        )
+        repeated = [
+            kind[np.linspace(0, len(kind), math.ceil(total * share), False).astype(int)]
+            for kind, share in parts
+        ]
+        self._order = np.concatenate(repeated)
 
     def __len__(self) -> int:
         return len(self._order)
@@ -85,6 +83,6 @@ class Mixture:
     def __getitem__(self, index: int) -> tuple[int, int]:
         return self._order[index], random.getrandbits(63)
 
-    def collate(self, items: list[tuple[int, int]]) -> tuple[Example, list[int]]:
+    def collate(self, items: list[tuple[int, int]]) -> tuple[Example[np.ndarray], list[int]]:
         indices, seeds = zip(*items, strict=True)
         return self._examples[np.array(indices)], list(seeds)

@@ -1,14 +1,14 @@
 """A run of video-action diffusion: train, then score in the environment and on held-out data."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import torch
 
 from deadreckon import stats
-from deadreckon.agents.video_action import scoring
+from deadreckon.agents.video_action import evaluation
 from deadreckon.agents.video_action.agent import VideoAction
 from deadreckon.agents.video_action.building import build_policy, fit_change
 from deadreckon.agents.video_action.config import VideoActionConfig
@@ -19,6 +19,7 @@ from deadreckon.data.batches import Batches
 from deadreckon.data.demos import Episode
 from deadreckon.envs.episodes import Split
 from deadreckon.errors import InputError
+from deadreckon.imitation import datasets
 from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import ranks
 from deadreckon.train.evaluation import Played, play
@@ -32,8 +33,9 @@ _AT_ONCE = 10  # Environments that draw pictures are heavy.
 class Experiment(Offline):
     def __init__(self, config: VideoActionConfig, device: torch.device) -> None:
         self._config, self._corpus = config, load_corpus(config)
+        self.lower_is_better = not config.task  # Without an environment, the score is an error.
         policy, spec = build_policy(config, self._corpus)
-        self.spec = {**spec, "digest": self._corpus.digest}
+        self.spec = {**spec, "digest": datasets.digest(self._corpus)}
         _check_scorable(policy, self._corpus.test)
         examples = Examples(policy, self._corpus.train, config.cache)
         motion = fit_change(policy, examples)
@@ -52,7 +54,7 @@ class Experiment(Offline):
 
     def evaluate(self) -> Values:
         config, policy = self._config, self.policy
-        found = scoring.errors(policy, self._corpus.validation, config.seed, _VALIDATION_WINDOWS)
+        found = evaluation.errors(policy, self._corpus.validation, config.seed, _VALIDATION_WINDOWS)
         means = {name: fmean(values) for name, values in found.items()}
         if config.task:
             played = _play(policy, config.eval_episodes, "validation", config.seed)
@@ -60,31 +62,37 @@ class Experiment(Offline):
         return {"score": means[_headline(policy)], **means} if _headline(policy) in means else means
 
     def conclude(self, folder: Path) -> Outcome:
-        return _score(self.policy, self._corpus, None, self._config.seed, self._config.video)
+        return _evaluate(self.policy, self._corpus, None, self._config.seed, self._config.video)
 
 
-def assess(saved: SavedPolicy, *, episodes: int | None, seed: int | None, video: bool) -> Outcome:
+def evaluate_saved(
+    saved: SavedPolicy, *, episodes: int | None, seed: int | None, video: bool
+) -> Outcome:
     """With an environment, roll out, which needs no data. Without, measure the held-out errors."""
     config, corpus = saved.config, None
     if not config.task:
         corpus = load_corpus(config)
-        if corpus.digest != saved.spec["digest"]:
+        if datasets.digest(corpus) != saved.spec["digest"]:
             raise InputError(f"{config.data[0]} has changed since this model was trained on it.")
-    return _score(saved.module, corpus, episodes, config.seed if seed is None else seed, video)
+    return _evaluate(saved.module, corpus, episodes, config.seed if seed is None else seed, video)
 
 
-def _score(
+def _evaluate(
     policy: WorldPolicy, corpus: Corpus | None, episodes: int | None, seed: int, video: bool
 ) -> Outcome:
     config, test = policy.config, corpus.test[:episodes] if corpus else []
     _check_scorable(policy, test)
-    found = scoring.errors(policy, test, seed, _TEST_WINDOWS) if test else {}
-    metrics: dict[str, Any] = defaultdict(dict)
+    found = evaluation.errors(policy, test, seed, _TEST_WINDOWS) if test else {}
+    errors: dict[str, dict[str, float]] = defaultdict(dict)
     for name, values in found.items():
         kind, _, use = name.partition("/")
-        metrics[kind][use] = fmean(values)
-    metrics["parameters"] = sum(weights.numel() for weights in policy.network.parameters())
-    media = {"predictions": scoring.film(policy, test[0], seed)} if video and test else {}
+        errors[kind][use] = fmean(values)
+    metrics = {**errors, "parameters": sum(p.numel() for p in policy.network.parameters())}
+    media = (
+        {"predictions": evaluation.prediction_video(policy, test[0], seed)}
+        if video and test
+        else {}
+    )
     if config.task:
         count = episodes or config.test_episodes
         played = _play(policy, count, "test", seed, video)
@@ -93,22 +101,20 @@ def _score(
         measure = f"success rate over {_episodes(count)}"
         return Outcome(wins / count, stats.success_interval(wins, count), measure, metrics, media)
     values = found[_headline(policy)]
-    low, high = stats.mean_interval(values) if len(values) > 1 else (0, 0)
-    interval = (max(0.0, low), high) if len(values) > 1 else None
     measure = f"{'action' if policy.acts else 'frame'} error over {_episodes(len(values))}"
-    return Outcome(fmean(values), interval, measure, metrics, media)
+    return Outcome(fmean(values), datasets.error_interval(values), measure, metrics, media)
 
 
-def _check_scorable(policy: WorldPolicy, test: list[Episode]) -> None:
+def _check_scorable(policy: WorldPolicy, test: Sequence[Episode]) -> None:
     if not policy.acts and all(len(episode) <= policy.config.chunk for episode in test):
         raise InputError(f"The held-out videos end within a chunk of {policy.config.chunk} steps.")
 
 
 def _play(policy: WorldPolicy, count: int, split: Split, seed: int, video: bool = False) -> Played:
-    config = policy.config
-    assert config.task is not None
-    limits: Any = {"limit": config.episode_limit, "at_once": _AT_ONCE}
-    return play(policy, config.task, count, split=split, seed=seed, video=video, **limits)
+    env, limit = policy.config.subject, policy.config.episode_limit
+    return play(
+        policy, env, count, split=split, seed=seed, limit=limit, video=video, at_once=_AT_ONCE
+    )
 
 
 def _headline(policy: WorldPolicy) -> str:

@@ -54,18 +54,18 @@ class Network(nn.Module):
         self.times = nn.Parameter(torch.randn(chunk, width) * 0.5)
         self.blocks = nn.ModuleList(Block(width) for _ in range(shape.layers))
         self.norm = nn.LayerNorm(width)
-        self.frame_out, self.action_out = (
-            _blank(width, pixels * 4 // 3),
-            _blank(width, widths.action),
-        )
+        self.frame_out = _zero_linear(
+            width, pixels * 4 // 3
+        )  # A colour and an alpha for each pixel.
+        self.action_out = _zero_linear(width, widths.action)
 
     def observe(self, frames: Tensor, state: Tensor, instruction: Tensor) -> Context:
         """From pictures [B, V, H, ...] from 0 to 1, state [B, ...] and instructions [B, ...]."""
         newest, frames = frames[:, :, -1], 2 * frames - 1
         points = self.keypoints(frames.flatten(0, 1).flatten(1, 2)).view(len(frames), -1)
-        sensed = self.sight(points) + self.state(state) + self.language(instruction)
+        summary = self.sight(points) + self.state(state) + self.language(instruction)
         patches = self.present_in(self._patches(frames[:, :, -1])) + self.places + self.cameras
-        return Context(sensed, newest, patches.flatten(1, 2))
+        return Context(summary, newest, patches.flatten(1, 2))
 
     def forward(
         self, context: Context, noisy: Mapping[str, Tensor], level: Mapping[str, Tensor]
@@ -75,7 +75,7 @@ class Network(nn.Module):
         # At the top level there is only noise, and a model that sees it would learn to echo it.
         of_actions, of_frame = angles.cos()[..., None, None].unbind(1)
         actions = self.action_in(noisy["actions"]) * of_actions
-        # Where the chunk leads matters to every patch, so it need not wait for attention.
+        # The pooled actions join the adaLN condition, since every patch depends on them.
         present = context.summary + actions.mean(1)
         levels = self.levels(torch.cat([angles.cos(), angles.sin()], dim=1))
         condition = present + self.summarise(present) + levels
@@ -85,9 +85,9 @@ class Network(nn.Module):
         for block in self.blocks:
             tokens = block(tokens, condition)
         actions, frame = self.norm(tokens).split([actions.shape[1], frame.shape[1]], dim=1)
-        # Each pixel is painted over to some degree. To keep or erase one then takes no detail.
-        colour, cover = self._pictures(self.frame_out(frame)).split([3, 1], dim=2)
-        change = (cover - 2).sigmoid() * (0.5 + colour - context.newest)
+        # Alpha blending over the newest frame, so that keeping a pixel needs no colour predicted.
+        colour, alpha = self._pictures(self.frame_out(frame)).split([3, 1], dim=2)
+        change = (alpha - 2).sigmoid() * (0.5 + colour - context.newest)
         return {"actions": self.action_out(actions), "frame": change}
 
     def _patches(self, pictures: Tensor) -> Tensor:
@@ -104,24 +104,21 @@ class Block(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.steer = nn.Sequential(nn.SiLU(), _blank(width, 6 * width))
+        self.steer = nn.Sequential(nn.SiLU(), _zero_linear(width, 6 * width))
         self.attend, self.mix = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.mlp = _mlp(width, 3 * width, width)
 
     def forward(self, tokens: Tensor, condition: Tensor) -> Tensor:
-        steering = self.steer(condition)[:, None].chunk(6, dim=-1)
-        for layer, (scale, shift, gate) in (
-            (self._attention, steering[:3]),
-            (self.mlp, steering[3:]),
-        ):
+        modulation = self.steer(condition)[:, None].chunk(6, dim=-1)
+        for layer, first in (self._attention, 0), (self.mlp, 3):
+            scale, shift, gate = modulation[first : first + 3]
             normal = functional.layer_norm(tokens, tokens.shape[-1:])
             tokens = tokens.addcmul(layer(shift.addcmul(normal, 1 + scale)), 1 + gate)
         return tokens
 
     def _attention(self, tokens: Tensor) -> Tensor:
-        query, key, value = (
-            self.attend(tokens).unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
-        )
+        heads = self.attend(tokens).unflatten(-1, (3, -1, HEAD_WIDTH))
+        query, key, value = heads.permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value)
         return self.mix(attended.transpose(1, 2).flatten(2))
 
@@ -129,8 +126,8 @@ class Block(nn.Module):
 class Keypoints(nn.Module):
     """Convolutions, and then where in the picture each channel fires (a spatial softmax).
 
-    A place is what a controller needs, and a few hundred demonstrations cannot teach a dense
-    layer to find one.
+    A controller needs positions, and a few hundred demonstrations cannot teach a dense layer to
+    extract them.
     """
 
     grid: Tensor
@@ -156,7 +153,7 @@ def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, hidden), nn.SiLU(), nn.Linear(hidden, outputs))
 
 
-def _blank(inputs: int, outputs: int) -> nn.Linear:
+def _zero_linear(inputs: int, outputs: int) -> nn.Linear:
     layer = nn.Linear(inputs, outputs)
     nn.init.zeros_(layer.weight)
     nn.init.zeros_(layer.bias)

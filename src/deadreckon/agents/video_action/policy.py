@@ -5,68 +5,56 @@ that follows the robot's state, such as a joint target, is its difference from t
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, cast
+from collections.abc import Mapping, Sequence
+from typing import Generic, Literal, NamedTuple, TypeVar
 
-import gymnasium as gym
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from deadreckon import diffusion
 from deadreckon.agents.video_action.config import LEVELS, VideoActionConfig
 from deadreckon.agents.video_action.network import Context, Network, Widths
 from deadreckon.data import demos
 from deadreckon.data.demos.views import coloured
-from deadreckon.envs import spaces
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
-from deadreckon.errors import InputError
 from deadreckon.imitation.datasets import matched
-from deadreckon.models.instructions import Instructions
+from deadreckon.imitation.policy import ImitationPolicy
 from deadreckon.runtime import nested
+from deadreckon.runtime.nested import Nested
+from deadreckon.types import Spec
 
 Modality = Literal["actions", "frame"]
+A = TypeVar("A", np.ndarray, Tensor)
 
 
-class Present(NamedTuple):
+class Present(NamedTuple, Generic[A]):
     """What the model is conditioned on."""
 
-    seen: dict[str, Any]  # [B, history, ...] for each input. Cameras are uint8 [side, side, 3].
-    instruction: Any  # [B, width]
-    has_state: Any  # [B]: False for plain video.
+    observation: dict[str, A]  # [B, history, ...] each. Cameras are uint8 [side, side, 3].
+    instruction: A  # [B, width]
+    has_state: A  # [B]: False for plain video.
 
 
-class WorldPolicy(nn.Module):
+class WorldPolicy(ImitationPolicy):
     follows_state: Tensor
 
-    def __init__(self, config: VideoActionConfig, spec: Mapping[str, Any]) -> None:
-        super().__init__()
+    def __init__(self, config: VideoActionConfig, spec: Spec) -> None:
+        taught = [str(text) for text in spec["tasks"]]  # Plain video may have had others.
+        super().__init__(spec, config.model.language, taught, lambda field: field.is_image)
         self.config, self.side = config, config.model.shape.image_size
-        self.inputs = {
-            name: demos.Field(tuple(shape), kind) for name, (shape, kind) in spec["inputs"].items()
-        }
-        self.cameras = [name for name, field in self.inputs.items() if field.is_image]
-        self.state = [name for name in self.inputs if name not in self.cameras]
-        self.actions = cast(gym.spaces.Box, spaces.rebuild(spec["action_space"]))
         self.acts: bool = spec["acts"]
         """False if it was trained on video alone. Its one action is then a placeholder."""
-        self.tasks = [str(text) for text in spec["tasks"]]
-        """The instructions of the demonstrations. Plain video may have had others."""
-        self.anchor = next(
-            (name for name in self.state if self.inputs[name].shape == self.actions.shape), None
-        )
+        shapes = {name: self.inputs[name].shape for name in self.state}
+        self.anchor = next((name for name in shapes if shapes[name] == self.action_shape), None)
         """The state that has the shape of an action."""
-
-        self.normalisers = nn.ModuleList(demos.Normaliser(self.inputs[n].shape) for n in self.state)
-        self.action_normaliser = demos.Normaliser(self.actions.shape)
-        self.register_buffer("follows_state", torch.zeros(self.actions.shape))
-        self.instructions = Instructions(config.model.language, **spec["instructions"])
+        self.register_buffer("follows_state", torch.zeros(self.action_shape))
         widths = Widths(
-            cameras=len(self.cameras),
-            state=sum(math.prod(self.inputs[name].shape) for name in self.state),
+            cameras=len(self.images),
+            state=sum(map(math.prod, shapes.values())),
             language=self.instructions.width,
-            action=math.prod(self.actions.shape),
+            action=math.prod(self.action_shape),
         )
         self.network = Network(config.model.shape, widths, config.history, config.chunk)
         self.diffusion = diffusion.Diffusion(diffusion.cosine_schedule(LEVELS))
@@ -75,42 +63,39 @@ class WorldPolicy(nn.Module):
     def device(self) -> torch.device:
         return self.follows_state.device
 
-    def observe(self, present: Present, network: Network) -> Context:
+    def observe(self, present: Present[Tensor], network: Network) -> Context:
         known = present.has_state[:, None].float()
-        state = [
-            normaliser(present.seen[name]).flatten(1) * known
-            for name, normaliser in zip(self.state, self.normalisers, strict=True)
-        ]
-        frames = self._pictures(present.seen)
+        state = [values * known for values in self.normalised_state(present.observation)]
+        frames = self._pictures(present.observation)
         return network.observe(frames, torch.cat([*state, known], dim=1), present.instruction)
 
-    def encode_actions(self, present: Present, actions: Tensor) -> Tensor:
+    def encode_actions(self, present: Present[Tensor], actions: Tensor) -> Tensor:
         """Actions [B, chunk, ...] as they are diffused."""
         change = self.action_normaliser(actions) - self._held(present)
         return change.reshape(*change.shape[:2], -1)
 
-    def encode_frame(self, present: Present, future: Mapping[str, Tensor]) -> Tensor:
+    def encode_frame(self, present: Present[Tensor], future: Mapping[str, Tensor]) -> Tensor:
         """Each camera's future frame [B, side, side, 3] as it is diffused."""
-        return self._pictures(future) - self._pictures(present.seen)[:, :, -1]
+        return self._pictures(future) - self._pictures(present.observation)[:, :, -1]
 
     @torch.inference_mode()
     def sample(
-        self, wanted: Modality, present: Present, rng: np.random.Generator, given: Any = None
-    ) -> Any:
+        self, wanted: Modality, inputs: Present[A], rng: np.random.Generator, given: Nested = None
+    ) -> Nested:
         """Actions, or frames by camera, in NumPy. The other modality is `given`, or else hidden."""
-        present, given = nested.to_device((present, given), self.device)
+        present, given = nested.to_device((inputs, given), self.device)
         count, side = len(present.has_state), self.side
         shapes = {
-            "actions": (count, self.config.chunk, math.prod(self.actions.shape)),
-            "frame": (count, len(self.cameras), 3, side, side),
+            "actions": (count, self.config.chunk, math.prod(self.action_shape)),
+            "frame": (count, len(self.images), 3, side, side),
         }
         other = "frame" if wanted == "actions" else "actions"
         noise = rng.standard_normal(shapes[wanted], np.float32)
         start: dict[str, Tensor] = {wanted: nested.to_device(noise, self.device)}
-        if given is None:  # The network is blind to a modality at the top level.
+        if given is None:  # The network ignores a modality at the highest noise level.
             start[other] = torch.zeros(shapes[other], device=self.device)
         else:
-            encode: Any = self.encode_frame if other == "frame" else self.encode_actions
+            encode = self.encode_frame if other == "frame" else self.encode_actions
             start[other] = encode(present, given)
         context = self.observe(present, self.network)
         change = diffusion.sample(
@@ -124,50 +109,53 @@ class WorldPolicy(nn.Module):
             raise FloatingPointError(f"The model's {wanted} are not finite.")
         return (self._actions if wanted == "actions" else self._frames)(present, change)
 
-    def act(self, timestep: TimeStep, memory: Any, rng: np.random.Generator) -> tuple[Any, Any]:
+    def act(
+        self, timestep: TimeStep, memory: Nested, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Nested]:
         """Receding horizon. Memory is the recent inputs, a chunk, and how much of it is used."""
         config, count = self.config, len(timestep.first)
-        blank = np.zeros((count, config.chunk, *self.actions.shape), self.actions.dtype)
+        blank = np.zeros((count, config.chunk, *self.action_shape), self.actions.dtype)
         earlier, chunks, used = memory or (None, blank, np.full(count, config.execute))
         fitted = TimeStep(self.fit_inputs(timestep.observation), timestep.first)
-        seen = recent_observations(fitted, earlier, config.history)
+        observation = recent_observations(fitted, earlier, config.history)
         due = timestep.first | (used >= config.execute)
         chunks, used = chunks.copy(), np.where(due, 0, used)
         if due.any():
-            present = Present(seen, self.told(timestep.instruction, count), np.ones(count, bool))
+            present = self.present(observation, timestep.instruction, count)
             chunks[due] = self.sample("actions", nested.take(present, np.flatnonzero(due)), rng)
-        return chunks[np.arange(count), used], (seen, chunks, used + 1)
+        return chunks[np.arange(count), used], (observation, chunks, used + 1)
 
-    def fit_inputs(self, observations: Any) -> dict[str, np.ndarray]:
+    def fit_inputs(self, observations: Nested) -> dict[str, np.ndarray]:
         """A batch of an environment's observations, named and sized as training saw them."""
-        seen = matched(observations, self.inputs)
-        return seen | {name: self.fit_frames(seen[name]) for name in self.cameras}
+        observation = matched(observations, self.inputs)
+        return observation | {name: self.fit_frames(observation[name]) for name in self.images}
 
     def fit_frames(self, frames: np.ndarray) -> np.ndarray:
         frames, size = coloured(frames), (self.side, self.side)
         return frames if frames.shape[1:3] == size else demos.resize(frames, size)
 
-    def told(self, texts: Any, count: int) -> Tensor:
-        """The vectors of `count` instructions. A policy that was taught only one needs none."""
-        taught = self.tasks
-        if texts is None and len(taught) > 1 and self.instructions.encoder != "none":
-            raise InputError(f"This policy needs an instruction, such as {taught[0]!r}.")
-        return self.instructions(texts if texts and taught else [*taught, ""][:1] * count)
+    def present(
+        self, observation: dict[str, np.ndarray], texts: Sequence[str] | None, count: int
+    ) -> Present[np.ndarray]:
+        """What `count` live episodes are conditioned on."""
+        instruction = self.instructions(self.or_default(texts, count)).numpy(force=True)
+        return Present(observation, instruction, np.ones(count, bool))
 
     def _pictures(self, frames: Mapping[str, Tensor]) -> Tensor:
-        return torch.stack([frames[name] for name in self.cameras], dim=1).movedim(-1, -3) / 255
+        return torch.stack([frames[name] for name in self.images], dim=1).movedim(-1, -3) / 255
 
-    def _held(self, present: Present) -> Tensor | int:
+    def _held(self, present: Present[Tensor]) -> Tensor | int:
         if self.anchor is None:
             return 0
-        return self.action_normaliser(present.seen[self.anchor][:, -1:]) * self.follows_state
+        return self.action_normaliser(present.observation[self.anchor][:, -1:]) * self.follows_state
 
-    def _actions(self, present: Present, change: Tensor) -> np.ndarray:
-        normal = change.view(*change.shape[:2], *self.actions.shape) + self._held(present)
-        actions = self.action_normaliser.undo(normal).numpy(force=True)
-        return actions.clip(self.actions.low, self.actions.high).astype(self.actions.dtype)
+    def _actions(self, present: Present[Tensor], change: Tensor) -> np.ndarray:
+        normal = change.view(*change.shape[:2], *self.action_shape) + self._held(present)
+        return self.denormalised(normal)
 
-    def _frames(self, present: Present, change: Tensor) -> dict[str, np.ndarray]:
-        pictures = (self._pictures(present.seen)[:, :, -1] + change).clamp(0, 1).movedim(-3, -1)
+    def _frames(self, present: Present[Tensor], change: Tensor) -> dict[str, np.ndarray]:
+        pictures = (
+            (self._pictures(present.observation)[:, :, -1] + change).clamp(0, 1).movedim(-3, -1)
+        )
         frames = (pictures * 255).round().byte().numpy(force=True)
-        return dict(zip(self.cameras, frames.swapaxes(0, 1), strict=True))
+        return dict(zip(self.images, frames.swapaxes(0, 1), strict=True))

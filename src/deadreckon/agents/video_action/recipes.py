@@ -47,6 +47,7 @@ VIDEO_ACTION = Recipe(
         "save_every": 4,
         "keep": 6,
     },
-    assess=lazy("deadreckon.agents.video_action.experiment:assess"),
+    assess=lazy("deadreckon.agents.video_action.experiment:evaluate_saved"),
     deploy=lazy("deadreckon.agents.video_action.actor:WorldActor"),
+    policy_in={"network.": "ema.model."},
 )

@@ -2,13 +2,13 @@
 
 from deadreckon.data.procedures.layouts import describe, read, recognises
 from deadreckon.data.procedures.videos import Procedures, Step, Video
-from deadreckon.data.procedures.windows import Windows, plans_of, windows_of
+from deadreckon.data.procedures.windows import PlanWindows, plans_of, windows_of
 
 __all__ = [
+    "PlanWindows",
     "Procedures",
     "Step",
     "Video",
-    "Windows",
     "describe",
     "plans_of",
     "read",

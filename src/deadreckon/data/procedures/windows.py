@@ -13,7 +13,7 @@ ROWS = 3
 
 
 @dataclass(frozen=True)
-class Windows:
+class PlanWindows:
     start: np.ndarray  # [N, ROWS, width]: the features as the first step begins.
     goal: np.ndarray  # [N, ROWS, width]: and as the last one ends.
     plan: np.ndarray  # [N, T] actions, both ends included.
@@ -29,7 +29,7 @@ def plans_of(video: Video, horizon: int) -> list[list[int]]:
     return [[step.action for step in span] for span in _spans(video, horizon)]
 
 
-def windows_of(data: Procedures, horizon: int) -> Windows:
+def windows_of(data: Procedures, horizon: int) -> PlanWindows:
     """The windows of all videos. Only one video's features are in memory at a time."""
     starts, goals, labels, late = [], [], [], []
     for index, (video, rows) in enumerate(zip(data.videos, data.features(), strict=True)):
@@ -48,7 +48,7 @@ def windows_of(data: Procedures, horizon: int) -> Windows:
             stacklevel=2,
         )
     table = np.array(labels, dtype=np.int64)
-    return Windows(np.concatenate(starts), np.concatenate(goals), table[:, 2:], *table[:, :2].T)
+    return PlanWindows(np.concatenate(starts), np.concatenate(goals), table[:, 2:], *table[:, :2].T)
 
 
 def _spans(video: Video, horizon: int) -> list[tuple[Step, ...]]:

@@ -1,12 +1,11 @@
 """The batch of each step, as a pure function of the step."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from deadreckon.agents.lifelong.config import LifelongConfig
-from deadreckon.agents.lifelong.policy import Imitator
+from deadreckon.agents.lifelong.policy import Batch, Imitator
 from deadreckon.agents.lifelong.schedule import Schedule
 from deadreckon.agents.lifelong.tasks import Task
 from deadreckon.data import demos
@@ -14,34 +13,26 @@ from deadreckon.runtime import ranks
 from deadreckon.runtime.seeds import generator
 
 
-class Lesson(NamedTuple):
-    observation: dict[str, Any]  # [B, history, ...] for each input.
-    instruction: Any  # [B]: its number among the policy's known ones.
-    action: Any  # [B, ...]
-
-
 class Examples:
     """Steps of demonstrations, in the form that a policy learns from."""
 
-    def __init__(
-        self, policy: Imitator, shown: Sequence[tuple[Task, demos.Episode]], **options: Any
-    ) -> None:
+    def __init__(self, policy: Imitator, pairs: Sequence[tuple[Task, demos.Episode]]) -> None:
         offsets = {**dict.fromkeys(policy.inputs, range(1 - policy.history, 1)), "action": range(1)}
-        episodes = [episode for _, episode in shown]
-        self.windows = demos.Windows(episodes, offsets, image_size=policy.image_size, **options)
+        episodes = [episode for _, episode in pairs]
+        self.windows = demos.Windows(episodes, offsets, image_size=policy.image_size)
         numbers = policy.instructions.numbers
-        self._told = np.array([numbers[task.instruction(episode)] for task, episode in shown])
+        self._instructions = np.array([numbers[task.instruction(each)] for task, each in pairs])
 
-    def __getitem__(self, indices: np.ndarray) -> Lesson:
+    def __getitem__(self, indices: np.ndarray) -> Batch[np.ndarray]:
         window = self.windows[indices]
         action = window.values.pop("action")[:, 0]
-        return Lesson(window.values, self._told[window.episode], action)
+        return Batch(window.values, self._instructions[window.episode], action)
 
 
-class Lessons:
-    """A data set with one item, a whole `Lesson`, for each step and rank.
+class Curriculum:
+    """A data set with one item, a whole `Batch`, for each step and rank.
 
-    With er and agem, a lesson's second half comes from the remembered episodes of earlier tasks.
+    With er and agem, a batch's second half comes from the episodic memory of earlier tasks.
     """
 
     def __init__(
@@ -55,7 +46,7 @@ class Lessons:
     def __len__(self) -> int:
         return self._config.steps * self._world
 
-    def __getitem__(self, item: int) -> Lesson:
+    def __getitem__(self, item: int) -> Batch[np.ndarray]:
         config, (done, rank) = self._config, divmod(item, self._world)
         at = self._schedule.at(done + 1)
         if at.phase == "fisher":

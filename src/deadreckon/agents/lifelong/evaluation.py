@@ -3,25 +3,26 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
 
 from deadreckon import stats, viz
+from deadreckon.agents.lifelong.batches import Examples
 from deadreckon.agents.lifelong.config import LifelongConfig
-from deadreckon.agents.lifelong.lessons import Examples
 from deadreckon.agents.lifelong.policy import Imitator
-from deadreckon.agents.lifelong.tasks import SUITES, Task, load_tasks, split_digest
+from deadreckon.agents.lifelong.tasks import SUITES, Task, load_tasks
 from deadreckon.data.demos import resize
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.episodes import Episodes, Split
 from deadreckon.envs.experts import succeeded
 from deadreckon.envs.making import make_env
 from deadreckon.errors import InputError
+from deadreckon.imitation import datasets
 from deadreckon.policy.saved import SavedPolicy
 from deadreckon.run.media import Video
 from deadreckon.runtime import nested
@@ -41,20 +42,18 @@ class Rollouts:
     def __init__(self, config: LifelongConfig, envs: Sequence[str], seed: int) -> None:
         self._config, self._seed = config, seed
         self.envs = {name: make_env(name) for name in dict.fromkeys(envs)}
-        self._silent: set[str] = set()
 
-    def measure(self, policy: Imitator, task: int, split: Split, count: int = 0) -> list[float]:
+    def evaluate(self, policy: Imitator, task: int, split: Split, count: int = 0) -> list[float]:
         """1 or 0 for each episode. The same task and split always have the same starts."""
         config, env = self._config, self.envs[policy.tasks[task]["env"]]
         count = count or (config.test_episodes if split == "test" else config.validation_episodes)
         with _acting(policy, task) as actor:
-            ends = [[*self._play(actor, env, task, split, n)][-1] for n in range(count)]
-        return [float(end) for end in ends]
+            return [float(any([*self._rollout(actor, env, task, split, n)])) for n in range(count)]
 
     def interval(self, results: Sequence[float]) -> tuple[float, float] | None:
         return stats.success_interval(round(sum(results)), len(results))
 
-    def film(self, policy: Imitator) -> dict[str, Video]:
+    def videos(self, policy: Imitator) -> dict[str, Video]:
         """Every task's first test episode, side by side."""
         clips, fps = [], 30.0
         try:
@@ -64,7 +63,7 @@ class Rollouts:
                         raise ValueError("it has no 'rgb_array' render mode")
                     rate = env.metadata.get("render_fps") or 30
                     fps = rate / (stride := max(1, round(rate / _VIDEO_FPS)))
-                    steps = enumerate(self._play(actor, env, task, "test", 0))
+                    steps = enumerate(self._rollout(actor, env, task, "test", 0))
                     clips.append([_frame(env) for n, won in steps if won or n % stride == 0])
         except Exception as error:
             _log.warning("No video: the environment cannot render (%s).", str(error).rstrip("."))
@@ -75,33 +74,28 @@ class Rollouts:
         for env in self.envs.values():
             env.close()
 
-    def _play(
+    def _rollout(
         self, policy: Imitator, env: gym.Env, task: int, split: Split, number: int
     ) -> Iterator[bool]:
-        """Play an episode, yielding at the start and after each step whether it has succeeded."""
+        """Run an episode, yielding at the start and after each step whether it has succeeded."""
         listed = policy.tasks[task]
         episode = Episodes(env, split, (self._seed, derive_seed(listed["name"]), number))
         taught = list(policy.instructions.numbers)[listed["instructions"][0]]
-        told, memory = [episode.info.get("instruction") or taught], None
+        instruction, memory = [episode.info.get("instruction") or taught], None
         yield False
         while episode.length < self._config.episode_limit:
-            legal = None if episode.legal is None else episode.legal[None]
-            seen = nested.take(episode.observation, None)
-            timestep = TimeStep(seen, np.array([episode.length == 0]), legal, told)
+            observation, legal = nested.take((episode.observation, episode.legal), None)
+            timestep = TimeStep(observation, np.array([episode.length == 0]), legal, instruction)
             action, memory = policy.act(timestep, memory)
             result = episode.step(action[0])
-            yield (won := succeeded(episode.info))
-            if won or result.terminated or result.truncated:
+            yield (success := succeeded(episode.info))
+            if success or result.terminated or result.truncated:
                 break
-        if (
-            not episode.info.keys() & {"success", "is_success"}
-            and listed["env"] not in self._silent
-        ):
-            self._silent.add(listed["env"])
-            _log.warning(
-                "An episode of %s ended with no info['success'] or info['is_success'], and such "
-                "episodes count as failures.",
-                listed["env"],
+        if not episode.info.keys() & {"success", "is_success"}:
+            warnings.warn(
+                f"An episode of {listed['env']} ended with no info['success'] or "
+                "info['is_success'], and such episodes count as failures.",
+                stacklevel=1,
             )
 
 
@@ -115,74 +109,67 @@ class HeldOut:
         self.envs: dict[str, gym.Env] = {}
 
     @torch.no_grad()
-    def measure(self, policy: Imitator, task: int, split: Split, count: int = 0) -> list[float]:
+    def evaluate(self, policy: Imitator, task: int, split: Split, count: int = 0) -> list[float]:
         """The mean error in each episode."""
         errors, device = [], policy.instructions.table.device
+        discrete = isinstance(policy.actions, gym.spaces.Discrete)
         with _acting(policy, task) as actor:
             for episode in getattr(self._tasks[task], split)[: count or None]:
                 examples, total = Examples(policy, [(self._tasks[task], episode)]), 0.0
                 for start in range(0, len(episode), self._batch_size):
                     steps = np.arange(start, min(start + self._batch_size, len(episode)))
-                    lesson = nested.to_device(examples[steps], device)
-                    gap = actor(lesson) - actor.target(lesson.action)
-                    total += float((gap != 0 if policy.discrete else gap.square().mean(1)).sum())
+                    batch = nested.to_device(examples[steps], device)
+                    gap = actor(batch) - actor.target(batch.action)
+                    total += float((gap != 0 if discrete else gap.square().mean(1)).sum())
                 errors.append(total / len(episode))
         return errors
 
     def interval(self, results: Sequence[float]) -> tuple[float, float] | None:
-        if len(results) < 2:
-            return None
-        low, high = stats.mean_interval(results)
-        return max(0.0, low), high
-
-    def film(self, policy: Imitator) -> dict[str, Video]:
-        return {}
+        return datasets.error_interval(results)
 
     def close(self) -> None:
         pass
 
 
-def outcome(judge: Rollouts | HeldOut, policy: Imitator, row: Sequence[list[float]]) -> Outcome:
+def outcome(evaluator: Rollouts | HeldOut, policy: Imitator, row: Sequence[list[float]]) -> Outcome:
     """The mean over tasks, each counting the same however many test episodes it has."""
     count = sum(map(len, row))
-    weighed = [(count / (len(row) * len(cell)), result) for cell in row for result in cell]
-    score = fmean([weight * result for weight, result in weighed])
+    weighted = [(count / (len(row) * len(cell)), result) for cell in row for result in cell]
+    score = fmean([weight * result for weight, result in weighted])
     # Their plain mean is the score, and their spread gives its standard error.
-    pooled = [weight * result + (1 - weight) * score for weight, result in weighed]
+    pooled = [weight * result + (1 - weight) * score for weight, result in weighted]
     episodes = f"{len(pooled)} unseen episode{'s' * (len(pooled) > 1)}"
     tasks = f"{len(row)} task{'s' * (len(row) > 1)}"
-    by_task: Mapping[str, Any] = {
-        task["name"]: fmean(cell) for task, cell in zip(policy.tasks, row, strict=True)
-    }
-    return Outcome(
-        score=score,
-        interval=judge.interval(pooled),
-        measure=f"{judge.name} over {episodes} of {tasks}",
-        metrics={"by_task": by_task},
-    )
+    by_task = {task["name"]: fmean(cell) for task, cell in zip(policy.tasks, row, strict=True)}
+    measure = f"{evaluator.name} over {episodes} of {tasks}"
+    return Outcome(score, evaluator.interval(pooled), measure, {"by_task": by_task})
 
 
-def assess(saved: SavedPolicy, *, episodes: int | None, seed: int | None, video: bool) -> Outcome:
+def evaluate_saved(
+    saved: SavedPolicy, *, episodes: int | None, seed: int | None, video: bool
+) -> Outcome:
     """Score a saved policy on every task, with `episodes` of each."""
     config, policy = saved.config, saved.module
     envs = [task["env"] for task in policy.tasks if task["env"]]
     if strays := set(envs) - set(config.env or SUITES[config.suite]):
         raise InputError(f"{saved.folder} has a task in {min(strays)!r}, which its config lacks.")
-    judge: Rollouts | HeldOut
+    evaluator: Rollouts | HeldOut
     if envs:
-        judge = Rollouts(config, envs, config.seed if seed is None else seed)
+        evaluator = Rollouts(config, envs, config.seed if seed is None else seed)
     else:  # The seed stays the run's: any other would hold out episodes that it trained on.
         tasks, _ = load_tasks(config)
-        if saved.spec.get("digest") != split_digest(tasks):
+        if saved.spec.get("digest") != datasets.digest(*tasks):
             raise InputError(
                 f"The demonstrations in {', '.join(config.data)} have changed since training, so "
-                "the episodes that were held out cannot be told from the rest. Put them back."
+                "the episodes that were held out can no longer be identified. Put them back."
             )
-        judge = HeldOut(config, tasks)
-    with contextlib.closing(judge):
-        row = [judge.measure(policy, n, "test", episodes or 0) for n in range(len(policy.tasks))]
-        media = judge.film(policy) if video else {}
-    return dataclasses.replace(outcome(judge, policy, row), media=media)
+        evaluator = HeldOut(config, tasks)
+    with contextlib.closing(evaluator):
+        row = [
+            evaluator.evaluate(policy, n, "test", episodes or 0) for n in range(len(policy.tasks))
+        ]
+        media = evaluator.videos(policy) if video and isinstance(evaluator, Rollouts) else {}
+    return dataclasses.replace(outcome(evaluator, policy, row), media=media)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import generator
 
 _BATCH = 32
-_FILMED_STEPS, _FILMED_SIDE = 200, 128
+_VIDEO_STEPS, _VIDEO_SIDE = 200, 128
 
 
 def errors(
@@ -27,7 +26,7 @@ def errors(
     Actions are in the data's own units, and pixels run from 0 to 1.
     """
     examples, rng = Examples(policy, episodes, policy.config.cache), generator(seed, "errors")
-    # Shuffled, so that a window's neighbour in the batch, whose actions it borrows, is a stranger.
+    # Shuffled, because wrong_actions gives each window the actions of its neighbour in the batch.
     chosen = rng.permutation(_whole(examples.windows.starts, policy.config.chunk))[:windows]
     episode_of = np.searchsorted(examples.windows.starts, chosen, side="right") - 1
     sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros((2, len(episodes))))
@@ -49,46 +48,42 @@ def _whole(starts: np.ndarray, chunk: int) -> np.ndarray:
 
 
 def _compare(
-    policy: WorldPolicy, example: Example, rng: np.random.Generator
+    policy: WorldPolicy, example: Example[np.ndarray], rng: np.random.Generator
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     """A name, errors [B, chunk or cameras], and which of those count."""
     present = example.present
     frames = {
         "video_prediction": policy.sample("frame", present, rng),
-        "last_frame": {name: present.seen[name][:, -1] for name in policy.cameras},
+        "last_frame": {name: present.observation[name][:, -1] for name in policy.images},
     }
     actions = {}
     if policy.acts:
         frames["forward_dynamics"] = policy.sample("frame", present, rng, example.actions)
-        frames["wrong_actions"] = policy.sample(
-            "frame", present, rng, np.roll(example.actions, 1, 0)
-        )
+        wrong = np.roll(example.actions, 1, 0)
+        frames["wrong_actions"] = policy.sample("frame", present, rng, wrong)
         actions["policy"] = policy.sample("actions", present, rng)
         actions["inverse_dynamics"] = policy.sample("actions", present, rng, example.future)
         actions["mean_action"] = nested.to_numpy(policy.action_normaliser.centre)
         if policy.anchor:
-            actions["held_state"] = present.seen[policy.anchor][:, -1:]
+            actions["held_state"] = present.observation[policy.anchor][:, -1:]
     for name, chunk in actions.items():
-        squares = np.square(chunk - example.actions).reshape(*example.acted.shape, -1)
-        yield f"action_error/{name}", squares.mean(2), example.acted
+        squares = np.square(chunk - example.actions).reshape(*example.has_action.shape, -1)
+        yield f"action_error/{name}", squares.mean(2), example.has_action
     for name, frame in frames.items():
-        gaps = np.stack([frame[c] / 255 - example.future[c] / 255 for c in policy.cameras], axis=1)
-        yield f"frame_error/{name}", np.square(gaps).mean((2, 3, 4)), example.filmed
+        gaps = np.stack([frame[c] / 255 - example.future[c] / 255 for c in policy.images], axis=1)
+        yield f"frame_error/{name}", np.square(gaps).mean((2, 3, 4)), example.has_future
 
 
-def film(policy: WorldPolicy, episode: demos.Episode, seed: int) -> Video:
+def prediction_video(policy: WorldPolicy, episode: demos.Episode, seed: int) -> Video:
     """For each camera a row: the true future, video prediction, and forward dynamics."""
     examples, rng = Examples(policy, [episode], cache=0), generator(seed, "film")
-    steps = np.arange(max(1, len(episode) - policy.config.chunk))[:_FILMED_STEPS]
-    parts: list[list[Any]] = []
+    steps = np.arange(max(1, len(episode) - policy.config.chunk))[:_VIDEO_STEPS]
+    parts = []
     for start in steps[::_BATCH]:
         example = examples[steps[start : start + _BATCH]]
         given = [None, example.actions] if policy.acts else [None]
-        parts.append(
-            [example.future, *(policy.sample("frame", example.present, rng, g) for g in given)]
-        )
-    columns, zoom = nested.concatenate(parts), max(1, _FILMED_SIDE // policy.side)
-    clips = [
-        each[name].repeat(zoom, 1).repeat(zoom, 2) for name in policy.cameras for each in columns
-    ]
+        predicted = [policy.sample("frame", example.present, rng, actions) for actions in given]
+        parts.append([example.future, *predicted])
+    columns, zoom = nested.concatenate(parts), max(1, _VIDEO_SIDE // policy.side)
+    clips = [c[name].repeat(zoom, 1).repeat(zoom, 2) for name in policy.images for c in columns]
     return Video(viz.video_grid(clips, columns=len(columns)), episode.fps or 10)
