@@ -61,7 +61,7 @@ class BabyAI(gym.Env):
         self._bot = self._bot or _BOT(self._level)
         return int(self._bot.replan(self._last_action))
 
-    def render(self) -> Nested:
+    def render(self) -> Any:
         return self._level.get_frame(tile_size=_VIDEO_TILE)
 
     def _observation(self, observation: Record) -> dict[str, np.ndarray]:

@@ -4,7 +4,7 @@ Importing this module registers `MetaWorld/TASK` and `MetaWorld/TASK-pixels`.
 """
 
 import warnings
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -65,7 +65,7 @@ class MetaWorld(gym.Env):
             action = self._expert.get_action(self._state.copy())
         return np.clip(action, -1, 1).astype(np.float32)
 
-    def render(self) -> Nested:
+    def render(self) -> Any:
         return self._camera.picture(_VIDEO_SIDE)
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """A manipulation task that needs no simulator. Importing this module registers its id."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -59,7 +59,7 @@ class PickAndPlace(gym.Env):
         shaken = velocity + self.np_random.normal(0, 0.2, 2)
         return np.array([*shaken, grip], np.float32).clip(-1, 1)
 
-    def render(self) -> Nested:
+    def render(self) -> Any:
         return self._picture(_VIDEO_SIDE)
 
     def _observation(self) -> dict[str, np.ndarray]:

@@ -53,7 +53,8 @@ class Precision:
 
     def autocast(self) -> torch.autocast:
         mixed = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if mixed else None, enabled=mixed)
+        kind = "cpu" if self.device.type == "meta" else self.device.type  # Meta has no autocast.
+        return torch.autocast(kind, self.dtype if mixed else None, enabled=mixed)
 
 
 def pick_precision(name: str = "fp32", device: str | torch.device = "cpu") -> Precision:
