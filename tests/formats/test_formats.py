@@ -21,6 +21,7 @@ from support.stored_state import as_of_today, differing, read_checkpoint
 RUNS = sorted(path.parent for path in FORMATS.glob("v*/*/policy"))
 RECORDED = sorted(path.with_suffix("") for path in FORMATS.glob("v*/*.npz"))
 UNRECORDED = [run for run in RUNS if run not in RECORDED]
+TRAINED_PARTS = "model/", "network/", "networks/", "policy/"
 
 # Another machine or version makes the resume inexact, and moves the last digits.
 pytestmark = pytest.mark.filterwarnings("ignore::deadreckon.InexactResumeWarning")
@@ -90,7 +91,7 @@ def test_a_resume_restores_every_leaf_of_the_stored_state(stored, cli, monkeypat
 @each_of(RECORDED)
 def test_a_stored_run_trains_on_and_keeps_its_earlier_metrics(stored, cli):
     run, config = shutil.copytree(stored, Path("run")), dr.read_config(stored)
-    reached, _ = read_checkpoint(run)
+    reached, leaves = read_checkpoint(run)
     finished = (stored / "summary.json").exists()
     assert json.loads(cli("show", run, "--json").out)["finished"] == finished
     total = config["steps"] + 24 * finished
@@ -100,6 +101,9 @@ def test_a_stored_run_trains_on_and_keeps_its_earlier_metrics(stored, cli):
 
     assert weights_of(run).isfinite().all()
     assert not weights_of(run).equal(weights_of(stored))
+    # A policy that is a moving average would change even if the network behind it did not.
+    trained = {path: leaf for path, leaf in leaves.items() if path.startswith(TRAINED_PARTS)}
+    assert differing(as_of_today(trained), read_checkpoint(run)[1])
 
     then, now = dr.read_metrics(stored), dr.read_metrics(run)
     # A stop writes the row that is under way, and the resume completes it.
