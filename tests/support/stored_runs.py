@@ -64,6 +64,7 @@ COMMANDS = {
     "sac": f"sac {_OFF_POLICY} --env {_ENVS}:DictLamps-v0 --lr 0.002",
     "lifelong-er": (
         f"{_LIFELONG} --method er --model.temporal transformer --model.history 2 "
+        "--inputs image --model.channels 4 --lr 0.003 "
         f"--env {_ENVS}:CameraLamps-v0 {_ENVS}:ShiftedCameraLamps-v0"
     ),
     "lifelong-ewc": f"{_LIFELONG} --method ewc --model.temporal lstm {_TWO_TASKS}",
