@@ -7,6 +7,7 @@ import random
 import shutil
 from pathlib import Path
 
+import av
 import h5py
 import numpy as np
 import PIL.Image
@@ -236,6 +237,19 @@ def test_a_second_copy_of_an_episode_is_refused():
     shutil.copy(EPISODE, EPISODE.replace(".parquet", " (1).parquet"))
     with pytest.raises(InputError, match=r"episode 0: .* already has rows in"):
         demos.read("lerobot-2.1")
+
+
+def test_a_video_without_timestamps_is_refused_by_name():
+    video = next(sample("lerobot-2.1").rglob("episode_000000.mp4"))
+    with av.open(str(video), "w", format="h264") as bare:
+        stream = bare.add_stream("libx264", width=32, height=32)
+        for _ in range(9):
+            bare.mux(stream.encode(av.VideoFrame.from_ndarray(np.zeros((32, 32, 3), np.uint8))))
+        bare.mux(stream.encode())
+    with pytest.raises(InputError, match=r"episode_000000\.mp4.* no timestamps"):
+        demos.read(video)
+    with pytest.raises(InputError, match=r"episode_000000\.mp4.* no timestamps"):
+        demos.read("lerobot-2.1")[0].read("front")
 
 
 def test_a_video_with_no_start_time_is_not_read_from_its_beginning():

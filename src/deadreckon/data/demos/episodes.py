@@ -1,13 +1,16 @@
 """What every format is read into: episodes whose fields stay on the disk until asked for."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, overload
+from typing import NamedTuple, Protocol, overload
 
 import numpy as np
 
 from deadreckon.errors import InputError
+
+Indices = Sequence[int] | np.ndarray
 
 _SMALLEST_IMAGE = 16  # Pixels a side. Smaller arrays of bytes are grids of symbols.
 _BLOCK_BYTES = 4_000_000
@@ -68,7 +71,7 @@ class Episode:
     def fields(self) -> dict[str, Field]:
         return {name: column.field for name, column in self.columns.items()}
 
-    def read(self, field: str, steps: Any = slice(None)) -> np.ndarray:
+    def read(self, field: str, steps: int | slice | Indices = slice(None)) -> np.ndarray:
         """A field's values at a step, a slice or any array of steps. Only those are loaded."""
         if field not in self.columns:
             raise fault(self.source, self.name, field, f"is missing. It has {list(self.columns)}")
@@ -77,10 +80,8 @@ class Episode:
             return np.empty((*wanted.shape, *column.field.shape), column.field.dtype)
         rising = wanted.ndim == 1 and (wanted[1:] > wanted[:-1]).all()
         distinct, places = (wanted, slice(None)) if rising else np.unique(wanted, False, True)
-        try:
+        with reading(column.file, self.name, field):
             values = column.read(distinct)
-        except (OSError, ValueError, KeyError) as error:
-            raise fault(column.file, self.name, field, f"cannot be read: {error}") from error
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             first = tuple(np.argwhere(~np.isfinite(values))[0])
             problem = f"is {values[first]} at step {distinct[first[0]]}"
@@ -112,8 +113,8 @@ class Demonstrations(Sequence[Episode]):
     @overload
     def __getitem__(self, index: int) -> Episode: ...
     @overload
-    def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> "Demonstrations": ...
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: slice | Indices) -> "Demonstrations": ...
+    def __getitem__(self, index: int | slice | Indices) -> "Episode | Demonstrations":
         if isinstance(index, int | np.integer):
             return self.episodes[int(index)]
         chosen = [self.episodes[number] for number in np.arange(len(self))[index]]
@@ -159,12 +160,21 @@ def fault(file: Path, episode: str, field: str, problem: str) -> InputError:
     return InputError(f"{file}, episode {episode}: the field {field!r} {problem.rstrip('.')}.")
 
 
+@contextlib.contextmanager
+def reading(file: Path, episode: str, field: str) -> Iterator[None]:
+    """Names the field in whatever error its decoder raises."""
+    try:
+        yield
+    except (OSError, ValueError, KeyError) as error:
+        raise fault(file, episode, field, f"cannot be read: {error}") from error
+
+
 def listing(names: Sequence[object], most: int = 5) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(str, names[:most])) + more
 
 
-def wrong_totals(source: Path, claims: Mapping[str, tuple[Any, int]]) -> list[str]:
+def wrong_totals(source: Path, claims: Mapping[str, tuple[float | None, int]]) -> list[str]:
     """A note for each (claimed, found) pair that differs."""
     return [
         f"{source} claims {claimed} {what}, and {found} are there."

@@ -8,9 +8,8 @@ import itertools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 import numpy as np
 
@@ -24,9 +23,11 @@ from deadreckon.data.demos.episodes import (
     fault,
     is_present,
     listing,
+    reading,
     wrong_totals,
 )
 from deadreckon.errors import InputError
+from deadreckon.types import Record
 
 _VERSIONS = ("2.0", "2.1", "3.0")
 _RESULTS = {"action": "action", "actions": "action", "next.reward": "reward"}
@@ -110,8 +111,10 @@ class _Reader:
         listed = {number: row.get("length") for number, row in self._listed.items()}
         if wrong := [n for n, length in lengths.items() if listed.get(n) not in (None, length)]:
             notes.append(f"{self._root} lists a wrong length for these episodes: {listing(wrong)}.")
-        if untold := [episode.name for episode in episodes if not episode.instruction]:
-            notes.append(f"{self._root} has no task text for these episodes: {listing(untold)}.")
+        if unlabelled := [episode.name for episode in episodes if not episode.instruction]:
+            notes.append(
+                f"{self._root} has no task text for these episodes: {listing(unlabelled)}."
+            )
         for key, numbers in self._lacking.items():
             which = (
                 "any episode" if len(numbers) == len(episodes) else f"episodes {listing(numbers)}"
@@ -130,19 +133,17 @@ class _Reader:
         if (steps > 1).any() and "video" in self._kinds.values():
             raise fault(path, str(number), "frame_index", "skips frames that the videos have")
 
-    def _instruction(self, number: int, task: Any) -> str | None:
-        said = self._tasks.get(task) or self._listed.get(number, {}).get("tasks")
-        said = said[0] if isinstance(said, list) and said else said
-        return (said.strip() or None) if isinstance(said, str) else None
+    def _instruction(self, number: int, task: float | None) -> str | None:
+        text = self._tasks.get(task) or self._listed.get(number, {}).get("tasks")
+        text = text[0] if isinstance(text, list) and text else text
+        return (text.strip() or None) if isinstance(text, str) else None
 
     def _column(self, key: str, number: int, table: parquet.Table, start: int) -> Column:
         if key not in table.names:
             raise fault(table.path, str(number), key, "is missing")
         if key not in self._fields:
-            try:
+            with reading(table.path, str(number), key):
                 first = table.rows(key, np.array([start]))
-            except (OSError, ValueError) as error:
-                raise fault(table.path, str(number), key, f"cannot be read: {error}") from error
             self._fields[key] = Field(first.shape[1:], first.dtype.name)
         return parquet.Rows(table, key, self._fields[key], start)
 
@@ -171,9 +172,9 @@ class _Reader:
             return None, None
         return self._video_path(places | {"chunk_index": chunk, "file_index": file}), start
 
-    def _video_path(self, places: dict[str, Any]) -> Path:
+    def _video_path(self, places: dict[str, object]) -> Path:
         """Not by `str.format`, whose templates can reach attributes and ask for any width."""
-        template: Any = self._info.get("video_path")
+        template = self._info.get("video_path")
         unusable = f"{self._described} has an unusable video_path: {template!r:.200}"
         try:
             name = _PLACE.sub(lambda m: format(places[m[1]], m[2] or "")[:256], template[:1024])
@@ -186,7 +187,7 @@ class _Reader:
             raise InputError(f"{unusable}. It gives {name!r}, outside the data set's folder.")
         return self._root / name
 
-    def _episode_table(self) -> dict[int, dict[str, Any]]:
+    def _episode_table(self) -> dict[int, Record]:
         rows = _json_lines(self._root / "meta" / "episodes.jsonl")
         for path in filter(is_present, sorted(self._root.glob("meta/episodes/*/[!.]*.parquet"))):
             rows += parquet.records(path, lambda key: not key.startswith("stats/"))
@@ -201,7 +202,7 @@ class _Reader:
                 f"{self._root} lists an episode_index that is no number: {error}."
             ) from error
 
-    def _task_table(self) -> dict[float, str]:
+    def _task_table(self) -> dict[float | None, str]:
         rows = _json_lines(self._root / "meta" / "tasks.jsonl")
         if is_present(path := self._root / "meta" / "tasks.parquet"):
             rows += parquet.records(path, bool)
@@ -213,7 +214,7 @@ class _Reader:
         return {n: text for n, text in texts.items() if n is not None and isinstance(text, str)}
 
 
-def _field_names(kinds: dict[str, Any]) -> dict[str, str]:
+def _field_names(kinds: Mapping[str, object]) -> dict[str, str]:
     """Our name for each feature that is an observation, the action or the reward."""
     names: dict[str, str] = {}
     for key, kind in kinds.items():
@@ -226,7 +227,7 @@ def _field_names(kinds: dict[str, Any]) -> dict[str, str]:
     return names
 
 
-def _json_lines(path: Path) -> list[dict[str, Any]]:
+def _json_lines(path: Path) -> list[Record]:
     rows = []
     for number, line in enumerate(files.read_text(path).split("\n") if is_present(path) else [], 1):
         try:

@@ -1,7 +1,7 @@
 """Minari data sets: data/metadata.json beside data/main_data.hdf5."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from deadreckon import files
 from deadreckon.data.demos import hdf5, limits
@@ -11,9 +11,13 @@ from deadreckon.data.demos.episodes import (
     Field,
     fault,
     is_present,
+    reading,
     wrong_totals,
 )
 from deadreckon.errors import InputError
+
+if TYPE_CHECKING:
+    import h5py
 
 _JPEG = b"\xff\xd8\xff"
 
@@ -42,25 +46,23 @@ def read_minari(folder: Path) -> Demonstrations:
     return Demonstrations("Minari", kept, wrong_totals(described, claims))
 
 
-def _episode(file: hdf5.File, source: Path, name: str, group: Any) -> Episode:
+def _episode(file: hdf5.File, source: Path, name: str, group: "h5py.Group") -> Episode:
     for key in "observations", "actions":
         if key not in group:
             raise fault(file.path, name, key, "is missing")
-    seen, results = file.arrays(group["observations"]), hdf5.results(file, name, group)
+    observed, results = file.arrays(group["observations"]), hdf5.results(file, name, group)
     length = len(results["action"])
     # The observation after the last action has no action of its own, and is left out.
-    hdf5.check_rows(file.path, name, {k: len(v) for k, v in seen.items()}, length + 1, "action")
+    hdf5.check_rows(file.path, name, {k: len(v) for k, v in observed.items()}, length + 1, "action")
     hdf5.check_rows(file.path, name, {k: len(v) for k, v in results.items()}, length, "action")
     columns, instruction = {}, None
-    for key, data in (seen | results).items():
+    for key, data in (observed | results).items():
         first = data[0] if len(data) and data.dtype.kind in "OSu" and data.ndim < 3 else None
         if isinstance(first, bytes | str):
             instruction = instruction or hdf5.text(first)
         elif first is not None and first.tobytes().startswith(_JPEG):
-            try:
+            with reading(file.path, name, key):
                 field = Field(hdf5.decode_image(first.tobytes()).shape, "uint8")
-            except ValueError as error:
-                raise fault(file.path, name, key, f"cannot be read: {error}") from error
             columns[key] = hdf5.Array(file, data.name, field, encoded=True)
         elif data.dtype.kind in "biuf":
             columns[key] = hdf5.Array(file, data.name, hdf5.field_of(data))

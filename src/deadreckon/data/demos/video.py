@@ -4,11 +4,17 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from deadreckon.data.demos.episodes import Demonstrations, Episode, Field, fault
+from deadreckon.data.demos.episodes import Demonstrations, Episode, Field, reading
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
+    from av.video import VideoStream
+
+T = TypeVar("T")
 
 SUFFIXES = (".mp4", ".mkv", ".webm", ".mov", ".avi")
 
@@ -34,11 +40,11 @@ class Frames:
         # Stored times are rounded, so a step takes the frame within half a period of it.
         earliest = self.start + (steps - 0.5) / self.fps
         with _opened(self.file) as (container, stream):
-            origin, unit = stream.start_time or 0, float(stream.time_base)
+            origin, unit = stream.start_time or 0, float(_known(stream.time_base))
             if earliest[0] > 0:
                 container.seek(origin + int((earliest[0] + 0.5 / self.fps) / unit), stream=stream)
             for frame in container.decode(stream):
-                while (frame.pts - origin) * unit > earliest[done]:
+                while (_known(frame.pts) - origin) * unit > earliest[done]:
                     picture = converter.reformat(frame, width, height, "rgb24", threads=1)
                     frames[done] = picture.to_ndarray()
                     done += 1
@@ -49,7 +55,7 @@ class Frames:
 
 def frame_field(file: Path, episode: str, camera: str) -> Field:
     """The frames' true size, which metadata does not always give."""
-    with _naming(file, episode, camera), _opened(file) as (_, stream):
+    with reading(file, episode, camera), _opened(file) as (_, stream):
         return Field((stream.height, stream.width, 3), "uint8")
 
 
@@ -57,10 +63,11 @@ def read_videos(source: Path, paths: Sequence[Path]) -> Demonstrations:
     """Each file as an episode with one camera, "video", and no actions."""
     episodes = []
     for path in paths:
-        with _naming(path, path.name, "video"), _opened(path) as (container, stream):
-            fps = float(stream.average_rate or stream.guessed_rate)
+        with reading(path, path.name, "video"), _opened(path) as (container, stream):
+            fps = float(_known(stream.average_rate or stream.guessed_rate))
             times = [packet.pts for packet in container.demux(stream) if packet.pts is not None]
-            length = round((max(times) - (stream.start_time or 0)) * stream.time_base * fps) + 1
+            ticks = _known(max(times, default=None)) - (stream.start_time or 0)
+            length = round(ticks * _known(stream.time_base) * fps) + 1
             field = Field((stream.height, stream.width, 3), "uint8")
         episodes.append(
             Episode(source, path.name, length, {"video": Frames(path, field, fps)}, fps=fps)
@@ -68,8 +75,14 @@ def read_videos(source: Path, paths: Sequence[Path]) -> Demonstrations:
     return Demonstrations("videos", episodes)
 
 
+def _known(timing: T | None) -> T:
+    if timing is None:
+        raise ValueError("its frames have no timestamps")
+    return timing
+
+
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
+def _opened(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
     import av
 
     try:
@@ -86,11 +99,3 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
             yield container, container.streams.video[0]
     except av.FFmpegError as error:
         raise ValueError(error.strerror) from error
-
-
-@contextlib.contextmanager
-def _naming(file: Path, episode: str, camera: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        raise fault(file, episode, camera, f"cannot be read: {error}") from error
