@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from deadreckon.report.grouping import Group
-from deadreckon.report.runs import Record
+from deadreckon.report.runs import StoredRun
 from deadreckon.report.scores import FEWEST_SEEDS
 from deadreckon.report.series import OUTLINE_POINTS, TREND_POINTS, thin
 from deadreckon.report.study import Section, Study
@@ -93,7 +93,7 @@ def chart(section: Section, metric: str, axis: Axis, points: int = OUTLINE_POINT
 
 
 def _curve(group: Group, metric: str, axis: Axis, size: float, points: int) -> Curve | None:
-    def along(run: Record, steps: np.ndarray) -> np.ndarray:
+    def along(run: StoredRun, steps: np.ndarray) -> np.ndarray:
         return (
             steps if axis == "steps" or run.clock is None else np.interp(steps, *run.clock) / size
         )

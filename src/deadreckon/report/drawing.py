@@ -1,9 +1,11 @@
-"""Charts as coordinates in a square, which the page stretches to any width without JavaScript."""
+"""Charts as coordinates in a square, which the page stretches to any width without JavaScript.
+
+matplotlib's SVG has one fixed size, and is too large and slow for a page of hundreds of charts.
+"""
 
 import json
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator
@@ -29,11 +31,10 @@ class Scale:
         room = max(abs(high) / 10, 1e-200) if high and is_flat else is_flat or margin * (high - low)
         return cls(low - room, high + room, logarithmic)
 
-    def share(self, values: Any) -> Any:
+    def share(self, values: np.ndarray | float) -> np.ndarray:
         """From 0 at the low end to 1 at the high end."""
-        return ((np.log10(values) if self.logarithmic else values) - self.low) / (
-            self.high - self.low
-        )
+        places = np.log10(values) if self.logarithmic else np.asarray(values)
+        return (places - self.low) / (self.high - self.low)
 
     def ticks(self, most: int = 5) -> list[tuple[str, str]]:
         """Each one's place as a percentage, and its text."""

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import matplotlib
 import numpy as np
@@ -18,8 +17,6 @@ from deadreckon.report.study import Study
 from deadreckon.report.wording import label, tick
 from deadreckon.viz.canvas import new_figure
 
-# Names stay text, whatever a matplotlibrc says. Publishers refuse the default Type 3 fonts.
-_STYLE: Any = {"text.usetex": False, "text.parse_math": False, "pdf.fonttype": 42, "font.size": 8}
 _WIDTH, _LEGEND_CHARACTERS = 5.5, 88
 
 
@@ -28,7 +25,11 @@ def write_figures(
 ) -> list[Path]:
     """Each environment's scores and main curve, and the curves of metrics that match `patterns`."""
     written: dict[str, Path] = {}
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+    # Names stay text, whatever a matplotlibrc says. Publishers refuse the default Type 3 fonts.
+    style = matplotlib.rc_context(
+        {"text.usetex": False, "text.parse_math": False, "pdf.fonttype": 42, "font.size": 8}
+    )
+    with style, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for name, figure in _figures(study, patterns):
             stem = files.safe_name(name.encode()[:180].decode(errors="ignore"))

@@ -11,7 +11,7 @@ import av
 import PIL.Image
 
 from deadreckon.report.grouping import Group
-from deadreckon.report.runs import Record
+from deadreckon.report.runs import StoredRun
 from deadreckon.report.study import Section
 
 PICTURE_BYTES, VIDEO_BYTES = 5_000_000, 50_000_000
@@ -30,7 +30,7 @@ class Exhibit:
     name: str
     step: int
     setting: str
-    run: Record
+    run: StoredRun
     picture: str  # A data: URI. Of a video, its first frame.
     video: str | None
 
@@ -97,7 +97,7 @@ def _shrunk(image: PIL.Image.Image) -> tuple[str, bytes]:
 _Newest = dict[tuple[bool, str], tuple[int, Path]]  # (is a video, name): (step, file)
 
 
-def _median_run(section: Section, group: Group) -> tuple[Record, _Newest]:
+def _median_run(section: Section, group: Group) -> tuple[StoredRun, _Newest]:
     """A typical run rather than the best, from those that have something to show."""
     showing = {run: newest for run in group.runs if (newest := _newest(run.folder / "media"))}
     scored = [run for run in showing if math.isfinite(section.scores.get(run, math.nan))]

@@ -5,11 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from deadreckon.errors import unknown
-from deadreckon.report.runs import Record, in_natural_order
+from deadreckon.report.runs import StoredRun, in_natural_order
 from deadreckon.report.wording import label
+from deadreckon.types import Json, Settings
 
 _ENVIRONMENT = re.compile(
     r"(^|\.)(env|environment|task|game|suite|domain|data|dataset)([._](id|name|path))?$"
@@ -24,96 +24,95 @@ class Group:
 
     environment: str
     label: str  # The same for this setting on other environments.
-    settings: dict[str, Any]  # Without the seed, the environment and what is ignored.
-    runs: list[Record]
+    settings: Settings  # Without the seed, the environment and what is ignored.
+    runs: list[StoredRun]
 
 
 def group_runs(
-    records: Sequence[Record], ignore: Collection[str], free: Mapping[str | None, Collection[str]]
+    runs: Sequence[StoredRun], ignore: Collection[str], free: Mapping[str | None, Collection[str]]
 ) -> list[Group]:
     """Settings in `ignore` separate no runs, nor do those that `free` lists for a run's agent.
 
     What `free` lists for None holds for every agent that it does not name.
     """
-    known = {key for record in records for key in record.settings}
+    known = {key for run in runs for key in run.settings}
     for name in ignore:
         if not any(_among(key, [name]) for key in known):
             raise unknown("setting", name, sorted(known))
-    alike: dict[tuple[str, str], list[Record]] = defaultdict(list)
-    for record in records:
-        skip = [*ignore, *(free.get(record.agent, free.get(None, ())) if record.agent else ())]
-        alike[environment_of(record, ignore), _canonical(_settings(record, skip))].append(record)
+    alike: dict[tuple[str, str], list[StoredRun]] = defaultdict(list)
+    for run in runs:
+        skip = [*ignore, *(free.get(run.agent, free.get(None, ())) if run.agent else ())]
+        alike[environment_of(run, ignore), _canonical(_settings(run, skip))].append(run)
     parts = []
-    for (environment, text), runs in alike.items():
+    for (environment, text), equal in alike.items():
         settings = json.loads(text)
-        for folder, some in _by_folder(runs, ignore).items():
+        for folder, some in _by_folder(equal, ignore).items():
             parts.append((environment, settings | ({FOLDER: folder} if folder else {}), some))
     names = _telling_names([(environment, settings) for environment, settings, _ in parts])
     parts.sort(key=lambda part: (in_natural_order(part[0]), _rank(part[1], names)))
     return [
-        Group(environment, _label(settings, names), settings, runs)
-        for environment, settings, runs in parts
+        Group(environment, _label(settings, names), settings, seeds)
+        for environment, settings, seeds in parts
     ]
 
 
-def environment_of(record: Record, ignore: Iterable[str]) -> str:
+def environment_of(run: StoredRun, ignore: Iterable[str]) -> str:
     """The values of settings such as env, env_id, task.name and data. Empty if there are none."""
-    kept = ((key, value) for key, value in record.settings.items() if not _among(key, ignore))
-    named = {key: value for key, value in kept if _is_environment(key, value)}
-    if record.agent and len(named) > 1:
+    kept = (key for key in sorted(run.settings) if not _among(key, ignore))
+    named = {key: name for key in kept if (name := _environment_name(key, run.settings[key]))}
+    if run.agent and len(named) > 1:
         named.pop("suite", None)  # For our agents, data or an env takes the default suite's place.
-    return " / ".join(" + ".join(_as_list(named[key])) for key in sorted(named))
+    return " / ".join(named.values())
 
 
-def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+def differing(settings: Sequence[Settings]) -> list[str]:
     """The names whose values are not the same in all of `settings`."""
     names = dict.fromkeys(name for one in settings for name in one)
     return [name for name in names if len({_picked(one, [name]) for one in settings}) > 1]
 
 
-def _is_environment(key: str, value: Any) -> bool:
-    is_text = value and all(isinstance(item, str) for item in _as_list(value))
-    return bool(is_text and _ENVIRONMENT.search(key))
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _environment_name(key: str, value: Json) -> str | None:
+    """The text of a setting that names the environment, or lists data sets."""
+    items = value if isinstance(value, list) else [value]
+    if not _ENVIRONMENT.search(key) or not all(isinstance(item, str) for item in items):
+        return None
+    return " + ".join(map(str, items))
 
 
 def _among(key: str, names: Iterable[str]) -> bool:
     return any(f"{key}.".startswith(f"{name}.") for name in names)
 
 
-def _canonical(value: Any) -> str:
+def _canonical(value: Settings) -> str:
     return json.dumps(value, sort_keys=True)
 
 
-def _picked(settings: Mapping[str, Any], names: Iterable[str]) -> str:
+def _picked(settings: Settings, names: Iterable[str]) -> str:
     return _canonical({name: settings[name] for name in names if name in settings})
 
 
-def _settings(record: Record, skip: Collection[str]) -> dict[str, Any]:
-    def is_seed(key: str, value: Any) -> bool:
-        return key == "seed" or (key.endswith(".seed") and record.seed in (None, value))
+def _settings(run: StoredRun, skip: Collection[str]) -> Settings:
+    def is_seed(key: str, value: Json) -> bool:
+        return key == "seed" or (key.endswith(".seed") and run.seed in (None, value))
 
-    def is_whole(value: Any) -> bool:  # One config's 1.0 is another's 1.
+    def is_whole(value: Json) -> bool:  # One config's 1.0 is another's 1.
         return isinstance(value, float) and value.is_integer() and abs(value) < 1e15
 
     return {
         key: int(value) if is_whole(value) else value
-        for key, value in record.settings.items()
-        if not (is_seed(key, value) or _is_environment(key, value) or _among(key, skip))
+        for key, value in run.settings.items()
+        if not (is_seed(key, value) or _environment_name(key, value) or _among(key, skip))
     }
 
 
-def _by_folder(runs: list[Record], ignore: Collection[str]) -> dict[str, list[Record]]:
+def _by_folder(runs: list[StoredRun], ignore: Collection[str]) -> dict[str, list[StoredRun]]:
     """Split runs with equal settings by their folders, where they are not seeds of one thing.
 
     A seed that occurs twice is a copy, or was run with other code. Runs that stored no settings
     could be anything.
     """
 
-    def are_distinct(some: list[Record]) -> bool:
+    def are_distinct(some: list[StoredRun]) -> bool:
         draws = [
             (run.seed, _picked(run.settings, (key for key in run.settings if _among(key, ignore))))
             for run in some
@@ -123,20 +122,20 @@ def _by_folder(runs: list[Record], ignore: Collection[str]) -> dict[str, list[Re
 
     if runs[0].settings.keys() - {"seed"} and are_distinct(runs):
         return {"": runs}
-    stems: dict[str, list[Record]] = defaultdict(list)
+    stems: dict[str, list[StoredRun]] = defaultdict(list)
     for run in runs:
         number = r"\d+" if run.seed is None else run.seed
         word = r"[-_/]?seed[-_=]?" + ("" if run.seed is None else r"|[-_/]s?|^")
         stems[re.sub(f"({word}){number}$", "", run.name)].append(run)
-    split: dict[str, list[Record]] = {}
+    split: dict[str, list[StoredRun]] = {}
     for stem, some in stems.items():
         split |= {stem: some} if are_distinct(some) else {run.name: [run] for run in some}
     return split
 
 
-def _telling_names(parts: list[tuple[str, dict[str, Any]]]) -> dict[str, list[str]]:
+def _telling_names(parts: list[tuple[str, Settings]]) -> dict[str, list[str]]:
     """For each agent, the names that tell its settings apart within an environment."""
-    rivals: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
+    rivals: dict[str, dict[str, list[Settings]]] = defaultdict(lambda: defaultdict(list))
     for environment, settings in parts:
         rivals[_agent(settings)][environment].append(settings)
     telling = {}
@@ -155,11 +154,11 @@ def _telling_names(parts: list[tuple[str, dict[str, Any]]]) -> dict[str, list[st
     return telling
 
 
-def _agent(settings: Mapping[str, Any]) -> str:
+def _agent(settings: Settings) -> str:
     return label(settings.get("agent", ""), limit=10**6)
 
 
-def _label(settings: Mapping[str, Any], names: Mapping[str, list[str]]) -> str:
+def _label(settings: Settings, names: Mapping[str, list[str]]) -> str:
     agent = _agent(settings)
     words = [
         settings[name] if name == FOLDER else f"{name}={label(settings[name], limit=10**6)}"
@@ -171,7 +170,7 @@ def _label(settings: Mapping[str, Any], names: Mapping[str, list[str]]) -> str:
     return ", ".join(words) or ("others" if len(names) > 1 or names[agent] else "all runs")
 
 
-def _rank(settings: Mapping[str, Any], names: Mapping[str, list[str]]) -> list[Any]:
+def _rank(settings: Settings, names: Mapping[str, list[str]]) -> list[tuple[int, object]]:
     values = [_agent(settings), *(settings.get(name, "") for name in names[_agent(settings)])]
     return [
         (0, value) if isinstance(value, int | float) else (1, in_natural_order(str(value)))

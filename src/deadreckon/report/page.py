@@ -6,7 +6,6 @@ import hashlib
 from collections.abc import Collection
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 import jinja2
 from markupsafe import Markup
@@ -77,7 +76,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    words: dict[str, Any] = {"label": wording.label, "amount": wording.amount}
-    environment.filters |= {**words, "counted": wording.counted, "some": wording.some}
+    for word in wording.label, wording.amount, wording.counted, wording.some:
+        environment.filters[word.__name__] = word
     environment.globals |= {"score_scale": drawing.score_scale, "zip": zip}
     return environment.get_template("page.html")

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,16 +13,17 @@ from deadreckon.report.series import Series, read_columns, read_series
 from deadreckon.run.config import flatten, is_secret
 from deadreckon.run.folder import read_config, read_provenance
 from deadreckon.train.results import agent_of, read_summary
+from deadreckon.types import Record, Settings
 
 
 @dataclass(frozen=True, eq=False)
-class Record:
+class StoredRun:
     folder: Path
     name: str  # Its path from the folders that were asked for.
     agent: str | None  # None for a user's own loop.
     seed: int | None
-    settings: dict[str, Any]  # Under dotted names.
-    summary: dict[str, Any] | None
+    settings: Settings  # Under dotted names.
+    summary: Record | None
     series: dict[str, Series]
     clock: np.ndarray | None  # [2, points]: steps, and the seconds of training behind them.
     damaged_lines: int
@@ -50,24 +50,24 @@ class Skipped:
     reason: str
 
 
-def read_runs(folders: Sequence[Path]) -> tuple[list[Record], list[Skipped]]:
+def read_runs(folders: Sequence[Path]) -> tuple[list[StoredRun], list[Skipped]]:
     """Every run in or below the folders, once. Nothing there is written to."""
     roots = [Path(os.path.abspath(folder)) for folder in folders]  # noqa: PTH100 (keeps links)
     home, seen = _common_folder(roots), set[Path]()
-    records, skipped = [], []
+    runs, skipped = [], []
     for folder, problem in (found for root in roots for found in _search(root, seen)):
         inside = folder != home and folder.is_relative_to(home)
         name = folder.relative_to(home).as_posix() if inside else folder.name
         try:
             if problem:
                 raise InputError(problem)
-            records.append(_read(folder, name))
+            runs.append(_read(folder, name))
         except (InputError, OSError, RecursionError) as error:
             skipped.append(Skipped(name, _reason(error, folder)))
-    return records, skipped
+    return runs, skipped
 
 
-def in_natural_order(text: str) -> list[Any]:
+def in_natural_order(text: str) -> list[int | str]:
     """A sort key that puts seed-2 before seed-10."""
     parts = re.split(r"([0-9]{1,18})", text)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
@@ -119,7 +119,7 @@ def _reason(error: Exception, folder: Path) -> str:
     return str(error).replace(f"{folder}{os.sep}", "").replace(str(folder), "It")
 
 
-def _read(folder: Path, name: str) -> Record:
+def _read(folder: Path, name: str) -> StoredRun:
     provenance, settings = read_provenance(folder), flatten(read_config(folder))
     summary = read_summary(folder)
     series, damaged = read_series(folder / "metrics.jsonl")
@@ -131,7 +131,7 @@ def _read(folder: Path, name: str) -> Record:
     match launches[-1:]:
         case [{"git": {"commit": str(full), "dirty": dirty}}]:
             commit = full[:8] + (" with changes" if dirty else "")
-    return Record(
+    return StoredRun(
         folder=folder,
         name=name,
         agent=agent_of(settings),

@@ -5,12 +5,11 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from deadreckon import files, stats
 from deadreckon.config.files import read_settings
 from deadreckon.errors import InputError
-from deadreckon.report.runs import Record
+from deadreckon.report.runs import StoredRun
 from deadreckon.report.series import LARGEST
 
 FEWEST_SEEDS = 3
@@ -71,7 +70,7 @@ def rank(settings: Sequence[tuple[str, Scores]], *, one_scale: bool = True) -> R
     return Ranking(standings, improvement)
 
 
-def likely_metric(runs: Iterable[Record]) -> str | None:
+def likely_metric(runs: Iterable[StoredRun]) -> str | None:
     """The metric that sounds most like a result."""
     names = list(dict.fromkeys(name for run in runs for name in run.series))
     names = [name for name in names if not _ASIDES.search(name)] or names
@@ -79,7 +78,7 @@ def likely_metric(runs: Iterable[Record]) -> str | None:
     return next(likely, names[0] if names else None)
 
 
-def final_score(run: Record, metric: str | None, guess: str | None) -> tuple[float, str] | None:
+def final_score(run: StoredRun, metric: str | None, guess: str | None) -> tuple[float, str] | None:
     """A run's score, which may be NaN, and what it measures. An unfinished run has none."""
     if run.status == "unfinished":
         return None
@@ -93,7 +92,7 @@ def final_score(run: Record, metric: str | None, guess: str | None) -> tuple[flo
     return None
 
 
-def other_results(runs: Iterable[Record]) -> dict[str, float]:
+def other_results(runs: Iterable[StoredRun]) -> dict[str, float]:
     """The interquartile mean of each further number in the runs' summaries, such as `nbt`."""
     found: dict[str, list[float]] = {}
     for run in runs:
@@ -120,7 +119,7 @@ def read_scales(path: files.PathLike) -> dict[str, tuple[float, float]]:
     return scales
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, int | float)
 
 

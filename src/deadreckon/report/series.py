@@ -1,4 +1,7 @@
-"""A journal as one short series for each metric, so that memory holds one long run at a time."""
+"""A journal as one short series for each metric, so that memory holds one long run at a time.
+
+`run.journal.read_rows` gives a dict for each row, which takes five times as long as these columns.
+"""
 
 import codecs
 import collections
@@ -11,13 +14,13 @@ import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import orjson
 
 from deadreckon import files
 from deadreckon.run.journal import Row
+from deadreckon.types import Json
 
 OUTLINE_POINTS, TREND_POINTS = 600, 200
 LARGEST = 1e300
@@ -108,7 +111,7 @@ def _blocks(path: Path) -> Iterator[list[Row]]:
             yield [row if type(row) is dict else {} for row in rows]
 
 
-def _parse(line: bytes) -> Any:
+def _parse(line: bytes) -> Json:
     """The standard parser also takes what orjson refuses: a byte order mark, a bare NaN."""
     for loads in (orjson.loads, json.loads):
         with contextlib.suppress(ValueError, RecursionError):
@@ -125,10 +128,10 @@ def _packed(rows: Iterable[Row]) -> bytes:
         return pack(*[value if type(value) is float else _number(value) for value in values])
 
 
-def _number(value: Any) -> float:
+def _number(value: Json) -> float:
     if isinstance(value, int):
         return float(value) if abs(value) <= LARGEST else math.inf
-    return float(value) if value in _NOT_FINITE else _TEXT
+    return float(value) if isinstance(value, str) and value in _NOT_FINITE else _TEXT
 
 
 def _by_step(pieces: list[tuple[np.ndarray, ...]]) -> np.ndarray:

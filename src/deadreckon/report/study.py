@@ -8,7 +8,7 @@ from pathlib import Path
 from deadreckon.errors import InputError, unknown
 from deadreckon.report import scores
 from deadreckon.report.grouping import FOLDER, Group, differing, group_runs
-from deadreckon.report.runs import Record, Skipped, read_runs
+from deadreckon.report.runs import Skipped, StoredRun, read_runs
 from deadreckon.report.scores import FEWEST_SEEDS, MOST_COMPARED, Ranking
 from deadreckon.report.wording import counted, label, some
 
@@ -21,14 +21,14 @@ class Section:
 
     environment: str  # Empty where the runs name none.
     groups: list[Group]
-    scores: dict[Record, float]  # Of the runs that have one. It may be NaN.
+    scores: dict[StoredRun, float]  # Of the runs that have one. It may be NaN.
     measure: str
     metric: str | None  # The learning curve to show first.
     ranking: Ranking  # A standing for each group.
     notes: list[str]
 
     @property
-    def runs(self) -> list[Record]:
+    def runs(self) -> list[StoredRun]:
         return [run for group in self.groups for run in group.runs]
 
     @property
@@ -71,15 +71,15 @@ def build_study(
     scales: Mapping[str, tuple[float, float]] | None = None,
 ) -> Study:
     """Read, group and compare the runs under `folders`. `group_runs` explains two arguments."""
-    records, skipped = read_runs(folders)
-    if not records:
+    runs, skipped = read_runs(folders)
+    if not runs:
         reasons = "".join(f"\n  {label(one.name)}: {label(one.reason, 500)}" for one in skipped)
         raise InputError(f"Found no run to report on.{reasons}")
-    names = {name for run in records for name in [*run.series, *(run.summary or ())]}
+    names = {name for run in runs for name in [*run.series, *(run.summary or ())]}
     if metric is not None and metric not in names:
         raise unknown("metric", metric, sorted(map(label, names)))
     by_environment: dict[str, list[Group]] = {}
-    for group in group_runs(records, ignore, free or {}):
+    for group in group_runs(runs, ignore, free or {}):
         by_environment.setdefault(group.environment, []).append(group)
     sections = [_section(name, groups, metric) for name, groups in by_environment.items()]
     for section in sections if ignore else ():
@@ -120,7 +120,7 @@ def _notes_on_seeds(ranking: Ranking) -> Iterator[str]:
         yield f"Only the {MOST_COMPARED} settings with the highest scores are compared in pairs."
 
 
-def _notes_on_runs(runs: list[Record], values: Mapping[Record, float]) -> Iterator[str]:
+def _notes_on_runs(runs: list[StoredRun], values: Mapping[StoredRun, float]) -> Iterator[str]:
     kinds = {
         "Unfinished, so in the curves but not in the scores": lambda r: r.status == "unfinished",
         "Without a score": lambda r: r.status != "unfinished" and r not in values,

@@ -3,16 +3,16 @@
 import csv
 import statistics
 from pathlib import Path
-from typing import Any
 
 from deadreckon import files
 from deadreckon.report.scores import Ranking, Standing
 from deadreckon.report.study import Section, Study
 from deadreckon.run.config import plain_config
 from deadreckon.run.table import cell
+from deadreckon.types import Record
 
 
-def as_json(study: Study) -> dict[str, Any]:
+def as_json(study: Study) -> Record:
     overall = study.overall and {
         "settings": [_standing(standing) for standing in study.overall.ranking.standings],
         "improvement": _improvement(study.overall.ranking),
@@ -27,10 +27,10 @@ def as_json(study: Study) -> dict[str, Any]:
 def write_csv(study: Study, path: Path) -> None:
     names = list(dict.fromkeys(name for section in study.sections for name in section.differing))
     header = ["environment", "setting", "measure", "seeds", "iqm", "low", "high", "mean", "median"]
-    rows: list[list[Any]] = [[*header, *(f"config.{name}" for name in names)]]
+    rows: list[list[object]] = [[*header, *(f"config.{name}" for name in names)]]
     for section in study.sections:
         for group, one in zip(section.groups, section.ranking.standings, strict=True):
-            numbers: list[Any] = [None] * 5
+            numbers: list[object] = [None] * 5
             if one.iqm:
                 averages = statistics.fmean(one.scores), statistics.median(one.scores)
                 numbers = [one.iqm.value, *(one.iqm.interval or (None, None)), *averages]
@@ -43,7 +43,7 @@ def write_csv(study: Study, path: Path) -> None:
         csv.writer(file).writerows(map(cell, row) for row in rows)
 
 
-def _section(section: Section) -> dict[str, Any]:
+def _section(section: Section) -> Record:
     differing, settings = section.differing, []
     rows = zip(section.groups, section.ranking.standings, section.other_results, strict=True)
     for group, standing, others in rows:
@@ -69,7 +69,7 @@ def _section(section: Section) -> dict[str, Any]:
     }
 
 
-def _standing(standing: Standing) -> dict[str, Any]:
+def _standing(standing: Standing) -> Record:
     iqm = standing.iqm
     return {
         "setting": standing.label,
@@ -79,7 +79,7 @@ def _standing(standing: Standing) -> dict[str, Any]:
     }
 
 
-def _improvement(ranking: Ranking) -> list[dict[str, Any]]:
+def _improvement(ranking: Ranking) -> list[Record]:
     return [
         {
             "setting": ranking.standings[first].label,

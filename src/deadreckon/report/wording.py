@@ -2,12 +2,11 @@
 
 import json
 import re
-from typing import Any
 
 _INVISIBLE = re.compile(r"[^ -~]")
 
 
-def label(value: Any, limit: int = 200) -> str:
+def label(value: object, limit: int = 200) -> str:
     """Any value as one line of visible text. A long one keeps both of its ends."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     if len(text) > limit:

@@ -16,40 +16,40 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run_here(jobs: Iterable[Job], at_once: int, tell: Callable[[Ending], None]) -> None:
-    """Run the jobs in order, and `tell` of each as it ends.
+def run_here(jobs: Iterable[Job], at_once: int, on_end: Callable[[Ending], None]) -> None:
+    """Run the jobs in order, and call `on_end` as each one ends.
 
     After a stop signal none starts, and those running save. A second Ctrl-C kills them.
     """
     waiting, stop = collections.deque(jobs), StopRequest()
     running: list[Training] = []
 
-    def collect(tell: Callable[[Ending], None]) -> None:
+    def collect(on_end: Callable[[Ending], None]) -> None:
         time.sleep(POLL_SECONDS)
         for training in running.copy():
             if ending := training.ending():
                 running.remove(training)
-                tell(ending)
+                on_end(ending)
 
     def end_all(end: Callable[[Training], None]) -> None:
-        # Telling waits until all have ended: Ctrl-C may have closed the pipe that we print to.
+        # `on_end` waits until all have ended: Ctrl-C may have closed the pipe that we print to.
         endings: list[Ending] = []
         for training in running:
             end(training)
         while running:
             collect(endings.append)
         for ending in endings:
-            tell(ending)
+            on_end(ending)
 
     with handling_stops(stop), contextlib.ExitStack() as ending_with:
-        ending_with.callback(end_all, Training.kill)  # Any that are left when waiting is cut short.
+        ending_with.callback(end_all, Training.kill)  # Those left when waiting is cut short.
         ending_with.callback(end_all, Training.stop)
         while (waiting or running) and not stop.made:
             if not waiting or len(running) >= at_once:
-                collect(tell)
+                collect(on_end)
                 continue
             job = waiting.popleft()
             try:
                 running.append(Training(job))
             except OSError as error:
-                tell(Ending(job, "failed", f"Cannot start: {error}."))
+                on_end(Ending(job, "failed", f"Cannot start: {error}."))

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import PIL.Image
@@ -19,6 +19,9 @@ import PIL.Image
 from deadreckon.data.demos import limits
 from deadreckon.data.demos.episodes import Episode, Field, fault
 from deadreckon.errors import InputError, require
+
+if TYPE_CHECKING:
+    import h5py
 
 _MOST_OPEN = 64
 _CACHE_BYTES = 2**18  # As stored. In memory it is many times that.
@@ -34,14 +37,14 @@ class File:
 
     def __init__(self, path: Path) -> None:
         self.path, self._absolute = path, path.absolute()
-        self._handle: Any = None
+        self._handle: h5py.File | None = None
         self._process = 0
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_handle": None}
 
     @property
-    def root(self) -> Any:
+    def root(self) -> "h5py.File":
         if self._handle is None or self._process != os.getpid():
             self._handle = require("h5py", "data").File(self._absolute, "r", locking=False)
             self._process = os.getpid()
@@ -56,7 +59,7 @@ class File:
         return self._handle
 
     @contextlib.contextmanager
-    def indexing(self) -> Iterator[Any]:
+    def indexing(self) -> Iterator["h5py.File"]:
         """The root group, with damage reported by the file's name, and closed afterwards."""
         try:
             self._check_links()
@@ -68,7 +71,7 @@ class File:
         finally:
             self._handle = None
 
-    def array(self, node: Any) -> Any:
+    def array(self, node: "h5py.HLObject") -> "h5py.Dataset":
         """`node`, once it is known to be a dataset that lies in this file and fits there."""
         if not hasattr(node, "dtype"):
             raise InputError(f"{self.path}: {node.name!r} is a group, and must be one array.")
@@ -81,7 +84,7 @@ class File:
                 )
         return node
 
-    def arrays(self, node: Any) -> dict[str, Any]:
+    def arrays(self, node: "h5py.HLObject") -> dict[str, "h5py.Dataset"]:
         """Every dataset at or below `node`, under its keys joined by dots."""
         found, waiting = {}, [("", node)]
         for _ in range(_MOST_MEMBERS):
@@ -106,7 +109,7 @@ class File:
         """All of them, because a soft link can lead through any other."""
         kinds = require("h5py", "data").h5l
 
-        def foreign(name: bytes, link: Any) -> bytes | None:
+        def foreign(name: bytes, link: "h5py.h5l.LinkInfo") -> bytes | None:
             return None if link.type in (kinds.TYPE_HARD, kinds.TYPE_SOFT) else name
 
         if name := self.root.id.links.visit(foreign, info=True):
@@ -167,13 +170,13 @@ def decode_image(content: bytes, shape: tuple[int, ...] | None = None) -> np.nda
     return values
 
 
-def numbered(group: Any, stem: str) -> list[str]:
+def numbered(group: "h5py.Group", stem: str) -> list[str]:
     """The members named STEM_N, in numeric order."""
     names = [name for name in group if re.fullmatch(rf"{stem}_\d+", name)]
     return sorted(names, key=lambda name: int(name.rpartition("_")[2]))
 
 
-def results(file: File, episode: str, group: Any) -> dict[str, Any]:
+def results(file: File, episode: str, group: "h5py.Group") -> dict[str, "h5py.Dataset"]:
     """An episode's "action" and "reward", where it has them."""
     found = {key: group[f"{key}s"] for key in ("action", "reward") if f"{key}s" in group}
     for key, data in found.items():
@@ -182,11 +185,11 @@ def results(file: File, episode: str, group: Any) -> dict[str, Any]:
     return found
 
 
-def field_of(dataset: Any) -> Field:
+def field_of(dataset: "h5py.Dataset") -> Field:
     return Field(dataset.shape[1:], dataset.dtype.name)
 
 
-def text(value: Any) -> str:
+def text(value: object) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 

@@ -32,6 +32,6 @@ def number(value: Any) -> float | None:
     return None
 
 
-def frame_rate(value: Any) -> float | None:
+def frame_rate(value: object) -> float | None:
     rate = number(value)
     return float(rate) if rate and 1e-3 <= rate <= 1e6 else None

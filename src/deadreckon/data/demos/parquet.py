@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,10 +13,15 @@ from deadreckon.data.demos import limits
 from deadreckon.data.demos.episodes import Field
 from deadreckon.data.demos.hdf5 import decode_image
 from deadreckon.errors import InputError, require
+from deadreckon.types import Record
+
+if TYPE_CHECKING:
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator["ParquetFile"]:
     """The file, with damage reported by its name."""
     arrow, parquet = require("pyarrow", "data"), require("pyarrow.parquet", "data")
     try:
@@ -28,14 +33,14 @@ def opened(path: Path) -> Iterator[Any]:
         raise InputError(f"{path} is damaged, cut short or not Parquet: {error}") from error
 
 
-def records(path: Path, wanted: Callable[[str], bool]) -> list[dict[str, Any]]:
+def records(path: Path, wanted: Callable[[str], bool]) -> list[Record]:
     """The rows of a small table, with the columns whose names are `wanted`."""
     with opened(path) as file:
         keys = list(filter(wanted, Table(path, file).names))
         return list(file.read(keys, use_threads=False).to_pylist())
 
 
-def per_row(path: Path, file: Any, column: str) -> np.ndarray:
+def per_row(path: Path, file: "ParquetFile", column: str) -> np.ndarray:
     """A whole column that has one number in each row."""
     array = file.read([column], use_threads=False)[0].combine_chunks()
     try:
@@ -50,7 +55,7 @@ def per_row(path: Path, file: Any, column: str) -> np.ndarray:
 class Table:
     """Where a file's row groups begin, and which columns it has."""
 
-    def __init__(self, path: Path, file: Any) -> None:
+    def __init__(self, path: Path, file: "ParquetFile") -> None:
         self.path, self.names = path, file.schema_arrow.names
         groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
         sizes = [group.num_rows for group in groups]
@@ -93,13 +98,13 @@ class Rows:
 
 
 @functools.lru_cache(maxsize=16)
-def _row_group(table: Table, group: int, column: str) -> Any:
+def _row_group(table: Table, group: int, column: str) -> "pyarrow.Array":
     with opened(table.path) as file:
         # Arrow's threads do not survive the fork of a loader worker.
         return file.read_row_group(group, [column], use_threads=False)[0].combine_chunks()
 
 
-def _values(array: Any, rows: np.ndarray) -> np.ndarray:
+def _values(array: "pyarrow.Array", rows: np.ndarray) -> np.ndarray:
     """Rows of numbers, of nested lists of them, or of image files, as one array."""
     if len(rows) and rows.max() >= len(array):
         raise ValueError("it has too few rows")

@@ -3,13 +3,17 @@
 import json
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from deadreckon.data.demos import hdf5, limits
 from deadreckon.data.demos.episodes import Demonstrations, Episode, fault, listing, wrong_totals
 from deadreckon.errors import InputError
+from deadreckon.types import Json, Record
+
+if TYPE_CHECKING:
+    import h5py
 
 
 def read_robomimic(path: Path) -> Demonstrations:
@@ -29,10 +33,10 @@ def read_robomimic(path: Path) -> Demonstrations:
         for name in names:
             group = data[name]
             count, columns = _columns(file, name, group, late, flipped)
-            said = _json(group.attrs, "ep_meta").get("lang") or problem.get("language_instruction")
+            text = _json(group.attrs, "ep_meta").get("lang") or problem.get("language_instruction")
             rows += count
-            told, listed = _instruction(said), tuple(splits[name])
-            episodes.append(Episode(path, name, count - late, columns, told, fps, listed))
+            instruction, listed = _instruction(text), tuple(splits[name])
+            episodes.append(Episode(path, name, count - late, columns, instruction, fps, listed))
         claims = {
             "steps": (limits.number(data.attrs.get("total")), rows),
             "episodes": (limits.number(data.attrs.get("num_demos")), len(names)),
@@ -46,7 +50,7 @@ def read_robomimic(path: Path) -> Demonstrations:
 
 
 def _columns(
-    file: hdf5.File, name: str, group: Any, late: bool, flipped: bool
+    file: hdf5.File, name: str, group: "h5py.Group", late: bool, flipped: bool
 ) -> tuple[int, dict[str, hdf5.Array]]:
     members = set(group.keys())
     if "obs" in members:
@@ -76,7 +80,7 @@ def _splits(file: hdf5.File) -> defaultdict[str, list[str]]:
     return splits
 
 
-def _json(attributes: Any, key: str) -> dict[str, Any]:
+def _json(attributes: "h5py.AttributeManager", key: str) -> Record:
     try:
         value = json.loads(hdf5.text(attributes[key])) if key in attributes else {}
     except (ValueError, RecursionError):
@@ -84,7 +88,7 @@ def _json(attributes: Any, key: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _instruction(said: Any) -> str | None:
+def _instruction(text: Json) -> str | None:
     """LIBERO's is sometimes a list of words, and sometimes in quotes."""
-    words = " ".join(map(str, said)) if isinstance(said, list) else str(said or "")
+    words = " ".join(map(str, text)) if isinstance(text, list) else str(text or "")
     return words.strip().strip('"') or None

@@ -1,23 +1,24 @@
 """Histories, action chunks and future frames around each step."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import PIL.Image
 
-from deadreckon.data.demos.episodes import Episode, Field, fault
+from deadreckon.data.demos.episodes import Episode, Field, Indices, fault
 from deadreckon.errors import InputError
 from deadreckon.runtime import nested
+from deadreckon.runtime.nested import Array
 
 
 class Window(NamedTuple):
     """What surrounds one step. In a batch, every array has another axis in front."""
 
-    values: dict[str, Any]  # [offsets, ...] for each field.
-    valid: dict[str, Any]  # [offsets]: False where the value is padding.
-    episode: Any  # Its index among the episodes.
-    step: Any
+    values: dict[str, Array]  # [offsets, ...] for each field.
+    valid: dict[str, Array]  # [offsets]: False where the value is padding.
+    episode: Array  # Its index among the episodes.
+    step: Array
 
 
 class Windows:
@@ -60,7 +61,7 @@ class Windows:
     def __len__(self) -> int:
         return int(self.starts[-1])
 
-    def __getitem__(self, index: Any) -> Window:
+    def __getitem__(self, index: int | Indices) -> Window:
         places = np.asarray(index)
         if places.ndim == 0:
             return nested.take(self[places[None]], 0)

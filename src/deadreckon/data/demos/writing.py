@@ -2,13 +2,16 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from deadreckon import files
 from deadreckon.data.demos.episodes import Field
 from deadreckon.errors import InputError, require
+
+if TYPE_CHECKING:
+    import h5py
 
 _GYM = 2  # robomimic's number for that kind of environment.
 
@@ -42,7 +45,7 @@ def write(
             data.attrs["fps"] = fps
 
 
-def _write_episode(group: Any, episode: Mapping[str, Any], number: int) -> int:
+def _write_episode(group: "h5py.Group", episode: Mapping[str, Any], number: int) -> int:
     arrays = {name: np.asarray(values) for name, values in episode.items() if name != "instruction"}
     lengths = {name: len(np.atleast_1d(values)) for name, values in arrays.items()}
     if len(set(lengths.values())) != 1 or arrays.keys() <= {"action", "reward"}:

@@ -1,13 +1,14 @@
 """Reading NumPy files, pickled dicts included, without running any code in them.
 
 A pickle never gets hold of a NumPy function here. It fills in inert stand-ins, from whose bytes
-the arrays are made afterwards.
+the arrays are made afterwards. Allowing NumPy's own classes would not do: `ndarray` can be told
+to take a file's bytes for pointers to objects.
 """
 
 import pickle
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -30,7 +31,7 @@ def read_array(path: Path | zipfile.Path) -> Any:
         raise InputError(f"Cannot read {path}: {reason}.") from error
 
 
-def read_features(path: Path | zipfile.Path) -> Any:
+def read_features(path: Path | zipfile.Path) -> np.ndarray:
     """Features that were saved bare, or under the key that PDPP's data sets use."""
     content = read_array(path)
     if isinstance(content, dict) and "frames_features" not in content:
@@ -48,7 +49,7 @@ def members(path: Path) -> dict[str, zipfile.Path]:
         raise InputError(f"Cannot read {path} as a .npz file: {error}.") from error
 
 
-def _read(file: IO[bytes]) -> Any:
+def _read(file: IO[bytes]) -> object:
     npy = np.lib.format
     pickled = file.read(len(npy.MAGIC_PREFIX)) != npy.MAGIC_PREFIX  # np.load takes these too.
     file.seek(0)
@@ -65,7 +66,7 @@ class _Dtype:
     def __init__(self, code: str, *flags: bool) -> None:
         self.code, self.byte_order = code, "="
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: tuple[int, str]) -> None:
         self.byte_order = state[1]
 
 
@@ -76,7 +77,7 @@ class _Array:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.shape, self.dtype, self.fortran, self.content = state[-4:]
 
-    def build(self, budget: Iterator[int]) -> Any:
+    def build(self, budget: Iterator[int]) -> object:
         if self.dtype.code.startswith("O"):
             items = [_built(item, budget) for item in self.content]
             return items if self.shape else items[0]  # np.save wraps a dict in a 0-d array.
@@ -85,14 +86,16 @@ class _Array:
         return flat.reshape(self.shape, order="F" if self.fortran else "C")[()]
 
 
-def _from_buffer(content: bytes, dtype: _Dtype, shape: Any = (), order: str = "C") -> _Array:
+def _from_buffer(
+    content: bytes, dtype: _Dtype, shape: tuple[int, ...] = (), order: str = "C"
+) -> _Array:
     array = _Array()
     array.__setstate__((shape, dtype, order == "F", content))
     return array
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
         match module.partition(".")[0], name:
             case "numpy", "ndarray" | "_reconstruct":
                 return _Array
@@ -109,7 +112,7 @@ class _Unpickler(pickle.Unpickler):
         raise InputError(f"loading it would run code ({module}.{name}). Save plain arrays instead.")
 
 
-def _built(value: Any, budget: Iterator[int]) -> Any:
+def _built(value: object, budget: Iterator[int]) -> object:
     if next(budget, None) is None:  # A few bytes can refer to one list in lists without end.
         raise InputError(f"it unfolds to more than {_VALUES:,} values. Save plain arrays instead.")
     if isinstance(value, dict):

@@ -4,13 +4,13 @@ import functools
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from deadreckon.data.procedures.published import read_coin, read_crosstask, read_niv
 from deadreckon.data.procedures.steps_csv import read_steps_csv
 from deadreckon.data.procedures.videos import Procedures
 from deadreckon.errors import InputError
 from deadreckon.files import PathLike
+from deadreckon.types import Record
 
 _PUBLISHED = {
     "crosstask_release": read_crosstask,
@@ -39,7 +39,7 @@ def read(path: PathLike, *, rate: float = 1.0) -> Procedures:
     )
 
 
-def describe(path: PathLike) -> dict[str, Any]:
+def describe(path: PathLike) -> Record:
     """Counts of what is there, after checking every feature file. The width is None without any."""
     data = read(path)
     widths = {rows.shape[1] for rows in data.features()} if data.videos[0].load else {None}

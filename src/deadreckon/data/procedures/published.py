@@ -4,12 +4,13 @@ Features have one row a second. Steps stay in the order of their files, as in pu
 """
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from deadreckon import files
 from deadreckon.data.procedures.arrays import read_array, read_features
 from deadreckon.data.procedures.videos import Procedures, Step, Video
 from deadreckon.errors import InputError
+
+Id = TypeVar("Id", int, str)  # What a data set calls a task or an action.
 
 
 def read_crosstask(root: Path) -> Procedures:
@@ -75,7 +78,7 @@ def read_coin(root: Path) -> Procedures:
                     where = f"{root / listing}, video {name}, step {number}"
                     steps.append(Step(int(note["id"]), start, end, where))
                 file = root / "full_npy" / _file_name(f"{tasks[task]}_{task}_{name}.npy", listing)
-                found.append((name, task, split, steps, _loader(file)))
+                found.append(Video(name, task, split, tuple(steps), _loader(file)))
     return _renumbered("COIN", actions, tasks, found)
 
 
@@ -98,24 +101,24 @@ def read_niv(root: Path) -> Procedures:
                         where = f"{file}, step {number}"
                         actions[int(action)] = f"step {int(action)}"
                         steps.append(Step(int(action), float(start), float(end), where))
-            found.append((name, task, split, steps, _loader(file)))
+            found.append(Video(name, task, split, tuple(steps), _loader(file)))
     return _renumbered("NIV", actions, tasks, found)
 
 
 def _renumbered(
-    layout: str, actions: Mapping[int, str], tasks: Mapping[int, str], found: list[Any]
+    layout: str, actions: Mapping[int, str], tasks: Mapping[int, str], found: list[Video]
 ) -> Procedures:
     """For steps and tasks that still carry the data set's own ids."""
     action_index, task_index = _index(actions), _index(tasks)
     videos = []
-    for name, task, split, steps, load in found:
-        renumbered = tuple(step._replace(action=action_index[step.action]) for step in steps)
-        videos.append(Video(name, task_index[task], split, renumbered, load))
+    for video in found:
+        steps = tuple(step._replace(action=action_index[step.action]) for step in video.steps)
+        videos.append(dataclasses.replace(video, task=task_index[video.task], steps=steps))
     return _assemble(layout, actions, tasks, videos)
 
 
 def _assemble(
-    layout: str, actions: Mapping[Any, str], tasks: Mapping[Any, str], videos: list[Video]
+    layout: str, actions: Mapping[int, str], tasks: Mapping[Id, str], videos: list[Video]
 ) -> Procedures:
     """Downloads of these data sets lack a few videos, which published results leave out too."""
     if twice := [name for name, n in Counter(video.name for video in videos).items() if n > 1]:
@@ -133,11 +136,11 @@ def _assemble(
     return Procedures(layout, _distinct(actions), _distinct(tasks), tuple(kept.values()))
 
 
-def _index(names: Mapping[Any, str]) -> dict[Any, int]:
+def _index(names: Mapping[Id, str]) -> dict[Id, int]:
     return {key: index for index, key in enumerate(sorted(names))}
 
 
-def _distinct(names: Mapping[Any, str]) -> tuple[str, ...]:
+def _distinct(names: Mapping[Id, str]) -> tuple[str, ...]:
     """The names in order of id, with the id added where two share a name."""
     uses = Counter(names.values())
     return tuple(name if uses[name] == 1 else f"{name} ({k})" for k, name in sorted(names.items()))
@@ -150,7 +153,7 @@ def _file_name(name: str, listing: object) -> str:
     return name
 
 
-def _loader(file: Path) -> Callable[[], Any] | None:
+def _loader(file: Path) -> Callable[[], np.ndarray] | None:
     return functools.partial(read_features, file) if file.exists() else None
 
 

@@ -3,10 +3,12 @@
 import functools
 import unicodedata
 import warnings
+import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from deadreckon.data.procedures.arrays import members, read_features
 from deadreckon.data.procedures.sheets import Sheet
@@ -70,9 +72,9 @@ def _split(cell: str, where: str) -> str | None:
     return _SPLIT_OF.get(cell.casefold())
 
 
-def _loaders(folder: Path) -> dict[str, Callable[[], Any]]:
+def _loaders(folder: Path) -> dict[str, Callable[[], np.ndarray]]:
     archive, loose = folder / "features.npz", folder / "features"
-    places: dict[str, Any]
+    places: Mapping[str, Path | zipfile.Path]
     if archive.is_file():
         places = members(archive)
     elif loose.is_dir():
