@@ -115,6 +115,66 @@ def test_settings_that_change_no_result_split_no_seeds_and_a_longer_run_does(rep
     assert counts(report("runs")["environments"][0]) == {"steps=40": 2, "steps=80": 0}
 
 
+def handwritten_run(folder, seed, **settings):
+    """With only the settings that mark a run as an agent's, as an older release may have had."""
+    driver = {"agent": "sac", "steps": 1, "save_every": 1, "wandb": {"job_type": None}}
+    folder = own_run(folder, ROWS, seed=seed, env="Lake-v1", **driver | settings)
+    (folder / "summary.json").write_text(json.dumps({"steps": 1, "score": seed}))
+
+
+def test_what_the_driver_records_about_the_environment_separates_and_names_nothing(report):
+    for seed in range(3):
+        resolved = {"env_id": f"Lake-v{seed}", "kwargs": {"task": "swim", "size": seed}}
+        handwritten_run(f"runs/{seed}", seed, env_resolved=resolved)
+    handwritten_run("runs/older", 3)
+    [section] = report("runs")["environments"]
+    assert (section["environment"], counts(section)) == ("Lake-v1", {"sac": 4})
+
+
+@pytest.mark.parametrize(
+    ("changed", "label"),
+    [
+        ({"env_kwargs": {"size": None}}, "env_kwargs.size=null"),
+        ({"wrappers": ["mine:Clip"]}, 'wrappers=["mine:Clip"]'),
+        ({"encoder": "mine:Net"}, "encoder=mine:Net"),
+        ({"learner": "mine:Loss"}, "learner=mine:Loss"),
+        ({"pretrained": "runs/old"}, "pretrained=runs/old"),
+        ({"model": {"width": 8, "factory": "mine:Model"}}, "model.factory=mine:Model"),
+    ],
+)
+def test_a_run_that_lacks_a_setting_is_pooled_with_those_that_leave_it_empty(
+    report, changed, label
+):
+    empty = {"env_kwargs": {}, "wrappers": [], "model": {"width": 8, "factory": None}}
+    empty |= dict.fromkeys(["encoder", "learner", "pretrained"])
+    handwritten_run("runs/older", 0, model={"width": 8})
+    handwritten_run("runs/newer", 1, **empty)
+    handwritten_run("runs/changed", 2, **empty | changed)
+    assert counts(report("runs")["environments"][0]) == {"sac": 2, label: 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("slippery", [0.5, 1.5]), ("task", "ab"), ("env_id", "ab"), ("seed", [0, 1])],
+)
+def test_an_environments_arguments_are_settings_and_never_its_name(report, name, values):
+    for value in values:
+        for seed in range(2):
+            handwritten_run(f"runs/{value}/{seed}", seed, env_kwargs={name: value})
+    [section] = report("runs")["environments"]
+    assert section["environment"] == "Lake-v1"
+    assert counts(section) == {f"env_kwargs.{name}={value}": 2 for value in values}
+
+
+def test_a_users_own_loop_is_labelled_as_that_or_by_the_setting_that_it_lacks(report):
+    agent_run("runs/agent", 1, env="Maze")
+    own_run("runs/mine", ROWS, env="Maze")
+    assert counts(report("runs")["environments"][0]) == {"own loop": 1, "muzero": 1}
+    own_run("runs/dropout", ROWS, env="Maze", dropout=0.1)
+    labels = counts(report("runs")["environments"][0])
+    assert labels.keys() == {"without dropout", "dropout=0.1", "muzero"}
+
+
 def test_a_repeated_seed_is_never_counted_as_another_seed(report):
     seeds("runs/before", LOW)
     seeds("runs/after", HIGH)

@@ -14,6 +14,8 @@ from deadreckon.types import Json, Settings
 _ENVIRONMENT = re.compile(
     r"(^|\.)(env|environment|task|game|suite|domain|data|dataset)([._](id|name|path))?$"
 )
+# Our agents' runs may lack these settings, which is the same as leaving them empty.
+_OPTIONAL = ("env_kwargs", "wrappers", "encoder", "learner", "pretrained", "model.factory")
 FOLDER = "(folder)"  # The setting that stands for whatever else tells runs apart.
 _NAMES_IN_A_LABEL = 3
 
@@ -73,10 +75,10 @@ def differing(settings: Sequence[Settings]) -> list[str]:
 
 def _environment_name(key: str, value: Json) -> str | None:
     """The text of a setting that names the environment, or lists data sets."""
-    items = value if isinstance(value, list) else [value]
-    if not _ENVIRONMENT.search(key) or not all(isinstance(item, str) for item in items):
+    if _among(key, ["env_kwargs", "env_resolved"]) or not _ENVIRONMENT.search(key):
         return None
-    return " + ".join(map(str, items))
+    items = value if isinstance(value, list) else [value]
+    return " + ".join(map(str, items)) if all(isinstance(item, str) for item in items) else None
 
 
 def _among(key: str, names: Iterable[str]) -> bool:
@@ -93,7 +95,13 @@ def _picked(settings: Settings, names: Iterable[str]) -> str:
 
 def _settings(run: StoredRun, skip: Collection[str]) -> Settings:
     def is_seed(key: str, value: Json) -> bool:
-        return key == "seed" or (key.endswith(".seed") and run.seed in (None, value))
+        is_nested = key.endswith(".seed") and not (run.agent and _among(key, ["env_kwargs"]))
+        return key == "seed" or (is_nested and run.seed in (None, value))
+
+    def says_nothing(key: str, value: Json) -> bool:
+        # The driver derives env_resolved from the other settings and the installed packages.
+        is_empty = key in _OPTIONAL and value in (None, [], {})
+        return bool(run.agent) and (is_empty or _among(key, ["env_resolved"]))
 
     def is_whole(value: Json) -> bool:  # One config's 1.0 is another's 1.
         return isinstance(value, float) and value.is_integer() and abs(value) < 1e15
@@ -102,6 +110,7 @@ def _settings(run: StoredRun, skip: Collection[str]) -> Settings:
         key: int(value) if is_whole(value) else value
         for key, value in run.settings.items()
         if not (is_seed(key, value) or _environment_name(key, value) or _among(key, skip))
+        and not says_nothing(key, value)
     }
 
 
@@ -167,7 +176,12 @@ def _label(settings: Settings, names: Mapping[str, list[str]]) -> str:
     ]
     if agent and (len(names) > 1 or not words):
         words.insert(0, agent)
-    return ", ".join(words) or ("others" if len(names) > 1 or names[agent] else "all runs")
+    if words:
+        return ", ".join(words)
+    # What is left is a user's own loop that has none of the settings which tell runs apart.
+    if lacking := [name for name in names[agent] if name != FOLDER]:
+        return f"without {', '.join(lacking)}"
+    return "own loop" if len(names) > 1 or names[agent] else "all runs"
 
 
 def _rank(settings: Settings, names: Mapping[str, list[str]]) -> list[tuple[int, object]]:
