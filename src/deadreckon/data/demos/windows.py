@@ -9,16 +9,15 @@ import PIL.Image
 from deadreckon.data.demos.episodes import Episode, Field, Indices, fault
 from deadreckon.errors import InputError
 from deadreckon.runtime import nested
-from deadreckon.runtime.nested import Array
 
 
 class Window(NamedTuple):
     """What surrounds one step. In a batch, every array has another axis in front."""
 
-    values: dict[str, Array]  # [offsets, ...] for each field.
-    valid: dict[str, Array]  # [offsets]: False where the value is padding.
-    episode: Array  # Its index among the episodes.
-    step: Array
+    values: dict[str, np.ndarray]  # [offsets, ...] for each field.
+    valid: dict[str, np.ndarray]  # [offsets]: False where the value is padding.
+    episode: np.ndarray  # Its index among the episodes.
+    step: np.ndarray
 
 
 class Windows:
