@@ -40,21 +40,15 @@ class BabyAI(gym.Env):
     def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Nested, Record]:
         super().reset(seed=seed)
         with contextlib.redirect_stdout(io.StringIO()):  # It reports each layout that it rejects.
-            observation, _ = self._level.reset(seed=seed)
+            raw, _ = self._level.reset(seed=seed)
         self._bot: Any = None
         self._last_action: int | None = None
-        return self._observation(observation), {"instruction": observation["mission"]}
+        return self._observation(raw), {"instruction": raw["mission"]}
 
     def step(self, action: int) -> tuple[Nested, float, bool, bool, Record]:
         self._last_action = int(action)
-        observation, reward, terminated, truncated, _ = self._level.step(self._last_action)
-        return (
-            self._observation(observation),
-            reward,
-            terminated,
-            truncated,
-            {"success": reward > 0},
-        )
+        raw, reward, terminated, truncated, _ = self._level.step(self._last_action)
+        return self._observation(raw), reward, terminated, truncated, {"success": reward > 0}
 
     def expert_action(self) -> int:
         """The bot keeps a plan, so ask it once at every step of the episode."""
@@ -64,12 +58,12 @@ class BabyAI(gym.Env):
     def render(self) -> Any:
         return self._level.get_frame(tile_size=_VIDEO_TILE)
 
-    def _observation(self, observation: Record) -> dict[str, np.ndarray]:
+    def _observation(self, raw: Record) -> dict[str, np.ndarray]:
         last = (np.arange(_ACTIONS) == self._last_action).astype(np.float32)
         if self._pixels:
             image = self._level.get_frame(tile_size=_TILE, agent_pov=True)
             return {"image": image, "last_action": last}
-        return {"grid": observation["image"], "last_action": last}
+        return {"grid": raw["image"], "last_action": last}
 
 
 for _id in [name for name in gym.registry if name.startswith("BabyAI-") and name.endswith("-v0")]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from deadreckon import files, stats
 from deadreckon.data import demos
+from deadreckon.data.demos import Episode, Field
 from deadreckon.data.demos.episodes import listing
 from deadreckon.data.demos.views import Blank, in_memory
 from deadreckon.envs import spaces
@@ -28,26 +29,26 @@ _log = logging.getLogger("deadreckon")
 
 @dataclasses.dataclass(frozen=True)
 class Splits:
-    train: Sequence[demos.Episode]
-    validation: Sequence[demos.Episode]
-    test: Sequence[demos.Episode]
+    train: Sequence[Episode]
+    validation: Sequence[Episode]
+    test: Sequence[Episode]
 
     @property
-    def episodes(self) -> list[demos.Episode]:
+    def episodes(self) -> list[Episode]:
         return [*self.train, *self.validation, *self.test]
 
 
-def recorded(episode: demos.Episode, field: str) -> bool:
+def recorded(episode: Episode, field: str) -> bool:
     return field in episode.columns and not isinstance(episode.columns[field], Blank)
 
 
-def expert_demonstrations(name: str, count: int) -> Sequence[demos.Episode]:
+def expert_demonstrations(name: str, count: int) -> Sequence[Episode]:
     """What an environment's scripted expert does, from the same starts on every call."""
     if not name.startswith(_CACHED):
         with make_env(name) as env:
-            shown = record(env, expert_of(env, name), count, seed=0)
+            episodes = record(env, expert_of(env, name), count, seed=0)
             fps = env.metadata.get("render_fps")
-            return [in_memory(name, f"demo_{n}", episode, fps) for n, episode in enumerate(shown)]
+            return [in_memory(name, f"demo_{n}", each, fps) for n, each in enumerate(episodes)]
     require("h5py", "data")
     path = files.cache_folder("demonstrations") / f"{files.safe_name(name)}-{count}.hdf5"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +61,7 @@ def expert_demonstrations(name: str, count: int) -> Sequence[demos.Episode]:
         return demos.read(path)
 
 
-def read_all(paths: Iterable[str]) -> list[demos.Episode]:
+def read_all(paths: Iterable[str]) -> list[Episode]:
     """Each episode only once, however many paths lead to it: a copy could land in the test set."""
     episodes = [episode for path in paths for episode in demos.read(path)]
     kept = without(episodes, ())
@@ -69,12 +70,10 @@ def read_all(paths: Iterable[str]) -> list[demos.Episode]:
     return kept
 
 
-def without(
-    episodes: Iterable[demos.Episode], others: Iterable[demos.Episode]
-) -> list[demos.Episode]:
+def without(episodes: Iterable[Episode], others: Iterable[Episode]) -> list[Episode]:
     """The distinct `episodes` that are not among `others`, going by their files and names."""
     resolved = functools.cache(Path.resolve)
-    kept: dict[tuple[Path, str], demos.Episode] = {}
+    kept: dict[tuple[Path, str], Episode] = {}
     for episode in episodes:
         kept.setdefault((resolved(episode.source), episode.name), episode)
     for episode in others:
@@ -85,7 +84,7 @@ def without(
 def digest(*splits: Splits) -> str:
     """Changes if any split has other episodes, or clearly other actions."""
 
-    def outline(episode: demos.Episode) -> list[object]:
+    def outline(episode: Episode) -> list[object]:
         actions = episode.read("action") if "action" in episode.columns else 0
         total = np.abs(actions).sum(dtype=float)
         return [episode.name, len(episode), episode.instruction, f"{total:.4g}"]
@@ -102,7 +101,7 @@ def error_interval(errors: Sequence[float]) -> tuple[float, float] | None:
     return max(0.0, low), high
 
 
-def choose_inputs(episodes: Sequence[demos.Episode], asked: Sequence[str]) -> list[str]:
+def choose_inputs(episodes: Sequence[Episode], asked: Sequence[str]) -> list[str]:
     """The observation fields asked for, or else all that at least half of the episodes have."""
     everything = demos.Demonstrations("", episodes)
     present = [name for name in everything.fields if name not in ("action", "reward")]
@@ -117,7 +116,7 @@ def choose_inputs(episodes: Sequence[demos.Episode], asked: Sequence[str]) -> li
     return list(dict.fromkeys(asked)) or common
 
 
-def complete(episodes: Sequence[demos.Episode], fields: Sequence[str]) -> list[demos.Episode]:
+def complete(episodes: Sequence[Episode], fields: Sequence[str]) -> list[Episode]:
     """The episodes that have every one of `fields`. The others are named in the log."""
     for name in fields:
         lacking = [episode for episode in episodes if name not in episode.columns]
@@ -132,7 +131,7 @@ def complete(episodes: Sequence[demos.Episode], fields: Sequence[str]) -> list[d
 
 
 def spaces_for(
-    inputs: Mapping[str, demos.Field], action: demos.Field, envs: Mapping[str, gym.Env]
+    inputs: Mapping[str, Field], action: Field, envs: Mapping[str, gym.Env]
 ) -> tuple[gym.Space, gym.Space]:
     """The observation and action spaces of `envs`, which must fit the data, or else the data's."""
     if not envs:
@@ -146,13 +145,13 @@ def spaces_for(
     return first.observation_space, first.action_space
 
 
-def box_of(field: demos.Field) -> gym.spaces.Box:
+def box_of(field: Field) -> gym.spaces.Box:
     if field.dtype == "uint8":
         return gym.spaces.Box(0, 255, field.shape, np.uint8)
     return gym.spaces.Box(-np.inf, np.inf, field.shape)
 
 
-def matched(observation: Nested, inputs: Mapping[str, demos.Field]) -> dict[str, np.ndarray]:
+def matched(observation: Nested, inputs: Mapping[str, Field]) -> dict[str, np.ndarray]:
     """An environment's observation under the data's names. A lone array fits a lone input."""
     offered = named_fields(observation)
     if len(inputs) == 1 and list(offered) == ["state"]:
@@ -165,9 +164,7 @@ def matched(observation: Nested, inputs: Mapping[str, demos.Field]) -> dict[str,
     return {name: offered[name] for name in inputs}
 
 
-def _check_env(
-    name: str, env: gym.Env, inputs: Mapping[str, demos.Field], action: demos.Field
-) -> None:
+def _check_env(name: str, env: gym.Env, inputs: Mapping[str, Field], action: Field) -> None:
     """Raise unless a policy for these fields can act in `env`. Cameras may differ in size."""
     space = env.action_space
     continuous = isinstance(space, gym.spaces.Box) and space.shape == action.shape
@@ -176,7 +173,7 @@ def _check_env(
         raise InputError(f"{name} takes actions from {space}, and the data's have {action.shape}.")
     spaces.describe(env.observation_space)
     for key, value in matched(env.observation_space.sample(), inputs).items():
-        offered = demos.Field(np.shape(value), np.asarray(value).dtype.name)
+        offered = Field(np.shape(value), np.asarray(value).dtype.name)
         if offered.shape != inputs[key].shape and not (offered.is_image and inputs[key].is_image):
             raise InputError(
                 f"{name} gives {key!r} of shape {offered.shape}, and the data {inputs[key].shape}."

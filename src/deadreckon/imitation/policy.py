@@ -1,9 +1,11 @@
 """What surrounds a network that learns from demonstrations: spaces, normalisation, language."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import gymnasium as gym
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from deadreckon.data.demos import Episode, Field, Normaliser
@@ -12,6 +14,8 @@ from deadreckon.errors import InputError
 from deadreckon.imitation.datasets import recorded
 from deadreckon.models.instructions import Instructions
 from deadreckon.types import Record, Spec
+
+A = TypeVar("A", np.ndarray, Tensor)  # A batch is read as arrays, and then moved to a device.
 
 
 def describe(observations: gym.Space, actions: gym.Space, inputs: Mapping[str, Field]) -> Record:
@@ -46,6 +50,10 @@ class ImitationPolicy(nn.Module):
         self.instructions = Instructions(language, **spec["instructions"])
         self._taught, self.needs_instruction = taught, len(taught) > 1 and language != "none"
 
+    @property
+    def device(self) -> torch.device:
+        return self.instructions.table.device
+
     def fit(self, episodes: Sequence[Episode]) -> None:
         """Fit the normalisation to these training episodes, and embed the known instructions."""
         for name, normaliser in self.state.items():
@@ -66,9 +74,14 @@ class ImitationPolicy(nn.Module):
         values = self.action_normaliser.undo(actions).numpy(force=True)
         return values.clip(self.actions.low, self.actions.high).astype(self.actions.dtype)
 
-    def or_default(self, instructions: Sequence[str] | None, count: int) -> Sequence[str]:
-        """The instructions of `count` episodes. A policy that was taught only one needs none."""
-        default = self._taught[0] if self._taught else ""
-        if instructions is None and self.needs_instruction:
+    def or_default(
+        self, instructions: Sequence[str] | None, count: int, required: bool = False
+    ) -> Sequence[str]:
+        """The instructions of `count` episodes. A policy that was taught only one needs none.
+
+        Nor does one that ignores language, unless one is `required` for something else.
+        """
+        default, *others = self._taught or [""]
+        if instructions is None and (self.needs_instruction or (required and others)):
             raise InputError(f"This policy needs an instruction, such as instruction={default!r}.")
         return instructions if instructions and self._taught else [default] * count

@@ -1,5 +1,7 @@
 """Three ways from the features of recent frames [B, history, width] to one vector [B, width]."""
 
+from functools import partial
+
 import torch
 from torch import nn
 
@@ -26,23 +28,18 @@ class Recurrent(nn.Module):
         return self.lstm(frames)[0][:, -1] + frames[:, -1]
 
 
-class Attending(nn.Module):
+class Transformer(nn.Module):
     """A transformer, read at the newest frame."""
 
     def __init__(self, width: int, history: int, layers: int) -> None:
         super().__init__()
         self.positions = nn.Parameter(torch.randn(history, width) * 0.02)
-        self.blocks = nn.Sequential()
-        for _ in range(layers):
-            self.blocks.append(
-                nn.TransformerEncoderLayer(
-                    width, HEADS, 2 * width, dropout=0, batch_first=True, norm_first=True
-                )
-            )
+        block = partial(nn.TransformerEncoderLayer, dropout=0, batch_first=True, norm_first=True)
+        self.blocks = nn.Sequential(*(block(width, HEADS, 2 * width) for _ in range(layers)))
         self.norm = nn.LayerNorm(width)
 
     def forward(self, frames: torch.Tensor) -> torch.Tensor:
         return self.norm(self.blocks(frames + self.positions)[:, -1])
 
 
-TEMPORAL = {"mlp": Stacked, "lstm": Recurrent, "transformer": Attending}
+TEMPORAL = {"mlp": Stacked, "lstm": Recurrent, "transformer": Transformer}

@@ -12,7 +12,7 @@ from deadreckon.agents.lifelong import results
 from deadreckon.agents.lifelong.batches import Curriculum
 from deadreckon.agents.lifelong.building import build_policy
 from deadreckon.agents.lifelong.config import Method
-from deadreckon.agents.lifelong.evaluation import HeldOut, Rollouts, outcome
+from deadreckon.agents.lifelong.evaluation import ActionError, SuccessRate, outcome
 from deadreckon.agents.lifelong.methods import LEARNERS, Ewc, Learner, project
 from deadreckon.agents.lifelong.recipes import LIFELONG
 from deadreckon.agents.lifelong.schedule import Schedule
@@ -102,7 +102,7 @@ def test_demonstrations_longer_than_the_episode_limit_are_warned_of(caplog):
 
 def test_a_task_with_many_test_episodes_counts_no_more_than_another():
     config, tasks, policy, _, _ = prepared(2)
-    evaluator = HeldOut(config, tasks)
+    evaluator = ActionError(config, tasks)
     uneven = outcome(evaluator, policy, [[0.9, 1.1], [0.0, 0.2] * 9])
     assert uneven.score == pytest.approx(0.55)
     assert np.mean(uneven.interval) == pytest.approx(0.55, abs=0.1)
@@ -177,7 +177,7 @@ def test_the_best_validated_weights_are_kept_and_tested_on_other_starts(monkeypa
     values = {"data": [str(path)], "env": [env], "steps": 6, "checks": 3, "model.hidden": 8}
     experiment = LIFELONG.experiment(LIFELONG.configure(values), torch.device("cpu"))
     scores, weights, starts = iter([0, 0.2, 0.9, 0.5]), [], {"validation": set(), "test": set()}
-    rollout = Rollouts._rollout
+    rollout = SuccessRate._rollout
 
     def evaluate(self, policy, task, split, count=0):
         weights.append(policy.network.state.weight.clone())
@@ -186,7 +186,7 @@ def test_the_best_validated_weights_are_kept_and_tested_on_other_starts(monkeypa
             starts[split].add(tuple(self.envs[env].unwrapped.point))
         return [next(scores, 1)]
 
-    monkeypatch.setattr(Rollouts, "evaluate", evaluate)
+    monkeypatch.setattr(SuccessRate, "evaluate", evaluate)
     for step in range(1, 7):
         experiment.advance(step)
     assert torch.equal(weights[-1], weights[2])

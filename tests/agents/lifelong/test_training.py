@@ -104,6 +104,17 @@ def test_packnet_leaves_earlier_tasks_outputs_bit_for_bit():
     assert outcome.score >= 0.9
 
 
+def test_packnet_without_language_needs_an_instruction_or_the_name_of_the_task():
+    values = settings("Left", "Right", method="packnet", steps=8, episode_limit=2)
+    run("run", values | {"model.language": "none"})
+    policy = dr.load_policy("run")
+    with pytest.raises(dr.InputError, match="needs an instruction"):
+        policy.act([0, 0])
+    instructed = policy.act([0, 0], instruction="go right")
+    policy.reset(task="go right")
+    assert np.array_equal(policy.act([0, 0]), instructed)
+
+
 @pytest.mark.parametrize(
     ("method", "phases"),
     [

@@ -160,8 +160,9 @@ def test_the_instructions_of_plain_video_are_not_the_policys():
     videos = write("told.hdf5", more=lambda number: {"instruction": f"task {number}"})
     run = experiment(data=[write("a.hdf5")], videos=[videos])
     examples = Examples(run.policy, run._corpus.train, 10)
-    trained_on = examples[np.flatnonzero(examples.labelled)[:1]].present.instruction
-    assert np.array_equal(run.policy.present({}, None, 1).instruction, trained_on)
+    trained_on = examples[np.flatnonzero(examples.labelled)[:1]].present
+    live = run.policy.present(trained_on.observation, None)
+    assert np.array_equal(live.instruction, trained_on.instruction)
 
 
 def test_plain_video_has_its_share_and_teaches_frames_but_not_actions():
@@ -265,11 +266,12 @@ def test_two_ranks_match_one_process_and_resume_exactly(train):
 
 @pytest.mark.parametrize("size", ["medium", "large"])
 def test_the_larger_sizes_fit_together(size):
-    from deadreckon.agents.video_action.network import Network, Widths
+    from deadreckon.agents.video_action.network import Network
 
-    shape = RECIPE.configure({"data": ["x"], "model.size": size}).model.shape
+    config = RECIPE.configure({"data": ["x"], "model.size": size, "history": 2, "chunk": 16})
+    shape = config.model.shape
     with torch.device("meta"):
-        network = Network(shape, Widths(2, 5, 3, 7), history=2, chunk=16)
+        network = Network(config, cameras=2, state=5, language=3, action=7)
         frames = torch.zeros(4, 2, 2, 3, shape.image_size, shape.image_size)
         context = network.observe(frames, torch.zeros(4, 11), torch.zeros(4, 3))
         noisy = {"actions": torch.zeros(4, 16, 7), "frame": frames[:, :, 0]}

@@ -55,11 +55,9 @@ def _describe_spaces(
     if isinstance(actions, gym.spaces.Discrete):
         _check_actions(episodes, actions)
     elif not envs and np.dtype(action.dtype).kind in "biu" and action.shape in ((), (1,)):
-        # Whole numbers are choices: all from 0, or the lowest taken, up to the highest taken.
-        taken = np.concatenate(
-            [[0], *(each.read("action").astype(int).ravel() for each in episodes)]
-        )
-        actions = gym.spaces.Discrete(taken.max() - taken.min() + 1, start=taken.min())
+        taken = np.concatenate([each.read("action").astype(int).ravel() for each in episodes])
+        low, high = taken.min(initial=0), taken.max(initial=0)
+        actions = gym.spaces.Discrete(high - low + 1, start=low)  # Whole numbers are choices.
     return describe(observations, actions, fields) | {"image_size": image_size}
 
 

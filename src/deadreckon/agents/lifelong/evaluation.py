@@ -34,7 +34,7 @@ _VIDEO_FPS, _VIDEO_SIDE = 20, 160
 _log = logging.getLogger("deadreckon")
 
 
-class Rollouts:
+class SuccessRate:
     """Scores by success. An episode ends at its first."""
 
     name, sign = "success rate", 1
@@ -53,7 +53,7 @@ class Rollouts:
     def interval(self, results: Sequence[float]) -> tuple[float, float] | None:
         return stats.success_interval(round(sum(results)), len(results))
 
-    def videos(self, policy: Imitator) -> dict[str, Video]:
+    def media(self, policy: Imitator) -> dict[str, Video]:
         """Every task's first test episode, side by side."""
         clips, fps = [], 30.0
         try:
@@ -99,7 +99,7 @@ class Rollouts:
             )
 
 
-class HeldOut:
+class ActionError:
     """Scores by the error of actions: squared, in units of their deviation, or the share wrong."""
 
     name, sign = "action error", -1
@@ -111,14 +111,12 @@ class HeldOut:
     @torch.no_grad()
     def evaluate(self, policy: Imitator, task: int, split: Split, count: int = 0) -> list[float]:
         """The mean error in each episode."""
-        errors, device = [], policy.instructions.table.device
-        discrete = isinstance(policy.actions, gym.spaces.Discrete)
+        errors, discrete = [], isinstance(policy.actions, gym.spaces.Discrete)
         with _acting(policy, task) as actor:
             for episode in getattr(self._tasks[task], split)[: count or None]:
                 examples, total = Examples(policy, [(self._tasks[task], episode)]), 0.0
-                for start in range(0, len(episode), self._batch_size):
-                    steps = np.arange(start, min(start + self._batch_size, len(episode)))
-                    batch = nested.to_device(examples[steps], device)
+                for steps in torch.arange(len(episode)).split(self._batch_size):
+                    batch = nested.to_device(examples[steps.numpy()], policy.device)
                     gap = actor(batch) - actor.target(batch.action)
                     total += float((gap != 0 if discrete else gap.square().mean(1)).sum())
                 errors.append(total / len(episode))
@@ -127,11 +125,16 @@ class HeldOut:
     def interval(self, results: Sequence[float]) -> tuple[float, float] | None:
         return datasets.error_interval(results)
 
+    def media(self, policy: Imitator) -> dict[str, Video]:
+        return {}
+
     def close(self) -> None:
         pass
 
 
-def outcome(evaluator: Rollouts | HeldOut, policy: Imitator, row: Sequence[list[float]]) -> Outcome:
+def outcome(
+    evaluator: SuccessRate | ActionError, policy: Imitator, row: Sequence[list[float]]
+) -> Outcome:
     """The mean over tasks, each counting the same however many test episodes it has."""
     count = sum(map(len, row))
     weighted = [(count / (len(row) * len(cell)), result) for cell in row for result in cell]
@@ -153,9 +156,9 @@ def evaluate_saved(
     envs = [task["env"] for task in policy.tasks if task["env"]]
     if strays := set(envs) - set(config.env or SUITES[config.suite]):
         raise InputError(f"{saved.folder} has a task in {min(strays)!r}, which its config lacks.")
-    evaluator: Rollouts | HeldOut
+    evaluator: SuccessRate | ActionError
     if envs:
-        evaluator = Rollouts(config, envs, config.seed if seed is None else seed)
+        evaluator = SuccessRate(config, envs, config.seed if seed is None else seed)
     else:  # The seed stays the run's: any other would hold out episodes that it trained on.
         tasks, _ = load_tasks(config)
         if saved.spec.get("digest") != datasets.digest(*tasks):
@@ -163,12 +166,11 @@ def evaluate_saved(
                 f"The demonstrations in {', '.join(config.data)} have changed since training, so "
                 "the episodes that were held out can no longer be identified. Put them back."
             )
-        evaluator = HeldOut(config, tasks)
+        evaluator = ActionError(config, tasks)
     with contextlib.closing(evaluator):
-        row = [
-            evaluator.evaluate(policy, n, "test", episodes or 0) for n in range(len(policy.tasks))
-        ]
-        media = evaluator.videos(policy) if video and isinstance(evaluator, Rollouts) else {}
+        numbers = range(len(policy.tasks))
+        row = [evaluator.evaluate(policy, task, "test", episodes or 0) for task in numbers]
+        media = evaluator.media(policy) if video else {}
     return dataclasses.replace(outcome(evaluator, policy, row), media=media)
 
 

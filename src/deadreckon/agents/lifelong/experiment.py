@@ -1,8 +1,8 @@
 """Lifelong training, a step at a time: learn, validate, keep the best, test every task so far."""
 
 import dataclasses
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
 
@@ -14,7 +14,7 @@ from deadreckon.agents.lifelong import results
 from deadreckon.agents.lifelong.batches import Curriculum
 from deadreckon.agents.lifelong.building import build_policy
 from deadreckon.agents.lifelong.config import LifelongConfig
-from deadreckon.agents.lifelong.evaluation import HeldOut, Rollouts, outcome
+from deadreckon.agents.lifelong.evaluation import ActionError, SuccessRate, outcome
 from deadreckon.agents.lifelong.methods import LEARNERS, Learner
 from deadreckon.agents.lifelong.schedule import Position, Schedule
 from deadreckon.agents.lifelong.tasks import load_tasks
@@ -51,24 +51,20 @@ class Lifelong:
     keeps_best = False  # A later score is a mean over more tasks.
 
     def __init__(self, config: LifelongConfig, device: torch.device) -> None:
-        self._config, self._device, self.total = config, device, config.steps
+        self._config, self.total = config, config.steps
         tasks, inputs = load_tasks(config)
         self._schedule = Schedule(config, len(tasks))
         envs = [task.env for task in tasks if task.env]
-        self._evaluator = Rollouts(config, envs, config.seed) if envs else HeldOut(config, tasks)
-        self.lower_is_better = self._evaluator.sign < 0
-        policy, self.spec = build_policy(config, tasks, inputs, self._evaluator.envs)
+        evaluator = SuccessRate(config, envs, config.seed) if envs else ActionError(config, tasks)
+        self._evaluator, self.lower_is_better = evaluator, evaluator.sign < 0
+        policy, self.spec = build_policy(config, tasks, inputs, evaluator.envs)
         self.policy = policy.to(device)
         self._learner = LEARNERS.get(config.method, Learner)(config, self.policy)
-        self._curriculum = Curriculum(config, tasks, self.policy, self._schedule)
+        data = Curriculum(config, tasks, self.policy, self._schedule)  # Each item is a batch.
         self._batches = Batches(
-            self._curriculum,
-            batch_size=1,
-            shuffle=False,
-            workers=config.workers,
-            collate=operator.itemgetter(0),
-            device=device,
+            data, 1, shuffle=False, workers=config.workers, collate=itemgetter(0), device=device
         )
+        self._example = nested.to_device(data.examples[np.zeros(1, int)], device)
         self.spec["digest"] = datasets.digest(*tasks)
         self._history = History(self.spec["digest"])
 
@@ -97,37 +93,30 @@ class Lifelong:
     def conclude(self, folder: Path) -> Outcome:
         history, evaluator = self._history, self._evaluator
         names = [task["name"] for task in self.spec["tasks"]]
-        matrix = [[fmean(cell) for cell in row] for row in history.rows]
         together = self._config.method == "multitask"
 
-        def filled(rows: Iterable[Sequence[object]]) -> list[list[object]]:
-            return [[*row, *[None] * (len(names) - len(row))] for row in rows]
+        def matrix(of: Callable[[list[float]], object]) -> list[list[object]]:
+            return [[*map(of, row), *[None] * (len(names) - len(row))] for row in history.rows]
 
         table = {
             "measure": evaluator.name,
             "tasks": names,
             "after": ["all tasks"] if together else names,
-            "scores": filled(matrix),
-            "intervals": filled([evaluator.interval(cell) for cell in row] for row in history.rows),
-            "episodes": filled([len(cell) for cell in row] for row in history.rows),
+            "scores": matrix(fmean),
+            "intervals": matrix(evaluator.interval),
+            "episodes": matrix(len),
             "curves": history.curves,
             "chosen": history.chosen,
         }
         files.write_json(folder / "matrix.json", table)
         transfer: Values = dict.fromkeys(["fwt", "nbt", "auc"])
         if not together:
-            transfer = results.transfer(
-                history.rows, history.curves, history.chosen, evaluator.sign
-            )
-        one = nested.to_device(self._curriculum.examples[np.zeros(1, int)], self._device)
-        cost = model_cost(self.policy, one)
+            rows, curves, chosen = history.rows, history.curves, history.chosen
+            transfer = results.transfer(rows, curves, chosen, evaluator.sign)
+        cost = model_cost(self.policy, self._example)
         final = outcome(evaluator, self.policy, history.rows[-1])
         metrics = {**transfer, "parameters": cost.parameters, "flops": cost.flops, **final.metrics}
-        videos = (
-            evaluator.videos(self.policy)
-            if self._config.video and isinstance(evaluator, Rollouts)
-            else {}
-        )
+        videos = evaluator.media(self.policy) if self._config.video else {}
         media = {"matrix": results.heat_map(table), **videos}
         return dataclasses.replace(final, metrics=metrics, media=media)
 
@@ -155,9 +144,8 @@ class Lifelong:
         score = ranks.on_main(lambda: score)  # All ranks must choose alike.
         curve = history.curves[-1]
         curve.append(score)
-        if at.selects and (
-            history.best is None or sign * score >= sign * curve[history.chosen[-1]]
-        ):
+        is_best = history.best is None or sign * score >= sign * curve[history.chosen[-1]]
+        if at.selects and is_best:
             history.best = {key: value.clone() for key, value in network.state_dict().items()}
             history.chosen[-1] = len(curve) - 1
         if at.selects and at.ends_phase:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import gymnasium as gym
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from deadreckon.agents.lifelong.config import ModelConfig
 from deadreckon.data.demos import Field
@@ -26,21 +26,15 @@ class Network(nn.Module):
         self, config: ModelConfig, inputs: Mapping[str, Field], language: int, actions: gym.Space
     ) -> None:
         super().__init__()
-        pictures = [field for field in inputs.values() if is_picture(field)]
         state = sum(math.prod(field.shape) for field in inputs.values() if not is_picture(field))
         self.language = nn.Linear(language, _CONDITION)
         nn.init.normal_(self.language.weight, std=0.5)  # Its input has a length of about 1.
         self.state = nn.Linear(state + _CONDITION, config.hidden)
-        self.pictures = nn.ModuleList(
-            FilmEncoder(
-                field.shape,
-                _CONDITION,
-                config.hidden,
-                config.channels,
-                symbols=0 if field.is_image else _SYMBOLS,
-            )
-            for field in pictures
-        )
+        self.pictures = nn.ModuleList()
+        for field in filter(is_picture, inputs.values()):
+            symbols = 0 if field.is_image else _SYMBOLS
+            encoder = FilmEncoder(field.shape, _CONDITION, config.hidden, config.channels, symbols)
+            self.pictures.append(encoder)
         # The instruction embedding gates the hidden units, so that tasks overlap less.
         self.gates = nn.Linear(language, 2 * config.hidden)
         nn.init.normal_(self.gates.weight)
@@ -52,9 +46,7 @@ class Network(nn.Module):
         else:
             self.head = MixtureHead(config.hidden, math.prod(actions.shape or ()), config.modes)
 
-    def encode(
-        self, state: list[torch.Tensor], pictures: list[torch.Tensor], instruction: torch.Tensor
-    ) -> torch.Tensor:
+    def encode(self, state: list[Tensor], pictures: list[Tensor], instruction: Tensor) -> Tensor:
         """The features [N, hidden] of N frames, each with the vector of its instruction."""
         condition = self.language(instruction)
         features = self.state(torch.cat([*state, condition], dim=1))
@@ -62,7 +54,7 @@ class Network(nn.Module):
             features = features + encoder(picture, condition)
         return features.relu()
 
-    def summarise(self, frames: torch.Tensor, instruction: torch.Tensor) -> torch.Tensor:
+    def summarise(self, frames: Tensor, instruction: Tensor) -> Tensor:
         """What the head reads, [B, hidden], from features [B, history, hidden]."""
         before, after = self.gates(instruction).relu().chunk(2, dim=1)
         return self.temporal(frames * before[:, None]) * after

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
@@ -17,14 +17,12 @@ from deadreckon.data.demos import resize
 from deadreckon.envs.batch import TimeStep
 from deadreckon.errors import InputError, unknown
 from deadreckon.imitation.datasets import matched
-from deadreckon.imitation.policy import ImitationPolicy
+from deadreckon.imitation.policy import A, ImitationPolicy
 from deadreckon.policy.actor import Actor
 from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
 from deadreckon.types import Spec
-
-A = TypeVar("A", np.ndarray, Tensor)
 
 
 class Batch(NamedTuple, Generic[A]):
@@ -43,7 +41,6 @@ class Imitator(ImitationPolicy):
         self.image_size = spec["image_size"] and tuple(spec["image_size"])
         self.network = Network(config.model, self.inputs, self.instructions.width, self.actions)
         self.packing = Packing(self.network) if config.method == "packnet" else None
-        self.needs_instruction |= self.packing is not None and len(taught) > 1  # To pick a mask.
         self._restricted: dict[int, Imitator] = {}
 
     def forward(self, batch: Batch[Tensor]) -> Tensor:
@@ -73,14 +70,15 @@ class Imitator(ImitationPolicy):
         self, timestep: TimeStep, memory: np.ndarray | None, rng: np.random.Generator | None = None
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Memory is the features of the last frames, [B, history, hidden]."""
-        texts = self.or_default(timestep.instruction, len(timestep.first))
-        if self.packing is not None:
+        masked = self.packing is not None  # The instruction then picks the task's mask.
+        texts = self.or_default(timestep.instruction, len(timestep.first), required=masked)
+        if masked:
             return self._restricted_to(texts).act(timestep, memory)
         observation = matched(timestep.observation, self.inputs)
         for name in self.images:
             if observation[name].shape[1:] != (shape := self.inputs[name].shape):
                 observation[name] = resize(observation[name], shape[:2])
-        device, instruction = self.instructions.table.device, self.instructions(texts)
+        device, instruction = self.device, self.instructions(texts)
         frames = self._encode(nested.to_device(observation, device), instruction)[:, None]
         if self.history > 1:
             newest, frames = frames, frames.expand(-1, self.history, -1)

@@ -45,5 +45,4 @@ LIFELONG = Recipe(
     assess=lazy("deadreckon.agents.lifelong.evaluation:evaluate_saved"),
     deploy=lazy("deadreckon.agents.lifelong.policy:TaskActor"),
     extendable=False,
-    policy_in={"": "policy."},
 )

@@ -7,6 +7,7 @@ from deadreckon.agents.lifelong.config import LifelongConfig
 from deadreckon.errors import InputError
 
 Phase = Literal["learn", "fisher", "prune", "retrain"]
+_TRAINING: tuple[Phase, ...] = "learn", "retrain"
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,7 @@ class Schedule:
         stage = (step * self.stages - 1) // total
         start, stop = (total * n // self.stages for n in (stage, stage + 1))
         phases = self._phases(stop - start)
-        training: dict[Phase, int] = {
-            name: n for name, n in phases.items() if name in ("learn", "retrain")
-        }
+        training = {name: n for name, n in phases.items() if name in _TRAINING}
         index, trained = step - 1 - start, 0
         for phase, length in phases.items():
             if index < length:

@@ -18,11 +18,10 @@ _CW10 = (
     "hammer push-wall faucet-close push-back stick-pull handle-press-side push shelf-place "
     "window-close peg-unplug-side"
 )
+_BABYAI = "GoToRedBall GoToLocal PickupLoc OpenDoor"
 SUITES = {
     "cw10": [f"MetaWorld/{task}" for task in _CW10.split()],
-    "babyai": [
-        f"BabyAI/{level}" for level in ("GoToRedBall", "GoToLocal", "PickupLoc", "OpenDoor")
-    ],
+    "babyai": [f"BabyAI/{level}" for level in _BABYAI.split()],
 }
 _SHARES = 0.8, 0.1, 0.1  # Of episodes, for training, validation and test, with no environment.
 _log = logging.getLogger("deadreckon")

@@ -50,8 +50,7 @@ def clustered_interval(successes: np.ndarray, video: np.ndarray) -> tuple[float,
         excess = np.bincount(index, successes - rate) / len(successes)
         variance = np.square(excess).sum() * videos / (videos - 1)
         trials = rate * (1 - rate) / max(variance, rate * (1 - rate) / len(successes))
-    low, high = success_interval(rate * trials, trials)
-    return float(low), float(high)
+    return success_interval(rate * trials, float(trials))
 
 
 def _iou(one: np.ndarray, other: np.ndarray) -> float:

@@ -125,7 +125,7 @@ class ProcedurePlanner(nn.Module):
         prior = self.config.sampling.prior
         grid = list(itertools.product(_SHARPNESSES, _PRIORS if prior is None else [prior]))
         pools, likelihoods = [self._pooling(*pair) for pair in grid], np.zeros(len(grid))
-        problems = self._votes(windows.start, windows.goal)
+        problems = self._votes(windows.start, windows.goal, task=None, known=None)
         for (votes, *_), plan in zip(problems, windows.plan, strict=True):
             likelihoods += np.log([pool(votes).probability(plan) + 1e-300 for pool in pools])
         self.exponents.copy_(torch.tensor(grid[likelihoods.argmax()]))
@@ -138,11 +138,7 @@ class ProcedurePlanner(nn.Module):
         return Pooling(self.transitions.cpu().double().numpy(), sharpness, prior)
 
     def _votes(
-        self,
-        start: np.ndarray,
-        goal: np.ndarray,
-        task: np.ndarray | None = None,
-        known: np.ndarray | None = None,
+        self, start: np.ndarray, goal: np.ndarray, task: np.ndarray | None, known: np.ndarray | None
     ) -> Iterator[tuple[np.ndarray, ...]]:
         """What `_sample` gives, one problem at a time."""
         shape = self.config.sampling.samples, self.horizon, len(self.actions)

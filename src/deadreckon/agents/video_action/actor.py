@@ -78,7 +78,7 @@ class WorldActor(Actor):
         padded = (recent[:1] * policy.config.history + recent)[-policy.config.history :]
         steps = [spaces.as_arrays(self.observation_space, nested.to_numpy(o)) for o in padded]
         history = nested.take(policy.fit_inputs(nested.stack(steps)), None)
-        present = policy.present(history, None if text is None else [text], 1)
+        present = policy.present(history, None if text is None else [text])
         return nested.take(policy.sample(wanted, present, self._rng, given), 0)
 
     def _require_actions(self) -> None:

@@ -84,11 +84,10 @@ def _spread(indices: np.ndarray) -> np.ndarray:
 def _continue_from(old: Network, new: Network, source: str) -> None:
     """Another robot has other actions, state or cameras, and the layers for those start afresh."""
     theirs, ours = old.state_dict(), new.state_dict()
-    misfits = {
-        k.partition(".")[0] for k in ours.keys() & theirs if ours[k].shape != theirs[k].shape
-    }
-    fresh = [part for part in Network.BOUND_TO_DATA if part in misfits]
-    weights = theirs | {key: value for key, value in ours.items() if key.partition(".")[0] in fresh}
+    part = {key: key.partition(".")[0] for key in ours}
+    misfits = {part[key] for key in ours.keys() & theirs if ours[key].shape != theirs[key].shape}
+    fresh = [name for name in Network.BOUND_TO_DATA if name in misfits]
+    weights = theirs | {key: value for key, value in ours.items() if part[key] in fresh}
     check_fit(ours, weights, f"The model in {source} differs in size, history or chunk")
     new.load_state_dict(weights)
     if fresh:

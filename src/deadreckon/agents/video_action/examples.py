@@ -7,9 +7,10 @@ from typing import Generic, NamedTuple
 
 import numpy as np
 
-from deadreckon.agents.video_action.policy import A, Present, WorldPolicy
+from deadreckon.agents.video_action.policy import Present, WorldPolicy
 from deadreckon.data import demos
 from deadreckon.imitation.datasets import recorded
+from deadreckon.imitation.policy import A
 
 
 class Example(NamedTuple, Generic[A]):

@@ -10,18 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from deadreckon.agents.video_action.config import HEAD_WIDTH, LEVELS, Shape
+from deadreckon.agents.video_action.config import HEAD_WIDTH, LEVELS, VideoActionConfig
 
 _LARGEST_MAP = 16
-
-
-class Widths(NamedTuple):
-    """How much there is of everything that the data decides."""
-
-    cameras: int
-    state: int
-    language: int
-    action: int
 
 
 class Context(NamedTuple):
@@ -34,30 +25,31 @@ class Context(NamedTuple):
 
 class Network(nn.Module):
     BOUND_TO_DATA = "sight", "state", "language", "cameras", "action_in", "action_out"
-    """The parts whose shapes follow the `Widths`."""
+    """The parts whose shapes follow the number of cameras and the widths of the other inputs."""
 
-    def __init__(self, shape: Shape, widths: Widths, history: int, chunk: int) -> None:
+    def __init__(
+        self, config: VideoActionConfig, cameras: int, state: int, language: int, action: int
+    ) -> None:
         super().__init__()
+        shape, history, chunk = config.model.shape, config.history, config.chunk
         width, self._patch, self._across = shape.width, shape.patch, shape.image_size // shape.patch
         self.keypoints = Keypoints(3 * history, shape.channels, shape.image_size)
-        self.sight = nn.Linear(widths.cameras * self.keypoints.width, width)
-        self.state = nn.Linear(history * widths.state + 1, width)
-        self.language = nn.Linear(widths.language, width, bias=False)
+        self.sight = nn.Linear(cameras * self.keypoints.width, width)
+        self.state = nn.Linear(history * state + 1, width)
+        self.language = nn.Linear(language, width, bias=False)
         self.summarise = _mlp(width, 4 * width, width)
         self.levels = _mlp(4, width, width)
 
         pixels = 3 * shape.patch**2
         self.present_in, self.frame_in = nn.Linear(pixels, width), nn.Linear(pixels, width)
-        self.action_in = nn.Linear(widths.action, width)
-        self.cameras = nn.Parameter(torch.zeros(widths.cameras, 1, width))
+        self.action_in = nn.Linear(action, width)
+        self.cameras = nn.Parameter(torch.zeros(cameras, 1, width))
         self.places = nn.Parameter(torch.randn(self._across**2, width) * 0.5)
         self.times = nn.Parameter(torch.randn(chunk, width) * 0.5)
         self.blocks = nn.ModuleList(Block(width) for _ in range(shape.layers))
         self.norm = nn.LayerNorm(width)
-        self.frame_out = _zero_linear(
-            width, pixels * 4 // 3
-        )  # A colour and an alpha for each pixel.
-        self.action_out = _zero_linear(width, widths.action)
+        self.frame_out = _zero_linear(width, pixels * 4 // 3)  # RGB and alpha.
+        self.action_out = _zero_linear(width, action)
 
     def observe(self, frames: Tensor, state: Tensor, instruction: Tensor) -> Context:
         """From pictures [B, V, H, ...] from 0 to 1, state [B, ...] and instructions [B, ...]."""
@@ -137,8 +129,8 @@ class Keypoints(nn.Module):
         self.layers = nn.Sequential()
         while not self.layers or side > _LARGEST_MAP:
             outputs = 2 * inputs if self.layers else channels
-            self.layers.extend([nn.Conv2d(inputs, outputs, 4, 2, 1), nn.GroupNorm(1, outputs)])
-            self.layers.append(nn.ReLU())
+            convolution = nn.Conv2d(inputs, outputs, 4, 2, 1)
+            self.layers.extend([convolution, nn.GroupNorm(1, outputs), nn.ReLU()])
             inputs, side = outputs, side // 2
         self.layers.append(nn.Conv2d(inputs, inputs, 3, padding=1))
         self.width = 2 * inputs

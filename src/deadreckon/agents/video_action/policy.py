@@ -6,7 +6,7 @@ that follows the robot's state, such as a joint target, is its difference from t
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -14,19 +14,18 @@ from torch import Tensor
 
 from deadreckon import diffusion
 from deadreckon.agents.video_action.config import LEVELS, VideoActionConfig
-from deadreckon.agents.video_action.network import Context, Network, Widths
+from deadreckon.agents.video_action.network import Context, Network
 from deadreckon.data import demos
 from deadreckon.data.demos.views import coloured
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
 from deadreckon.imitation.datasets import matched
-from deadreckon.imitation.policy import ImitationPolicy
+from deadreckon.imitation.policy import A, ImitationPolicy
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
 from deadreckon.types import Spec
 
 Modality = Literal["actions", "frame"]
-A = TypeVar("A", np.ndarray, Tensor)
 
 
 class Present(NamedTuple, Generic[A]):
@@ -50,18 +49,9 @@ class WorldPolicy(ImitationPolicy):
         self.anchor = next((name for name in shapes if shapes[name] == self.action_shape), None)
         """The state that has the shape of an action."""
         self.register_buffer("follows_state", torch.zeros(self.action_shape))
-        widths = Widths(
-            cameras=len(self.images),
-            state=sum(map(math.prod, shapes.values())),
-            language=self.instructions.width,
-            action=math.prod(self.action_shape),
-        )
-        self.network = Network(config.model.shape, widths, config.history, config.chunk)
+        state, action = sum(map(math.prod, shapes.values())), math.prod(self.action_shape)
+        self.network = Network(config, len(self.images), state, self.instructions.width, action)
         self.diffusion = diffusion.Diffusion(diffusion.cosine_schedule(LEVELS))
-
-    @property
-    def device(self) -> torch.device:
-        return self.follows_state.device
 
     def observe(self, present: Present[Tensor], network: Network) -> Context:
         known = present.has_state[:, None].float()
@@ -76,7 +66,7 @@ class WorldPolicy(ImitationPolicy):
 
     def encode_frame(self, present: Present[Tensor], future: Mapping[str, Tensor]) -> Tensor:
         """Each camera's future frame [B, side, side, 3] as it is diffused."""
-        return self._pictures(future) - self._pictures(present.observation)[:, :, -1]
+        return self._pictures(future) - self._newest(present)
 
     @torch.inference_mode()
     def sample(
@@ -107,7 +97,12 @@ class WorldPolicy(ImitationPolicy):
         )[wanted]
         if not change.isfinite().all():
             raise FloatingPointError(f"The model's {wanted} are not finite.")
-        return (self._actions if wanted == "actions" else self._frames)(present, change)
+        if wanted == "actions":
+            change = change.view(*change.shape[:2], *self.action_shape)
+            return self.denormalised(change + self._held(present))
+        pictures = (self._newest(present) + change).clamp(0, 1).movedim(-3, -1)
+        frames = (pictures * 255).round().byte().numpy(force=True)
+        return dict(zip(self.images, frames.swapaxes(0, 1), strict=True))
 
     def act(
         self, timestep: TimeStep, memory: Nested, rng: np.random.Generator
@@ -121,7 +116,7 @@ class WorldPolicy(ImitationPolicy):
         due = timestep.first | (used >= config.execute)
         chunks, used = chunks.copy(), np.where(due, 0, used)
         if due.any():
-            present = self.present(observation, timestep.instruction, count)
+            present = self.present(observation, timestep.instruction)
             chunks[due] = self.sample("actions", nested.take(present, np.flatnonzero(due)), rng)
         return chunks[np.arange(count), used], (observation, chunks, used + 1)
 
@@ -134,12 +129,11 @@ class WorldPolicy(ImitationPolicy):
         frames, size = coloured(frames), (self.side, self.side)
         return frames if frames.shape[1:3] == size else demos.resize(frames, size)
 
-    def present(
-        self, observation: dict[str, np.ndarray], texts: Sequence[str] | None, count: int
-    ) -> Present[np.ndarray]:
-        """What `count` live episodes are conditioned on."""
+    def present(self, recent: dict[str, np.ndarray], texts: Sequence[str] | None) -> Present:
+        """What live episodes are conditioned on, given their recent observations."""
+        count = len(recent[self.images[0]])
         instruction = self.instructions(self.or_default(texts, count)).numpy(force=True)
-        return Present(observation, instruction, np.ones(count, bool))
+        return Present(recent, instruction, np.ones(count, bool))
 
     def _pictures(self, frames: Mapping[str, Tensor]) -> Tensor:
         return torch.stack([frames[name] for name in self.images], dim=1).movedim(-1, -3) / 255
@@ -149,13 +143,5 @@ class WorldPolicy(ImitationPolicy):
             return 0
         return self.action_normaliser(present.observation[self.anchor][:, -1:]) * self.follows_state
 
-    def _actions(self, present: Present[Tensor], change: Tensor) -> np.ndarray:
-        normal = change.view(*change.shape[:2], *self.action_shape) + self._held(present)
-        return self.denormalised(normal)
-
-    def _frames(self, present: Present[Tensor], change: Tensor) -> dict[str, np.ndarray]:
-        pictures = (
-            (self._pictures(present.observation)[:, :, -1] + change).clamp(0, 1).movedim(-3, -1)
-        )
-        frames = (pictures * 255).round().byte().numpy(force=True)
-        return dict(zip(self.images, frames.swapaxes(0, 1), strict=True))
+    def _newest(self, present: Present[Tensor]) -> Tensor:
+        return self._pictures(present.observation)[:, :, -1]
