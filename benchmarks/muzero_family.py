@@ -8,7 +8,7 @@ import pyspiel
 from harness import header, row, train
 
 import deadreckon as dr
-from deadreckon.train.evaluation import play
+from deadreckon.train.rollouts import run_episodes
 
 CASES = {
     "efficientzero": "efficientzero",
@@ -68,7 +68,9 @@ def notes(case, summary, folder):
         lost = [losses_at_tic_tac_toe(policy, side, rate) for rate in (0, 0.3) for side in (0, 1)]
         return f"losses as X and O: {lost[:2]} to perfect play, {lost[2:]} to erring play"
     if case.endswith("2048"):
-        random = play(RandomPlay(), "OpenSpiel/2048", 500, split="test", seed=0, limit=10_000)
+        random = run_episodes(
+            RandomPlay(), "OpenSpiel/2048", 500, split="test", seed=0, limit=10_000
+        )
         return f"{summary['score'] / random.returns.mean():.2f}x random play"
     return "; ".join(f"{key} {value}" for key, value in summary.items() if "against" in key)
 

@@ -15,8 +15,6 @@ import torch
 from harness import HERE, ONE_THREAD, header, measure, peer_python, row, train
 
 from deadreckon.agents.offpolicy import recipes
-from deadreckon.agents.offpolicy.sac import SAC
-from deadreckon.train.online import Online
 
 PEER = HERE / "peers" / "sb3_sac.py"
 UPDATES = 10
@@ -28,10 +26,10 @@ EQUAL |= {"envs": 1, "updates_per_step": 1, "warmup": 1_000}
 def update_rates(rounds=30):
     """Updates alone, and in the training loop, where each comes with a step of the environment."""
     config, device = recipes.SAC.configure(EQUAL), torch.device("cpu")
-    experiment, steps = Online(config, device, SAC), itertools.count(1)
+    experiment, steps = recipes.SAC.experiment(config, device), itertools.count(1)
     for step in itertools.islice(steps, config.warmup):
         experiment.advance(step)
-    agent, replay = SAC(config, experiment.spec, device), experiment.parts()["replay"]
+    agent, replay = experiment.agent, experiment.parts()["replay"]
     ways = {
         "alone": lambda: agent.learn(replay),
         "in the loop": lambda: experiment.advance(next(steps)),

@@ -16,9 +16,9 @@ from harness import HERE, ONE_THREAD, QUIET, header, peer_python, row
 from peers import search_cases as cases
 
 from deadreckon import search
-from deadreckon.agents.muzero.config import ModelConfig
-from deadreckon.agents.muzero.model import Model
-from deadreckon.agents.muzero.moves import Choices
+from deadreckon.agents.muzero.actions import actions_for
+from deadreckon.agents.muzero.config import ModelConfig, MuZeroConfig
+from deadreckon.agents.muzero.latent_model import LatentModel
 from deadreckon.search import tree as kernels
 from deadreckon.search.mlp import CompiledMLP
 
@@ -82,8 +82,9 @@ def through_puct(actions, roots, simulations=cases.SIMULATIONS):
 
 
 def network(actions) -> CompiledMLP:
-    config = ModelConfig(cases.LATENT, cases.LATENT, cases.HEAD, cases.LIMIT, cases.BINS)
-    model = Model(config, gym.spaces.Discrete(1), Choices(gym.spaces.Discrete(actions), 0))
+    sizes = ModelConfig(cases.LATENT, cases.LATENT, cases.HEAD, cases.LIMIT, cases.BINS)
+    config, space = MuZeroConfig(model=sizes), gym.spaces.Discrete(actions)
+    model = LatentModel(config, gym.spaces.Discrete(1), actions_for(space, config))
     layers, embedding = cases.weights(actions)
     model.embedding.weight.data = torch.from_numpy(embedding)
     for name, pair in layers.items():

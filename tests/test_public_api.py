@@ -23,6 +23,7 @@ BY_FULL_NAME = [
     *("train.recipe:Recipe", "train.recipe:lazy", "train.online:Online", "train.online:spaces_of"),
     *("train.config:TrainConfig", "train.config:OnlineConfig", "train.offline:Offline"),
     *("train.protocols:Decision", "train.protocols:Outcome", "envs.batch:Situation"),
+    "envs.batch:TimeStep",
     *("train.saved:SavedPolicy", "train.config:ONLINE_SMOKE", "train.settings:Range"),
     *(f"train.settings:{name}" for name in ("Count", "Natural", "Positive", "NonNegative")),
     *(f"train.settings:{name}" for name in ("Share", "Fraction", "FREE", "LOCATION")),

@@ -4,11 +4,12 @@ Each name is imported on first use, so `import deadreckon` costs nothing and cha
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
 _MODULES = {
+    "agents": "agents",
     "demos": "data.demos",
     "diffusion": "diffusion",
     "nested": "runtime.nested",
@@ -19,7 +20,7 @@ _MODULES = {
     "viz": "viz",
 }
 _HOMES = {
-    "agents.catalogue": ["load_policy"],
+    "api": ["evaluate", "load_policy", "train_agent"],
     "data.batches": ["Batches"],
     "replay.buffer": ["Replay"],
     "data.splitting": ["split"],
@@ -46,8 +47,8 @@ _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 __all__ = sorted([*_MODULES, *_HOME_OF])
 
 if TYPE_CHECKING:
-    from deadreckon import diffusion, ops, search, stats, viz
-    from deadreckon.agents.catalogue import load_policy
+    from deadreckon import agents, diffusion, ops, search, stats, viz
+    from deadreckon.api import evaluate, load_policy, train_agent
     from deadreckon.data import demos
     from deadreckon.data.batches import Batches
     from deadreckon.data.splitting import split
@@ -72,7 +73,7 @@ if TYPE_CHECKING:
     from deadreckon.runtime.seeds import preserve_rng, seed_all
 else:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         if name in _MODULES:
             value = importlib.import_module(f"deadreckon.{_MODULES[name]}")
         elif name in _HOME_OF:

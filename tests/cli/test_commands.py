@@ -32,7 +32,7 @@ def test_a_run_ends_by_saying_its_score_its_files_and_what_to_try(cli):
     assert "\x1b" not in ended.out
     assert {path.name for path in RUN.glob("[!.]*")} == {
         *("config.json", "provenance.json", "summary.json", "timing.jsonl"),
-        *("metrics.jsonl", "metrics.csv", "checkpoints", "policy", "media"),
+        *("metrics.jsonl", "metrics.csv", "checkpoints", "policy", "best", "media"),
     }
     with av.open(next(RUN.glob("media/*.mp4"))) as video:
         assert len(list(video.decode())) > 5

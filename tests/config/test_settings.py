@@ -4,12 +4,12 @@ import pytest
 
 import deadreckon as dr
 from deadreckon.agents.muzero.recipes import MUZERO
-from deadreckon.cli.flags import configure
+from deadreckon.cli.flags import typed_settings
 
 
 def from_file(name, content, *flags):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return configure("muzero", MUZERO, list(flags), file=Path(name))
+    return MUZERO.configure(typed_settings("muzero", MUZERO.defaults, list(flags), Path(name)))
 
 
 def test_flags_beat_the_file_which_beats_tuned_values_which_beat_defaults():

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 import deadreckon as dr
-from deadreckon.train.evaluation import play
+from deadreckon.train.rollouts import run_episodes
+from deadreckon.train.video import record_video
 
 from support.processes import Process
 from support.rollouts import roll, same, saved
@@ -46,10 +47,12 @@ class Leaning:
 
 
 def test_evaluation_in_workers_gives_the_same_episodes_and_video():
-    options = {"split": "test", "seed": 0, "limit": 45, "video": True}
-    here, there = (play(Leaning(), "CartPole-v1", 53, workers=n, **options) for n in (0, 2))
+    options, env = {"seed": 0, "limit": 45}, (Leaning(), "CartPole-v1")
+    here, there = (run_episodes(*env, 53, split="test", workers=n, **options) for n in (0, 2))
     assert same(here, there)
-    assert len(here.video.frames) == here.lengths[0]
+    videos = [record_video(*env, workers=n, **options) for n in (0, 1)]
+    assert same(*videos)
+    assert len(videos[0].frames) == here.lengths[0]
     assert 0 < here.cut.sum() < 53
     assert (here.lengths[here.cut] == 45).all()
 

@@ -2,10 +2,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
 import deadreckon as dr
-from deadreckon.agents.offpolicy.dqn import Greedy
+from deadreckon.agents.offpolicy.dqn import QNetwork
 
 from support.fresh_policies import fresh_policy
 
@@ -55,7 +56,7 @@ def test_onnxruntime_acts_as_the_policy_does(cli, agent, observations, actions, 
 
 def test_a_model_that_acts_otherwise_is_not_written(cli, monkeypatch):
     fresh_policy("policy", "dqn", VECTOR, spaces.Discrete(9))
-    monkeypatch.setattr(Greedy, "forward", lambda self, observation: observation.argmax(-1))
+    monkeypatch.setattr(QNetwork, "forward", lambda self, observation: observation.argmax(-1))
     Path("policy.onnx").write_text("earlier")
     ended = cli("export", "policy", "--onnx", "policy.onnx")
     assert ended.status == 1
@@ -63,12 +64,42 @@ def test_a_model_that_acts_otherwise_is_not_written(cli, monkeypatch):
     assert Path("policy.onnx").read_text() == "earlier"
 
 
-@pytest.mark.parametrize(("agent", "settings"), [("muzero", {}), ("dqn", {"frame_stack": 2})])
-def test_a_policy_that_searches_or_remembers_is_refused(cli, agent, settings):
-    fresh_policy("policy", agent, VECTOR, spaces.Discrete(2), **settings)
+@pytest.mark.parametrize(
+    ("agent", "actions", "settings"),
+    [
+        ("efficientzero", spaces.Discrete(3), {"frame_stack": 2}),
+        ("sampled-muzero", spaces.Box(-1, 1, (2,)), {}),
+    ],
+)
+def test_onnxruntime_unrolls_a_planning_model_as_torch_does(cli, agent, actions, settings):
+    planner = fresh_policy("policy", agent, VECTOR, actions, **settings)
+    for weights in planner.parameters():
+        weights.data.add_(torch.randn_like(weights), alpha=0.1)
+    dr.save_model("policy/weights.safetensors", planner)
+    assert cli("export", "policy", "--onnx", "m.onnx").status == 0
+
+    def run(file, *inputs):
+        session = onnxruntime.InferenceSession(file)
+        names = [each.name for each in session.get_inputs()]
+        return session.run(None, dict(zip(names, inputs, strict=True)))
+
+    observation = torch.rand(3, *[2] * ("frame_stack" in settings), 2)
+    action = torch.randn(3, 2) if actions.shape else torch.arange(3)
+    _, _, *state = run("m.onnx", observation.numpy())
+    wanted = planner.model.initial_inference(observation)
+    for _ in range(3):
+        value, reward, logits, *state = run("m.recurrent.onnx", *state, action.numpy())
+        wanted = planner.model.recurrent_inference(wanted.state, action)
+        for found, each in zip((value, reward, logits), wanted, strict=False):
+            assert found.std() > 0
+            np.testing.assert_allclose(found, each.detach(), atol=1e-3)
+
+
+def test_a_policy_that_remembers_is_refused(cli):
+    fresh_policy("policy", "dqn", VECTOR, spaces.Discrete(2), frame_stack=2)
     ended = cli("export", "policy", "--onnx", "policy.onnx")
     assert ended.status == 2
-    assert f"This {agent} policy is not feed-forward" in ended.err
+    assert "This dqn policy is not feed-forward" in ended.err
     assert not Path("policy.onnx").exists()
 
 

@@ -10,11 +10,10 @@ import torch
 
 import deadreckon as dr
 from deadreckon import search
-from deadreckon.agents.muzero.config import ModelConfig
-from deadreckon.agents.muzero.model import Model
-from deadreckon.agents.muzero.moves import Choices
+from deadreckon.agents.muzero.config import ModelConfig, MuZeroConfig
 from deadreckon.agents.muzero.policy import Planner
 from deadreckon.agents.muzero.recipes import MUZERO
+from deadreckon.envs.spaces import describe
 from deadreckon.search import mlp
 
 ODD = ModelConfig(latent=19, hidden=33, head=7, bins=50)
@@ -23,19 +22,19 @@ ODD = ModelConfig(latent=19, hidden=33, head=7, bins=50)
 @torch.no_grad()
 def random_model(config, actions, roots):
     torch.manual_seed(0)
-    model = Model(config, gym.spaces.Box(-1, 1, (3,)), Choices(gym.spaces.Discrete(actions), 0))
+    spaces = gym.spaces.Box(-1, 1, (3,)), gym.spaces.Discrete(actions)
+    spec = dict(zip(("observation_space", "action_space"), map(describe, spaces), strict=True))
+    model = Planner(MuZeroConfig(model=config, unroll=3), {**spec, "players": 1}).model
     for parameter in model.parameters():
         parameter.add_(torch.randn_like(parameter), alpha=0.1)
-    state = model.represent(torch.randn(roots, 3))
-    predicted = model.predict(state)
-    return model, search.Root(predicted.policy, model.scalar(predicted.value), state)
+    value, _, logits, state = model.initial_inference(torch.randn(roots, 3))
+    return model, search.Root(logits, value, model.latent(state))
 
 
 def in_torch(model, discount):
     def step(state, action):
-        state = model.imagine(state, action)
-        reward, value, policy, _ = model.predict(state)
-        return search.Step(model.scalar(reward), discount, policy, model.scalar(value), state)
+        value, reward, logits, state = model.recurrent_inference(state, action)
+        return search.Step(reward, discount, logits, value, state)
 
     return step
 
@@ -86,10 +85,13 @@ def test_layers_that_do_not_fit_the_roots_are_refused():
 @pytest.mark.parametrize("values", [{"model.codes": 3}, {"model.value_prefix": True, "unroll": 3}])
 def test_chance_and_the_value_prefix_are_compiled_as_in_the_agents_general_path(values):
     config = MUZERO.configure({"search.simulations": 40, **values})
-    spaces = {"observation_space": {"kind": "Discrete", "n": 2, "start": 0}}
-    spec = {**spaces, "action_space": spaces["observation_space"], "players": 1}
+    spaces = {"observation_space": describe(gym.spaces.Box(-1, 1, (3,)))}
+    spec = {**spaces, "action_space": describe(gym.spaces.Discrete(2)), "players": 1}
     torch.manual_seed(0)
-    planner, states = Planner(config, spec), torch.randn(5, config.model.latent)
+    planner, states = (
+        Planner(config, spec),
+        np.float32(np.random.default_rng(0).normal(size=(5, 3))),
+    )
     for parameter in planner.parameters():
         parameter.data.add_(torch.randn_like(parameter), alpha=0.1)
     fast = planner.plan(states, None, None)
@@ -104,7 +106,7 @@ def digest():
     found = []
     for config in (ModelConfig(), ODD, ModelConfig(latent=128, bins=601, value_prefix=True)):
         model, root = random_model(config, 4, 5)
-        found.append(search.gumbel(root, model.compiled(0.99, 3), simulations=10).q)
+        found.append(search.gumbel(root, model.compiled(0.99), simulations=10).q)
     return np.array(found).tobytes().hex()
 
 

@@ -5,24 +5,17 @@ import contextlib
 import torch
 
 from deadreckon.runtime.seeds import seed_all
-from deadreckon.train.online import Online
 
 _QUICK = {"envs": 8, "warmup": 80, "hidden": (32,), "batch_size": 64, "lr": 1e-2}
 
 
-def learn(recipe, build, env, updates, **settings):
+def learn(recipe, env, updates, **settings):
     """The agent, its last metrics and its validation score after `updates`, one for each stride."""
     if isinstance(env, str) and "-" not in env:
         env = f"support.tiny_envs:{env}-v0"
     config = recipe.configure({**_QUICK, "env": env, "updates_per_step": 1 / 8, **settings})
     seed_all(config.seed)
-    agents = []
-
-    def keep(*arguments):
-        agents.append(build(*arguments))
-        return agents[0]
-
-    with contextlib.closing(Online(config, torch.device("cpu"), keep)) as experiment:
+    with contextlib.closing(recipe.experiment(config, torch.device("cpu"))) as experiment:
         for step in range(8, config.warmup + 8 * updates + 1, 8):
             metrics = experiment.advance(step)
-        return agents[0], metrics, experiment.evaluate()["score"]
+        return experiment.agent, metrics, experiment.evaluate()["score"]

@@ -17,7 +17,9 @@ RENAMED: dict[str, str] = {}
 For example, `r"networks/project\\.": "networks/projector."`.
 """
 
-DROPPED: dict[str, str] = {}
+DROPPED = {
+    r"updater/schedule/(?!last_epoch)": "the rest of a schedule follows from the config",
+}
 """Patterns for the start of the paths that are no longer kept, each with the reason."""
 
 # These describe the machine, the release and the time of a save, and so are meant to differ.

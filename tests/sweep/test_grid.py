@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from deadreckon.run.config import plain_config
 from deadreckon.sweep import local
 from deadreckon.sweep.grid import cell_folder, read_grid
 
@@ -22,7 +23,8 @@ def planned(cli, monkeypatch):
         monkeypatch.setattr(local, "run_here", lambda todo, *_: jobs.extend(todo))
         assert not cli(*SWEEP, *flags).err
         return {
-            job.folder.relative_to(Path("out").absolute()).as_posix(): job.config for job in jobs
+            job.folder.relative_to(Path("out").absolute()).as_posix(): plain_config(job.config)
+            for job in jobs
         }
 
     return plan

@@ -1,1 +1,26 @@
-"""The agent families, and the catalogue that names them."""
+"""The agents. For a loss of your own, subclass one and pass it to `train_agent` as `learner=`."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__all__ = ["DQN", "SAC", "Loss", "MuZero", "NetworkOutput"]
+
+if TYPE_CHECKING:
+    from deadreckon.agents.muzero.agent import MuZero
+    from deadreckon.agents.muzero.model import NetworkOutput
+    from deadreckon.agents.offpolicy.dqn import DQN
+    from deadreckon.agents.offpolicy.sac import SAC
+    from deadreckon.train.loss import Loss
+else:
+    _HOMES = {
+        "DQN": "agents.offpolicy.dqn",
+        "SAC": "agents.offpolicy.sac",
+        "Loss": "train.loss",
+        "MuZero": "agents.muzero.agent",
+        "NetworkOutput": "agents.muzero.model",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:  # Imported on first use, so that `deadreckon list` needs no torch.
+            raise AttributeError(f"module 'deadreckon.agents' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"deadreckon.{_HOMES[name]}"), name)

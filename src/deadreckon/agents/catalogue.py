@@ -1,20 +1,21 @@
 """Every agent by name, and the policies that they saved."""
 
+import functools
 import pkgutil
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from deadreckon import files, imports
 from deadreckon.config.recipe import Recipe
-from deadreckon.config.settings import ENCODER
-from deadreckon.errors import InputError, blaming, unknown
-from deadreckon.policy import trust as consent
+from deadreckon.errors import InputError, unknown
+from deadreckon.policy.trust import TO_ACT, reach_of, reach_of_agent, require_trust
+from deadreckon.types import Settings
 
 if TYPE_CHECKING:
     import torch
 
-    from deadreckon.policy.saved import SavedPolicy
+    from deadreckon.policy.saved import SavedPolicy, Step
 
 CATALOGUE = {
     "muzero": "deadreckon.agents.muzero.recipes:MUZERO",
@@ -32,38 +33,25 @@ CATALOGUE = {
 
 def find_recipe(name: str) -> Recipe:
     """The recipe of a built-in agent, or of one that is named as "package.module:name"."""
-    if name not in CATALOGUE and ":" not in name:
+    if not isinstance(name, str):
+        raise InputError(
+            f"Name the agent, such as 'sac' or 'module:recipe', instead of passing {name!r:.60}. "
+            "A subclass of an agent goes in learner=."
+        )
+    if name in CATALOGUE:
+        return pkgutil.resolve_name(CATALOGUE[name])
+    if ":" not in name:
         raise unknown("agent", name, CATALOGUE)
-    if name not in CATALOGUE:
-        imports.make_importable(name.partition(":")[0])
-    try:
-        recipe = pkgutil.resolve_name(CATALOGUE.get(name, name))
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"Cannot load the agent {name!r}: {error}.") from error
-    if not isinstance(recipe, Recipe):
+    if not isinstance(recipe := imports.resolve(name, "agent"), Recipe):
         raise InputError(f"{name} is a {type(recipe).__name__}, and an agent must be a Recipe.")
     return recipe
 
 
-def load_policy(
-    path: files.PathLike,
-    *,
-    device: "str | torch.device" = "cpu",
-    seed: int = 0,
-    trust: bool = False,
-) -> Any:
-    """The policy of a run, or of a policy/ folder on its own.
-
-        policy = load_policy("runs/muzero/CartPole-v1/seed-0")
-        policy.reset()
-        action = policy.act(observation)
-
-    Someone else's policy may name an agent in another package, or a text model of its own. Those
-    are loaded only with `trust`.
-    """
-    saved = open_policy(path, device, trust=trust)
-    with blaming(saved.folder / "policy.json"):
-        return saved.recipe.deploy(saved, seed=seed)
+def stored_recipe(name: str, folder: files.PathLike, trust: bool) -> Recipe:
+    """The recipe that `folder` names, whose module is imported only with consent."""
+    if not trust:
+        require_trust(reach_of_agent(name), Path(folder))
+    return find_recipe(name)
 
 
 def open_policy(
@@ -71,18 +59,19 @@ def open_policy(
     device: "str | torch.device" = "cpu",
     *,
     trust: bool = False,
-    using: Collection[str] = (ENCODER,),
+    using: Collection[str] = TO_ACT,
+    step: "Step" = None,
+    settings: Settings | None = None,
 ) -> "SavedPolicy":
     """`using` holds the marks of the settings that the caller will act on."""
     from deadreckon.policy.saved import read_policy
     from deadreckon.runtime.devices import pick_device
 
-    def find(agent: str) -> Recipe:
+    def approve(config: object, typed: Collection[str]) -> None:
         if not trust:
-            consent.require(consent.of_agent(agent), Path(path))
-        return find_recipe(agent)
+            require_trust(reach_of(config, using, but=typed), Path(path))
 
-    saved = read_policy(Path(path), find, pick_device(device))
-    if not trust:
-        consent.require(consent.of_config(saved.config, using), Path(path))
-    return saved
+    find = functools.partial(stored_recipe, folder=path, trust=trust)
+    return read_policy(
+        Path(path), find, pick_device(device), step=step, settings=settings, approve=approve
+    )

@@ -7,16 +7,18 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from deadreckon import files
 from deadreckon.cli.parsing import Parser, count
 from deadreckon.cli.wording import number, printable, typed
 from deadreckon.config.settings import ENCODER, ENVIRONMENT
 from deadreckon.errors import InputError, require, unknown
+from deadreckon.types import Record
 
 if TYPE_CHECKING:
     from deadreckon.envs.episodes import Episodes
+    from deadreckon.envs.making import EnvSource
 
 _USAGE = """\
 usage: deadreckon data info PATH [--json]
@@ -58,7 +60,7 @@ def _info(arguments: list[str]) -> None:
             print(f"{'' if row else name.replace('_', ' ').capitalize():<13} {line}")
 
 
-def _describe(path: Path) -> dict[str, Any]:
+def _describe(path: Path) -> Record:
     from deadreckon.data import demos
 
     found = demos.read(path, warn=False)
@@ -81,7 +83,7 @@ def _describe(path: Path) -> dict[str, Any]:
     }
 
 
-def _lines(value: Any) -> list[str]:
+def _lines(value: object) -> list[str]:
     if isinstance(value, dict):
         return [f"{key}: {_phrase(item)}" for key, item in value.items()]
     if isinstance(value, list | tuple):
@@ -89,7 +91,7 @@ def _lines(value: Any) -> list[str]:
     return [] if value is None else [_phrase(value)]
 
 
-def _phrase(value: Any) -> str:
+def _phrase(value: object) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key} {_phrase(item)}" for key, item in value.items())
     return str(list(value)) if isinstance(value, tuple) else number(value)
@@ -122,12 +124,12 @@ def _collect(arguments: list[str]) -> None:
     from deadreckon.envs.experts import expert_of, record
     from deadreckon.envs.making import make_env
 
-    act, name = None, options.source
+    act, name, source = None, options.source, options.source
     if Path(name).exists():
-        act, name = _policy(Path(name), options)
+        act, name, source = _policy(Path(name), options)
     elif options.env:
         raise InputError(f"--env goes with a run's folder, and {name} does not exist.")
-    with contextlib.redirect_stdout(sys.stderr), make_env(name) as env:
+    with contextlib.redirect_stdout(sys.stderr), make_env(source) as env:
         episodes = record(
             env,
             act or expert_of(env, name),
@@ -136,16 +138,20 @@ def _collect(arguments: list[str]) -> None:
             limit=options.limit,
             failures=options.failures,
         )
-        told = {"instruction": options.instruction} if options.instruction else {}
+        extra = {"instruction": options.instruction} if options.instruction else {}
         fps = env.metadata.get("render_fps")
-        demos.write(out, (episode | told for episode in episodes), env=name, fps=fps)
+        demos.write(out, (episode | extra for episode in episodes), env=name, fps=fps)
     print(f"Recorded {options.episodes} episodes of {printable(name)}.\n")
     print(f"File  {typed(out)}\nNext  deadreckon train lifelong --data {typed(out)}")
 
 
-def _policy(folder: Path, options: argparse.Namespace) -> tuple[Callable[["Episodes"], Any], str]:
-    """How a run's policy acts, and the environment for it."""
+def _policy(
+    folder: Path, options: argparse.Namespace
+) -> tuple[Callable[["Episodes"], object], str, "EnvSource"]:
+    """How a run's policy acts, and the name and the source of the environment for it."""
     from deadreckon.agents.catalogue import open_policy
+    from deadreckon.config.training import OnlineConfig
+    from deadreckon.train.environment import maker_for
 
     env, instruction = options.env, options.instruction
     using = [ENCODER] if env else [ENCODER, ENVIRONMENT]
@@ -157,13 +163,11 @@ def _policy(folder: Path, options: argparse.Namespace) -> tuple[Callable[["Episo
     if not isinstance(env, str) or not hasattr(actor, "act"):
         raise InputError(f"Say with --env where the {saved.agent} policy in {folder} is to act.")
 
-    told = instruction
-
-    def act(episode: "Episodes") -> Any:
-        nonlocal told
+    def act(episode: "Episodes") -> object:
         if episode.length == 0:
             actor.reset()
-            told = instruction or episode.info.get("instruction")
-        return actor.act(episode.observation, legal=episode.legal, instruction=told)
+        asked = instruction or episode.instruction
+        return actor.act(episode.observation, legal=episode.legal, instruction=asked)
 
-    return act, env
+    own = isinstance(saved.config, OnlineConfig) and not options.env
+    return act, env, maker_for(saved.config) if own else env

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from deadreckon.agents.catalogue import open_policy
+from deadreckon.cli.flags import policy_settings
 from deadreckon.cli.parsing import Parser
 from deadreckon.cli.wording import printable, typed
 from deadreckon.errors import InputError
@@ -10,21 +11,22 @@ from deadreckon.errors import InputError
 
 def main(arguments: list[str]) -> None:
     parser = Parser("export")
-    parser.add_argument("dir", type=Path, help="a run, its policy/ folder, or hf://OWNER/NAME")
+    parser.add_policy()
     parser.add_argument("--onnx", type=Path, required=True, metavar="FILE", help="ends in .onnx")
-    parser.add_trust()
-    options = parser.read(arguments)
+    options, flags = parser.parse_known_args(arguments)
     if options.onnx.suffix.lower() != ".onnx" or options.onnx.is_dir():
         raise InputError(f"--onnx takes a file that ends in .onnx, not {options.onnx}.")
 
-    from deadreckon.policy.export import CHECKED_OBSERVATIONS, export_onnx
+    from deadreckon.policy.export import CHECKED_ROWS, export_onnx
 
-    exported = export_onnx(open_policy(options.dir, trust=options.trust), options.onnx)
-    print(f"Model   {typed(options.onnx)}")
-    for name, kind in exported.inputs.items():
-        print(f"Input   {printable(name)}: {kind}")
-    print(f"Output  action: {exported.action}")
-    print(
-        f"In onnxruntime it acts as the policy does on {exported.agreeing} of "
-        f"{CHECKED_OBSERVATIONS} random observations."
-    )
+    settings = policy_settings(options.dir, flags, options.trust)
+    saved = open_policy(options.dir, trust=options.trust, step=options.step, settings=settings)
+    for exported in export_onnx(saved, options.onnx):
+        print(f"Model   {typed(exported.path)}")
+        for role, kinds in ("Input ", exported.inputs), ("Output", exported.outputs):
+            for name, kind in kinds.items():
+                print(f"{role}  {printable(name)}: {kind}")
+        print(
+            f"In onnxruntime it agrees with the policy on {exported.agreeing} of {CHECKED_ROWS} "
+            "random inputs."
+        )

@@ -1,49 +1,82 @@
 """An agent's config as command-line flags: one for each field, with its comment as help."""
 
 import dataclasses
+import functools
+import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import tyro
 
+from deadreckon.agents.catalogue import stored_recipe
 from deadreckon.config.files import read_settings
-from deadreckon.config.recipe import Recipe
-from deadreckon.config.settings import override
+from deadreckon.config.settings import Arguments, dotted
 from deadreckon.config.training import TrainConfig
 from deadreckon.errors import unknown
+from deadreckon.types import Record
+
+_COMMAND_FLAGS = "--dir", "--config", "--smoke", "--fresh", "--trust", "--episodes", "--json"
+_TYPES = tyro.constructors.ConstructorRegistry()
 
 
-def configure(
-    name: str, recipe: Recipe, flags: list[str], *, file: Path | None = None, smoke: bool = False
-) -> TrainConfig:
-    """The defaults, then the subject's tuned values, then smoke's, the file's and the flags."""
-    values = read_settings(file, name) if file else {}
-    # The flags are read twice, because they name the subject whose tuned values they override.
-    subject = apply_flags(override(recipe.defaults, values), flags).subject
-    return apply_flags(override(recipe.base(subject, smoke=smoke), values), flags)
+@_TYPES.primitive_rule
+def _json(
+    info: tyro.constructors.PrimitiveTypeInfo,
+) -> tyro.constructors.PrimitiveConstructorSpec | None:
+    if info.type is not Arguments:
+        return None
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="JSON",
+        instance_from_str=lambda words: words[0],  # It is parsed, like any setting, by `override`.
+        is_instance=lambda value: isinstance(value, dict),
+        str_from_instance=lambda value: [json.dumps(value)],
+    )
 
 
-def apply_flags(config: TrainConfig, flags: list[str]) -> TrainConfig:
-    known = list(_names(config, "--"))
-    for flag in flags:
-        name = flag.partition("=")[0].replace("_", "-")
-        if name.startswith("--") and name not in known:
-            raise unknown("flag", name, [*known, "--dir", "--config", "--smoke", "--fresh"])
-    return tyro.cli(type(config), args=flags, default=config, prog="deadreckon train AGENT")
+def typed_settings(
+    agent: str, defaults: TrainConfig, flags: list[str], file: Path | None = None
+) -> Record:
+    """The settings that a file and then some flags give, by their full names."""
+    known, words, typed = dict(_names(defaults)), [], []
+    for word in flags:
+        flag, equals, value = word.partition("=")
+        if flag.startswith("--"):
+            flag = flag.replace("_", "-")
+            flag = f"{flag}.factory" if f"{flag}.factory" in known else flag
+            if flag not in known:
+                raise unknown("flag", flag, [*known, *_COMMAND_FLAGS])
+            typed.append(known[flag])
+        words.append(flag + equals + value)
+    with _TYPES:
+        parsed = tyro.cli(
+            type(defaults), args=words, default=defaults, prog="deadreckon train AGENT"
+        )
+    values = dotted(defaults, read_settings(file, agent)) if file else {}
+    return values | {name: functools.reduce(getattr, name.split("."), parsed) for name in typed}
+
+
+def policy_settings(path: Path, flags: list[str], trust: bool) -> Record:
+    """The settings that some flags give, for the agent whose policy is at `path`."""
+    if not flags:
+        return {}
+    from deadreckon.policy.saved import find_policy
+
+    agent = find_policy(path)[1]["agent"]
+    return typed_settings(agent, stored_recipe(agent, path, trust).defaults, flags)
 
 
 def show_help(config: TrainConfig, prog: str, description: str) -> None:
     """Print every flag with its value in `config`, and exit."""
-    tyro.cli(type(config), args=["--help"], default=config, prog=prog, description=description)
+    with _TYPES:
+        tyro.cli(type(config), args=["--help"], default=config, prog=prog, description=description)
 
 
-def _names(config: Any, prefix: str) -> Iterator[str]:
-    for field in dataclasses.fields(config):
-        name, value = field.name.replace("_", "-"), getattr(config, field.name)
+def _names(config: object, group: str = "") -> Iterator[tuple[str, str]]:
+    """Each flag, with the setting that it sets."""
+    for name, value in vars(config).items():
         if dataclasses.is_dataclass(value):
-            yield from _names(value, f"{prefix}{name}.")
+            yield from _names(value, f"{group}{name}.")
         else:
-            yield prefix + name
-            if isinstance(value, bool):
-                yield f"{prefix}no-{name}"
+            for prefix in ("", "no-") if isinstance(value, bool) else ("",):
+                yield f"--{group}{prefix}{name}".replace("_", "-"), group + name

@@ -1,6 +1,7 @@
 """Arguments as all commands read them."""
 
 import argparse
+from pathlib import Path
 from typing import NoReturn
 
 from deadreckon.cli import COMMANDS
@@ -21,6 +22,14 @@ class Parser(argparse.ArgumentParser):
         why = "let the folder import the modules, and read the paths, that it names"
         self.add_argument("--trust", action="store_true", help=why)
 
+    def add_policy(self) -> None:
+        """The arguments that say which policy to load."""
+        self.add_argument("dir", type=Path, help="a run, its policy/ folder, or hf://OWNER/NAME")
+        why = "the step of a kept checkpoint, or best; default: the latest policy"
+        self.add_argument("--step", type=_step, metavar="N|best", help=why)
+        self.add_trust()
+        self.epilog = "Settings may follow, such as --env ID or --search.simulations 400."
+
     def read(self, arguments: list[str]) -> argparse.Namespace:
         options, extra = self.parse_known_args(arguments)
         if extra and extra[0].startswith("-"):
@@ -38,3 +47,7 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
     return int(text)
+
+
+def _step(text: str) -> int | str:
+    return text if text in ("best", "latest") else count(text)

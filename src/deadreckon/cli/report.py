@@ -11,9 +11,10 @@ from rich.cells import cell_len
 from deadreckon.agents.catalogue import CATALOGUE, find_recipe
 from deadreckon.cli.parsing import Parser
 from deadreckon.cli.wording import number, printable, typed
-from deadreckon.config.settings import free_settings
+from deadreckon.config.settings import FREE, names_of
 from deadreckon.config.training import OnlineConfig
 from deadreckon.errors import InputError, unknown
+from deadreckon.train.results import SCORING
 
 if TYPE_CHECKING:
     from deadreckon.report.scores import Estimate, Ranking
@@ -95,7 +96,7 @@ def _free_settings() -> dict[str | None, list[str]]:
     """For each agent, the settings that change no result. None stands for any other agent."""
     configs = [(None, OnlineConfig()), *((name, find_recipe(name).defaults) for name in CATALOGUE)]
     return {
-        agent: [name for name in free_settings(config) if name != "steps"]
+        agent: [name for name in names_of(config, FREE) if name not in SCORING]
         for agent, config in configs
     }
 

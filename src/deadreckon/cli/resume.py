@@ -2,13 +2,11 @@
 
 from pathlib import Path
 
-from deadreckon.agents.catalogue import find_recipe
-from deadreckon.cli.flags import apply_flags
+from deadreckon.agents.catalogue import stored_recipe
+from deadreckon.cli.flags import typed_settings
 from deadreckon.cli.parsing import Parser
 from deadreckon.cli.train import launch
-from deadreckon.config.settings import override
 from deadreckon.errors import InputError
-from deadreckon.policy import trust as consent
 from deadreckon.run.folder import read_config
 from deadreckon.train.results import agent_of
 
@@ -19,18 +17,9 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("dir", type=Path, help="the run's folder")
     parser.add_trust()
     options, flags = parser.parse_known_args(arguments)
-    values = read_config(options.dir)
-    if (name := agent_of(values)) is None:
+    if (name := agent_of(read_config(options.dir))) is None:
         raise InputError(
             f"{options.dir} was made by your own loop. Run its script again to resume."
         )
-    if not options.trust:
-        consent.require(consent.of_agent(name), options.dir)
-    recipe = find_recipe(name)
-    del values["agent"]
-    stored = override(recipe.defaults, values)
-    config = apply_flags(stored, flags)
-    if not options.trust:  # What the flags add, the user has typed.
-        named = set(consent.of_config(stored))
-        consent.require(filter(named.__contains__, consent.of_config(config)), options.dir)
-    launch(name, recipe, config, options.dir, False)
+    settings = typed_settings(name, stored_recipe(name, options.dir, options.trust).defaults, flags)
+    launch(name, settings, options.dir, trust=options.trust)

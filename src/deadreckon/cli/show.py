@@ -2,14 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
+from deadreckon import files
 from deadreckon.cli.parsing import Parser
 from deadreckon.cli.wording import number, printable, score_line, typed
 from deadreckon.run import folder as folders
 from deadreckon.run.config import plain_config
 from deadreckon.run.journal import read_rows
 from deadreckon.train.results import agent_of, read_summary
+from deadreckon.types import Record
 
 
 def main(arguments: list[str]) -> None:
@@ -28,6 +29,9 @@ def main(arguments: list[str]) -> None:
     if state["summary"] and "score" in state["summary"]:
         print(score_line(state["summary"]))
     print(f"Checkpoints: {', '.join(map(str, state['checkpoints'])) or 'none'}.")
+    if best := state["best"]:
+        step, score = (printable(number(best[key])) for key in ("step", "validation_score"))
+        print(f"Best policy: step {step}, with a validation score of {score}.")
     for reason in state["inexact"]:
         print(f"A resume was inexact: {printable(reason)}.")
     if state["latest"]:
@@ -38,7 +42,7 @@ def main(arguments: list[str]) -> None:
         print(f"\nTo continue: deadreckon resume {typed(options.dir)}")
 
 
-def _state(folder: Path) -> dict[str, Any]:
+def _state(folder: Path) -> Record:
     launches = folders.read_provenance(folder)["launches"]
     summary, checkpoints = read_summary(folder), folders.checkpoint_steps(folder)
     latest = _latest(folder / "metrics.jsonl")
@@ -51,11 +55,19 @@ def _state(folder: Path) -> dict[str, Any]:
         "checkpoints": checkpoints,
         "inexact": [reason for launch in launches for reason in launch.get("inexact", [])],
         "summary": summary,
+        "best": _best(folder / "best" / "policy.json"),
         "latest": latest,
         "config": folders.read_config(folder),
     }
 
 
-def _latest(journal: Path) -> dict[str, Any]:
+def _best(path: Path) -> Record | None:
+    match path.is_file() and files.read_json(path):
+        case {"step": int(step), "validation_score": float(score)}:
+            return {"step": step, "validation_score": score}
+    return None
+
+
+def _latest(journal: Path) -> Record:
     rows = read_rows(journal) if journal.exists() else []
     return {name: value for row in rows for name, value in row.items()}

@@ -4,20 +4,16 @@ import argparse
 import functools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from deadreckon.agents.catalogue import CATALOGUE, find_recipe
-from deadreckon.cli.flags import apply_flags
+from deadreckon.cli.flags import typed_settings
 from deadreckon.cli.parsing import Parser, count
 from deadreckon.cli.wording import number, printable, typed
-from deadreckon.config import settings
-from deadreckon.config.files import read_settings
 from deadreckon.config.recipe import Recipe
-from deadreckon.config.training import TrainConfig
 from deadreckon.errors import RESUMABLE, InputError
-from deadreckon.run.config import plain_config
 from deadreckon.sweep import cluster, grid, local
 from deadreckon.sweep.job import Ending, Job
+from deadreckon.train.launch import plan_launch
 from deadreckon.train.results import read_summary
 
 
@@ -41,7 +37,7 @@ def main(arguments: list[str]) -> int:
 
     tally = _Tally(len(jobs), len(jobs) - len(todo))
     if todo and options.cluster:
-        resources = {"cpus_per_task": todo[0].config["threads"], **resources}
+        resources = {"cpus_per_task": todo[0].config.threads, **resources}
         handles = cluster.submit(todo, options.cluster, options.dir, resources, options.jobs)
         print(f"Submitted as {', '.join(handle.job_id for handle in handles)}.", flush=True)
         if options.detach:
@@ -58,17 +54,18 @@ def _parser() -> Parser:
     parser = Parser("sweep")
     parser.epilog = "Any flag of 'deadreckon train AGENT' may follow, and applies to every run."
     add = parser.add_argument
-    words: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    words = functools.partial(add, nargs="+", action="extend", default=[])
     add("agent", help="as for train")
     add("--dir", type=Path, required=True, help="runs go into DIR/NAME=VALUE/seed-N")
     add("--seeds", type=int, nargs="+", default=range(5), metavar="N", help="default: 0 to 4")
-    add("--grid", **words, metavar="NAME=A,B", help="values to try, in every combination")
+    words("--grid", metavar="NAME=A,B", help="values to try, in every combination")
     add("--jobs", type=count, help="runs at once; default: what the cores allow, or 1 on a GPU")
     add("--config", type=Path, metavar="FILE", help="settings for every run")
     add("--smoke", action="store_true", help="shrink every run to seconds")
+    parser.add_trust()
     add("--dry-run", action="store_true", help="check the settings and list the runs to do")
     add("--cluster", choices=["slurm", "local"], help="submit through submitit; local rehearses")
-    add("--resources", **words, metavar="NAME=VALUE", help=", ".join(cluster.RESOURCES))
+    words("--resources", metavar="NAME=VALUE", help=", ".join(cluster.RESOURCES))
     add("--detach", action="store_true", help="return once the cluster has the jobs")
     return parser
 
@@ -81,28 +78,20 @@ def _plan(recipe: Recipe, options: argparse.Namespace, flags: list[str]) -> list
         raise InputError(f"A seed is listed twice: {' '.join(map(str, options.seeds))}.")
     if options.dir.is_file() or (options.dir / "provenance.json").exists():
         raise InputError(f"{options.dir} is a file or a run. A sweep needs a folder of its own.")
-    values = read_settings(options.config, options.agent) if options.config else {}
-
-    @functools.cache
-    def base(subject: str | None) -> TrainConfig:
-        start = recipe.defaults if subject is None else recipe.base(subject, smoke=options.smoke)
-        return apply_flags(settings.override(start, values), flags)
-
+    typed = typed_settings(options.agent, recipe.defaults, flags, options.config)
     jobs, cells = [], grid.cells(axes, len(options.seeds))
     for seed in options.seeds:
         for cell in cells:
-            # The grid may name the subject, whose tuned values lie under everything else.
-            subject = settings.override(base(None), cell).subject
-            config = settings.override(base(subject), {**cell, "seed": seed})
-            config = settings.with_full_paths(config)
-            settings.check_ranges(config)
-            config.check()
             folder = options.dir.absolute() / grid.cell_folder(cell) / f"seed-{seed}"
-            jobs.append(Job(options.agent, plain_config(config), folder))
+            settings = {**typed, **cell, "seed": seed}
+            launch = plan_launch(
+                options.agent, recipe, settings, folder, smoke=options.smoke, trust=options.trust
+            )
+            jobs.append(Job(options.agent, launch.config, folder))
     return jobs
 
 
-def _check_flags(flags: list[str], axes: Mapping[str, Any]) -> None:
+def _check_flags(flags: list[str], axes: Mapping[str, object]) -> None:
     for flag in (word.partition("=")[0] for word in flags if word.startswith("--")):
         name = flag[2:].replace("no-", "", 1).replace("-", "_")
         if name in axes:
@@ -114,9 +103,9 @@ def _check_flags(flags: list[str], axes: Mapping[str, Any]) -> None:
 
 
 def _room_for(jobs: list[Job]) -> int:
-    if any(job.config["device"] != "cpu" for job in jobs):
+    if any(job.config.device != "cpu" for job in jobs):
         return 1
-    return max(1, local.usable_cores() // max(job.config["threads"] for job in jobs))
+    return max(1, local.usable_cores() // max(job.config.threads for job in jobs))
 
 
 class _Tally:

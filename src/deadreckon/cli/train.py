@@ -4,21 +4,21 @@ import os
 from pathlib import Path
 from types import FrameType
 
-from deadreckon import files
+from deadreckon import api
 from deadreckon.agents.catalogue import CATALOGUE, find_recipe
 from deadreckon.cli import flags
 from deadreckon.cli.parsing import Parser
 from deadreckon.cli.wording import score_line, typed
-from deadreckon.config.recipe import Recipe
-from deadreckon.config.training import TrainConfig
 from deadreckon.errors import RESUMABLE
 from deadreckon.run.signals import handling_stops
+from deadreckon.types import Settings
 
 _SHARED_FLAGS = """\
 --dir DIR      The run's folder. The default is runs/AGENT/ENV/seed-N.
 --config FILE  Settings in YAML, TOML or JSON. Flags override them.
 --smoke        Shrink the run to seconds, to see that everything works.
---fresh        Start in the next free numbered folder, instead of resuming."""
+--fresh        Start in the next free numbered folder, instead of resuming.
+--trust        Let someone else's run use the modules and paths that it names."""
 
 
 def main(arguments: list[str]) -> None:
@@ -36,36 +36,33 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--config", type=Path)
     parser.add_argument("--smoke", action="store_true")
     parser.add_argument("--fresh", action="store_true")
+    parser.add_trust()
     options, rest = parser.parse_known_args(arguments[1:])
-    config = flags.configure(name, recipe, rest, file=options.config, smoke=options.smoke)
+    settings = flags.typed_settings(name, recipe.defaults, rest, options.config)
     if wants_help:
+        config = recipe.configure(settings, smoke=options.smoke)
         flags.show_help(config, f"deadreckon train {name}", f"{recipe.summary}\n\n{_SHARED_FLAGS}")
-    launch(name, recipe, config, options.dir or default_folder(name, config), options.fresh)
-
-
-def default_folder(name: str, config: TrainConfig) -> Path:
-    return Path(
-        "runs", files.safe_name(name), files.safe_name(config.subject), f"seed-{config.seed}"
+    launch(
+        name, settings, options.dir, smoke=options.smoke, fresh=options.fresh, trust=options.trust
     )
 
 
-def launch(name: str, recipe: Recipe, config: TrainConfig, folder: Path, fresh: bool) -> None:
+def launch(name: str, settings: Settings, folder: Path | None, **options: bool) -> None:
     """Train, and say what came of it."""
     with handling_stops(_stop_at_once):
-        from deadreckon.runtime import ranks
-        from deadreckon.train.driver import train
+        result = api.train_agent(name, folder=folder, settings=settings, **options)
+    from deadreckon.runtime import ranks
 
-        trained = train(name, recipe, config, folder, fresh=fresh)
     if not ranks.is_main():
         return
-    where = typed(trained.folder)
-    print(f"{where} has already finished." if trained.already else "Finished.")
-    print(score_line(trained.summary))
+    where, config = typed(result.folder), result.config
+    print(f"{where} has already finished." if result.already_finished else "Finished.")
+    print(score_line(result.summary))
     print(f"\nFiles  {where}")
-    for video in sorted(trained.folder.glob("media/*.mp4"), key=os.path.getmtime)[-1:]:
+    for video in sorted(result.folder.glob("media/*.mp4"), key=os.path.getmtime)[-1:]:
         print(f"Video  {typed(video)}")
     print(f"Next   deadreckon eval {where} --seed {config.seed + 1}")
-    if recipe.extendable:
+    if find_recipe(name).extendable:
         print(f"       deadreckon resume {where} --steps {2 * config.steps}")
 
 

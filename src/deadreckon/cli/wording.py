@@ -2,12 +2,12 @@
 
 import os
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+
+from deadreckon.types import Record
 
 
-def score_line(result: Mapping[str, Any]) -> str:
+def score_line(result: Record) -> str:
     """Such as "Score 493.2 (95% interval 489.1 to 497.3), the mean return over 100 episodes"."""
     line = f"Score {number(result['score'])}"
     if result.get("interval"):
@@ -16,7 +16,7 @@ def score_line(result: Mapping[str, Any]) -> str:
     return printable(f"{line}, the {result['measure']}." if result.get("measure") else f"{line}.")
 
 
-def number(value: Any) -> str:
+def number(value: object) -> str:
     if not isinstance(value, float):
         return str(value)
     return f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:.4g}"

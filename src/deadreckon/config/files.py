@@ -4,19 +4,19 @@ import json
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from deadreckon import files
 from deadreckon.errors import InputError
+from deadreckon.types import Json, Record
 
 BYTES, VALUES, DEPTH = 100_000, 100_000, 20
 
 
-def read_settings(path: files.PathLike, agent: str | None = None) -> dict[str, Any]:
+def read_settings(path: files.PathLike, agent: str | None = None) -> Record:
     """The settings in a file. A run's config.json also names its agent, which must be `agent`."""
-    parsers: dict[str, Callable[[str], Any]]
+    parsers: dict[str, Callable[[str], Json]]
     parsers = {".yaml": parse_yaml, ".yml": parse_yaml, ".toml": tomllib.loads, ".json": _json}
     if (parse := parsers.get(Path(path).suffix.lower())) is None:
         raise InputError(f"Cannot tell the format of {path}. End it in .yaml, .toml or .json.")
@@ -35,7 +35,7 @@ def read_settings(path: files.PathLike, agent: str | None = None) -> dict[str, A
     return values or {}
 
 
-def parse_yaml(text: str) -> Any:
+def parse_yaml(text: str) -> Json:
     """Like `yaml.safe_load`, but it first counts what the aliases would unfold to."""
     pending, seen = [yaml.compose(text, yaml.SafeLoader)], 0
     while pending:
@@ -53,8 +53,8 @@ def parse_yaml(text: str) -> Any:
         raise ValueError("a value does not fit its tag") from error
 
 
-def _json(text: str) -> Any:
-    def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _json(text: str) -> Json:
+    def table(pairs: list[tuple[str, Json]]) -> Record:
         _check_distinct(key for key, _ in pairs)
         return dict(pairs)
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from deadreckon.config.settings import free_settings, override
+from deadreckon.config.settings import FREE, RESOLVED, names_of, override, restore
 from deadreckon.config.training import TrainConfig
 from deadreckon.run.config import flatten, plain_config
+from deadreckon.types import Settings, Spec
 
 if TYPE_CHECKING:
     from torch import device, nn
@@ -43,28 +44,34 @@ class Recipe:
     summary: str
     defaults: TrainConfig
     experiment: Callable[[Any, "device"], "Experiment"]
-    policy: Callable[[Any, Mapping[str, Any]], "nn.Module"]
-    tuned: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    families: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    smoke: Mapping[str, Any] = field(default_factory=dict)
-    assess: Callable[..., "Outcome"] = field(default=lazy("deadreckon.train.online:assess"))
+    policy: Callable[[Any, Spec], "nn.Module"]
+    tuned: Mapping[str, Settings] = field(default_factory=dict)
+    families: Mapping[str, Settings] = field(default_factory=dict)
+    smoke: Settings = field(default_factory=dict)
+    assess: Callable[..., "Outcome"] = field(
+        default=lazy("deadreckon.train.evaluation:evaluate_saved")
+    )
     deploy: Callable[..., Any] = field(default=lazy("deadreckon.policy.actor:Actor"))
     extendable: bool = True
     policy_in: Mapping[str, str] = field(default_factory=lambda: {"": "policy."})
 
-    def configure(self, values: Mapping[str, Any], *, smoke: bool = False) -> TrainConfig:
+    def configure(self, values: Settings, *, smoke: bool = False) -> TrainConfig:
         """The defaults, then the values tuned for the subject, then smoke's, then `values`."""
         subject = override(self.defaults, values).subject
         return override(self.base(subject, smoke=smoke), values)
 
-    def may_change(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    def may_change(self, before: Settings, now: Settings) -> list[str]:
         """The settings in which two launches of one run may differ.
 
-        One that an earlier release did not store counts as having had its default.
+        One that an earlier release did not store counts as having behaved as in that release.
         """
-        free = [name for name in free_settings(self.defaults) if name != "steps" or self.extendable]
-        before, now, defaults = flatten(before), flatten(now), flatten(plain_config(self.defaults))
-        return free + [key for key in defaults.keys() - before.keys() if now[key] == defaults[key]]
+        free = [n for n in names_of(self.defaults, FREE) if n != "steps" or self.extendable]
+        if RESOLVED not in before or RESOLVED not in now:
+            free.append(RESOLVED)
+        former = flatten(plain_config(restore(self.defaults, {})))
+        before, now = flatten(before), flatten(now)
+        unset = former.keys() - before.keys()
+        return free + [key for key in unset if now.get(key) == former[key]]
 
     def base(self, subject: str, *, smoke: bool = False) -> TrainConfig:
         namespace = subject.rpartition(":")[2].partition("/")[0]

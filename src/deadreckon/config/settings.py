@@ -5,7 +5,9 @@ This module loads no numerical library, so that `--help` and bad flags answer at
 
 import contextlib
 import dataclasses
+import json
 import math
+import os
 import re
 import types
 import typing
@@ -15,8 +17,11 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from deadreckon.errors import InputError, unknown
 from deadreckon.files import is_on_hub
+from deadreckon.imports import refer_to
+from deadreckon.types import Record, Settings
 
 C = TypeVar("C")
+_FIELDS: dict[type, dict[str, tuple[object, list[object]]]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,14 +42,34 @@ class Range:
         return f"{'strictly ' if self.exclusive else ''}between {self.low} and {self.high}"
 
 
+@dataclasses.dataclass(frozen=True)
+class Formerly:
+    """Marks the value that behaves as releases did before they had this setting."""
+
+    value: object
+
+
+class Arguments(dict[str, object]):
+    """The type of a setting that holds keyword arguments, as JSON."""
+
+
 FREE = "free"
 """Marks a field, or a group of them, that may change between the launches of one run."""
 
 LOCATION = "location"
 """Marks a field that holds paths, which are stored in full however they were typed."""
 
-ENVIRONMENT, ENCODER, UPLOAD = "environment", "encoder", "upload"
+ENVIRONMENT, ENCODER, LEARNER, UPLOAD = "environment", "encoder", "learner", "upload"
 """Mark the other fields that can reach outside a run's folder. Any named "env" has the first."""
+
+OBJECT = "object"
+"""Marks a field that takes a function or a class, or names one as "module:name"."""
+
+NETWORK = "network"
+"""Marks a field, or a group of them, without which trained weights would mean something else."""
+
+RESOLVED = "env_resolved"
+"""The entry of a stored config that is no setting: what its environment was made with."""
 
 Count = Annotated[int, Range(1)]
 Natural = Annotated[int, Range(0)]
@@ -54,27 +79,61 @@ Share = Annotated[float, Range(0, 1)]
 Fraction = Annotated[float, Range(0, 1, exclusive=True)]
 
 
-def override(config: C, values: Mapping[str, Any], prefix: str = "") -> C:
+def override(config: C, values: Settings, prefix: str = "") -> C:
     """A copy of `config` with some values replaced. Keys nest, or are joined by dots."""
-    hints = typing.get_type_hints(type(config))
-    changes: dict[str, Any] = {}
+    changes: Record = {}
+    for key, value in dotted(config, values, prefix).items():
+        name, _, rest = key.partition(".")
+        hint, marks = _fields(config)[name]
+        current = changes.get(name, getattr(config, name))
+        if dataclasses.is_dataclass(current):
+            changes[name] = override(current, {rest: value}, f"{prefix}{name}.")
+            continue
+        if rest:
+            value = {**current, rest: value} if hint is Arguments else {rest: value}
+        if OBJECT in marks or name == "env":
+            value = _referred_to(value)
+        changes[name] = _convert(hint, value, prefix + name)
+    return dataclasses.replace(config, **changes)  # type: ignore[type-var]
+
+
+def dotted(config: object, values: Settings, prefix: str = "") -> Record:
+    """`values` under the full name of each setting, such as "search.simulations"."""
+    flat: Record = {}
     for key, value in values.items():
         head, dot, rest = str(key).partition(".")
-        name = head.replace("-", "_")
-        if name not in hints:
-            raise unknown("setting", prefix + head, (prefix + known for known in hints))
-        current = changes.get(name, getattr(config, name))
-        value = {rest: value} if dot else value
-        if not dataclasses.is_dataclass(current):
-            changes[name] = _convert(hints[name], value, prefix + name)
-        elif isinstance(value, Mapping):
-            changes[name] = override(current, value, f"{prefix}{name}.")
-        else:
-            raise InputError(f"{prefix}{name} is a group of settings, and cannot be {value!r}.")
-    return dataclasses.replace(typing.cast(Any, config), **changes)
+        name, fields = head.replace("-", "_"), _fields(config)
+        if name == RESOLVED:
+            continue
+        if name not in fields:
+            known = [prefix + known for known, _, _ in _walk(config)]
+            inner = [each for each in known if each.endswith(f".{name}")]
+            hint = f"Unknown setting {prefix + head!r}. Did you mean {' or '.join(inner)!r}?"
+            raise InputError(hint) if inner else unknown("setting", prefix + head, known)
+        if not dataclasses.is_dataclass(group := getattr(config, name)):
+            flat[name + dot + rest] = value
+            continue
+        if not (dot or isinstance(value, Mapping)):
+            if not hasattr(group, "factory"):
+                raise InputError(f"{prefix}{name} is a group of settings, and cannot be {value!r}.")
+            value = {"factory": value}  # As in model=MyModel.
+        members = dotted(group, {rest: value} if dot else value, f"{prefix}{name}.")
+        flat |= {f"{name}.{member}": item for member, item in members.items()}
+    return flat
 
 
-def check_ranges(config: Any) -> None:
+def restore(defaults: C, stored: Settings) -> C:
+    """A config as it was stored. A setting that it lacks behaves as it did in its release."""
+    former = {
+        name: mark.value
+        for name, _, marks in _walk(defaults)
+        for mark in marks
+        if isinstance(mark, Formerly)
+    }
+    return override(override(defaults, former), {k: stored[k] for k in stored if k != "agent"})
+
+
+def check_ranges(config: object) -> None:
     for name, value, marks in _walk(config):
         for item in value if isinstance(value, tuple) else [value]:
             if isinstance(item, float) and not math.isfinite(item):
@@ -84,46 +143,77 @@ def check_ranges(config: Any) -> None:
                     raise InputError(f"{name} must be {mark}, not {item}.")
 
 
-def marked(config: Any, mark: str) -> dict[str, Any]:
+def marked(config: object, mark: str) -> Record:
     """The settings that bear `mark` and are not empty, by name."""
     return {name: value for name, value, marks in _walk(config) if mark in marks and value}
+
+
+def names_of(config: object, mark: str) -> list[str]:
+    """The names of the settings and groups that bear `mark`."""
+    return [name for name, _, marks in _walk(config) if mark in marks]
 
 
 def with_full_paths(config: C) -> C:
     return override(config, {name: _resolved(v) for name, v in marked(config, LOCATION).items()})
 
 
-def _resolved(path: str | tuple[str, ...]) -> Any:
+def _resolved(path: str | tuple[str, ...]) -> object:
     if isinstance(path, tuple):
         return [*map(_resolved, path)]
     return path if is_on_hub(Path(path)) else str(Path(path).expanduser().resolve())
 
 
-def free_settings(config: Any) -> list[str]:
-    """The names of the fields marked FREE."""
-    return [name for name, _, marks in _walk(config) if FREE in marks]
-
-
-def _walk(config: Any, prefix: str = "") -> Iterator[tuple[str, Any, list[Any]]]:
-    for name, hint in typing.get_type_hints(type(config), include_extras=True).items():
+def _walk(config: object, prefix: str = "") -> Iterator[tuple[str, Any, list[object]]]:
+    for name, (_, marks) in _fields(config).items():
         value = getattr(config, name)
-        yield prefix + name, value, [*_marks(hint), *[ENVIRONMENT] * (name == "env")]
+        yield prefix + name, value, marks
         if dataclasses.is_dataclass(value):
             yield from _walk(value, f"{prefix}{name}.")
 
 
-def _marks(hint: Any) -> Iterator[Any]:
-    if typing.get_origin(hint) is Annotated:
-        yield from hint.__metadata__
-        yield from _marks(hint.__origin__)
-    else:
-        for inner in typing.get_args(hint):
-            yield from _marks(inner)
+def _fields(config: object) -> dict[str, tuple[object, list[object]]]:
+    """Each field's type and marks."""
+    if (kind := type(config)) not in _FIELDS:
+        annotated = typing.get_type_hints(kind, include_extras=True)
+        _FIELDS[kind] = {
+            name: (hint, [*_marks(annotated[name]), *[ENVIRONMENT] * (name == "env")])
+            for name, hint in typing.get_type_hints(kind).items()
+        }
+    return _FIELDS[kind]
 
 
-def _convert(hint: Any, value: Any, name: str) -> Any:
+def _marks(hint: object) -> Iterator[object]:
+    for inner in typing.get_args(hint)[: 1 if hasattr(hint, "__metadata__") else None]:
+        yield from _marks(inner)
+    yield from getattr(hint, "__metadata__", ())
+
+
+def _referred_to(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [*map(_referred_to, value)]
+    return refer_to(value) if callable(value) or hasattr(value, "reset") else value
+
+
+def _arguments(value: object, name: str) -> Arguments:
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else value
+        arguments = Arguments(**({} if parsed is None else parsed))  # type: ignore[arg-type]
+        json.dumps(arguments, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"""{name} must be a JSON object, such as '{{"is_slippery": false}}', not """
+            f"{value!r:.80} ({error}). Give other objects to the environment in a factory."
+        ) from None
+    return arguments
+
+
+def _convert(hint: Any, value: Any, name: str) -> object:
     """`value` as the type `hint`, allowing for how people type it."""
     origin, options = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Arguments:
+        return _arguments(value, name)
+    if isinstance(value, os.PathLike) or type(value).__name__ == "device":
+        value = str(value) if hint is str or origin is tuple else value
     if origin in (typing.Union, types.UnionType):
         if value is None and type(None) in options:
             return None
@@ -133,7 +223,7 @@ def _convert(hint: Any, value: Any, name: str) -> Any:
                 return _convert(option, value, name)
         return _convert(last, value, name)
     if origin is Literal:
-        if not isinstance(value, str) or value not in options:
+        if not any(type(value) is type(option) and value == option for option in options):
             raise unknown(name, str(value), map(str, options))
         return value
     if origin is tuple and isinstance(value, str) and options[0] is str:
@@ -147,7 +237,9 @@ def _convert(hint: Any, value: Any, name: str) -> Any:
             number = int(value) if whole else float(value)
             if hint is float or number == int(number):
                 return hint(number)
-    elif hint in (str, bool) and isinstance(value, hint) and "\0" not in str(value):
-        return value
+    elif type(value) is not bool or hint is bool:
+        kind = origin or hint
+        if isinstance(kind, type) and isinstance(value, kind) and "\0" not in str(value):
+            return value
     wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
     raise InputError(f"{name} must be {wanted.get(hint, 'a list')}, not {value!r}.")

@@ -1,12 +1,28 @@
-"""The settings that every agent has, and those of every agent that learns by acting.
+"""The settings that every agent has, and those of the agents that learn by acting.
 
 The comment above a field is its help on the command line.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from deadreckon.config.settings import FREE, UPLOAD, Count, Natural, Positive, Range
+from deadreckon.config.settings import (
+    ENCODER,
+    ENVIRONMENT,
+    FREE,
+    LEARNER,
+    LOCATION,
+    NETWORK,
+    OBJECT,
+    UPLOAD,
+    Arguments,
+    Count,
+    Formerly,
+    Natural,
+    Positive,
+    Range,
+    Share,
+)
 from deadreckon.errors import InputError
 
 
@@ -68,7 +84,7 @@ class TrainConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class OnlineConfig(TrainConfig):
-    # A Gymnasium id, or module:id for an environment that importing your module registers.
+    # A Gymnasium id, module:factory, or module:id for one that importing your module registers.
     env: str = "CartPole-v1"
     # Environment steps to train for, on each rank. A larger value extends a finished run.
     steps: Annotated[Count, FREE] = 100_000
@@ -85,9 +101,15 @@ class OnlineConfig(TrainConfig):
     # Episodes in each evaluation during training.
     eval_episodes: Annotated[Count, FREE] = 10
     # Episodes behind the final score.
-    test_episodes: Count = 100
+    test_episodes: Annotated[Count, FREE] = 100
     # Evaluation cuts an episode after this many steps, as some environments never do.
-    episode_limit: Count = 10_000
+    episode_limit: Annotated[Count, FREE] = 10_000
+    # Environments that an evaluation steps side by side. The default is as many as in training.
+    eval_envs: Annotated[Count | None, FREE, Formerly(50)] = None
+    # Arguments for the environment's constructor, as JSON: '{"is_slippery": false}'.
+    env_kwargs: Annotated[Arguments, ENVIRONMENT] = field(default_factory=Arguments, hash=False)
+    # Gymnasium wrappers as module:name, from the inside out. Each is called with the environment.
+    wrappers: Annotated[tuple[str, ...], ENVIRONMENT, OBJECT] = ()
 
     @property
     def subject(self) -> str:
@@ -98,6 +120,24 @@ class OnlineConfig(TrainConfig):
             raise InputError(
                 f"replay_size must be at least {2 * self.envs} for {self.envs} environments."
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyConfig(OnlineConfig):
+    # Your own observation encoder, as module:name. It is called with the observation space.
+    encoder: Annotated[str | None, ENCODER, OBJECT, NETWORK] = None
+    # Your subclass of the agent, as module:name, for instance to add a term to its loss.
+    learner: Annotated[str | None, LEARNER, OBJECT] = None
+    # A run, policy folder or hf://OWNER/NAME whose network this run starts from.
+    pretrained: Annotated[str | None, LOCATION] = None
+    # Consecutive observations that the network sees. Replay holds each once.
+    frame_stack: Annotated[Count, NETWORK] = 1
+    # The discount of future rewards, for each step.
+    discount: Share = 0.99
+    # Real rewards in a target, before the network's own estimate takes over.
+    return_steps: Count = 1
+    # Examples in an update.
+    batch_size: Count = 64
 
 
 ONLINE_SMOKE = {

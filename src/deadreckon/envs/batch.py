@@ -5,26 +5,31 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from operator import attrgetter
-from typing import Any, Self
+from typing import Self, TypeVar
 
 import gymnasium as gym
 import numpy as np
 
-from deadreckon.envs.episodes import Episodes, Moment, Result, open_episodes
-from deadreckon.envs.making import EnvSource
+from deadreckon.envs.episodes import Episodes, Result, Status, open_episodes
+from deadreckon.envs.making import EnvSource, maker_of
 from deadreckon.envs.pool import Pool
 from deadreckon.errors import InexactResumeWarning, InputError
 from deadreckon.runtime import nested, ranks
+from deadreckon.runtime.nested import Nested
+from deadreckon.types import StateDict
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class TimeStep:
     """What a policy has to go on, for B episodes at once."""
 
-    observation: Any  # [B, ...], or a dict or tuple of such arrays.
+    observation: Nested  # [B, ...]
     first: np.ndarray  # [B]: whether the episode has just begun, so that memory must be cleared.
-    legal: np.ndarray | None = None  # [B, A], from the environment's info["action_mask"].
+    legal: np.ndarray | None = None  # [B, A], if the environment gives action masks.
     instruction: Sequence[str] | None = None  # [B]
 
 
@@ -35,34 +40,36 @@ Situation = TimeStep
 class Transition:
     """One step of N environments."""
 
-    observation: Any
-    action: Any
+    observation: Nested
+    action: Nested
     reward: np.ndarray
-    next_observation: Any  # The true one, also where the episode ended.
+    next_observation: Nested  # The true one, also where the episode ended.
     terminated: np.ndarray
     truncated: np.ndarray
     returns: list[float]  # Of the episodes that ended on this step.
     lengths: list[int]
+    successes: list[bool]  # Of those among them whose info reports success.
+    info: list[dict]  # What each environment's step returned.
 
     @property
-    def for_replay(self) -> tuple[Any, ...]:
+    def for_replay(self) -> tuple[Nested, ...]:
         """The first six fields, for `replay.add(*step.for_replay)`."""
         outcome = self.next_observation, self.terminated, self.truncated
         return self.observation, self.action, self.reward, *outcome
 
 
-def timestep_of(episodes: Sequence[Episodes | Moment]) -> TimeStep:
+def timestep_of(episodes: Sequence[Episodes | Status]) -> TimeStep:
     masks = [episode.legal for episode in episodes]
     given = next((mask for mask in masks if mask is not None), None)
     legal = None
     if given is not None:
         legal = np.array([np.ones_like(given) if mask is None else mask for mask in masks])
-    told: list[Any] = [episode.instruction for episode in episodes]
+    instructions = [each.instruction for each in episodes if each.instruction is not None]
     return TimeStep(
         observation=nested.stack([episode.observation for episode in episodes]),
         first=np.array([episode.length == 0 for episode in episodes]),
         legal=legal,
-        instruction=None if None in told else told,
+        instruction=instructions if len(instructions) == len(episodes) else None,
     )
 
 
@@ -73,16 +80,21 @@ class Envs:
     Each episode is seeded from (seed, rank, environment, episode number).
 
     Args:
-        env: A Gymnasium id, `module:id`, or a function that makes one environment.
+        env: A Gymnasium id, `module:id`, a function that makes one environment, or a Gymnasium
+            vector environment.
+        count: How many copies. The default is 1, or as many as a vector environment has.
         workers: Processes to spread the copies over. The results are the same as with none.
     """
 
-    def __init__(self, env: EnvSource, count: int = 1, *, seed: int = 0, workers: int = 0) -> None:
+    def __init__(
+        self, env: EnvSource, count: int | None = None, *, seed: int = 0, workers: int = 0
+    ) -> None:
+        count = getattr(env, "num_envs", 1) if count is None else count
         if count < 1:
             raise InputError(f"There must be at least one environment, not {count}.")
         self._count, self._rank = count, ranks.rank()
-        keys = seed, self._rank
-        makers = [partial(open_episodes, env, "train", (*keys, index)) for index in range(count)]
+        keys, opener = (seed, self._rank), partial(open_episodes, maker_of(env), "train")
+        makers = [partial(opener, (*keys, index), index=index) for index in range(count)]
         self._pool = Pool(makers, workers, keys)
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
@@ -90,7 +102,7 @@ class Envs:
             if odd := [other for other in others if other != spaces]:
                 raise InputError(f"The copies' spaces differ: {spaces} against {odd[0]}.")
             self.observation_space, self.action_space = spaces
-            self.situation = timestep_of(self._each(attrgetter("moment")))
+            self.timestep = timestep_of(self._each(attrgetter("status")))
             """What to act on next."""
             undo.pop_all()
 
@@ -98,40 +110,48 @@ class Envs:
         return self._count
 
     @property
-    def observation(self) -> Any:
+    def observation(self) -> Nested:
         """The observations to act on next, [N, ...]."""
-        return self.situation.observation
+        return self.timestep.observation
 
-    def step(self, action: Any) -> Transition:
+    @property
+    def situation(self) -> TimeStep:
+        """Another name for `timestep`."""
+        return self.timestep
+
+    def step(self, action: Nested) -> Transition:
         """Take one action in each environment: an array or tensor [N, ...]."""
         action = nested.to_numpy(np.array(action) if isinstance(action, list) else action)
         if any(np.shape(leaf)[:1] != (len(self),) for leaf in nested.leaves(action)):
             raise InputError(f"There must be one action for each of {len(self)} environments.")
         actions = [nested.take(action, index) for index in range(len(self))]
-        results, ends, moments = zip(*self._each(_step, actions), strict=True)
-        after, reward, terminated, truncated = zip(*results, strict=True)
-        before, self.situation = self.observation, timestep_of(moments)
+        results, infos, ends, statuses = zip(*self._each(_step, actions), strict=True)
+        next_observation, reward, terminated, truncated = zip(*results, strict=True)
+        observation, self.timestep = self.observation, timestep_of(statuses)
+        ended = [end for end in ends if end]
         return Transition(
-            observation=before,
+            observation=observation,
             action=action,
             reward=np.array(reward, np.float32),
-            next_observation=nested.stack(after),
+            next_observation=nested.stack(next_observation),
             terminated=np.array(terminated),
             truncated=np.array(truncated),
-            returns=[score for score, _ in filter(None, ends)],
-            lengths=[length for _, length in filter(None, ends)],
+            returns=[end.score for end in ended],
+            lengths=[end.length for end in ended],
+            successes=[end.success for end in ended if end.success is not None],
+            info=list(infos),
         )
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"rank": self._rank, "episodes": self._each(Episodes.state_dict)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         if len(state["episodes"]) != len(self):
             raise InputError(f"There were {len(state['episodes'])} environments, not {len(self)}.")
         if state["rank"] != self._rank:
             return  # The job has grown, and this rank has no past of its own to return to.
         lost = self._each(Episodes.restore, state["episodes"]).count(False)
-        self.situation = timestep_of(self._each(attrgetter("moment")))
+        self.timestep = timestep_of(self._each(attrgetter("status")))
         if lost:
             message = (
                 f"{lost} of {len(self)} environments did not repeat their episodes, and restarted"
@@ -147,20 +167,33 @@ class Envs:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _each(self, function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
+    def _each(self, function: Callable[..., T], *columns: Sequence[object]) -> list[T]:
         """`function(episodes, ...)` for each environment, with its item of each of `columns`."""
         arguments = {i: tuple(column[i] for column in columns) for i in range(len(self))}
         return list(self._pool.call(function, arguments).values())
 
 
+class _Info(dict):
+    """Leaves a worker as a plain dict, without the entries that cannot be sent."""
+
+    def __reduce__(self) -> tuple[type, tuple[dict]]:
+        sendable = {}
+        for key, value in self.items():
+            with contextlib.suppress(Exception):
+                ForkingPickler.dumps(value)
+                sendable[key] = value
+        return dict, (sendable,)
+
+
 def _spaces(episodes: Episodes) -> tuple[gym.Space, gym.Space]:
-    return episodes.env.observation_space, episodes.env.action_space
+    return episodes.observation_space, episodes.env.action_space
 
 
-def _step(episodes: Episodes, action: Any) -> tuple[Result, tuple[float, int] | None, Moment]:
-    """What the action led to, the return and length if that was the end, and what comes next."""
+def _step(episodes: Episodes, action: Nested) -> tuple[Result, dict, Status | None, Status]:
+    """What the action led to, its info, the episode's end if that was it, and what comes next."""
     result, end = episodes.step(action), None
+    info = _Info(episodes.info)
     if result.terminated or result.truncated:
-        end = episodes.score, episodes.length
+        end = episodes.status
         episodes.begin()
-    return result, end, episodes.moment
+    return result, info, end, episodes.status

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -10,11 +9,12 @@ import numpy as np
 from deadreckon.envs.episodes import Episodes
 from deadreckon.errors import InputError
 from deadreckon.runtime import nested
+from deadreckon.runtime.nested import Nested
 
 _PATIENCE = 100  # Failures in a row, after which more tries are pointless.
 
 
-def named_fields(observation: Any, name: str = "") -> dict[str, Any]:
+def named_fields(observation: Nested, name: str = "") -> dict[str, np.ndarray]:
     """An observation under the names that demonstrations use: "state", or keys joined by dots."""
     if not isinstance(observation, Mapping | tuple):
         return {name or "state": observation}
@@ -23,11 +23,7 @@ def named_fields(observation: Any, name: str = "") -> dict[str, Any]:
     return {k: v for key, item in items for k, v in named_fields(item, f"{prefix}{key}").items()}
 
 
-def succeeded(info: Mapping[str, Any]) -> bool:
-    return bool(info.get("success") or info.get("is_success"))
-
-
-def expert_of(env: gym.Env, name: str) -> Callable[[Episodes], Any]:
+def expert_of(env: gym.Env, name: str) -> Callable[[Episodes], Nested]:
     """The expert of an environment that has an `expert_action()` method."""
     if not env.has_wrapper_attr("expert_action"):
         raise InputError(
@@ -39,13 +35,13 @@ def expert_of(env: gym.Env, name: str) -> Callable[[Episodes], Any]:
 
 def record(
     env: gym.Env,
-    act: Callable[[Episodes], Any],
+    act: Callable[[Episodes], Nested],
     episodes: int,
     *,
     seed: int,
     limit: int = 10_000,
     failures: bool = False,
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[dict[str, Nested]]:
     """Yield episodes as `demos.write` takes them, from starts that no evaluation uses.
 
     Unless `failures` is set, one that reports its success and has none is played anew.
@@ -69,15 +65,12 @@ def record(
             yield episode
 
 
-def _play(player: Episodes, act: Callable[[Episodes], Any], limit: int) -> tuple[Any, bool]:
-    instruction, success = player.info.get("instruction"), False
-    steps: list[dict[str, Any]] = []
+def _play(player: Episodes, act: Callable[[Episodes], Nested], limit: int) -> tuple[Nested, bool]:
+    steps: list[dict[str, Nested]] = []
     while len(steps) < limit:
         seen, action = named_fields(player.observation), act(player)
         result = player.step(action)
         steps.append({**seen, "action": np.asarray(action), "reward": np.float32(result.reward)})
-        success |= succeeded(player.info)
         if result.terminated or result.truncated:
             break
-    judged = bool(player.info.keys() & {"success", "is_success"})
-    return {**nested.stack(steps), "instruction": instruction}, judged and not success
+    return {**nested.stack(steps), "instruction": player.instruction}, player.success is False

@@ -29,14 +29,21 @@ def make_registered(name: str, **options: Any) -> gym.Env:
         with warnings.catch_warnings(action="ignore"):
             require("minatar.gym", "games").register_envs()
     if namespace != "ALE":
-        return gym.make(name, disable_env_checker=True, **options)
+        return gym.make(name, **{"disable_env_checker": True, **options})
     ale, _ = require("ale_py", "atari"), require("cv2", "atari")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # Or each copy prints a banner.
     # The wrapper skips the frames itself, since it has to see the last two of them.
-    game = gym.make(name, disable_env_checker=True, frameskip=1, **options)
+    game = gym.make(name, **{"disable_env_checker": True, "frameskip": 1, **options})
     preprocessed = gym.wrappers.AtariPreprocessing(game)
     preprocessed.metadata = {**game.metadata, "render_fps": 60 // preprocessed.frame_skip}
     return preprocessed
+
+
+def is_registered(module: str, name: str) -> bool:
+    """Whether importing `module` registers an environment of this name, in any version."""
+    imports.make_importable(module)
+    importlib.import_module(module)
+    return any(spec.name == name and not spec.namespace for spec in gym.registry.values())
 
 
 def repeatable(make: Callable[[], gym.Env]) -> gym.Env:
@@ -51,7 +58,7 @@ def repeatable(make: Callable[[], gym.Env]) -> gym.Env:
 class _Unstuck(gym.Wrapper):
     """MinAtar's sticky actions would repeat the last action of the episode before."""
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[object, dict]:
         self.get_wrapper_attr("game").last_action = 0
         return self.env.reset(seed=seed, options=options)
 
@@ -63,7 +70,7 @@ class _Renewed(gym.Wrapper):
         super().__init__(env)
         self._make, self._used = make, False
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[object, dict]:
         if self._used:
             self.env.close()
             self.env = self._make()

@@ -1,14 +1,13 @@
 """Frame stacking as a policy's memory, so that environments and replay hold single frames."""
 
-from typing import Any
-
 import numpy as np
 
 from deadreckon.envs.batch import TimeStep
 from deadreckon.runtime import nested
+from deadreckon.runtime.nested import Nested
 
 
-def recent_observations(timestep: TimeStep, memory: Any, stack: int) -> Any:
+def recent_observations(timestep: TimeStep, memory: Nested, stack: int) -> Nested:
     """The last `stack` observations of each episode, oldest first: [B, stack, ...].
 
     The result is also the `memory` for the next call, which is None on the first. An episode's

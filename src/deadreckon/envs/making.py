@@ -1,43 +1,124 @@
-"""From a name to an environment, or to a message that says why not."""
+"""From a name or a function to an environment, or to a message that says why not."""
 
+import contextlib
+import copy
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
 import gymnasium as gym
 
-from deadreckon.envs.families import make_registered, repeatable
+from deadreckon import imports
+from deadreckon.envs import vector
+from deadreckon.envs.families import is_registered, make_registered, repeatable
 from deadreckon.errors import InputError, unknown
+from deadreckon.types import Settings
 
-EnvSource = str | Callable[[], gym.Env]
-"""A Gymnasium id, `module:id` for one that importing a module registers, or a function."""
+Factory = Callable[..., gym.Env | gym.vector.VectorEnv]
+
+
+@dataclass
+class EnvMaker:
+    """Makes copies of an environment, with its constructor's arguments and its wrappers.
+
+    `source` is a Gymnasium id, `module:id` for one that importing a module registers, a vector
+    environment, or a function that makes an environment. `module:name` may name such a function.
+    """
+
+    source: str | Factory | gym.vector.VectorEnv
+    kwargs: Settings = field(default_factory=dict)
+    wrappers: Sequence[str] = ()
+    lanes: Sequence[Callable[[], gym.Env]] = ()
+    """What a vector environment was taken apart into, once one has been made."""
+
+    def make(self, index: int = 0, render: bool = False) -> gym.Env:
+        """Copy number `index`. With `render`, it draws RGB frames if it is able to."""
+        name = getattr(self.source, "__name__", self.source)
+        try:
+            return repeatable(partial(self._wrapped, index, render))
+        except (gym.error.NameNotFound, gym.error.NamespaceNotFound) as error:
+            if isinstance(name, str) and not isinstance(name, imports.Reference):
+                raise unknown("environment", name.rpartition(":")[2], gym.registry) from error
+            raise InputError(f"Cannot make the environment {name!r}: {error}") from error
+        except (gym.error.Error, ImportError) as error:
+            reason = str(error).partition(". Environment registration via")[0]
+            raise InputError(f"Cannot make the environment {name!r}: {reason}") from error
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"Cannot make the environment {name!r}: it raised {error!r}."
+            ) from error
+
+    def _wrapped(self, index: int, render: bool) -> gym.Env:
+        env = self._rendering(index) if render else self._bare(index)
+        for wrapper in self.wrappers:
+            env = _checked(imports.resolve(wrapper, "wrappers")(env), f"The wrapper {wrapper}")
+        return env
+
+    def _rendering(self, index: int) -> gym.Env:
+        if not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Or pygame hunts for a screen.
+        with warnings.catch_warnings(action="ignore"):  # They have been shown once already.
+            with contextlib.suppress(TypeError):  # It takes no such argument.
+                return self._bare(index, render_mode="rgb_array")
+            return self._bare(index)
+
+    def _bare(self, index: int, **options: str) -> gym.Env:
+        if not self.lanes:
+            factory = partial(self._factory(), **{**self.kwargs, **options})
+            if not isinstance(made := factory(), gym.vector.VectorEnv):
+                return _checked(made, "The environment's factory")
+            self.lanes = vector.take_apart(made, factory, ours=made is not self._target())
+        return self.lanes[index % len(self.lanes)]()
+
+    def _factory(self) -> Factory:
+        target = self._target()
+        if isinstance(target, str):
+            return partial(make_registered, target)
+        if isinstance(target, gym.vector.VectorEnv):
+            return lambda: target
+        if isinstance(target, gym.Env) and isinstance(self.source, imports.Reference):
+            return lambda: copy.deepcopy(target)
+        if not callable(target):
+            raise InputError(
+                f"Pass an environment's id, or a function that makes one, not {target}."
+            )
+        return target
+
+    def _target(self) -> object:
+        named = isinstance(self.source, str) and names_an_object(self.source)
+        return imports.resolve(self.source, "env") if named else self.source  # type: ignore[arg-type]
+
+
+EnvSource = str | Factory | gym.vector.VectorEnv | EnvMaker
+
+
+def maker_of(source: EnvSource) -> EnvMaker:
+    return source if isinstance(source, EnvMaker) else EnvMaker(source)
 
 
 def make_env(source: EnvSource, *, render: bool = False) -> gym.Env:
-    """A new environment. With `render`, it draws RGB frames if it is able to."""
-    if isinstance(source, str):
-        return repeatable(lambda: _make_named(source, render))
-    if not callable(source):
-        raise InputError(f"Pass an environment's id, or a function that makes one, not {source}.")
-    return repeatable(source)
+    return maker_of(source).make(render=render)
 
 
-def _make_named(name: str, render: bool) -> gym.Env:
-    try:
-        env = make_registered(name)
-        if render and "rgb_array" in env.metadata.get("render_modes", ()):
-            env.close()
-            if not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
-                os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Or pygame hunts for a screen.
-            with warnings.catch_warnings(action="ignore"):  # They have been shown once already.
-                return make_registered(name, render_mode="rgb_array")
-        return env
-    except (gym.error.NameNotFound, gym.error.NamespaceNotFound) as error:
-        raise unknown("environment", name.rpartition(":")[2], gym.registry) from error
-    except (gym.error.Error, ImportError) as error:
-        reason = str(error).partition(". Environment registration via")[0]
-        raise InputError(f"Cannot make the environment {name!r}: {reason}") from error
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"Cannot make the environment {name!r}: it raised {error!r}.") from error
+def names_an_object(name: str) -> bool:
+    """Whether `name` stands for a factory rather than an id. For `module:name`, this imports."""
+    if isinstance(name, imports.Reference) or imports.is_lost(name):
+        return True
+    module, colon, rest = name.partition(":")
+    could_be = colon and all(part.isidentifier() for part in f"{module}.{rest}".split("."))
+    return bool(could_be) and not is_registered(module, rest)
+
+
+def _checked(made: object, source: str) -> gym.Env:
+    if isinstance(made, gym.Env):
+        for space in ("observation_space", "action_space"):
+            if not isinstance(getattr(made, space, None), gym.Space):
+                raise InputError(f"{type(made).__name__} has no {space} from gymnasium.spaces.")
+        return made
+    old = any(kind.__module__ == "gym.core" for kind in type(made).__mro__)
+    advice = " That is of the old Gym package: convert it with shimmy." if old else ""
+    raise InputError(f"{source} must return a gymnasium.Env, and returned {made!r:.80}.{advice}")

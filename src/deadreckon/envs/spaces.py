@@ -1,25 +1,54 @@
 """The Gymnasium spaces that are made of arrays: their JSON form, and their values as arrays."""
 
+import itertools
 import math
+import re
+import zlib
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from deadreckon.arrays import host
 from deadreckon.errors import InputError
 from deadreckon.run.config import plain_value
+from deadreckon.runtime.nested import Nested
+from deadreckon.types import Record, Spec
 
 _ARRAYS = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 _LARGEST = 100_000_000
 
 
-def describe(space: spaces.Space) -> dict[str, Any]:
+class Words(spaces.Box):
+    """Text as a hashed bag of words: a flag for each word, and for each pair of neighbours."""
+
+    def __init__(self) -> None:
+        super().__init__(0, 1, (256,), np.uint8)
+
+    def encode(self, text: str) -> np.ndarray:
+        words, flags = re.findall(r"\w+", text.lower()), np.zeros(self.shape, np.uint8)
+        for term in [*words, *map(" ".join, itertools.pairwise(words))]:
+            flags[zlib.crc32(term.encode()) % len(flags)] = 1
+        return flags
+
+
+def as_array_space(space: spaces.Space, inside: bool = False) -> spaces.Space:
+    """`space`, with `Words` in place of each text that is an entry of a Dict or Tuple."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, as_array_space(item, True)) for key, item in space.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple([as_array_space(item, True) for item in space])
+    return Words() if inside and np.dtype(space.dtype).kind == "U" else space
+
+
+def describe(space: spaces.Space) -> Record:
     """A space as JSON, or an error if its values are not arrays."""
     match space:
+        case Words():
+            return {"kind": "Words"}
         case spaces.Box():
             low, high = (
-                b.flat[0] if (b == b.flat[0]).all() else b for b in (space.low, space.high)
+                b.flat[0] if len(np.unique(b)) == 1 else b for b in (space.low, space.high)
             )
             fields = {"low": low, "high": high, "shape": space.shape, "dtype": space.dtype.name}
         case spaces.Discrete():
@@ -29,7 +58,9 @@ def describe(space: spaces.Space) -> dict[str, Any]:
         case spaces.MultiBinary():
             fields = {"n": space.n}
         case spaces.Dict():
-            return {"kind": "Dict", "spaces": {key: describe(item) for key, item in space.items()}}
+            inner = {_text(key): describe(item) for key, item in space.items()}
+            numbers = [str(key) for key in space if _is_number(key)]  # JSON's keys are all text.
+            return {"kind": "Dict", "spaces": inner} | ({"numbers": numbers} if numbers else {})
         case spaces.Tuple():
             return {"kind": "Tuple", "spaces": [describe(item) for item in space]}
         case _:
@@ -41,12 +72,15 @@ def describe(space: spaces.Space) -> dict[str, Any]:
     return {"kind": kind, **plain_value(fields)}
 
 
-def rebuild(description: Mapping[str, Any]) -> spaces.Space:
+def rebuild(description: Spec) -> spaces.Space:
     """The inverse of `describe`."""
     match description:
+        case {"kind": "Words"}:
+            return Words()
         case {"kind": "Box", "low": low, "high": high, "shape": shape, "dtype": dtype}:
             _check_size(math.prod(map(int, shape)))
-            low, high = (np.broadcast_to(np.array(b, dtype), shape).copy() for b in (low, high))
+            bounds = (np.array(bound if math.prod(shape) else 0, dtype) for bound in (low, high))
+            low, high = (np.broadcast_to(bound, shape).copy() for bound in bounds)
             return spaces.Box(low, high, dtype=dtype)
         case {"kind": "Discrete", "n": n, "start": start}:
             _check_size(n)
@@ -58,7 +92,8 @@ def rebuild(description: Mapping[str, Any]) -> spaces.Space:
             _check_size(np.prod(n, dtype=float))
             return spaces.MultiBinary(n)
         case {"kind": "Dict", "spaces": inner}:
-            return spaces.Dict([(key, rebuild(item)) for key, item in inner.items()])
+            keys = (int(key) if key in description.get("numbers", ()) else key for key in inner)
+            return spaces.Dict([*zip(keys, map(rebuild, inner.values()), strict=True)])  # type: ignore[list-item]
         case {"kind": "Tuple", "spaces": inner}:
             return spaces.Tuple([rebuild(item) for item in inner])
     raise InputError(f"This does not describe a space: {description}.")
@@ -69,24 +104,40 @@ def _check_size(numbers: float) -> None:
         raise InputError(f"A space may have {_LARGEST:,} numbers, and one has {numbers:,.0f}.")
 
 
-def as_arrays(space: spaces.Space, value: Any, name: str = "observation") -> Any:
+def _is_number(key: object) -> bool:
+    return type(key) is int or isinstance(key, np.integer)
+
+
+def _text(key: object) -> str:
+    return key if type(key) is str else str(plain_value(key))
+
+
+def as_arrays(space: spaces.Space, value: Nested, name: str = "observation") -> Nested:
     """A copy of `value`, as finite arrays of the space's shapes and types."""
     if isinstance(space, spaces.Dict):
-        if not isinstance(value, Mapping) or not space.keys() <= value.keys():
+        given = {_text(key): value[key] for key in value} if isinstance(value, Mapping) else {}
+        if not given.keys() >= set(map(_text, space)):
             raise InputError(f"The {name} must be a dict with the keys {list(space.keys())}.")
-        return {key: as_arrays(item, value[key], f"{name} {key!r}") for key, item in space.items()}
+        return {k: as_arrays(item, given[_text(k)], f"{name} {k!r}") for k, item in space.items()}
     if isinstance(space, spaces.Tuple):
         if not hasattr(value, "__len__") or len(value) != len(space):
             raise InputError(f"The {name} must be a tuple of {len(space)} items.")
         return tuple(as_arrays(item, part, name) for item, part in zip(space, value, strict=True))
+    if isinstance(value, str) and isinstance(space, Words):
+        return space.encode(value)
     try:
-        array = np.asarray(value).astype(space.dtype)
+        array = host(value).astype(space.dtype)
     except (TypeError, ValueError) as error:
         raise InputError(f"The {name} is not an array of numbers: {error}.") from error
-    if array.shape != space.shape:
-        raise InputError(f"The {name} has shape {array.shape}, and its space says {space.shape}.")
+    if array.shape != (shape := space.shape or ()):
+        # Axes of length 1 may come or go, as with a plain number for a Box of one.
+        if array.squeeze().shape != tuple(length for length in shape if length != 1):
+            raise InputError(f"The {name} has shape {array.shape}, and its space says {shape}.")
+        array = array.reshape(shape)
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         raise InputError(f"The {name} is not finite.")
-    if isinstance(space, spaces.Discrete) and not space.start <= array < space.start + space.n:
-        raise InputError(f"The {name} is {array}, which is outside {space}.")
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        count = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        if not ((space.start <= array) & (array < space.start + count)).all():
+            raise InputError(f"The {name} is {array}, which is outside {space}.")
     return array

@@ -6,7 +6,7 @@ observations end with one more plane, which holds the number of the player to mo
 """
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 import gymnasium as gym
 import numpy as np
@@ -14,6 +14,9 @@ import PIL.Image
 import PIL.ImageDraw
 
 from deadreckon.errors import InputError, require, unknown
+
+if TYPE_CHECKING:
+    import pyspiel
 
 PREFIX = "OpenSpiel/"
 _OPPONENTS = ("random", "mcts", "self")
@@ -31,7 +34,7 @@ def against(env: str, opponent: str) -> str:
     return f"{PREFIX}{_parse(env)[0]}@{opponent}"
 
 
-def observe(state: Any) -> tuple[np.ndarray, np.ndarray]:
+def observe(state: "pyspiel.State") -> tuple[np.ndarray, np.ndarray]:
     """A state as its observation and its mask of legal actions."""
     game, player = state.get_game(), max(state.current_player(), 0)
     seen = np.float32(state.observation_tensor(player)).reshape(game.observation_tensor_shape())
@@ -55,7 +58,7 @@ class Game(gym.Env):
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, seen.shape)
         self.action_space = gym.spaces.Discrete(len(legal))
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[object, dict]:
         super().reset(seed=seed)
         rng = self.np_random
         self._state = _settle(self._game.new_initial_state(), rng)
@@ -66,7 +69,7 @@ class Game(gym.Env):
         seen, legal = observe(self._state)
         return seen, {"action_mask": legal}
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: int) -> tuple[object, float, bool, bool, dict]:
         state, player = self._state, self._state.current_player()
         if action not in state.legal_actions():
             raise InputError(f"Action {action} is not among the legal {state.legal_actions()}.")
@@ -77,7 +80,7 @@ class Game(gym.Env):
         (seen, legal), reward = observe(state), state.returns()[player] - before
         return seen, reward, state.is_terminal(), False, {"action_mask": legal}
 
-    def render(self) -> Any:
+    def render(self) -> np.ndarray:
         """OpenSpiel's own text for the position, one character to a cell."""
         image = PIL.Image.new("RGB", (400, 300), "white")
         pen, lines = PIL.ImageDraw.Draw(image), str(self._state).splitlines()
@@ -120,7 +123,7 @@ def _parse(env: str) -> tuple[str, str]:
 
 
 @functools.cache
-def _load(name: str) -> Any:
+def _load(name: str) -> "pyspiel.Game":
     spiel = require("pyspiel", "games")
     kinds = {kind.short_name: kind for kind in spiel.registered_games()}
     if (short := name.partition("(")[0]) not in kinds:
@@ -148,14 +151,14 @@ def _load(name: str) -> Any:
     return game
 
 
-def _move(state: Any, action: int, rng: np.random.Generator) -> None:
+def _move(state: "pyspiel.State", action: int, rng: np.random.Generator) -> None:
     player = state.current_player()
     state.apply_action(action)
     if _settle(state, rng).current_player() == player and state.num_players() == 2:
         raise _unsupported(state.get_game(), "lets a player move twice in a row")
 
 
-def _settle(state: Any, rng: np.random.Generator) -> Any:
+def _settle(state: "pyspiel.State", rng: np.random.Generator) -> "pyspiel.State":
     """Let chance move until a player has to."""
     while state.is_chance_node():
         outcomes, odds = zip(*state.chance_outcomes(), strict=True)
@@ -164,7 +167,7 @@ def _settle(state: Any, rng: np.random.Generator) -> Any:
     return state
 
 
-def _unsupported(game: Any, fault: str) -> InputError:
+def _unsupported(game: "pyspiel.Game", fault: str) -> InputError:
     return InputError(
         f"The game {game.get_type().short_name} {fault}. Supported are games for one player, and "
         "zero-sum games of perfect information in which two take turns."

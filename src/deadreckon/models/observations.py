@@ -1,7 +1,6 @@
 """Observations from a Gymnasium space, as the flat features that a network starts from."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +8,7 @@ from gymnasium import spaces
 from torch import nn
 
 from deadreckon.errors import InputError
+from deadreckon.runtime.nested import Nested
 
 _SMALLEST_IMAGE, _LARGE_IMAGE, _LARGEST_MAP = 5, 36, 12  # Sides, in pixels.
 
@@ -27,12 +27,14 @@ class Features(nn.Module):
 
     def __init__(self, space: spaces.Space, stack: int = 1) -> None:
         super().__init__()
-        self._paths, simple = zip(*_simple_spaces(space, ()), strict=True)
+        if not (found := _simple_spaces(space, ())):
+            raise InputError(f"Cannot make network inputs from {space}, which is empty.")
+        self._paths, simple = zip(*found, strict=True)
         parts = [_encoder(each, stack) for each in simple]
         self.parts = nn.ModuleList(parts)
         self.width = sum(part.width for part in parts)
 
-    def forward(self, observation: Any) -> torch.Tensor:
+    def forward(self, observation: Nested) -> torch.Tensor:
         pieces = []
         for path, part in zip(self._paths, self.parts, strict=True):
             leaf = observation
@@ -125,9 +127,11 @@ def _is_image(space: spaces.Box) -> bool:
     return pixels and min(image_axes(space.shape)[1:3]) >= _SMALLEST_IMAGE
 
 
-def _simple_spaces(space: spaces.Space, path: tuple[Any, ...]) -> list[tuple[Any, spaces.Space]]:
+def _simple_spaces(
+    space: spaces.Space, path: tuple[object, ...]
+) -> list[tuple[tuple, spaces.Space]]:
     """Each space inside `space` that holds no others, after the keys that lead to it."""
-    if isinstance(space, spaces.Dict | spaces.Tuple) and len(space):
+    if isinstance(space, spaces.Dict | spaces.Tuple):
         inner = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         return [found for key, item in inner for found in _simple_spaces(item, (*path, key))]
     return [(path, space)]

@@ -1,13 +1,13 @@
-"""A feed-forward policy as an ONNX model, which is checked before it is written."""
+"""A policy's networks as ONNX models, which are checked before they are written."""
 
 import contextlib
 import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -20,78 +20,92 @@ from deadreckon.envs.spaces import as_arrays, rebuild
 from deadreckon.errors import InputError, RunError, require
 from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import nested
+from deadreckon.runtime.nested import Nested
 from deadreckon.runtime.seeds import generator
 
+if TYPE_CHECKING:
+    import onnx
+
 OPSET = 18
-CHECKED_OBSERVATIONS = 256
+CHECKED_ROWS = 256
 
 _VAST = 1e30
-_TOLERANCE = 1e-4  # Of the largest action.
+_TOLERANCE = 1e-4  # Of an output's largest value.
 _TIES = 2  # Discrete actions that may differ, because rounding decides between near-equal values.
+
+
+class Graph(NamedTuple):
+    """One pass through a policy's networks."""
+
+    function: Callable[..., dict[str, Nested]]
+    inputs: dict[str, Nested]  # A batch of its arguments.
+    wanted: dict[str, Nested] | None = None  # What it must give for them, if not what it does give.
 
 
 @dataclass(frozen=True)
 class Exported:
+    path: Path
     inputs: dict[str, str]  # Each one's type and shape, such as "float32 [batch, 4]".
-    action: str
-    agreeing: int  # Of CHECKED_OBSERVATIONS.
+    outputs: dict[str, str]
+    agreeing: int  # Of CHECKED_ROWS.
 
 
-def export_onnx(saved: SavedPolicy, path: Path) -> Exported:
-    """Write a model from raw observations to actions, if it acts as the policy does."""
-    if not getattr(saved.module, "feed_forward", False):
+@torch.no_grad()
+def export_onnx(saved: SavedPolicy, path: Path) -> list[Exported]:
+    """Write a model from observations to actions, or one for each of the policy's `graphs`."""
+    policy, space = saved.module, rebuild(saved.spec["observation_space"])
+    if not (hasattr(policy, "graphs") or getattr(policy, "feed_forward", False)):
         raise InputError(
-            f"This {saved.agent} policy is not feed-forward: it searches, samples, remembers or "
-            "follows instructions, and our ONNX models are one pass from observation to action. "
-            "Use load_policy instead."
+            f"This {saved.agent} policy is not feed-forward: it samples, remembers or follows "
+            "instructions, and an ONNX model is one pass through a network. Use load_policy."
         )
-    onnx, runtime, _ = (require(name, "onnx") for name in ("onnx", "onnxruntime", "onnxscript"))
-    space = rebuild(saved.spec["observation_space"])
+    onnx, *_ = [require(name, "onnx") for name in ("onnx", "onnxruntime", "onnxscript")]
     space.seed(0)
     _drop_vast_bounds(space)
-    batch = nested.stack([as_arrays(space, space.sample()) for _ in range(CHECKED_OBSERVATIONS)])
-    inputs = dict(zip(_names(space, "observation"), nested.leaves(batch), strict=True))
-    model = _convert(_Flat(saved.module, batch), inputs)
-    about = {key: json.dumps(saved.spec[key]) for key in ("observation_space", "action_space")}
-    onnx.helper.set_model_props(model, {"agent": saved.agent, "deadreckon": __version__, **about})
-    content = model.SerializeToString()
+    arrays = nested.stack([as_arrays(space, space.sample()) for _ in range(CHECKED_ROWS)])
+    batch = nested.to_device(arrays, "cpu")
+    if hasattr(policy, "graphs"):
+        graphs = policy.graphs(batch)
+    else:
+        timestep = TimeStep(observation=arrays, first=np.ones(CHECKED_ROWS, bool))
+        wanted = {"action": policy.act(timestep, None, generator(0, "export"))[0]}
+        graphs = {"": Graph(lambda seen: {"action": policy(seen)}, {"observation": batch}, wanted)}
 
-    timestep = TimeStep(observation=batch, first=np.ones(CHECKED_OBSERVATIONS, bool))
-    wanted = np.asarray(saved.module.act(timestep, None, generator(0, "export"))[0])
-    runtime.disable_telemetry_events()
-    try:
-        session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        # A batch of one as well, which tracing is apt to get wrong.
-        parts = (nested.take(inputs, rows) for rows in (slice(1), slice(1, None)))
-        actions = np.concatenate([session.run(None, part)[0] for part in parts])
-    except Exception as error:
-        raise RunError(
-            f"onnxruntime cannot run the model, so it was not written: {error}"
-        ) from error
-    agreeing = _count_agreeing(actions, wanted)
-    if agreeing < CHECKED_OBSERVATIONS - (0 if wanted.dtype.kind == "f" else _TIES):
-        raise RunError(
-            f"The ONNX model acts as the policy does on only {agreeing} of {CHECKED_OBSERVATIONS} "
-            "observations, so it was not written."
-        )
-    with files.replacing(path) as scratch:
-        scratch.write_bytes(content)
-    return Exported({name: _kind(leaf) for name, leaf in inputs.items()}, _kind(actions), agreeing)
+    about = {key: json.dumps(saved.spec[key]) for key in ("observation_space", "action_space")}
+    about |= {"agent": saved.agent, "deadreckon": __version__}
+    checked = []
+    for suffix, graph in graphs.items():
+        inputs = _named(graph.inputs)
+        outputs = _named(graph.wanted or graph.function(*graph.inputs.values()))
+        model = _convert(_Flat(policy, graph), inputs, list(outputs))
+        onnx.helper.set_model_props(model, about)
+        content = model.SerializeToString()
+        file, agreeing = path.with_stem(path.stem + suffix), _check(content, inputs, outputs)
+        checked.append((Exported(file, _kinds(inputs), _kinds(outputs), agreeing), content))
+    for exported, content in checked:
+        with files.replacing(exported.path) as scratch:
+            scratch.write_bytes(content)
+    return [exported for exported, _ in checked]
 
 
 class _Flat(nn.Module):
-    """The policy, taking the arrays of a nested observation one by one."""
+    """A graph that takes and gives its nested tensors one by one."""
 
-    def __init__(self, policy: nn.Module, example: Any) -> None:
+    def __init__(self, policy: nn.Module, graph: Graph) -> None:
         super().__init__()
-        self.policy, self._shape = policy, nested.apply(lambda _: 0, example)
+        self.policy, self._function = policy, graph.function
+        self._structure = nested.apply(lambda _: 0, tuple(graph.inputs.values()))
 
-    def forward(self, *arrays: torch.Tensor) -> torch.Tensor:
-        remaining = iter(arrays)
-        return self.policy(nested.apply(lambda _: next(remaining), self._shape))
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        remaining = iter(tensors)
+        arguments = nested.apply(lambda _: next(remaining), self._structure)
+        # Each is a copy, as ONNX cannot give one tensor two names.
+        return tuple(leaf.clone() for leaf in nested.leaves(self._function(*arguments)))
 
 
-def _convert(module: nn.Module, inputs: dict[str, np.ndarray]) -> Any:
+def _convert(
+    module: nn.Module, inputs: dict[str, np.ndarray], outputs: list[str]
+) -> "onnx.ModelProto":
     example = tuple(torch.tensor(leaf[:2]) for leaf in inputs.values())
     batch = torch.export.Dim("batch")
     try:
@@ -100,7 +114,7 @@ def _convert(module: nn.Module, inputs: dict[str, np.ndarray]) -> Any:
                 module.eval(),
                 example,
                 input_names=list(inputs),
-                output_names=["action"],
+                output_names=outputs,
                 dynamic_shapes=(tuple({0: batch} for _ in example),),
                 opset_version=OPSET,
                 dynamo=True,
@@ -116,6 +130,29 @@ def _convert(module: nn.Module, inputs: dict[str, np.ndarray]) -> Any:
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
         part.ClearField("metadata_props")
     return model
+
+
+def _check(content: bytes, inputs: dict[str, np.ndarray], outputs: dict[str, np.ndarray]) -> int:
+    """The rows on which onnxruntime gives `outputs`. Raises if they are too few."""
+    runtime = require("onnxruntime", "onnx")
+    runtime.disable_telemetry_events()
+    try:
+        session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        # A batch of one as well, which tracing is apt to get wrong.
+        parts = (nested.take(inputs, rows) for rows in (slice(1), slice(1, None)))
+        found = nested.concatenate([session.run(None, part) for part in parts])
+    except Exception as error:
+        raise RunError(
+            f"onnxruntime cannot run the model, so it was not written: {error}"
+        ) from error
+    agreeing = int(np.all([*map(_agrees, outputs, found, outputs.values())], axis=0).sum())
+    exact = all(wanted.dtype.kind == "f" for wanted in outputs.values())
+    if agreeing < CHECKED_ROWS - (0 if exact else _TIES):
+        raise RunError(
+            f"The ONNX model agrees with the policy on only {agreeing} of {CHECKED_ROWS} random "
+            "inputs, so it was not written."
+        )
+    return agreeing
 
 
 @contextlib.contextmanager
@@ -141,19 +178,27 @@ def _drop_vast_bounds(space: spaces.Space) -> None:
         space.bounded_above &= space.high < _VAST
 
 
-def _names(space: spaces.Space, name: str) -> list[str]:
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return [name]
-    inner = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-    return [leaf for key, item in inner for leaf in _names(item, f"{name}.{key}")]
+def _named(tree: Nested, name: str = "") -> dict[str, np.ndarray]:
+    """Each array, under the keys that lead to it, joined by dots."""
+    tree = tree._asdict() if hasattr(tree, "_asdict") else tree
+    if not isinstance(tree, Mapping | tuple):
+        return {name[1:]: nested.to_numpy(tree)}
+    items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+    return {k: v for key, item in items for k, v in _named(item, f"{name}.{key}").items()}
 
 
-def _count_agreeing(actions: np.ndarray, wanted: np.ndarray) -> int:
-    if actions.shape != wanted.shape:
-        return 0
-    allowed = _TOLERANCE * np.abs(wanted).max() if wanted.dtype.kind == "f" else 0
-    return int((np.abs(actions - wanted) <= allowed).reshape(len(wanted), -1).all(1).sum())
+def _agrees(name: str, found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    if found.shape != wanted.shape:
+        return np.zeros(len(wanted), bool)
+    floor = name != "action"  # A value may be 0 but for rounding. An action has its own units.
+    allowed = (
+        _TOLERANCE * max(np.abs(wanted).max(initial=0), floor) if wanted.dtype.kind == "f" else 0
+    )
+    return (np.abs(found - wanted.astype(float)) <= allowed).reshape(len(wanted), -1).all(1)
 
 
-def _kind(array: np.ndarray) -> str:
-    return f"{array.dtype} [{', '.join(['batch', *map(str, array.shape[1:])])}]"
+def _kinds(arrays: dict[str, np.ndarray]) -> dict[str, str]:
+    return {
+        name: f"{array.dtype} [{', '.join(['batch', *map(str, array.shape[1:])])}]"
+        for name, array in arrays.items()
+    }

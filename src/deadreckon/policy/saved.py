@@ -2,61 +2,83 @@
 
 policy.json           the agent's name, its config, and what it observes and does
 weights.safetensors   as `save_model` writes it
+
+A run's best/ folder is one too.
 """
 
 import contextlib
+import numbers
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from deadreckon import files
 from deadreckon.config.recipe import Recipe
-from deadreckon.config.settings import check_ranges, override
+from deadreckon.config.settings import (
+    ENCODER,
+    NETWORK,
+    OBJECT,
+    check_ranges,
+    dotted,
+    marked,
+    names_of,
+    override,
+    restore,
+)
+from deadreckon.config.training import OnlineConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
+from deadreckon.imports import is_lost, same_object
 from deadreckon.policy import hub
+from deadreckon.run.checkpoints import read_part
+from deadreckon.run.config import differences, flatten, plain_config
 from deadreckon.run.weights import load_model, save_model
 from deadreckon.runtime.modules import check_fit
 from deadreckon.runtime.seeds import preserve_rng
+from deadreckon.types import Record, Settings, Spec, StateDict
 
 FORMAT = 1
+
+Step = int | Literal["best", "latest"] | None
 
 
 @dataclass(frozen=True)
 class SavedPolicy:
     agent: str
     recipe: Recipe
-    config: Any
-    spec: Mapping[str, Any]
-    module: Any  # With the trained weights, in evaluation mode.
+    config: Any  # Of the recipe's own class.
+    spec: Spec
+    module: Any  # The recipe's policy, with the trained weights, in evaluation mode.
     folder: Path
 
 
 def save_policy(
-    folder: Path, module: nn.Module, config: Mapping[str, Any], spec: Mapping[str, Any]
+    folder: Path, module: nn.Module, config: Settings, spec: Spec, **about: object
 ) -> None:
     """`config` is the run's, with the agent's name. A kill leaves the earlier policy whole."""
     save_model(folder / "weights.safetensors", module)
     settings = {key: value for key, value in config.items() if key not in ("agent", "wandb")}
     record = {"format": FORMAT, "agent": config["agent"], "config": settings, "spec": spec}
-    files.write_json(folder / "policy.json", record)
+    files.write_json(folder / "policy.json", record | about)
 
 
-def read_policy(path: Path, find: Callable[[str], Recipe], device: torch.device) -> SavedPolicy:
-    """Load a policy folder, the one in a run, or the one that hf://OWNER/NAME names.
-
-    `find` gives the recipe for an agent's name.
-    """
+def find_policy(path: Path, step: Step = None) -> tuple[Path, Record]:
+    """A policy folder and its policy.json, from that folder, its run, or hf://OWNER/NAME."""
     path = hub.download_policy(path) if files.is_on_hub(path) else path
     folder = path if (path / "policy.json").exists() else path / "policy"
     if not (folder / "policy.json").exists():
         why = "does not exist" if not path.exists() else "has no policy.json or policy/policy.json"
         advice = " A run writes its policy along with its first checkpoint."
         raise InputError(f"{path} {why}.{hub.hub_advice(path) or advice}")
+    if step == "best" and not (folder := path / "best").joinpath("policy.json").exists():
+        raise InputError(
+            f"{path} has no best/ policy. A run keeps one only if it validates its policy while "
+            "it trains, which eval_every=0 turns off."
+        )
     files.check_inside(
         hub.repository_of(folder) or path, [folder, *(folder / n for n in hub.FILES)]
     )
@@ -64,21 +86,53 @@ def read_policy(path: Path, find: Callable[[str], Recipe], device: torch.device)
         case {"format": version}:
             files.check_format(version, FORMAT, folder)
     match record:
-        case {"format": _, "agent": str(agent), "config": dict(values), "spec": dict(spec)}:
-            recipe = find(agent)
-        case _:
-            raise InputError(f"{folder / 'policy.json'} does not describe a deadreckon policy.")
-    weights = load_model(folder / "weights.safetensors").weights
+        case {"format": _, "agent": str(), "config": dict(), "spec": dict()}:
+            return folder, record
+    raise InputError(f"{folder / 'policy.json'} does not describe a deadreckon policy.")
+
+
+def read_policy(
+    path: Path,
+    find: Callable[[str], Recipe],
+    device: torch.device,
+    *,
+    step: Step = None,
+    settings: Settings | None = None,
+    approve: Callable[[object, Collection[str]], object] = lambda config, typed: None,
+) -> SavedPolicy:
+    """Load the policy that `find_policy` finds, with some `settings` changed.
+
+    `find` gives the recipe for an agent's name. `approve` sees the config, and the names that were
+    changed, before anything that it names is used.
+    """
+    if not (step in (None, "best", "latest") or isinstance(step, numbers.Integral)):
+        raise InputError(f"step must be a checkpoint's step, 'best' or 'latest', not {step!r}.")
+    folder, record = find_policy(path, step)
+    recipe, weights = find(record["agent"]), load_model(folder / "weights.safetensors").weights
+    if isinstance(step, numbers.Integral):
+        weights |= _from_checkpoint(path, int(step), recipe, weights)
     with blaming(folder / "policy.json"):
-        config = override(recipe.defaults, values)
+        typed = dotted(recipe.defaults, settings or {})
+        config = _changed(restore(recipe.defaults, record["config"]), typed)
         check_ranges(config)
         config.check()
+        approve(config, typed)
+        own_code = marked(config, ENCODER).keys() & marked(config, OBJECT).keys()
         # Building draws weights that are about to be replaced.
-        with preserve_rng(), _no_larger_than(weights):
-            module = recipe.policy(config, spec)
-        check_fit(module.state_dict(), weights, f"The weights in {folder} do not fit policy.json")
-        module.load_state_dict(weights)
-    return SavedPolicy(agent, recipe, config, spec, module.to(device).eval(), folder)
+        with preserve_rng(), contextlib.nullcontext() if own_code else _no_larger_than(weights):
+            module = recipe.policy(config, record["spec"])
+        culprit = ", ".join(own_code) or "policy.json"
+        fill(module, weights, f"The weights in {folder} do not fit {culprit}")
+    return SavedPolicy(
+        record["agent"], recipe, config, record["spec"], module.to(device).eval(), folder
+    )
+
+
+def fill(module: nn.Module, weights: StateDict, what: str) -> None:
+    """Load a policy's weights. It may have a `complete` method, for those of earlier releases."""
+    weights = getattr(module, "complete", dict)(weights)
+    check_fit(module.state_dict(), weights, what)
+    module.load_state_dict(weights)
 
 
 def read_pretrained(path: Path, agent: str, recipe: Recipe) -> SavedPolicy:
@@ -92,8 +146,33 @@ def read_pretrained(path: Path, agent: str, recipe: Recipe) -> SavedPolicy:
     return read_policy(path, only, torch.device("cpu"))
 
 
+def _changed(stored: TrainConfig, typed: Settings) -> TrainConfig:
+    config = override(stored, typed)
+    fixed = names_of(stored, NETWORK)
+    for change in differences(plain_config(stored), plain_config(config), names_of(stored, OBJECT)):
+        if any(change.startswith((f"{name} ", f"{name}.")) for name in fixed):
+            raise InputError(f"The weights were trained for other settings: {change}.")
+    online = isinstance(stored, OnlineConfig) and not is_lost(stored.env)
+    if online and not same_object(vars(stored)["env"], vars(config)["env"]):
+        return override(override(stored, {"env_kwargs": {}}), typed)  # Those were for another.
+    return config
+
+
+def _from_checkpoint(run: Path, step: int, recipe: Recipe, latest: StateDict) -> StateDict:
+    """The policy's weights at `step`. Those that training never changes are left out."""
+    parts = {start.partition(".")[0] for start in recipe.policy_in.values()}
+    saved = flatten({part: read_part(run, part, step) for part in parts})
+    weights: StateDict = {}
+    for start, there in sorted(recipe.policy_in.items()):  # So that the longest start wins.
+        names = (name for name in latest if name.startswith(start))
+        weights |= {name: saved.get(there + name.removeprefix(start)) for name in names}
+    if lacking := [name for name, weight in weights.items() if weight is None]:
+        raise InputError(f"The checkpoint has no {lacking[0]!r} where its recipe's policy_in says.")
+    return weights
+
+
 @contextlib.contextmanager
-def _no_larger_than(weights: Mapping[str, Any]) -> Iterator[None]:
+def _no_larger_than(weights: StateDict) -> Iterator[None]:
     """Stops a few bytes of JSON from building a model that fills the memory.
 
     A parameter is registered before it is filled in, and until then takes no room.

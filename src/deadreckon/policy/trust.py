@@ -8,15 +8,29 @@ import contextlib
 import hashlib
 import json
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from deadreckon import files, imports
-from deadreckon.config.settings import ENCODER, ENVIRONMENT, LOCATION, UPLOAD, marked
+from deadreckon.config.settings import (
+    ENCODER,
+    ENVIRONMENT,
+    LEARNER,
+    LOCATION,
+    OBJECT,
+    UPLOAD,
+    marked,
+    names_of,
+)
 from deadreckon.errors import InputError
 
-EVERYTHING = ENCODER, ENVIRONMENT, LOCATION, UPLOAD
+TO_ACT = (ENCODER,)
+TO_EVALUATE = *TO_ACT, ENVIRONMENT, LOCATION
+TO_TRAIN = *TO_EVALUATE, LEARNER, UPLOAD
+"""The marks of the settings that each use of a folder acts on."""
+
+_IMPORT, _CALL = "import the module", "call"
 _STANDARD_ENCODERS = "none", "words", "one-hot", "bert", "gpt2", "roberta", "clip"
 
 
@@ -25,24 +39,51 @@ class Reach(NamedTuple):
     name: str
 
 
-def of_agent(name: str) -> list[Reach]:
+def reach_of_agent(name: str) -> list[Reach]:
     module, colon, _ = name.partition(":")
-    return [Reach("import the module", module)] if colon else []
+    return [Reach(_IMPORT, module)] if colon else []
 
 
-def of_config(config: Any, marks: Collection[str] = EVERYTHING) -> Iterator[Reach]:
-    """What the settings that bear one of `marks` name."""
+def reach_of(
+    config: object, marks: Collection[str] = TO_TRAIN, but: Collection[str] = ()
+) -> Iterator[Reach]:
+    """What the settings that bear one of `marks` name, leaving out those in `but`."""
+    objects = names_of(config, OBJECT)
     for mark in marks:
-        for value in marked(config, mark).values():
+        for setting, value in marked(config, mark).items():
+            if setting in but:
+                continue
             for name in value if isinstance(value, tuple) else [value]:
-                if mark == ENVIRONMENT:
-                    yield from of_agent(name)
-                    if name.startswith("OpenSpiel/") and "file" in name.partition("(")[2]:
-                        yield Reach("read the file in", name)
+                if isinstance(name, Mapping):  # Text could be a path, an address or a command.
+                    if '"' in json.dumps([*name.values()]):
+                        yield Reach("give its environment", json.dumps(name, sort_keys=True))
+                elif mark == ENVIRONMENT or setting in objects:
+                    yield from _reach_of_code(name, is_object=setting in objects)
                 elif mark == UPLOAD:
                     yield Reach("send metrics to the W&B project", f"{name.entity}/{name.project}")
                 elif mark == LOCATION or name not in _STANDARD_ENCODERS:
                     yield Reach("read", name)
+
+
+def _reach_of_code(name: str, is_object: bool) -> Iterator[Reach]:
+    if name.startswith("OpenSpiel/") and "file" in name.partition("(")[2]:
+        yield Reach("read the file in", name)
+    if ":" in name and not name.startswith("<") and not imports.is_lost(name):
+        yield from reach_of_agent(name)
+        if is_object or _is_factory(name):
+            yield Reach(_CALL, str(name))
+
+
+def _is_factory(name: str) -> bool:
+    """Whether an environment's `module:name` is a function, and not an id without a version."""
+    from deadreckon.envs.making import names_an_object
+
+    if not _agreed(*reach_of_agent(name)):
+        return name.partition(":")[2].replace(".", "_").isidentifier()  # We may not import to see.
+    try:
+        return names_an_object(name)
+    except ImportError:
+        return True
 
 
 def remember(reaches: Iterable[Reach]) -> None:
@@ -53,7 +94,7 @@ def remember(reaches: Iterable[Reach]) -> None:
             _note(reach).touch()
 
 
-def require(reaches: Iterable[Reach], folder: Path) -> None:
+def require_trust(reaches: Iterable[Reach], folder: Path) -> None:
     if new := [reach for reach in dict.fromkeys(reaches) if not _agreed(reach)]:
         wanted = "; ".join(f"{reach.action} {reach.name!r}" for reach in new)
         raise InputError(
@@ -62,13 +103,12 @@ def require(reaches: Iterable[Reach], folder: Path) -> None:
 
 
 def _agreed(reach: Reach) -> bool:
-    imported = reach.action.startswith("import") and reach.name in sys.modules
-    return imported or _note(reach).exists()
+    return (reach.action == _IMPORT and reach.name in sys.modules) or _note(reach).exists()
 
 
 def _note(reach: Reach) -> Path:
-    key: list[Any] = [*reach]
-    if reach.action.startswith("import"):
+    key = [*reach]
+    if reach.action in (_IMPORT, _CALL):
         # The same name may stand for another file in another working directory.
-        key += map(str, imports.places_of(reach.name))
+        key += map(str, imports.places_of(reach.name.partition(":")[0]))
     return files.cache_folder("trusted") / hashlib.sha256(json.dumps(key).encode()).hexdigest()

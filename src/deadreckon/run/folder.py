@@ -18,7 +18,7 @@ _FILES = (
     *("provenance.json", "config.json", "summary.json", "matrix.json", "calibration.npz", ".lock"),
     *("metrics.jsonl", "metrics.cut.jsonl", "metrics.csv", "timing.jsonl", "wandb.json"),
 )
-_FOLDERS = "checkpoints", "policy", "media", "tensorboard"
+_FOLDERS = "checkpoints", "policy", "best", "media", "tensorboard"
 
 
 def numbered_folder(base: files.PathLike) -> Path:

@@ -1,35 +1,36 @@
 """A grid of settings as it is typed, and the folder that each of its cells gets."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
+import json
 import math
+import operator
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from deadreckon import files
 from deadreckon.config.files import parse_yaml
-from deadreckon.config.settings import override
+from deadreckon.config.settings import dotted, override
 from deadreckon.config.training import TrainConfig
 from deadreckon.errors import InputError
-from deadreckon.run.config import flatten, plain_config
+from deadreckon.run.config import plain_config
+from deadreckon.types import Json
 
 MAX_RUNS = 10_000
 
-_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
 
-
-def read_grid(axes: Iterable[str], defaults: TrainConfig) -> dict[str, list[Any]]:
+def read_grid(axes: Iterable[str], defaults: TrainConfig) -> dict[str, list[Json]]:
     """Words such as "lr=1e-3,3e-4", as each setting's values in that setting's own type."""
-    grid: dict[str, list[Any]] = {}
+    grid: dict[str, list[Json]] = {}
     for axis in axes:
         typed, equals, listed = axis.partition("=")
         name = typed.strip().replace("-", "_")
-        texts = [text.strip() for text in _COMMA_OUTSIDE_BRACKETS.split(listed)]
+        texts = [text.strip() for text in _split(listed)]
         if not equals or not all(texts):
             raise InputError(
                 f"Cannot read the grid axis {axis!r}. Write NAME=VALUE,VALUE without spaces, "
@@ -46,25 +47,41 @@ def read_grid(axes: Iterable[str], defaults: TrainConfig) -> dict[str, list[Any]
     return grid
 
 
-def cells(grid: Mapping[str, list[Any]], seeds: int) -> list[dict[str, Any]]:
+def cells(grid: Mapping[str, list[Json]], seeds: int) -> list[dict[str, Json]]:
     """Every combination of the grid's values."""
     if (runs := seeds * math.prod(map(len, grid.values()))) > MAX_RUNS:
         raise InputError(f"That makes {runs:,} runs, and a sweep takes up to {MAX_RUNS:,}.")
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
 
-def cell_folder(cell: Mapping[str, Any]) -> Path:
+def cell_folder(cell: Mapping[str, Json]) -> Path:
     """Such as batch_size=64/lr=0.001, however the values were spelled or ordered."""
     return Path(*(f"{name}={_file_name(cell[name])}" for name in sorted(cell)))
 
 
-def _value(defaults: TrainConfig, name: str, text: str) -> Any:
-    def converted(value: Any) -> Any:
-        settings = flatten(plain_config(override(defaults, {name: value})))
-        if name not in settings:
-            raise InputError(f"{name} is a group of settings. Name one of them in the grid.")
-        return settings[name]
+def _split(listed: str) -> list[str]:
+    """At each comma that is outside brackets, braces and double quotes."""
+    texts, depth = [""], 0
+    for token in re.findall(r'"(?:[^"\\]|\\.)*"|.', listed, re.DOTALL):
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if token == "," and depth <= 0:
+            texts.append("")
+        else:
+            texts[-1] += token
+    return texts
 
+
+def _value(defaults: TrainConfig, name: str, text: str) -> Json:
+    def converted(value: Json) -> Json:
+        if [*dotted(defaults, {name: value})] != [name]:
+            raise InputError(f"{name} is a group of settings. Name one of them in the grid.")
+        settings = plain_config(override(defaults, {name: value}))
+        return functools.reduce(operator.getitem, name.split("."), settings)
+
+    if name.startswith("env_kwargs."):  # No type is declared, so the text has to say it.
+        with contextlib.suppress(ValueError, RecursionError):
+            words = {"true": "true", "false": "false", "none": "null"}
+            return converted(json.loads(words.get(text.lower(), text)))
     if text.lower() in ("none", "null"):
         with contextlib.suppress(InputError):
             return converted(None)
@@ -74,7 +91,7 @@ def _value(defaults: TrainConfig, name: str, text: str) -> Any:
     return converted(text)
 
 
-def _file_name(value: Any) -> str:
+def _file_name(value: Json) -> str:
     text = "x".join(map(str, value)) if isinstance(value, list) else str(value)
     name = files.safe_name(text)
     if name == text or isinstance(value, int | float):

@@ -7,20 +7,22 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from deadreckon import files
 from deadreckon.config.recipe import Recipe
+from deadreckon.config.training import TrainConfig
 from deadreckon.errors import RESUMABLE, InputError
-from deadreckon.run.config import differences
+from deadreckon.run.config import plain_config
 from deadreckon.run.folder import read_config
 from deadreckon.train.results import read_summary
+from deadreckon.train.resuming import finished_summary
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
     agent: str
-    config: dict[str, Any]  # Every setting, so that later edits of a config file change nothing.
+    config: TrainConfig  # Every setting, so that later edits of a config file change nothing.
     folder: Path
 
     @property
@@ -30,16 +32,10 @@ class Job:
     def is_finished(self, recipe: Recipe) -> bool:
         """Raises if the folder holds a run whose settings differ, other than as they may."""
         try:
-            before, summary = read_config(self.folder), read_summary(self.folder)
+            read_config(self.folder), read_summary(self.folder)
         except InputError:
             return False  # It is new, or damaged, which training will say and which stops no other.
-        now = {"agent": self.agent, **self.config}
-        if changes := differences(before, now, recipe.may_change(before, now)):
-            raise InputError(
-                f"{self.folder} holds a run with other settings: {'; '.join(changes)}. "
-                "Repeat the earlier settings to continue this sweep, or choose another --dir."
-            )
-        return summary is not None and before.get("steps") == self.config["steps"]
+        return finished_summary(self.agent, recipe, self.config, self.folder) is not None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +51,7 @@ class Training:
     def __init__(self, job: Job) -> None:
         self.job, self._asked_to_stop = job, False
         settings = job.folder / ".sweep.json"
-        files.write_json(settings, job.config)
+        files.write_json(settings, plain_config(job.config))
         train = ["train", job.agent, "--config", str(settings), "--dir", str(job.folder)]
         with job.log.open("ab") as log:
             self._log_start = log.tell()

@@ -2,37 +2,42 @@
 
 import contextlib
 import dataclasses
-import math
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from deadreckon import files
-from deadreckon.config import settings
 from deadreckon.config.recipe import Recipe
-from deadreckon.config.training import TrainConfig
-from deadreckon.errors import InputError, RunError, Stopped
-from deadreckon.policy import trust as consent
-from deadreckon.policy.saved import save_policy
+from deadreckon.config.settings import RESOLVED
+from deadreckon.config.training import OffPolicyConfig, TrainConfig
+from deadreckon.errors import RunError, Stopped
+from deadreckon.imports import Reference
+from deadreckon.policy.saved import fill, find_policy, save_policy
+from deadreckon.policy.trust import reach_of, reach_of_agent, remember
 from deadreckon.run import folder as folders
 from deadreckon.run.config import plain_config
-from deadreckon.run.run import Run, is_due
+from deadreckon.run.run import is_due
 from deadreckon.run.trackers import TensorBoard, Tracker, WandB
-from deadreckon.runtime import ranks
+from deadreckon.run.weights import load_model
+from deadreckon.runtime import nested, ranks
 from deadreckon.runtime.devices import pick_device
-from deadreckon.runtime.seeds import preserve_rng, seed_all
+from deadreckon.runtime.seeds import seed_all
+from deadreckon.train import media
+from deadreckon.train.best import Validator
+from deadreckon.train.deferred import DeferredRun
 from deadreckon.train.progress import Progress
-from deadreckon.train.protocols import Experiment, Values
-from deadreckon.train.results import read_summary
+from deadreckon.train.protocols import Experiment
+from deadreckon.train.results import SCORING
+from deadreckon.train.resuming import finished_summary, may_change
+from deadreckon.types import Record
 
 
 @dataclasses.dataclass(frozen=True)
 class Trained:
     folder: Path
-    summary: dict[str, Any]
+    summary: Record
     already: bool = False  # Whether the run had finished before this call.
 
 
@@ -40,21 +45,23 @@ def train(
     name: str, recipe: Recipe, config: TrainConfig, folder: Path, *, fresh: bool = False
 ) -> Trained:
     """Start, resume or extend the run of agent `name` in `folder`, and see it to its end."""
-    config = settings.with_full_paths(config)
-    settings.check_ranges(config)
-    config.check()
-    consent.remember([*consent.of_agent(name), *consent.of_config(config)])
-    stored = {"agent": name, **plain_config(config)}
-    free = recipe.may_change(ranks.on_main(lambda: _earlier(folder, fresh) or stored), stored)
-    if not fresh and (summary := ranks.on_main(lambda: _finished(folder, stored, free))):
+    remember([*reach_of_agent(name), *reach_of(config)])
+    if not fresh and (
+        summary := ranks.on_main(lambda: finished_summary(name, recipe, config, folder))
+    ):
         return Trained(folder, summary, already=True)
     trackers, device = _trackers(config), pick_device(config.device)
     torch.set_num_threads(config.threads)
     seed_all(config.seed, deterministic=device.type == "cuda")
     # The experiment comes first, so that bad input leaves no folder behind.
-    with (
-        contextlib.closing(recipe.experiment(config, device)) as experiment,
-        Run(
+    with contextlib.closing(recipe.experiment(config, device)) as experiment:
+        if fresh or not ranks.on_main(lambda: folders.checkpoint_steps(folder)):
+            _warm_start(experiment, config)
+        stored = {"agent": name, **plain_config(config)}
+        if hasattr(experiment, RESOLVED):
+            stored[RESOLVED] = getattr(experiment, RESOLVED)
+        free = [] if fresh else ranks.on_main(lambda: may_change(recipe, stored, folder))
+        with DeferredRun(
             folder,
             config=stored,
             seed=config.seed,
@@ -62,86 +69,111 @@ def train(
             keep=config.keep,
             trackers=trackers,
             fresh=fresh,
-        ) as run,
-    ):
-        run.restore(**experiment.parts())
+        ) as run:
+            run.restore(**experiment.parts())
+            return Trained(run.folder, _Driver(run, experiment, config, stored).finish())
+
+
+class _Driver:
+    def __init__(
+        self, run: DeferredRun, experiment: Experiment, config: TrainConfig, stored: Record
+    ) -> None:
+        self._run, self._experiment, self._config, self._stored = run, experiment, config, stored
+        self._validate = Validator(run.folder, experiment, stored)
+
+    def finish(self) -> Record:
+        """Train to the end, and return the summary."""
         try:
-            _loop(run, experiment, config, stored)
+            with self._naming_the_step():
+                self._loop()
         except Stopped:
             if ranks.is_main():
-                save_policy(run.folder / "policy", experiment.policy, stored, experiment.spec)
-                print(f"To continue: deadreckon resume {shlex.quote(str(run.folder))}", flush=True)
+                self._save_policy()
+                command = f"deadreckon resume {shlex.quote(str(self._run.folder))}"
+                own = any(isinstance(v, Reference) for v in nested.leaves(self._stored))
+                print(f"To continue: {'call train_agent again' if own else command}", flush=True)
             raise
-        return Trained(
-            run.folder, ranks.on_main(lambda: _conclude(run, experiment, config, stored))
+        return ranks.on_main(self._conclude)
+
+    def _loop(self) -> None:
+        run, config, experiment = self._run, self._config, self._experiment
+        total, stride = experiment.total, experiment.stride
+        steps = run.steps(
+            total, save_every=config.save_every, log_every=config.log_every, stride=stride
         )
-
-
-def _loop(run: Run, experiment: Experiment, config: TrainConfig, stored: dict[str, Any]) -> None:
-    total, stride = experiment.total, experiment.stride
-    steps = run.steps(
-        total, save_every=config.save_every, log_every=config.log_every, stride=stride
-    )
-    with Progress(f"{stored['agent']} on {config.subject}", run.step, total) as progress:
-        for step in steps:
-            with _naming_the_step(run):
-                values = _finite(experiment.advance(step))
-                run.log(values)
-                if ranks.is_main() and is_due(step, config.eval_every, stride):
-                    with preserve_rng():
-                        measured = experiment.evaluate()
-                    run.log({"eval": measured}, step=step)
+        with Progress(f"{self._stored['agent']} on {config.subject}", run.step, total) as progress:
+            for step in steps:
+                try:
+                    run.hold(experiment.advance(step))
+                except Exception:
+                    run.release()  # A loss that was not finite explains what failed after it.
+                    raise
+                logs, validates, saves = (
+                    is_due(step, every, stride)
+                    for every in (config.log_every, config.eval_every, config.save_every)
+                )
+                if logs or validates or saves or step >= total:
+                    run.release()
+                if validates and ranks.is_main():
+                    run.log({"eval": (measured := self._validate(step))}, step=step)
                     progress.score = measured.get("score", progress.score)
-            if ranks.is_main() and is_due(step, config.save_every, stride):
-                save_policy(run.folder / "policy", experiment.policy, stored, experiment.spec)
-            progress.reach(step)
+                if saves and ranks.is_main():
+                    self._save_policy()
+                progress.reach(step)
+
+    def _conclude(self) -> Record:
+        run, config = self._run, self._config
+        self._save_policy()
+        with self._naming_the_step():
+            validated = is_due(run.step, config.eval_every, self._experiment.stride)
+            if config.eval_every and self._validate.keeps_best and not validated:
+                self._validate(run.step)  # The last policy may be the best.
+            outcome = self._experiment.conclude(run.folder)
+        self._save_policy()  # Again, because concluding may calibrate it.
+        summary = {
+            "agent": self._stored["agent"],
+            "subject": config.subject,
+            "seed": config.seed,
+            **{name: self._stored[name] for name in SCORING if name in self._stored},
+            "score": outcome.score,
+            "interval": outcome.interval,
+            "measure": outcome.measure,
+            **outcome.metrics,
+            "inexact": run.inexact,
+        }
+        summary = plain_config(summary)
+        # summary.json marks the run as finished. Only the media come later, as even a renderer
+        # that crashes the process must not cost the result.
+        run.flush()
+        files.write_json(run.folder / "summary.json", summary)
+        for name, item in media.made(outcome.media):
+            with media.optional(name):
+                run.log({name: item})
+        return summary
+
+    def _save_policy(self) -> None:
+        experiment = self._experiment
+        save_policy(self._run.folder / "policy", experiment.policy, self._stored, experiment.spec)
+
+    @contextlib.contextmanager
+    def _naming_the_step(self) -> Iterator[None]:
+        try:
+            yield
+        except (RunError, FloatingPointError) as error:
+            saved = folders.checkpoint_steps(self._run.folder)
+            kept = (
+                f"The checkpoint of step {saved[-1]} is kept."
+                if saved
+                else "Nothing was saved yet."
+            )
+            raise RunError(f"Stopped at step {self._run.step}. {error} {kept}") from error
 
 
-def _conclude(
-    run: Run, experiment: Experiment, config: TrainConfig, stored: dict[str, Any]
-) -> dict[str, Any]:
-    with _naming_the_step(run):
-        outcome = experiment.conclude(run.folder)
-    # Only now, because concluding may calibrate the policy.
-    save_policy(run.folder / "policy", experiment.policy, stored, experiment.spec)
-    run.log(outcome.media)
-    summary = {
-        "agent": stored["agent"],
-        "subject": config.subject,
-        "seed": config.seed,
-        "steps": config.steps,
-        "score": outcome.score,
-        "interval": outcome.interval,
-        "measure": outcome.measure,
-        **outcome.metrics,
-        "inexact": run.inexact,
-    }
-    summary = plain_config(summary)
-    run.flush()  # summary.json marks the run as finished, so everything else comes before it.
-    files.write_json(run.folder / "summary.json", summary)
-    return summary
-
-
-def _earlier(folder: Path, fresh: bool) -> dict[str, Any] | None:
-    """The config that the run in `folder` was last started with, if there is one."""
-    ours = all((folder / name).is_file() for name in ("provenance.json", "config.json"))
-    return folders.read_config(folder) if ours and not fresh else None
-
-
-def _finished(folder: Path, stored: dict[str, Any], free: list[str]) -> dict[str, Any] | None:
-    """The summary, if this very run is done. Raises if the folder holds anything else."""
-    folders.check_usable(folder, stored, free)
-    if not (folder / "config.json").exists():
-        return None
-    before, now = folders.read_config(folder).get("steps"), stored["steps"]
-    if not isinstance(before, int):
-        raise InputError(f"In {folder / 'config.json'}, steps must be a whole number.")
-    summary = read_summary(folder)
-    reached = before if summary else max(folders.checkpoint_steps(folder), default=0)
-    if now < min(before, reached):
-        change = f"steps was {before} and is now {now}, which the run has passed"
-        raise folders.changed_settings(folder, [change])
-    return summary if now == before else None
+def _warm_start(experiment: Experiment, config: TrainConfig) -> None:
+    if isinstance(config, OffPolicyConfig) and config.pretrained:
+        folder, _ = find_policy(Path(config.pretrained))
+        weights = load_model(folder / "weights.safetensors").weights
+        fill(experiment.policy, weights, f"The network in {folder} does not fit {config.env}")
 
 
 def _trackers(config: TrainConfig) -> list[Tracker]:
@@ -150,21 +182,3 @@ def _trackers(config: TrainConfig) -> list[Tracker]:
         options = dataclasses.asdict(config.wandb)
         trackers.append(WandB(**{key: value for key, value in options.items() if value}))
     return trackers
-
-
-def _finite(values: Values) -> Values:
-    for name, value in values.items():
-        number = value.item() if isinstance(value, torch.Tensor) else value
-        if isinstance(number, float) and not math.isfinite(number):
-            raise RunError(f"{name} is {number}, which is not finite.")
-    return values
-
-
-@contextlib.contextmanager
-def _naming_the_step(run: Run) -> Iterator[None]:
-    try:
-        yield
-    except (RunError, FloatingPointError) as error:
-        saved = folders.checkpoint_steps(run.folder)
-        kept = f"The checkpoint of step {saved[-1]} is kept." if saved else "Nothing was saved yet."
-        raise RunError(f"Stopped at step {run.step}. {error} {kept}") from error

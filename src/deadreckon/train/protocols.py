@@ -1,6 +1,5 @@
 """Policy, agent and experiment: the three things that an algorithm provides."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,13 +9,16 @@ from torch import nn
 
 from deadreckon.envs.batch import TimeStep
 from deadreckon.replay.buffer import Replay
-from deadreckon.types import Values
+from deadreckon.runtime.nested import Nested
+from deadreckon.types import Spec, StateDict, Values
 
 
 class Policy(Protocol):
     """Acts as well as it can. It is also a torch module, whose weights are what gets saved."""
 
-    def act(self, timestep: TimeStep, memory: Any, rng: np.random.Generator) -> tuple[Any, Any]:
+    def act(
+        self, timestep: TimeStep, memory: Nested, rng: np.random.Generator, /
+    ) -> tuple[Nested, Nested]:
         """Actions [B, ...], and the memory to pass next time.
 
         Memory is None at first, then None or nested arrays [B, ...]. The policy clears it where
@@ -28,8 +30,8 @@ class Policy(Protocol):
 class Decision:
     """What an agent does while it collects experience."""
 
-    action: Any
-    memory: Any = None
+    action: Nested
+    memory: Nested = None
     notes: Values = field(default_factory=dict)  # [B, ...] each, stored with the step in replay.
     metrics: Values = field(default_factory=dict)
 
@@ -39,17 +41,17 @@ class OnlineAgent(Protocol):
 
     @property
     def policy(self) -> Any:
-        """A `Policy` and torch module."""
+        """A `Policy` that is also a torch module."""
 
     def explore(
-        self, timestep: TimeStep, memory: Any, rng: np.random.Generator, step: int
+        self, timestep: TimeStep, memory: Nested, rng: np.random.Generator, step: int, /
     ) -> Decision:
         """Act for the sake of learning, in the stride that ends at environment step `step`."""
 
     def learn(self, replay: Replay) -> Values:
         """Draw one batch and make one update."""
 
-    def parts(self) -> dict[str, Any]:
+    def parts(self) -> StateDict:
         """Everything that learning changes, by name."""
 
 
@@ -59,9 +61,9 @@ class OfflineAgent(Protocol):
     @property
     def policy(self) -> Any: ...
 
-    def learn(self, batch: Any) -> Values: ...
+    def learn(self, batch: Nested) -> Values: ...
 
-    def parts(self) -> dict[str, Any]: ...
+    def parts(self) -> StateDict: ...
 
 
 @dataclass(frozen=True)
@@ -72,11 +74,17 @@ class Outcome:
     interval: tuple[float, float] | None  # 95%. None where one sample allows none.
     measure: str  # What the score is, such as "mean return over 100 episodes".
     metrics: Values = field(default_factory=dict)
+    # Videos and pictures, or functions that return one or None. Those are called once the result
+    # is safe, and their failure is only a warning.
     media: Values = field(default_factory=dict)
 
 
 class Experiment(Protocol):
-    """What the driver runs. Its whole position is the step and the state of its parts."""
+    """What the driver runs. Its whole position is the step and the state of its parts.
+
+    The driver keeps the policy with the highest validation score. An experiment may set
+    `lower_is_better = True`, or `keeps_best = False`.
+    """
 
     @property
     def total(self) -> int:
@@ -91,10 +99,10 @@ class Experiment(Protocol):
         """The module to save under policy/."""
 
     @property
-    def spec(self) -> Mapping[str, Any]:
+    def spec(self) -> Spec:
         """The JSON that the recipe needs, besides the config, to build that module again."""
 
-    def parts(self) -> dict[str, Any]:
+    def parts(self) -> StateDict:
         """Everything that `advance` changes, by name."""
 
     def advance(self, step: int) -> Values:

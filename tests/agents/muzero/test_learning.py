@@ -9,7 +9,6 @@ import torch
 
 import deadreckon as dr
 from deadreckon.agents.catalogue import find_recipe
-from deadreckon.envs.batch import TimeStep
 
 QUICK = {"steps": 1600, "warmup": 100, "updates_per_step": 0.125, "lr_updates": 190, "lr": 0.01}
 QUICK |= {"batch_size": 32, "unroll": 2, "return_steps": 3, "discount": 0.5}
@@ -26,17 +25,14 @@ def trained(agent, env, **changes):
     return experiment
 
 
-def states_of(planner, observations):
-    return planner.perceive(
-        TimeStep(np.array(observations), np.ones(len(observations), bool)), None
-    )[0]
+def start(planner, observations):
+    return planner.model.initial_inference(torch.tensor(observations))
 
 
 @pytest.mark.parametrize(("env", "value"), [("Truncated", 2.0), ("Terminated", 1.0)])
 def test_the_value_goes_on_through_truncation_and_stops_at_termination(env, value):
     planner = trained("muzero", f"tiny_envs:{env}").policy
-    predicted = planner.model.predict(states_of(planner, [[0.0]]))
-    assert planner.model.scalar(predicted.value).item() == pytest.approx(value, abs=0.1)
+    assert start(planner, [[0.0]]).value.item() == pytest.approx(value, abs=0.1)
 
 
 @pytest.mark.parametrize(
@@ -65,15 +61,13 @@ def test_stochastic_search_recovers_the_values_and_the_odds_of_a_gamble():
     changes |= {"search.temperature_steps": 3000, "search.final_temperature": 0}
     changes |= {"replay_size": 2400}  # Values are those of the play in replay, so drop the early.
     planner = trained("stochastic-muzero", "planning_envs:Gamble", **changes).policy
-    model, states = planner.model, states_of(planner, [0, 1, 2])
-    rng = np.random.default_rng(0)
-    assert planner.plan(states, None, rng).move.tolist() == [1, 0, 1]
-    values = model.scalar(model.predict(states).value).tolist()
-    assert values == pytest.approx([1.5, 1, 3], abs=0.15)
+    model, first = planner.model, start(planner, [0, 1, 2])
+    assert planner.plan(np.arange(3), None, np.random.default_rng(0)).action.tolist() == [1, 0, 1]
+    assert first.value.tolist() == pytest.approx([1.5, 1, 3], abs=0.15)
 
-    gambled = model.imagine(states[:1], torch.tensor([1]))
-    odds = model.predict(gambled).policy[0, 2:].softmax(0)
-    outcomes = model.scalar(model.predict(model.imagine(gambled, torch.arange(2, 6))).value)
+    gambled = model.recurrent_inference(first.state[:1], torch.tensor([1]))
+    odds = gambled.policy_logits[0, 2:].softmax(0)
+    outcomes = model.recurrent_inference(gambled.state, torch.arange(2, 6)).value
     assert odds[outcomes > 2].sum().item() == pytest.approx(0.25, abs=0.08)
     assert (odds @ outcomes).item() == pytest.approx(1.5, abs=0.25)
 
@@ -95,17 +89,15 @@ def test_no_member_ever_takes_an_illegal_action(agent, changes):
 @torch.no_grad()
 def test_a_search_takes_rewards_from_differences_of_the_value_prefix_and_resets_it():
     planner = trained("efficientzero", "tiny_envs:Corridor", steps=8).policy
-    model, move = planner.model, torch.tensor([0])
+    model, action = planner.model, torch.tensor([0])
     torch.nn.init.normal_(model.reward.weight)
-    state = states_of(planner, [0])
-    node, steps = (state, planner._no_prefix(model.predict(state).memory, torch.zeros(1))), []
+    steps = [start(planner, [0])]
     for _ in range(4):
-        steps.append(planner._step(None, node, move))
-        node = steps[-1].state
-    for unrolled in (steps[:2], steps[2:]):
-        path = torch.stack([step.state[0] for step in unrolled], dim=1)
+        steps.append(model.recurrent_inference(steps[-1].state, action))
+    for unrolled in (steps[1:3], steps[3:]):
+        path = torch.stack([step.state.latent for step in unrolled], dim=1)
         rewards = torch.stack([step.reward for step in unrolled], dim=1)
-        torch.testing.assert_close(rewards.cumsum(1), model.scalar(model.predict(path).reward))
+        torch.testing.assert_close(rewards.cumsum(1), model.scalar(model._heads(path)[0]))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 import deadreckon as dr
 from deadreckon.agents.offpolicy import recipes
-from deadreckon.agents.offpolicy.dqn import DQN
+from deadreckon.agents.offpolicy.dqn import DQN, QNetwork
 from deadreckon.envs.spaces import describe
 
 from support import learning
@@ -15,7 +15,7 @@ from support.tiny_envs import Drip
 
 def learn(env, updates=150, **settings):
     quick = {"target_every": 10, "lr_updates": updates, "epsilon_steps": 4 * updates}
-    return learning.learn(recipes.DQN, DQN, env, updates, **quick | settings)
+    return learning.learn(recipes.DQN, env, updates, **quick | settings)
 
 
 @pytest.mark.parametrize(("env", "worth"), [("Truncated", 2), ("Terminated", 1)])
@@ -56,7 +56,7 @@ def hand_set_agent(online, target):
     """An agent whose networks give these values in every state."""
     config = recipes.DQN.configure({"hidden": (), "discount": 0.5, "return_steps": 2})
     spec = {"observation_space": describe(Drip.observation_space)}
-    agent = DQN(config, spec | {"action_space": describe(spaces.Discrete(3))}, torch.device("cpu"))
+    agent = DQN(QNetwork(config, spec | {"action_space": describe(spaces.Discrete(3))}), config)
     agent.policy.values[-1].bias.data = torch.tensor(online)
     agent.parts()["target"].model[-1].bias.data = torch.tensor(target)
     return agent
@@ -81,7 +81,7 @@ def test_the_target_network_values_the_online_ones_legal_choice(illegal, worth):
 
 
 class Steered(Drip):
-    action_space = spaces.MultiDiscrete([2, 2])
+    action_space = spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 1, (1,))])
 
 
 gym.register("Steered-v0", Steered)

@@ -1,5 +1,3 @@
-import copy
-
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -9,8 +7,6 @@ from torch import distributions
 
 import deadreckon as dr
 from deadreckon.agents.offpolicy import recipes
-from deadreckon.agents.offpolicy.sac import SAC
-from deadreckon.agents.offpolicy.transitions import transitions
 from deadreckon.envs.batch import TimeStep
 
 from support import learning
@@ -18,7 +14,7 @@ from support.tiny_envs import Aim, Drip
 
 
 def learn(env, updates=200, **settings):
-    return learning.learn(recipes.SAC, SAC, env, updates, **{"tau": 0.2} | settings)
+    return learning.learn(recipes.SAC, env, updates, **{"tau": 0.2} | settings)
 
 
 class Steered(Drip):
@@ -45,7 +41,7 @@ def test_it_aims_within_lopsided_bounds_and_steers_its_entropy():
 
 def test_the_farthest_actions_stay_inside_float64_bounds():
     agent, *_ = learn("Aim", 1)
-    extremes = agent.policy.for_environment(torch.tensor([[-1.0] * 3, [1.0] * 3]))
+    extremes = agent.policy.to_env(torch.tensor([[-1.0] * 3, [1.0] * 3]))
     space = Aim.action_space
     assert all(space.contains(action) for action in extremes)
     assert extremes == pytest.approx(np.array([space.low, space.high]))
@@ -63,56 +59,33 @@ def test_values_bootstrap_with_the_entropy_bonus_through_truncation_alone(env, c
 def test_the_log_density_is_that_of_a_gaussian_through_tanh():
     policy = learn("Aim", 5)[0].policy
     features, noise = torch.randn(50, 1), torch.randn(50, 3)
-    action, surprise, *_ = policy.draw(features, noise)
-    mean, log_std = policy.network(features).outputs[0].double().chunk(2, -1)
+    action, log_prob = policy.sample(features, noise)
+    mean, log_std = policy.network(features)[0].double().chunk(2, -1)
     gaussian = distributions.Normal(mean, log_std.exp())
     squashed = distributions.TransformedDistribution(gaussian, distributions.TanhTransform())
-    assert torch.allclose(squashed.log_prob(action.double()).sum(-1).float(), -surprise, atol=0.01)
-    assert policy.draw(features, 1e3 * noise).surprise.isfinite().all()
+    assert torch.allclose(squashed.log_prob(action.double()).sum(-1).float(), log_prob, atol=0.01)
+    assert policy.sample(features, 1e3 * noise)[1].isfinite().all()
 
 
-@pytest.mark.parametrize(
-    ("env", "hidden"), [("Aim", (16, 8)), ("ContinuousFlash", (16,)), ("Pendulum-v1", ())]
-)
-def test_the_written_out_gradients_are_autograds_for_the_papers_losses(env, hidden):
-    agent, *_ = learn(env, 10, hidden=hidden, discount=0.9, frame_stack=2)
-    config = recipes.SAC.configure({"discount": 0.9, "frame_stack": 2})
+def test_each_of_the_three_losses_trains_its_own_weights_alone():
+    agent, *_ = learn("ContinuousFlash", 10, discount=0.9, frame_stack=2)
     replay = dr.Replay(100)
-    with dr.Envs(env if "-" in env else f"{env}-v0", 8) as envs:
+    with dr.Envs("ContinuousFlash-v0", 8) as envs:
         for _ in range(4):
-            decision = agent.explore(envs.situation, None, np.random.default_rng(0), step=0)
+            decision = agent.explore(envs.timestep, None, np.random.default_rng(0), step=0)
             replay.add(*envs.step(decision.action).for_replay, **decision.notes)
-    windows = replay.sample(32)
-    replay.sample = lambda *_: windows
-    [*agent.policy.network.parameters()][-1].data[0, -1] += 9 * (env == "Aim")  # Clamps one std.
-    model, target = copy.deepcopy((agent.parts()["model"], agent.parts()["target"].model))
-    model.zero_grad()
-    with dr.preserve_rng():
-        metrics = agent.learn(replay)
+    loss = agent.loss(agent.sample(replay))
+    names, weights = zip(*agent.named_parameters(), strict=True)
 
-    def values(critics, features, action):
-        return critics.network(torch.cat([features, action], 1)).outputs[..., 0]
+    def gradients(value):
+        found = torch.autograd.grad(value, weights, retain_graph=True, allow_unused=True)
+        return {name: each for name, each in zip(names, found, strict=True) if each is not None}
 
-    batch = transitions(replay, windows, config, "cpu")
-    taken = torch.tensor(windows.notes["squashed"][:, 0])
-    policy, critics, temperature = model.policy, model.critics, model.log_temperature.exp().item()
-    with torch.no_grad():
-        action, surprise, *_ = policy.draw(policy.features(batch.later), torch.randn_like(taken))
-        worth = values(target, target.features(batch.later), action).amin(0)
-        returns = batch.reward + batch.discount * (worth + temperature * surprise)
-    features = critics.features(batch.observation)
-    critic_loss = (values(critics, features, taken) - returns).square().mean()
-    action, surprise, *_ = policy.draw(features.detach(), torch.randn_like(taken))
-    with dr.frozen(critics):
-        value = values(critics, features.detach(), action).amin(0)
-    actor_loss = -(value + temperature * surprise).mean()
-    temperature_loss = model.log_temperature * (surprise.mean().item() / policy.size + 1)
-    (critic_loss + actor_loss + temperature_loss).backward()
-
-    for name, ours in agent.parts()["model"].named_parameters():
-        torch.testing.assert_close(ours.grad, model.get_parameter(name).grad, msg=name)
-    torch.testing.assert_close(metrics["loss/critic"], critic_loss)
-    torch.testing.assert_close(metrics["loss/actor"], actor_loss)
+    critic, actor = (gradients(loss.metrics[f"loss/{part}"]) for part in ("critic", "actor"))
+    assert {name.split(".")[1] for name in critic} == {"features", "critics"}
+    assert {name.split(".")[1] for name in actor} == {"network"}
+    temperature = {"log_temperature": loss.metrics["entropy"] + 1}
+    torch.testing.assert_close(gradients(loss.total), critic | actor | temperature)
 
 
 def test_a_stack_of_images_in_a_dict_gives_the_policy_a_memory():

@@ -19,7 +19,6 @@ from deadreckon.agents.lifelong.tasks import SUITES, Task, load_tasks
 from deadreckon.data.demos import resize
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.episodes import Episodes, Split
-from deadreckon.envs.experts import succeeded
 from deadreckon.envs.making import make_env
 from deadreckon.errors import InputError
 from deadreckon.imitation import datasets
@@ -88,7 +87,7 @@ class SuccessRate:
             timestep = TimeStep(observation, np.array([episode.length == 0]), legal, instruction)
             action, memory = policy.act(timestep, memory)
             result = episode.step(action[0])
-            yield (success := succeeded(episode.info))
+            yield (success := bool(episode.success))
             if success or result.terminated or result.truncated:
                 break
         if not episode.info.keys() & {"success", "is_success"}:

@@ -1,62 +1,144 @@
 """MuZero's training: collect by noisy search, then fit the unrolled model to what happened."""
 
-from collections.abc import Mapping
-from typing import Any
+from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.nn import functional
 
 from deadreckon import ops
 from deadreckon.agents.muzero.config import MuZeroConfig
-from deadreckon.agents.muzero.losses import Batch, Fit, Objective
-from deadreckon.agents.muzero.moves import Choices
+from deadreckon.agents.muzero.model import Unrolled, cross_entropy
 from deadreckon.agents.muzero.policy import Planner
 from deadreckon.agents.muzero.targets import bootstrap_rows, make_targets, return_horizons
 from deadreckon.envs.batch import TimeStep
+from deadreckon.envs.history import recent_observations
 from deadreckon.optim.parameters import adamw
-from deadreckon.optim.schedules import warmup_cosine
+from deadreckon.optim.tensor_schedule import TensorCosine
 from deadreckon.optim.updater import Updater
 from deadreckon.replay.buffer import Replay, Windows
 from deadreckon.replay.priorities import Priorities
 from deadreckon.runtime import nested, ranks
+from deadreckon.runtime.nested import Nested
 from deadreckon.runtime.seeds import generator
-from deadreckon.train.protocols import Decision, Values
+from deadreckon.train.loss import Loss
+from deadreckon.train.off_policy import OffPolicyAgent
+from deadreckon.train.protocols import Decision
+from deadreckon.types import StateDict
 
 
-class MuZero:
-    def __init__(self, config: MuZeroConfig, spec: Mapping[str, Any], device: torch.device) -> None:
-        self._config, self._device = config, device
-        self.policy = Planner(config, spec).to(device)
-        self._objective = Objective(config, self.policy).to(device)  # It holds the model too.
-        optimizer = adamw(self._objective, config.lr, config.weight_decay)
-        schedule = warmup_cosine(optimizer, config.lr_updates, floor=0.1)
-        self._update = Updater(self._objective, optimizer, clip=config.clip, schedule=schedule)
+class Batch(NamedTuple):
+    """B windows of K steps. State 0 starts a window, and action k leads on from state k."""
+
+    observation: Nested  # [B, stack, ...], of state 0.
+    next_observations: Nested  # [B * K, stack, ...], of the states after it, window by window.
+    action: Tensor  # [B, K, ...]
+    policy: Tensor  # [B, K + 1, W]: the search's, in each state.
+    candidates: Tensor | None  # [B, K + 1, W, ...]: the actions that those are of, if sampled.
+    weight: Tensor  # [B, 1]: the correction for prioritised replay.
+    reward: Tensor  # [B, K]
+    value: Tensor  # [B, K + 1]: the n-step return of each state.
+    acted: Tensor  # [B, K + 1]: whether a real step was taken from the state.
+    known: Tensor  # [B, K + 1]: whether its value, and the next reward, are known.
+
+
+class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
+    """Every member of the family. `policy.model` is the planning model."""
+
+    _part = "networks"
+    _stored_as = MappingProxyType(
+        {
+            "policy.model.": "model.",
+            "projector.": "project.",
+            "predictor.": "anticipate.",
+            "chance_encoder.": "encode.",
+        }
+    )
+
+    def __init__(self, policy: Planner, config: MuZeroConfig) -> None:
+        super().__init__(policy, config)
+        latent, width, codes = policy.model.latent_size, config.model.projection, config.model.codes
+        # SimSiam's two heads, for the consistency loss.
+        self.projector = _mlp(latent, width, width) if width else nn.Identity()
+        self.predictor = _mlp(width, width, width) if width else nn.Identity()
+        # Names what chance did, from the states before and after.
+        self.chance_encoder = _mlp(2 * latent, config.model.hidden, codes) if codes else None
+        self._window += config.unroll
         self._rng = generator(config.seed, "muzero", ranks.rank())
-        self._priorities = (
-            Priorities(config.priority_exponent, seed=config.seed)
-            if config.priority_exponent
-            else None
-        )
+        if config.priority_exponent:
+            self._priorities = Priorities(config.priority_exponent, seed=config.seed)
 
-    def parts(self) -> dict[str, Any]:
-        parts = {"networks": self._objective, "updater": self._update, "learn": self._rng}
-        return parts | ({"priorities": self._priorities} if self._priorities else {})
+    def unroll(self, batch: Batch) -> tuple[Unrolled, Tensor]:
+        """The model's predictions, and the latent states [B, K, L] that were really reached."""
+        model = self.policy.model
+        with torch.no_grad():
+            observed = model.encode(batch.next_observations).unflatten(0, batch.reward.shape)
+
+        def chance(root: Tensor) -> Tensor:
+            # Straight-through Gumbel-softmax, so that the other losses train the chance encoder.
+            before = torch.cat([root.detach()[:, None], observed[:, :-1]], dim=1)
+            logits = self.get_submodule("chance_encoder")(torch.cat([before, observed], dim=-1))
+            return functional.gumbel_softmax(logits, hard=True)
+
+        stochastic = self.chance_encoder is not None
+        return model.unroll(
+            batch.observation, batch.action, chance if stochastic else None
+        ), observed
+
+    def loss(self, batch: Batch) -> Loss:
+        """Reward, value, policy and consistency losses, as means over the unrolled steps."""
+        config, model = self.config, self.policy.model
+        predicted, observed = self.unroll(batch)
+        acted, known = (mask * batch.weight / mask.numel() for mask in (batch.acted, batch.known))
+        reward = batch.reward.cumsum(1) if model.value_prefix else batch.reward
+        log_probs = self.policy.actions.log_prob(predicted.policy_logits, batch.candidates)
+        with torch.no_grad():
+            observed = self.projector(observed)
+        distance = 1 + ops.negative_cosine(
+            self.predictor(self.projector(predicted.latent)), observed
+        )
+        losses = {
+            "reward": model.scalar_loss(predicted.reward, reward, known[:, :-1]),
+            "value": model.scalar_loss(predicted.value, batch.value, known),
+            "policy": cross_entropy(log_probs, batch.policy, acted),
+            "consistency": (distance * acted[:, :-1]).sum(),
+        }
+        metrics = {}
+        if predicted.chance:
+            (value, logits, codes), real = predicted.chance, batch.acted[:, :-1]
+            codes, after_reward = codes.detach(), batch.value[:, :-1] - reward
+            losses["afterstate"] = model.scalar_loss(value, after_reward, known[:, :-1])
+            losses["chance"] = cross_entropy(logits.log_softmax(-1), codes, acted[:, :-1])
+            metrics["model/chance_accuracy"] = (_agree(logits, codes) * real).sum() / real.sum()
+        weights = {"value": config.value_weight, "consistency": config.consistency_weight}
+        total = torch.stack([weights.get(name, 1) * loss for name, loss in losses.items()]).sum()
+
+        with torch.no_grad():
+            first = model.scalar(torch.stack([predicted.value[:, 0], predicted.reward[:, 0]]))
+            errors = (first - torch.stack([batch.value[:, 0], reward[:, 0]])).abs()
+            metrics["model/value_error"], metrics["model/reward_error"] = errors.mean(1)
+            metrics["model/policy_accuracy"] = _agree(log_probs[:, 0], batch.policy[:, 0]).mean()
+            metrics["model/policy_entropy"] = ops.entropy(log_probs[:, 0].softmax(-1)).mean()
+        return Loss(total, metrics | {f"loss/{k}": loss for k, loss in losses.items()}, errors[0])
 
     def explore(
-        self, timestep: TimeStep, memory: Any, rng: np.random.Generator, step: int
+        self, timestep: TimeStep, memory: Nested, rng: np.random.Generator, step: int
     ) -> Decision:
-        search = self._config.search
+        search, actions = self.config.search, self.policy.actions
         temperatures = search.temperature, search.final_temperature
         temperature = float(np.interp(step, (0, search.temperature_steps), temperatures))
-        state, memory = self.policy.perceive(timestep, memory)
-        plan = self.policy.plan(state, timestep.legal, rng, search.noise, temperature)
-        notes = {"move": plan.move, "policy": plan.policy, "candidates": plan.candidates}
-        if self._config.reanalyse and isinstance(moves := self.policy.moves, Choices):
-            everything = np.ones((len(state), moves.policy_width), bool)
-            notes["legal"] = everything if timestep.legal is None else timestep.legal
+        frames = recent_observations(timestep, memory, self.config.frame_stack)
+        legal = actions.legal(timestep.legal)
+        plan = self.policy.plan(frames, legal, rng, search.noise, temperature)
+        notes = {"move": plan.action, "policy": plan.policy, "candidates": plan.candidates}
+        if self.config.reanalyse and actions.discrete:
+            everything = np.ones((len(plan.value), actions.policy_width), bool)
+            notes["legal"] = everything if legal is None else legal
         return Decision(
-            action=self.policy.moves.to_env(plan.move),
-            memory=memory,
+            action=actions.to_env(plan.action),
+            memory=frames,
             notes={name: note for name, note in notes.items() if note is not None},
             metrics={
                 "search/value": float(plan.value.mean()),
@@ -64,56 +146,54 @@ class MuZero:
             },
         )
 
-    def learn(self, replay: Replay) -> Values:
-        size, steps = self._config.batch_size, self._config.unroll + self._config.return_steps
-        if self._priorities:
-            windows, weights = self._priorities.sample(replay, size, steps)
-        else:
-            windows, weights = replay.sample(size, steps), np.ones(size)
-        fit = self.fit(replay, windows, weights)
-        self._update(fit.loss)
-        if self._priorities:
-            self._priorities.update(windows.rows[:, 0], fit.value_error.cpu().numpy())
-        return {**fit.metrics, "grad_norm": self._update.grad_norm}
+    def parts(self) -> StateDict:
+        parts = {**super().parts(), "learn": self._rng}
+        return parts | ({"priorities": self._priorities} if self._priorities else {})
 
-    def fit(self, replay: Replay, windows: Windows, weights: np.ndarray) -> Fit:
-        """How well the model explains some windows."""
-        config, model, unroll = self._config, self.policy.model, self._config.unroll
-        ages = replay.rows.stop - windows.rows[:, 0]
-        horizons = return_horizons(ages, config.return_steps, config.stale_steps)
-        root = self._represent(replay, windows.rows[:, 0])
-        with torch.no_grad():
-            rows = windows.rows[:, 1 : unroll + 1], bootstrap_rows(windows, unroll, horizons)
-            later, far = self._represent(replay, np.hstack(rows)).split([unroll, unroll + 1], dim=1)
-            observed = torch.cat([root[:, None], later], dim=1)
-            bootstrap = model.scalar(model.predict(far).value).cpu().numpy()
-        targets = make_targets(windows, horizons, bootstrap, self.policy.discount)
+    def _make_updater(self) -> Updater:
+        optimizer = adamw(self, self.config.lr, self.config.weight_decay)
+        schedule = TensorCosine(optimizer, self.config.lr_updates, floor=0.1)
+        return Updater(self, optimizer, clip=self.config.clip, schedule=schedule)
+
+    @torch.no_grad()
+    def _batch(self, replay: Replay, windows: Windows, weights: np.ndarray) -> Batch:
+        config, unroll, rows = self.config, self.config.unroll, windows.rows
+
+        def frames(rows: np.ndarray) -> Nested:
+            return replay.observations(rows.ravel(), config.frame_stack)
+
+        horizons = return_horizons(
+            replay.rows.stop - rows[:, 0], config.return_steps, config.stale_steps
+        )
+        ends = nested.to_device(frames(bootstrap_rows(windows, unroll, horizons)), self.device)
+        bootstrap = self.policy.model.initial_inference(ends).value.numpy(force=True)
+        targets = make_targets(
+            windows, horizons, bootstrap.reshape(len(rows), -1), self.policy.discount
+        )
+
         notes = {name: note[:, : unroll + 1] for name, note in windows.notes.items()}
-        self._reanalyse(notes, observed, targets.acted)
-        # After the end every move leads nowhere, so the model is shown all of them there.
-        moves, ended = notes["move"][:, :-1], ~targets.acted[:, :-1]
-        moves[ended] = self.policy.moves.random(self._rng, (ended.sum(),))
-        arrays = (
-            moves,
-            notes["policy"],
-            notes.get("candidates"),
-            targets,
-            np.float32(weights[:, None]),
-        )
-        return self._objective(root, Batch(observed, *nested.to_device(arrays, self._device)))
-
-    def _represent(self, replay: Replay, rows: np.ndarray) -> torch.Tensor:
-        frames = replay.observations(rows.ravel(), self._config.frame_stack)
-        return self.policy.model.represent(nested.to_device(frames, self._device)).unflatten(
-            0, rows.shape
-        )
-
-    def _reanalyse(self, notes: dict[str, Any], states: torch.Tensor, acted: np.ndarray) -> None:
-        """Replace the first windows' policy targets with what the search finds now."""
-        chosen = np.nonzero(acted[: round(self._config.reanalyse * len(acted))])
+        # Reanalysis: the first windows' policy targets come from a search with today's model.
+        chosen = np.nonzero(targets.acted[: round(config.reanalyse * len(rows))])
         if len(chosen[0]):
             legal = notes["legal"][chosen] if "legal" in notes else None
-            plan = self.policy.plan(states[chosen], legal, self._rng, self._config.search.noise)
+            plan = self.policy.plan(frames(rows[chosen]), legal, self._rng, config.search.noise)
             notes["policy"][chosen] = plan.policy
             if plan.candidates is not None:
                 notes["candidates"][chosen] = plan.candidates
+        # After the end every action leads nowhere, so the model is shown all of them there.
+        action, ended = notes["move"][:, :-1], ~targets.acted[:, :-1]
+        action[ended] = self.policy.actions.random(self._rng, (ended.sum(),))
+
+        observations = frames(rows[:, 0]), frames(rows[:, 1 : unroll + 1])
+        search = notes["policy"], notes.get("candidates")
+        arrays = *observations, action, *search, np.float32(weights[:, None]), *targets
+        return Batch(*nested.to_device(arrays, self.device))
+
+
+def _agree(a: Tensor, b: Tensor) -> Tensor:
+    return (a.argmax(-1) == b.argmax(-1)).float()
+
+
+def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
+    layers = nn.Linear(inputs, hidden), nn.LayerNorm(hidden), nn.ReLU(), nn.Linear(hidden, outputs)
+    return nn.Sequential(*layers)

@@ -6,8 +6,18 @@ The comment above a field is its help on the command line.
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from deadreckon.config.settings import Count, Natural, NonNegative, Positive, Range, Share
-from deadreckon.config.training import OnlineConfig
+from deadreckon.config.settings import (
+    ENCODER,
+    NETWORK,
+    OBJECT,
+    Count,
+    Natural,
+    NonNegative,
+    Positive,
+    Range,
+    Share,
+)
+from deadreckon.config.training import OffPolicyConfig
 from deadreckon.errors import InputError
 
 
@@ -33,8 +43,8 @@ class ModelConfig:
     lines: bool = False
     # Channels of those convolutions, or features of each line.
     channels: Count = 16
-    # The size of a discrete move's first embedding. At 1 or more, each move opens its own units
-    # of the dynamics, which suits games where moves do very different things.
+    # The deviation of a discrete action's first embedding. At 1 or more, the embedding gates the
+    # dynamics' hidden units, which suits games where actions do very different things.
     move_scale: Positive = 0.3
     # Predict the sum of rewards so far with an LSTM, as EfficientZero does, instead of each one.
     value_prefix: bool = False
@@ -42,6 +52,8 @@ class ModelConfig:
     projection: Natural = 0
     # Chance outcomes to learn after each action, as Stochastic MuZero does. 0 assumes none.
     codes: Natural = 0
+    # Your own model, as module:name. It is called with the observation and the action space.
+    factory: Annotated[str | None, ENCODER, OBJECT] = None
 
 
 @dataclass(frozen=True)
@@ -71,23 +83,20 @@ class SearchConfig:
 
 
 @dataclass(frozen=True)
-class MuZeroConfig(OnlineConfig):
-    # Consecutive observations that the model sees.
-    frame_stack: Count = 1
-    # Of future rewards, for each step.
+class MuZeroConfig(OffPolicyConfig):
+    # The discount of future rewards, for each step.
     discount: Share = 0.997
     # Steps that the model is unrolled for in training.
     unroll: Count = 5
     # Real rewards in a value target, before the network's own estimate takes over.
     return_steps: Count = 30
-    # Off-policy correction: by this age in environment steps, that has fallen to 1. 0 is off.
+    # The n-step horizon shrinks with a sample's age, and reaches 1 after this many environment
+    # steps. 0 keeps it whole.
     stale_steps: Natural = 0
     # The share of each batch whose policy targets come from a new search.
     reanalyse: Share = 0.0
     # Replay draws by value error to this power. 0 draws uniformly.
     priority_exponent: Share = 0.0
-    # Windows in an update.
-    batch_size: Count = 64
     # AdamW's peak learning rate.
     lr: Positive = 3e-3
     # Updates over which the learning rate falls to a tenth of that.
@@ -101,12 +110,14 @@ class MuZeroConfig(OnlineConfig):
     # Weight of the loss that pulls predicted latent states towards observed ones. More makes the
     # dynamics finer, but erases rewards that depend on the action and not on where it leads.
     consistency_weight: NonNegative = 2.0
-    model: ModelConfig = ModelConfig()
+    model: Annotated[ModelConfig, NETWORK] = ModelConfig()
     search: SearchConfig = SearchConfig()
 
     def check(self) -> None:
         super().check()
         if self.model.codes and (self.model.value_prefix or self.search.samples):
             raise InputError("model.codes goes with neither model.value_prefix nor search.samples.")
+        if self.model.factory and self.encoder:
+            raise InputError("Choose encoder or model. Your own model does its own encoding.")
         if sum(map(bool, (self.model.blocks, self.model.kernel, self.model.lines))) > 1:
             raise InputError("Choose one of model.blocks, model.kernel and model.lines.")

@@ -1,85 +1,93 @@
-"""The learned model: what a state is, what a move does to it, and what it is worth.
+"""What the search and the loss need of a planning model.
 
-With chance codes, chance is one more player. Its moves follow the agent's in the same embedding
-and the same policy head, and an afterstate is a state in which chance is to move.
+With chance codes, chance is one more player. Its codes follow the agent's actions, in the same
+dynamics and the same policy head, and an afterstate is a state in which chance is to move.
 """
 
-from typing import Any, NamedTuple
+import abc
+from collections.abc import Callable
+from typing import NamedTuple
 
-import gymnasium as gym
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from deadreckon.agents.muzero.config import ModelConfig
-from deadreckon.agents.muzero.moves import Moves
-from deadreckon.agents.muzero.networks import build_networks
 from deadreckon.ops import Support
+from deadreckon.runtime import nested
+from deadreckon.runtime.nested import Nested
 from deadreckon.search.mlp import CompiledMLP
 
 
-class Prediction(NamedTuple):
-    """Logits for a latent state."""
+class NetworkOutput(NamedTuple):
+    """What `initial_inference` and `recurrent_inference` return, for a batch of B.
 
-    reward: torch.Tensor  # [..., bins]: of the step that led to it, or the value prefix.
-    value: torch.Tensor  # [..., bins]
-    policy: torch.Tensor  # [..., the moves' policy width + codes]
-    memory: Any = None  # The value prefix's LSTM state.
+    A model of your own may give `value` and `reward` as logits [B, bins] instead.
+    """
 
-
-class Model(nn.Module):
-    def __init__(
-        self, config: ModelConfig, observations: gym.Space, moves: Moves, stack: int = 1
-    ) -> None:
-        super().__init__()
-        self._config = config
-        networks = build_networks(config, observations, stack)
-        self.representation, self.dynamics, self.latent, hidden = networks
-        self.embedding: Any = moves.embedding(hidden, config.codes, config.move_scale)
-        self.trunk = nn.Linear(self.latent, 3 * config.head)  # The heads' hidden layers, as one.
-        self.prefix = nn.LSTMCell(config.head, config.head) if config.value_prefix else None
-        widths = config.bins, config.bins, moves.policy_width + config.codes
-        self.reward, self.value, self.policy = (_blank(config.head, width) for width in widths)
-        self.support = Support(config.value_limit, config.bins)
-        self.compilable = not (config.blocks or moves.sampled)
-
-    def represent(self, frames: Any) -> torch.Tensor:
-        """Stacked observations [B, stack, ...] to latent states [B, latent]."""
-        return self.representation(frames)
-
-    def imagine(self, state: torch.Tensor, move: torch.Tensor) -> torch.Tensor:
-        """The latent states that moves [B, ...] lead to."""
-        return self.dynamics(state, self.embedding(move))
-
-    def predict(self, states: torch.Tensor, memory: Any = None) -> Prediction:
-        """For paths of states [B, T, latent] or single ones [B, latent].
-
-        A value prefix sums the rewards along the path, going on from `memory` if there is one.
-        """
-        reward, value, policy = self.trunk(states).relu().chunk(3, dim=-1)
-        if self.prefix is not None:
-            outputs = []
-            for step in reward.reshape(len(reward), -1, reward.shape[-1]).unbind(1):
-                memory = self.prefix(step, memory)
-                outputs.append(memory[0])
-            reward = torch.stack(outputs, dim=1).view(reward.shape)
-        return Prediction(self.reward(reward), self.value(value), self.policy(policy), memory)
-
-    def scalar(self, logits: torch.Tensor) -> torch.Tensor:
-        """The reward or value that logits [..., bins] stand for."""
-        return self.support.decode(logits.softmax(-1))
-
-    def compiled(self, discount: float, horizon: int = 1) -> CompiledMLP:
-        """`imagine`, `predict` and `scalar` of a `compilable` model, many times faster on a CPU."""
-        dynamics: Any = self.dynamics
-        layers = self.embedding, dynamics.inward, dynamics.outward, dynamics.norm, self.trunk
-        heads = self.reward, self.value, self.policy
-        variants = self._config.codes, self.prefix, horizon
-        return CompiledMLP(*layers, *heads, self.support.centres, discount, *variants)
+    value: Tensor  # [B], for the player to move.
+    reward: Nested  # [B], of the action that led here. `initial_inference` may give None.
+    policy_logits: Tensor  # [B, actions]
+    state: Nested  # Tensors [B, ...], alone or in a tuple or dict.
 
 
-def _blank(inputs: int, outputs: int) -> nn.Linear:
-    """A new model predicts 0 and a uniform policy, so that early searches follow no phantom."""
-    layer = nn.Linear(inputs, outputs)
-    nn.init.zeros_(layer.weight)
-    nn.init.zeros_(layer.bias)
-    return layer
+class Afterstates(NamedTuple):
+    """The predictions between each of K actions and chance's answer."""
+
+    value: Tensor  # [B, K, bins]
+    chance_logits: Tensor  # [B, K, codes]
+    codes: Tensor  # [B, K, codes]: one-hot, what chance did.
+
+
+class Unrolled(NamedTuple):
+    """A model's predictions along K actions. Values and rewards are as the model trains them."""
+
+    value: Tensor  # [B, K + 1, bins]
+    reward: Tensor  # [B, K, bins], or the value prefix.
+    policy_logits: Tensor  # [B, K + 1, W]
+    latent: Tensor  # [B, K, L]: the state after each step.
+    chance: Afterstates | None = None
+
+
+Chance = Callable[[Tensor], Tensor]
+"""From the first latent state [B, L] to what chance did at each step, one-hot [B, K, codes]."""
+
+
+class Model(nn.Module, abc.ABC):
+    """Observations are stacked frames [B, stack, ...]."""
+
+    latent_size: int
+    support: Support
+    value_prefix = False
+    """Whether `unroll` predicts the sum of the rewards so far, instead of each one."""
+
+    @abc.abstractmethod
+    def initial_inference(self, observation: Nested) -> NetworkOutput: ...
+
+    @abc.abstractmethod
+    def recurrent_inference(self, state: Nested, action: Tensor) -> NetworkOutput: ...
+
+    @abc.abstractmethod
+    def unroll(self, observation: Nested, actions: Tensor, chance: Chance | None) -> Unrolled:
+        """The two inferences along actions [B, K, ...], for training."""
+
+    def encode(self, observation: Nested) -> Tensor:
+        """The latent states [B, L] that the consistency loss compares."""
+        return self.latent(self.initial_inference(observation).state)
+
+    def scalar(self, prediction: Tensor) -> Tensor:
+        """The values or rewards [...] that an unrolled prediction [..., bins] stands for."""
+        return self.support.decode(prediction.softmax(-1))
+
+    def scalar_loss(self, prediction: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+        return cross_entropy(prediction.log_softmax(-1), self.support.encode(target), weight)
+
+    def compiled(self, discount: float) -> CompiledMLP | None:
+        """A faster `recurrent_inference` for the search, if there is one. It takes the `latent`."""
+        return None
+
+    def latent(self, state: Nested) -> Tensor:
+        """A state as one vector, [B, L]."""
+        return torch.cat([leaf.reshape(len(leaf), -1).float() for leaf in nested.leaves(state)], 1)
+
+
+def cross_entropy(log_probs: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+    return -(log_probs * (target * weight.unsqueeze(-1))).sum()

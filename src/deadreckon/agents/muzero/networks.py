@@ -12,46 +12,48 @@ from torch import nn
 
 from deadreckon.agents.muzero.config import ModelConfig
 from deadreckon.errors import InputError
-from deadreckon.models.observations import Features, image_axes
+from deadreckon.models.encoders import build_encoder
+from deadreckon.models.observations import image_axes
 
 _LARGEST_MAP = 12
 
 
 class Dynamics(nn.Module):
-    """The next latent state, from a state and the embedding of a move."""
+    """The next latent state, from a state and the embedding of an action."""
 
     def __init__(self, inward: nn.Module, outward: nn.Module, latent: int) -> None:
         super().__init__()
         self.inward, self.outward, self.norm = inward, outward, nn.LayerNorm(latent)
 
-    def forward(self, state: torch.Tensor, move: torch.Tensor) -> torch.Tensor:
-        return self.norm(state + self.outward((self.inward(state) + move).relu()))
+    def forward(self, state: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
+        return self.norm(state + self.outward((self.inward(state) + action).relu()))
 
 
 class Networks(NamedTuple):
     representation: nn.Module
     dynamics: Dynamics
     latent: int  # Numbers in a state.
-    hidden: int  # Numbers in the embedding of a move.
+    hidden: int  # Numbers in the embedding of an action.
 
 
-def build_networks(config: ModelConfig, space: gym.Space, stack: int) -> Networks:
-    return _convolutional(config, space, stack) if config.blocks else _dense(config, space, stack)
-
-
-def _dense(config: ModelConfig, space: gym.Space, stack: int) -> Networks:
+def build_networks(
+    config: ModelConfig, space: gym.Space, stack: int, encoder: str | None = None
+) -> Networks:
+    """An `encoder` takes the place of `blocks`, `kernel` and `lines`."""
+    if config.blocks and not encoder:
+        return _convolutional(config, space, stack)
     latent, hidden = config.latent, config.hidden
-    if config.lines:
+    if config.lines and not encoder:
         planes = _Planes(space, stack)
         first = nn.Sequential(planes, _Lines(planes, config.channels))
         width = config.channels * sum(planes.sides)
-    elif config.kernel:
+    elif config.kernel and not encoder:
         planes, padding = _Planes(space, stack), (config.kernel - 1) // 2
         found = nn.Conv2d(planes.channels, config.channels, config.kernel, padding=padding)
         first = nn.Sequential(planes, found, nn.Flatten())
         width = config.channels * math.prod(side + config.kernel % 2 - 1 for side in planes.sides)
     else:
-        features = Features(space, stack)
+        features = build_encoder(encoder, space, stack)
         first, width = nn.Sequential(features, nn.Linear(features.width, hidden)), hidden
     representation = nn.Sequential(
         *first, nn.ReLU(), nn.Linear(width, latent), nn.LayerNorm(latent)

@@ -1,117 +1,133 @@
-"""Acting by search in the learned model."""
+"""Acting by search in a planning model."""
 
-from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from deadreckon import search
+from deadreckon.agents.muzero.actions import actions_for
 from deadreckon.agents.muzero.config import MuZeroConfig
+from deadreckon.agents.muzero.latent_model import LatentModel
 from deadreckon.agents.muzero.model import Model
-from deadreckon.agents.muzero.moves import moves_for
+from deadreckon.agents.muzero.own_model import OwnModel
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
+from deadreckon.policy.actor import Analysis
+from deadreckon.policy.export import Graph
 from deadreckon.runtime import nested
-from deadreckon.train.online import spaces_of
+from deadreckon.runtime.nested import Nested
+from deadreckon.train.environment import spaces_of
+from deadreckon.types import Spec
 
 
 class Plan(NamedTuple):
-    move: np.ndarray  # [B, ...]
-    policy: np.ndarray  # [B, W], over the root's edges.
+    """A search's result, over the W edges of each root."""
+
+    action: np.ndarray  # [B, ...], in the model's terms.
+    policy: np.ndarray  # [B, W]
     value: np.ndarray  # [B]
-    candidates: np.ndarray | None  # [B, W, ...]: the move on each edge, if they were sampled.
-
-
-class _Prefix(NamedTuple):
-    """What a node carries for the sake of the value prefix."""
-
-    memory: tuple[torch.Tensor, torch.Tensor]
-    total: torch.Tensor  # [B]
-    steps: torch.Tensor  # [B], since the last reset.
+    candidates: np.ndarray | None  # [B, W, ...]: the action on each edge, if they were sampled.
+    visits: np.ndarray  # [B, W]
+    q: np.ndarray  # [B, W]
 
 
 class Planner(nn.Module):
-    def __init__(self, config: MuZeroConfig, spec: Mapping[str, Any]) -> None:
+    def __init__(self, config: MuZeroConfig, spec: Spec) -> None:
         super().__init__()
         observations, actions = spaces_of(spec)
         self._config = config
-        self.moves = moves_for(actions, config.search.samples, config.env)
-        self.model = Model(config.model, observations, self.moves, config.frame_stack)
+        self.actions = actions_for(actions, config)
+        kind = OwnModel if config.model.factory else LatentModel
+        self.model: Model = kind(config, observations, self.actions)
         self.discount = config.discount * (-1 if spec["players"] == 2 else 1)
         """Negative where two take turns: what is good for the next to move is bad for this one."""
 
-    def act(self, timestep: TimeStep, memory: Any, rng: np.random.Generator) -> tuple[Any, Any]:
-        state, memory = self.perceive(timestep, memory)
-        return self.moves.to_env(self.plan(state, timestep.legal, rng).move), memory
-
-    @torch.no_grad()
-    def perceive(self, timestep: TimeStep, memory: Any) -> tuple[torch.Tensor, Any]:
-        """The latent state, and the frames to remember."""
+    def act(
+        self, timestep: TimeStep, memory: Nested, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Nested]:
         frames = recent_observations(timestep, memory, self._config.frame_stack)
-        device = self.model.trunk.weight.device
-        return self.model.represent(nested.to_device(frames, device)), frames
+        plan = self.plan(frames, self.actions.legal(timestep.legal), rng)
+        return self.actions.to_env(plan.action), frames
+
+    def analyse(self, timestep: TimeStep, memory: Nested, rng: np.random.Generator) -> Analysis:
+        frames = recent_observations(timestep, memory, self._config.frame_stack)
+        plan = self.plan(frames, self.actions.legal(timestep.legal), rng)
+        edges = np.indices(plan.policy.shape)[1] if plan.candidates is None else plan.candidates
+        return Analysis(
+            action=self.actions.to_env(plan.action),
+            value=plan.value,
+            actions=np.stack([*map(self.actions.to_env, edges)]),
+            probabilities=plan.policy,
+            q_values=np.where(plan.visits > 0, plan.q, np.nan),
+            visits=plan.visits,
+        )
 
     @torch.no_grad()
     def plan(
         self,
-        state: torch.Tensor,
+        frames: Nested,
         legal: np.ndarray | None,
         rng: np.random.Generator,
         noise: float = 0,
         temperature: float = 0,
     ) -> Plan:
-        """Search from latent states [B, latent]."""
-        model, settings, codes = self.model, self._config.search, self._config.model.codes
-        predicted = model.predict(state)
-        logits, legal, candidates = self.moves.propose(predicted.policy, legal, rng)
+        """Search from observations [B, stack, ...], with a mask as `actions.legal` gives it."""
+        settings, codes, model = self._config.search, self._config.model.codes, self.model
+        device = model.support.centres.device
+        value, _, logits, state = model.initial_inference(nested.to_device(frames, device))
+        logits, legal, candidates = self.actions.propose(logits, legal, rng)
         width = logits.shape[1] - codes
         if codes:
-            legal = np.ones((len(state), width), bool) if legal is None else legal
-            legal = np.concatenate([legal, np.zeros((len(state), codes), bool)], axis=1)
-        value = model.scalar(predicted.value)
-        root = search.Root(logits, value, state, candidates)
-        step: Any
-        if model.compilable and state.is_cpu:
-            step = model.compiled(self.discount, self._config.unroll)
-        else:
-            root = root._replace(state=(state, self._no_prefix(predicted.memory, value)))
-            step = partial(self._step, rng)
-        run: Any = partial(search.puct, scaling=settings.scaling, temperature=temperature)
+            legal = np.ones((len(value), width), bool) if legal is None else legal
+            legal = np.concatenate([legal, np.zeros((len(value), codes), bool)], axis=1)
+        compiled = model.compiled(self.discount)
+        step = compiled or partial(self._step, rng)
+        run = partial(search.puct, scaling=settings.scaling, temperature=temperature)
         if settings.rule == "gumbel":
             run = partial(
                 search.gumbel, considered=settings.considered, value_scale=settings.value_scale
             )
+        root = search.Root(logits, value, model.latent(state) if compiled else state, candidates)
         found = run(root, step, simulations=settings.simulations, legal=legal, noise=noise, rng=rng)
-        return Plan(found.action, found.policy[:, :width], found.value, nested.to_numpy(candidates))
+        policy, visits, q = (each[:, :width] for each in (found.policy, found.visits, found.q))
+        return Plan(found.action, policy, found.value, nested.to_numpy(candidates), visits, q)
 
-    def _step(self, rng: np.random.Generator, node: Any, move: torch.Tensor) -> search.Step:
-        model, (state, prefix) = self.model, node
-        state = model.imagine(state, move)
-        predicted = model.predict(state, prefix and prefix.memory)
-        reward, value = model.scalar(torch.stack([predicted.reward, predicted.value]))
-        if prefix:
-            reward, prefix = reward - prefix.total, self._carry(prefix, predicted.memory, reward)
-        logits, legal, moves = self.moves.propose(predicted.policy, None, rng)
-        step = search.Step(
-            reward, self.discount, logits, value, (state, prefix), legal, None, moves
-        )
+    def graphs(self, observation: Nested) -> dict[str, Graph]:
+        """The two inferences, for export. `observation` is a batch to trace and check them on."""
+        model, stack = self.model, self._config.frame_stack
+        if stack > 1:
+            observation = nested.apply(
+                lambda leaf: torch.stack([leaf.roll(k, 0) for k in range(stack)], 1), observation
+            )
+        state = model.initial_inference(observation).state
+        shape = (len(nested.leaves(state)[0]),)
+        action = torch.tensor(self.actions.random(np.random.default_rng(0), shape))
+
+        def initial(observation: Nested) -> dict[str, Nested]:
+            value, _, policy_logits, state = model.initial_inference(observation)
+            return {"value": value, "policy_logits": policy_logits, "state": state}
+
+        def recurrent(state: Nested, action: Tensor) -> dict[str, Nested]:
+            output = model.recurrent_inference(state, action)._asdict()
+            return {name.replace("state", "next_state"): each for name, each in output.items()}
+
+        return {
+            "": Graph(initial, {"observation": observation}),
+            ".recurrent": Graph(recurrent, {"state": state, "action": action}),
+        }
+
+    def _step(self, rng: np.random.Generator, state: Nested, action: Tensor) -> search.Step:
+        value, reward, logits, state = self.model.recurrent_inference(state, action)
+        logits, legal, candidates = self.actions.propose(logits, None, rng)
+        step = search.Step(reward, self.discount, logits, value, state, legal, None, candidates)
         if not self._config.model.codes:
             return step
-        # The agent's move earns the expected reward and leads to an afterstate. Only chance's move
-        # there takes a time step.
-        actions = self.moves.policy_width
-        chance, ours = move < actions, torch.arange(logits.shape[1], device=move.device) < actions
+        # The agent's action earns the expected reward and leads to an afterstate. Only chance's
+        # move there takes a time step.
+        width = self.actions.policy_width
+        chance, ours = action < width, torch.arange(logits.shape[1], device=action.device) < width
         discount, legal = torch.where(chance, 1.0, self.discount), ours != chance[:, None]
         return step._replace(reward=reward * chance, discount=discount, legal=legal, chance=chance)
-
-    def _no_prefix(self, memory: Any, like: torch.Tensor) -> _Prefix | None:
-        return memory and nested.apply(torch.zeros_like, _Prefix(memory, like, like))
-
-    def _carry(self, before: _Prefix, memory: Any, total: torch.Tensor) -> _Prefix:
-        """The LSTM was trained for as many steps as the unroll, so then it starts over."""
-        steps = (before.steps + 1) % self._config.unroll
-        keep = steps > 0
-        return _Prefix((memory[0] * keep[:, None], memory[1] * keep[:, None]), total * keep, steps)

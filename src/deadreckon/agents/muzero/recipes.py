@@ -1,14 +1,12 @@
 """The MuZero family in the catalogue: one agent, and the choices that make each member."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from deadreckon.agents.muzero.config import MuZeroConfig
 from deadreckon.config.recipe import Recipe, lazy
 from deadreckon.config.settings import override
 from deadreckon.config.training import ONLINE_SMOKE
-
-Settings = Mapping[str, Any]
+from deadreckon.types import Settings
 
 
 def _budget(steps: int, envs: int, updates: int, warmup: int = 1_000) -> Settings:
@@ -121,6 +119,7 @@ def _member(summary: str, choices: Settings, tuned: Mapping[str, Settings]) -> R
         defaults=override(MuZeroConfig(), choices),
         experiment=lazy("deadreckon.agents.muzero.experiment:MuZeroExperiment"),
         policy=lazy("deadreckon.agents.muzero.policy:Planner"),
+        policy_in={"model.": "networks.model."},
         tuned=tuned,
         families={"MinAtar": _MINATAR, "ALE": _ATARI},
         smoke=_SMOKE,

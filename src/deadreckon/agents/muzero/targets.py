@@ -3,7 +3,7 @@
 State 0 starts the window, and step k leads from state k to state k + 1. K is the unroll.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -13,12 +13,10 @@ from deadreckon.replay.buffer import Windows
 
 
 class Targets(NamedTuple):
-    """NumPy arrays, or the same as tensors."""
-
-    reward: Any  # [B, K], of each step.
-    value: Any  # [B, K + 1], of each state, for the player to move there.
-    acted: Any  # [B, K + 1]: whether a real step was taken from the state.
-    known: Any  # [B, K + 1]: whether its value, and the next reward, are known.
+    reward: np.ndarray  # [B, K], of each step.
+    value: np.ndarray  # [B, K + 1], of each state, for the player to move there.
+    acted: np.ndarray  # [B, K + 1]: whether a real step was taken from the state.
+    known: np.ndarray  # [B, K + 1]: whether its value, and the next reward, are known.
 
 
 def return_horizons(ages: np.ndarray, longest: int, stale: int) -> np.ndarray:

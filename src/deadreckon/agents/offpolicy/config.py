@@ -3,22 +3,16 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from deadreckon.config.settings import FREE, Count, Natural, Positive, Share
-from deadreckon.config.training import OnlineConfig
+from deadreckon.config.settings import FREE, NETWORK, Count, Natural, Positive, Share
+from deadreckon.config.training import OffPolicyConfig
 
 
 @dataclass(frozen=True)
-class OffPolicyConfig(OnlineConfig):
-    # Of future rewards, for each step.
-    discount: Share = 0.99
-    # Real rewards in a target, before the target network's estimate takes over.
-    return_steps: Count = 1
+class ModelFreeConfig(OffPolicyConfig):
     # Learn from the sign of each reward, as is usual for Atari. Scores stay unclipped.
     clip_rewards: bool = False
-    # Consecutive observations that the networks see. Replay holds each once.
-    frame_stack: Count = 1
     # The width of each hidden layer.
-    hidden: tuple[Count, ...] = (256, 256)
+    hidden: Annotated[tuple[Count, ...], NETWORK] = (256, 256)
     # Transitions in an update.
     batch_size: Count = 256
     # Adam's learning rate.
@@ -26,8 +20,8 @@ class OffPolicyConfig(OnlineConfig):
 
 
 @dataclass(frozen=True)
-class SACConfig(OffPolicyConfig):
-    # A Gymnasium id, or module:id for an environment that importing your module registers.
+class SACConfig(ModelFreeConfig):
+    # A Gymnasium id, module:factory, or module:id for one that importing your module registers.
     env: str = "Pendulum-v1"
     # Environments stepped side by side.
     envs: Count = 4
@@ -44,7 +38,7 @@ class SACConfig(OffPolicyConfig):
 
 
 @dataclass(frozen=True)
-class DQNConfig(OffPolicyConfig):
+class DQNConfig(ModelFreeConfig):
     # Steps between evaluations on validation starts. 0 turns them off.
     eval_every: Annotated[Natural, FREE] = 10_000
     # Steps between checkpoints.
@@ -52,7 +46,7 @@ class DQNConfig(OffPolicyConfig):
     # Real rewards in a target, before the target network's estimate takes over.
     return_steps: Count = 3
     # The width of each hidden layer.
-    hidden: tuple[Count, ...] = (128, 128)
+    hidden: Annotated[tuple[Count, ...], NETWORK] = (128, 128)
     # Transitions in an update.
     batch_size: Count = 64
     # Updates over which the learning rate falls to a tenth.

@@ -1,119 +1,146 @@
 """DQN (Mnih et al., 2015) with double Q-learning, n-step returns and prioritised replay."""
 
+import functools
 import itertools
-from collections.abc import Mapping
-from typing import Any
+from types import MappingProxyType
 
-import gymnasium as gym
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from deadreckon.agents.offpolicy.config import DQNConfig
-from deadreckon.agents.offpolicy.transitions import transitions
+from deadreckon.agents.offpolicy.transitions import Batch, transitions
+from deadreckon.envs.actions import DISCRETE, DiscreteActions
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
-from deadreckon.models.observations import Features
+from deadreckon.models.encoders import build_encoder
 from deadreckon.optim.averaging import EMA
 from deadreckon.optim.parameters import adamw
-from deadreckon.optim.schedules import warmup_cosine
+from deadreckon.optim.tensor_schedule import TensorCosine
 from deadreckon.optim.updater import Updater
-from deadreckon.replay.buffer import Replay
+from deadreckon.policy.actor import Analysis
+from deadreckon.replay.buffer import Replay, Windows
 from deadreckon.replay.priorities import Priorities
 from deadreckon.runtime import nested
-from deadreckon.train.online import Online, spaces_of, unfit_actions
-from deadreckon.train.protocols import Decision, Values
+from deadreckon.runtime.nested import Nested
+from deadreckon.train.environment import spaces_of, unfit_actions
+from deadreckon.train.loss import Loss
+from deadreckon.train.off_policy import OffPolicyAgent, build_agent
+from deadreckon.train.online import Online
+from deadreckon.train.protocols import Decision
+from deadreckon.types import Spec, StateDict, Values
 
 
 def experiment(config: DQNConfig, device: torch.device) -> Online:
-    return Online(config, device, DQN)
+    return Online(config, device, functools.partial(build_agent, DQN, QNetwork))
 
 
-class Greedy(nn.Module):
-    """Takes the legal action of the highest value."""
+class QNetwork(nn.Module):
+    """The policy: it takes the legal action of the highest value."""
 
-    def __init__(self, config: DQNConfig, spec: Mapping[str, Any]) -> None:
+    def __init__(self, config: DQNConfig, spec: Spec) -> None:
         super().__init__()
         observations, actions = spaces_of(spec)
-        if not isinstance(actions, gym.spaces.Discrete):
+        if not isinstance(actions, DISCRETE):
             raise unfit_actions("dqn needs discrete actions", config.env, actions)
-        self.actions, self.first_action = int(actions.n), int(actions.start)
+        self.actions = DiscreteActions(actions)
         self._stack, self.feed_forward = config.frame_stack, config.frame_stack == 1
-        features = Features(observations, config.frame_stack)
-        widths = [features.width, *config.hidden]
-        self.values = nn.Sequential(features)
+        encoder = build_encoder(config.encoder, observations, config.frame_stack)
+        widths = [encoder.width, *config.hidden]
+        self.values = nn.Sequential(encoder)
+        """From observations to Q values [B, actions]."""
         for before, after in itertools.pairwise(widths):
             # The norm keeps bootstrapped values from running away, at high learning rates too.
             self.values.extend([nn.Linear(before, after), nn.LayerNorm(after), nn.ReLU()])
-        self.values.append(nn.Linear(widths[-1], self.actions))
+        self.values.append(nn.Linear(widths[-1], sum(self.actions.branches)))
 
-    def forward(self, observation: Any) -> torch.Tensor:
-        return self.values(observation).argmax(-1) + self.first_action
+    def forward(self, observation: Nested) -> Tensor:
+        return self.actions.to_env(self.actions.argmax(self.values(observation)))
 
-    @torch.no_grad()
-    def act(self, timestep: TimeStep, memory: Any, rng: np.random.Generator) -> tuple[Any, Any]:
-        frames = recent_observations(timestep, memory, self._stack)
-        values = self.values(nested.to_device(frames, next(self.parameters()).device))
-        return _best(values.numpy(force=True), timestep.legal) + self.first_action, frames
+    def act(
+        self, timestep: TimeStep, memory: Nested, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Nested]:
+        q, frames = self.legal_values(timestep, memory)
+        return self.actions.to_env(self.actions.argmax(q)), frames
 
-
-class DQN:
-    def __init__(self, config: DQNConfig, spec: Mapping[str, Any], device: torch.device) -> None:
-        self._config, self._device = config, device
-        self.policy = Greedy(config, spec).to(device)
-        optimizer = adamw(self.policy, config.lr, weight_decay=0)
-        schedule = warmup_cosine(optimizer, config.lr_updates, floor=0.1)
-        self._update = Updater(self.policy, optimizer, clip=config.clip, schedule=schedule)
-        self._target = EMA(self.policy.values, decay=0, every=config.target_every)
-        self._priorities = Priorities(
-            config.priority_exponent, config.priority_correction, seed=config.seed
+    def analyse(self, timestep: TimeStep, memory: Nested, rng: np.random.Generator) -> Analysis:
+        q, _ = self.legal_values(timestep, memory)
+        best = self.actions.argmax(q)
+        found = self.actions.to_env(best), np.take_along_axis(q, best, 1).mean(1)
+        if not self.actions.joint:
+            return Analysis(*found)
+        every = self.actions.to_env(np.arange(q.shape[1])[:, None])
+        greedy = np.float32(best == np.arange(q.shape[1]))
+        return Analysis(
+            *found, np.stack([every] * len(q)), greedy, np.where(q > -np.inf, q, np.nan)
         )
 
-    def parts(self) -> dict[str, Any]:
-        learned = {"policy": self.policy, "target": self._target, "updater": self._update}
-        return {**learned, "priorities": self._priorities}
+    @torch.no_grad()
+    def legal_values(self, timestep: TimeStep, memory: Nested) -> tuple[np.ndarray, Nested]:
+        """Q values that are -inf for illegal actions, and the memory to pass next time."""
+        frames = recent_observations(timestep, memory, self._stack)
+        q = self.values(nested.to_device(frames, next(self.parameters()).device)).numpy(force=True)
+        legal = self.actions.legal(timestep.legal)
+        return q if legal is None else np.where(legal, q, -np.inf), frames
 
-    def explore(
-        self, timestep: TimeStep, memory: Any, rng: np.random.Generator, step: int
-    ) -> Decision:
-        config, shape = self._config, (len(timestep.first), self.policy.actions)
-        epsilon = np.interp(step - config.warmup, (0, config.epsilon_steps), (1, config.epsilon))
-        greedy, memory = self.policy.act(timestep, memory, rng)
-        legal = np.ones(shape, bool) if timestep.legal is None else timestep.legal
-        anything = _best(rng.random(shape), legal) + self.policy.first_action
-        action = np.where(rng.random(shape[0]) < epsilon, anything, greedy)
-        return Decision(action, memory, {"illegal": ~legal}, {"epsilon": float(epsilon)})
+
+class DQN(OffPolicyAgent[QNetwork, DQNConfig, Batch]):
+    """`policy.values(observation)` gives Q values, and `target.model` their slow copy."""
+
+    _part, _stored_as = "policy", MappingProxyType({"policy.": ""})
+
+    def __init__(self, policy: QNetwork, config: DQNConfig) -> None:
+        super().__init__(policy, config)
+        self._all_priorities = Priorities(
+            config.priority_exponent, config.priority_correction, seed=config.seed
+        )
+        self._priorities = self._all_priorities if config.prioritised else None
+
+    def loss(self, batch: Batch) -> Loss:
+        """The squared TD error. An action of several branches is worth the mean of their values."""
+        with torch.no_grad():
+            # Double Q-learning: the online network chooses, and the target network evaluates.
+            online = self.policy.values(batch.next_observation)
+            choice = self.policy.actions.argmax(online.masked_fill(batch.next_illegal, -torch.inf))
+            next_q = self.target.model(batch.next_observation).gather(1, choice).mean(1)
+            target = batch.reward + batch.discount * next_q
+        q = self.policy.values(batch.observation).gather(1, batch.action).mean(1)
+        error = q - target
+        loss = (batch.weight * error.square()).mean()
+        return Loss(loss, {"loss": loss, "value": q.detach().mean()}, error.detach())
 
     def learn(self, replay: Replay) -> Values:
-        config, values = self._config, self.policy.values
-        if config.prioritised:
-            windows, weight = self._priorities.sample(
-                replay, config.batch_size, config.return_steps
-            )
-        else:
-            windows = replay.sample(config.batch_size, config.return_steps)
-            weight = np.ones(config.batch_size, np.float32)
-        batch = transitions(replay, windows, config, self._device)
+        metrics = super().learn(replay)
+        self.target.update()  # It copies every `target_every` calls, so it is no part of `update`.
+        return metrics
+
+    def explore(
+        self, timestep: TimeStep, memory: Nested, rng: np.random.Generator, step: int
+    ) -> Decision:
+        config, actions = self.config, self.policy.actions
+        schedule = config.epsilon if config.pretrained else 1, config.epsilon
+        epsilon = np.interp(step - config.warmup, (0, config.epsilon_steps), schedule)
+        q, memory = self.policy.legal_values(timestep, memory)
+        illegal, noise = q == -np.inf, rng.random(q.shape)
+        scores = np.where(rng.random((len(q), 1)) < epsilon, noise - illegal, q)
+        action = actions.to_env(actions.argmax(scores))
+        return Decision(action, memory, {"illegal": illegal}, {"epsilon": float(epsilon)})
+
+    def parts(self) -> StateDict:
+        return {**super().parts(), "target": self.target, "priorities": self._all_priorities}
+
+    @functools.cached_property
+    def target(self) -> EMA[nn.Sequential]:
+        return EMA(self.policy.values, decay=0, every=self.config.target_every)
+
+    def _make_updater(self) -> Updater:
+        optimizer = adamw(self, self.config.lr, weight_decay=0)
+        schedule = TensorCosine(optimizer, self.config.lr_updates, floor=0.1)
+        return Updater(self, optimizer, clip=self.config.clip, schedule=schedule)
+
+    def _batch(self, replay: Replay, windows: Windows, weights: np.ndarray) -> Batch:
         # A state's mask is stored with the step out of it. Without one, all actions count.
         illegal = replay.windows(windows.rows[:, -1], 1).notes["illegal"][:, 0]
-        taken = windows.action[:, :1] - self.policy.first_action
-        action, illegal, weights = nested.to_device((taken, illegal, weight), self._device)
-
-        with torch.no_grad():
-            # Double Q-learning: one network chooses, and the other says what the choice is worth.
-            choice = values(batch.later).masked_fill(illegal, -torch.inf).argmax(1, keepdim=True)
-            worth = self._target.model(batch.later).gather(1, choice).squeeze(1)
-            target = batch.reward + batch.discount * worth
-        value = values(batch.observation).gather(1, action).squeeze(1)
-        error = value - target
-        loss = (weights * error.square()).mean()
-
-        self._update(loss)
-        self._target.update()
-        if config.prioritised:
-            self._priorities.update(windows.rows[:, 0], error.numpy(force=True))
-        return {"loss": loss, "value": value.detach().mean(), "grad_norm": self._update.grad_norm}
-
-
-def _best(scores: np.ndarray, legal: np.ndarray | None) -> np.ndarray:
-    return (scores if legal is None else np.where(legal, scores, -np.inf)).argmax(-1)
+        action = self.policy.actions.from_env(windows.action[:, 0])
+        arrays = {"action": action, "weight": weights, "next_illegal": illegal}
+        return transitions(replay, windows, self.config, self.device, **arrays)

@@ -11,7 +11,8 @@ SAC = Recipe(
     summary="Soft actor-critic. For continuous actions.",
     defaults=SACConfig(),
     experiment=lazy("deadreckon.agents.offpolicy.sac:experiment"),
-    policy=lazy("deadreckon.agents.offpolicy.sac:SquashedGaussian"),
+    policy=lazy("deadreckon.agents.offpolicy.sac:ActorCritic"),
+    policy_in={"": "model.policy.", "critics.": "model.critics."},
     tuned={
         "Pendulum-v1": {
             **_SMALL,
@@ -42,7 +43,7 @@ DQN = Recipe(
     summary="Double Q-learning with n-step returns. For discrete actions.",
     defaults=DQNConfig(),
     experiment=lazy("deadreckon.agents.offpolicy.dqn:experiment"),
-    policy=lazy("deadreckon.agents.offpolicy.dqn:Greedy"),
+    policy=lazy("deadreckon.agents.offpolicy.dqn:QNetwork"),
     tuned={
         "CartPole-v1": {
             **_SMALL,

@@ -1,30 +1,42 @@
 """Windows of replay as the n-step transitions that both agents learn from."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from deadreckon.agents.offpolicy.config import OffPolicyConfig
+from deadreckon.agents.offpolicy.config import ModelFreeConfig
 from deadreckon.replay.buffer import Replay, Windows
 from deadreckon.runtime import nested
+from deadreckon.runtime.nested import Nested
 
 
-class Transitions(NamedTuple):
-    """The target for a first action is `reward + discount * value(later)`."""
+class Batch(NamedTuple):
+    """The target for an action is `reward + discount * value(next_observation)`."""
 
-    observation: Any  # [B, stack, ...]
-    reward: torch.Tensor  # [B], discounted and summed over the window.
+    observation: Nested  # [B, stack, ...]
+    action: torch.Tensor  # SAC: [B, A], from -1 to 1. DQN: [B, branches], indices of its Q values.
+    reward: torch.Tensor  # [B], discounted and summed over the n steps.
     discount: torch.Tensor  # [B]: 0 after termination, but not after truncation.
-    later: Any  # [B, stack, ...], where the window ends.
+    next_observation: Nested  # [B, stack, ...], after the n steps.
+    weight: torch.Tensor  # [B]: the correction for prioritised replay.
+    next_illegal: torch.Tensor | None = None  # DQN: [B, actions]
 
 
 def transitions(
-    replay: Replay, windows: Windows, config: OffPolicyConfig, device: torch.device
-) -> Transitions:
+    replay: Replay,
+    windows: Windows,
+    config: ModelFreeConfig,
+    device: torch.device,
+    *,
+    action: np.ndarray,
+    weight: np.ndarray,
+    next_illegal: np.ndarray | None = None,
+) -> Batch:
     rewards = np.sign(windows.reward) if config.clip_rewards else windows.reward
     discount = config.discount**windows.length * ~windows.terminated
     reward = rewards @ config.discount ** np.arange(rewards.shape[1])  # They are 0 past the end.
     ends = replay.observations(windows.rows.T[[0, -1]], config.frame_stack)
-    ends, terms = nested.to_device((ends, np.array([reward, discount], np.float32)), device)
-    return Transitions(nested.take(ends, 0), terms[0], terms[1], nested.take(ends, 1))
+    first, last = nested.take(ends, 0), nested.take(ends, 1)
+    arrays = first, action, np.float32(reward), np.float32(discount), last, weight, next_illegal
+    return Batch(*nested.to_device(arrays, device))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -22,9 +23,10 @@ from deadreckon.errors import InputError
 from deadreckon.imitation import datasets
 from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import ranks
-from deadreckon.train.evaluation import Played, play
 from deadreckon.train.offline import Offline
 from deadreckon.train.protocols import Outcome, Values
+from deadreckon.train.rollouts import run_episodes
+from deadreckon.train.video import record_video
 
 _VALIDATION_WINDOWS, _TEST_WINDOWS = 64, 1_024
 _AT_ONCE = 10  # Environments that draw pictures are heavy.
@@ -57,8 +59,8 @@ class Experiment(Offline):
         found = evaluation.errors(policy, self._corpus.validation, config.seed, _VALIDATION_WINDOWS)
         means = {name: fmean(values) for name, values in found.items()}
         if config.task:
-            played = _play(policy, config.eval_episodes, "validation", config.seed)
-            return {"score": float(played.successes.mean()), **means}
+            wins = _successes(policy, config.eval_episodes, "validation", config.seed)
+            return {"score": wins / config.eval_episodes, **means}
         return {"score": means[_headline(policy)], **means} if _headline(policy) in means else means
 
     def conclude(self, folder: Path) -> Outcome:
@@ -88,16 +90,14 @@ def _evaluate(
         kind, _, use = name.partition("/")
         errors[kind][use] = fmean(values)
     metrics = {**errors, "parameters": sum(p.numel() for p in policy.network.parameters())}
-    media = (
-        {"predictions": evaluation.prediction_video(policy, test[0], seed)}
-        if video and test
-        else {}
-    )
+    media: dict[str, object] = {}
+    if video and test:
+        media["predictions"] = partial(evaluation.prediction_video, policy, test[0], seed)
     if config.task:
         count = episodes or config.test_episodes
-        played = _play(policy, count, "test", seed, video)
-        wins = int(played.successes.sum())
-        media |= {"episode": played.video} if played.video else {}
+        wins, limit = _successes(policy, count, "test", seed), config.episode_limit
+        if video:
+            media["episode"] = partial(record_video, policy, config.task, seed=seed, limit=limit)
         measure = f"success rate over {_episodes(count)}"
         return Outcome(wins / count, stats.success_interval(wins, count), measure, metrics, media)
     values = found[_headline(policy)]
@@ -110,11 +110,10 @@ def _check_scorable(policy: WorldPolicy, test: Sequence[Episode]) -> None:
         raise InputError(f"The held-out videos end within a chunk of {policy.config.chunk} steps.")
 
 
-def _play(policy: WorldPolicy, count: int, split: Split, seed: int, video: bool = False) -> Played:
+def _successes(policy: WorldPolicy, count: int, split: Split, seed: int) -> int:
     env, limit = policy.config.subject, policy.config.episode_limit
-    return play(
-        policy, env, count, split=split, seed=seed, limit=limit, video=video, at_once=_AT_ONCE
-    )
+    found = run_episodes(policy, env, count, split=split, seed=seed, limit=limit, copies=_AT_ONCE)
+    return int(found.successes.sum())
 
 
 def _headline(policy: WorldPolicy) -> str:

@@ -1,0 +1,126 @@
+"""Our planning model: a flat latent state, residual dynamics, and three heads on one trunk."""
+
+from typing import NamedTuple
+
+import gymnasium as gym
+import torch
+from torch import Tensor, nn
+
+from deadreckon.agents.muzero.actions import Actions
+from deadreckon.agents.muzero.config import MuZeroConfig
+from deadreckon.agents.muzero.model import Afterstates, Chance, Model, NetworkOutput, Unrolled
+from deadreckon.agents.muzero.networks import build_networks
+from deadreckon.ops import Support
+from deadreckon.runtime.nested import Nested
+from deadreckon.search.mlp import CompiledMLP
+
+
+class PrefixState(NamedTuple):
+    """A state with what the value prefix remembers. Without one, a state is just its latent."""
+
+    latent: Tensor
+    hidden: Tensor  # [B, head], of the LSTM.
+    cell: Tensor
+    total: Tensor  # [B]: the rewards since the LSTM was reset.
+    steps: Tensor  # [B], since then.
+
+
+class LatentModel(Model):
+    def __init__(self, config: MuZeroConfig, observations: gym.Space, actions: Actions) -> None:
+        super().__init__()
+        size, self._horizon, self._width = config.model, config.unroll, actions.policy_width
+        networks = build_networks(size, observations, config.frame_stack, config.encoder)
+        self.representation, self.dynamics, self.latent_size, hidden = networks
+        self.embedding = actions.embedding(hidden, size.codes, size.move_scale)
+        self.trunk = nn.Linear(self.latent_size, 3 * size.head)  # The heads' hidden layers, as one.
+        self.prefix = nn.LSTMCell(size.head, size.head) if size.value_prefix else None
+        widths = size.bins, size.bins, actions.policy_width + size.codes
+        self.reward, self.value, self.policy = (_zero_layer(size.head, width) for width in widths)
+        self.support, self.value_prefix = Support(size.value_limit, size.bins), size.value_prefix
+        self._codes = size.codes
+        self.compilable = isinstance(self.dynamics.inward, nn.Linear) and not actions.sampled
+
+    def encode(self, observation: Nested) -> Tensor:
+        return self.representation(observation)
+
+    def latent(self, state: Nested) -> Tensor:
+        return state if self.prefix is None else state.latent
+
+    def initial_inference(self, observation: Nested) -> NetworkOutput:
+        state: Nested = self.encode(observation)
+        reward, value, policy = self._features(state)
+        if self.prefix is not None:
+            memory, total = torch.zeros_like(reward), torch.zeros_like(reward[:, 0])
+            state = PrefixState(state, memory, memory, total, total)
+        return NetworkOutput(self.scalar(self.value(value)), None, self.policy(policy), state)
+
+    def recurrent_inference(self, state: Nested, action: Tensor) -> NetworkOutput:
+        latent = self.dynamics(self.latent(state), self.embedding(action))
+        reward, value, policy = self._features(latent)
+        if self.prefix is not None:
+            reward, cell = self.prefix(reward, (state.hidden, state.cell))
+        total, value = self.scalar(torch.stack([self.reward(reward), self.value(value)]))
+        if self.prefix is None:
+            return NetworkOutput(value, total, self.policy(policy), latent)
+        # The LSTM was trained for as many steps as the unroll, so then it starts over.
+        keep = state.steps + 1 < self._horizon
+        memory = reward * keep[:, None], cell * keep[:, None]
+        after = PrefixState(latent, *memory, total * keep, (state.steps + 1) * keep)
+        return NetworkOutput(value, total - state.total, self.policy(policy), after)
+
+    def unroll(self, observation: Nested, actions: Tensor, chance: Chance | None) -> Unrolled:
+        """The heads run once on all the steps, which is much faster than once on each."""
+        latent = root = self.encode(observation)
+        codes = chance(root) if chance else None
+        latents, afterstates = [], []
+        for step, action in enumerate(self.embedding(actions).unbind(1)):
+            latent = self.dynamics(latent, action)
+            if codes is not None:
+                afterstates.append(latent)
+                outcomes = self.embedding.get_parameter("weight")[self._width :]
+                latent = self.dynamics(latent, codes[:, step] @ outcomes)
+            latents.append(latent)
+        path = torch.stack(latents, dim=1)
+        _, first_value, first_policy = self._heads(root[:, None], rewards=False)
+        reward, value, policy = self._heads(path, rewards=codes is None)
+        after = None
+        if codes is not None:
+            # The afterstate predicts the reward. Past chance's move, the codes would learn to carry
+            # it, and the search, which visits the likeliest codes, would misjudge an action.
+            reward, afterstate_value, logits = self._heads(torch.stack(afterstates, dim=1))
+            after = Afterstates(afterstate_value, logits[..., self._width :], codes)
+        value, policy = torch.cat([first_value, value], 1), torch.cat([first_policy, policy], 1)
+        return Unrolled(value, reward, policy[..., : self._width], path, after)
+
+    def compiled(self, discount: float) -> CompiledMLP | None:
+        """`recurrent_inference` inside the tree's compiled loop, many times faster on a CPU."""
+        dynamics = self.dynamics
+        if not (self.compilable and self.trunk.weight.is_cpu):
+            return None
+        layers = self.embedding, dynamics.inward, dynamics.outward, dynamics.norm, self.trunk
+        heads = self.reward, self.value, self.policy
+        variants = self._codes, self.prefix, self._horizon
+        return CompiledMLP(*layers, *heads, self.support.centres, discount, *variants)  # type: ignore[arg-type]
+
+    def _features(self, latent: Tensor) -> tuple[Tensor, ...]:
+        """The hidden layers of the reward, value and policy heads."""
+        return self.trunk(latent).relu().chunk(3, dim=-1)
+
+    def _heads(self, path: Tensor, rewards: bool = True) -> tuple[Tensor, Tensor, Tensor]:
+        """Logits for states [B, T, L]. A value prefix sums the rewards along them."""
+        reward, value, policy = self._features(path)
+        if self.prefix is not None and rewards:
+            memory, outputs = None, []
+            for step in reward.unbind(1):
+                memory = self.prefix(step, memory)
+                outputs.append(memory[0])
+            reward = torch.stack(outputs, dim=1)
+        return self.reward(reward) if rewards else reward, self.value(value), self.policy(policy)
+
+
+def _zero_layer(inputs: int, outputs: int) -> nn.Linear:
+    """A new model predicts 0 and a uniform policy, so that early searches follow no phantom."""
+    layer = nn.Linear(inputs, outputs)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer

@@ -1,0 +1,188 @@
+"""Training, scoring and loading agents from Python. The commands call these."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from deadreckon import files
+from deadreckon.agents.catalogue import find_recipe, open_policy
+from deadreckon.config.settings import ENCODER, marked
+from deadreckon.config.training import OnlineConfig, TrainConfig
+from deadreckon.errors import InputError, blaming
+from deadreckon.policy.trust import TO_EVALUATE
+from deadreckon.train.launch import Launch, earlier_config, plan_launch
+from deadreckon.types import Record, Settings
+
+if TYPE_CHECKING:
+    import torch
+
+    from deadreckon.policy.saved import Step
+    from deadreckon.train.protocols import Outcome
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """A finished run. The score is from test starts, with the last weights."""
+
+    score: float
+    interval: tuple[float, float] | None  # 95%, over episodes.
+    folder: Path
+    summary: Record = dataclasses.field(repr=False)
+    config: TrainConfig = dataclasses.field(repr=False)
+    already_finished: bool = dataclasses.field(repr=False)
+
+    @functools.cached_property
+    def policy(self) -> Any:
+        """The last policy, as `load_policy` gives it."""
+        return load_policy(self.folder, trust=True, settings=marked(self.config, ENCODER))
+
+
+def train_agent(
+    agent: str,
+    *,
+    folder: files.PathLike | None = None,
+    smoke: bool = False,
+    fresh: bool = False,
+    trust: bool = False,
+    settings: Settings | None = None,
+    **more: object,
+) -> Result:
+    """Train an agent to the end and score it. Calling it again resumes.
+
+        result = train_agent("sac", env=make_env, encoder=MyEncoder, steps=50_000)
+
+    Args:
+        agent: A name from `deadreckon list`, or "module:recipe".
+        folder: The default is runs/AGENT/ENV/seed-N.
+        smoke: Shrink the run to seconds, to see that everything works.
+        fresh: Start in the next free numbered folder instead of resuming.
+        trust: Let someone else's run import the modules, and read the paths, that it names.
+        settings: Any of the agent's, by name. A group is a dict: {"search": {"simulations": 50}}.
+        more: The same, as keywords. `env`, `wrappers`, `encoder`, `model` and `learner` also take
+            Python objects. An existing run keeps its own value for each setting that is not given.
+    """
+    recipe, settings = find_recipe(agent), {**(settings or {}), **more}
+    plan = functools.partial(plan_launch, agent, recipe, smoke=smoke, fresh=fresh, trust=trust)
+    launch = plan(settings, folder)
+
+    from deadreckon.runtime import ranks
+    from deadreckon.train.driver import train
+
+    with _own_globals():
+        if "envs" not in settings and (copies := _vector_size(launch, fresh)):
+            launch = plan({**settings, "envs": copies}, folder)
+        if launch.kept and ranks.is_main():
+            print(f"The run keeps its own settings: {', '.join(launch.kept)}.", flush=True)
+        trained = train(agent, recipe, launch.config, launch.folder, fresh=fresh)
+    summary = trained.summary
+    interval = tuple(summary["interval"]) if summary.get("interval") else None
+    with blaming(trained.folder / "summary.json"):
+        score = float(summary["score"])
+    return Result(score, interval, trained.folder, summary, launch.config, trained.already)
+
+
+def evaluate(
+    path: files.PathLike,
+    *,
+    episodes: int | None = None,
+    seed: int | None = None,
+    step: "Step" = None,
+    video: files.PathLike | None = None,
+    device: "str | torch.device" = "cpu",
+    trust: bool = False,
+    settings: Settings | None = None,
+    **more: object,
+) -> "Outcome":
+    """Score a saved policy on test starts. With no options, that repeats the run's final score.
+
+        evaluate("runs/mine", env=harder_env, episodes=50).score
+
+    Args:
+        seed: Picks the starts. The default is the run's.
+        video: A file that ends in .mp4 or .gif, for one episode.
+        step, trust, settings, more: As for `load_policy`. `env` may be another environment.
+    """
+    import torch
+
+    from deadreckon.run.media import Video
+    from deadreckon.train.media import made
+    from deadreckon.viz.writing import check_video_path, write_video
+
+    if episodes is not None and not (hasattr(episodes, "__index__") and episodes >= 1):
+        raise InputError(f"episodes must be a whole number from 1, not {episodes!r}.")
+    if video:
+        check_video_path(Path(video))
+    changes = {**(settings or {}), **more}
+    saved = open_policy(path, device, trust=trust, using=TO_EVALUATE, step=step, settings=changes)
+    with _own_globals():
+        torch.set_num_threads(saved.config.threads)
+        outcome = saved.recipe.assess(saved, episodes=episodes, seed=seed, video=bool(video))
+        media = dict(made(outcome.media)) if video else {}
+    clips = [item for item in media.values() if isinstance(item, Video)]
+    if video and clips:
+        write_video(video, clips[0].frames, clips[0].fps)
+    return dataclasses.replace(outcome, media=media)
+
+
+def load_policy(
+    path: files.PathLike,
+    *,
+    device: "str | torch.device" = "cpu",
+    seed: int = 0,
+    trust: bool = False,
+    step: "Step" = None,
+    settings: Settings | None = None,
+    **more: object,
+) -> Any:
+    """The policy of a run, or of a policy/ folder on its own.
+
+        policy = load_policy("runs/mine", step="best")
+        policy.reset()
+        action = policy.act(observation)
+
+    Args:
+        trust: Let someone else's policy use the code or the text model that it names.
+        step: "best" for the best by validation score, or the step of a checkpoint that the run
+            has kept. The default is the latest.
+        settings: Changes to how it acts, such as {"search.simulations": 400}.
+        more: Further settings. An `encoder` or `model` that cannot be imported goes here.
+    """
+    saved = open_policy(path, device, trust=trust, step=step, settings={**(settings or {}), **more})
+    with blaming(saved.folder / "policy.json"):
+        return saved.recipe.deploy(saved, seed=seed)
+
+
+def _vector_size(launch: Launch, fresh: bool) -> int:
+    """How many copies a new run's vector environment has, or 0."""
+    from deadreckon.envs.making import names_an_object
+    from deadreckon.train.environment import maker_for
+
+    config = launch.config
+    if not isinstance(config, OnlineConfig) or (not fresh and earlier_config(launch.folder)):
+        return 0
+    with contextlib.suppress(ImportError):  # Training will say what is wrong with the name.
+        if not config.workers and names_an_object(config.env):
+            maker = maker_for(config)
+            maker.make().close()
+            return len(maker.lanes)
+    return 0
+
+
+@contextlib.contextmanager
+def _own_globals() -> Iterator[None]:
+    """Leave the caller's threads, random streams and choice of kernels as they were."""
+    import torch
+
+    from deadreckon.runtime.seeds import preserve_rng
+
+    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    try:
+        with preserve_rng():
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        if deterministic != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(deterministic)

@@ -1,0 +1,51 @@
+"""What an environment was made with, so that a run notices when that changes."""
+
+import inspect
+
+import gymnasium as gym
+
+from deadreckon.envs.spaces import as_array_space, describe
+from deadreckon.envs.wrapper_state import layers_of
+from deadreckon.run.config import config_hash, is_secret, plain_config
+from deadreckon.types import Record, Settings
+
+_CHECKERS = gym.wrappers.OrderEnforcing | gym.wrappers.PassiveEnvChecker
+_LONGEST = 200
+
+
+def resolved_arguments(env: gym.Env) -> Record:
+    """Its class, spaces and wrappers, with the arguments that Gymnasium recorded for them.
+
+    Gymnasium records nothing about a plain call such as Maze(size=5). For those, `attributes` has
+    the numbers and texts that are kept under the name of a constructor's argument.
+    """
+    *wrappers, inner = (layer for layer in layers_of(env) if not isinstance(layer, _CHECKERS))
+    spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
+    record: Record = {
+        "class": type(inner).__name__,
+        "kwargs": _brief(inner.spec.kwargs if inner.spec else {}),
+        "wrappers": [
+            {"class": type(wrapper).__name__, **_brief(vars(wrapper).get("_saved_kwargs", {}))}
+            for wrapper in reversed(wrappers)
+            if not type(wrapper).__module__.startswith("deadreckon.")
+        ],
+        **_brief({name: describe(as_array_space(space)) for name, space in spaces.items()}),
+    }
+    unrecorded = [layer for layer in wrappers if "_saved_kwargs" not in vars(layer)]
+    found = {type(layer).__name__: _attributes(layer) for layer in [*unrecorded, inner]}
+    return record | {"attributes": {name: values for name, values in found.items() if values}}
+
+
+def _attributes(layer: gym.Env) -> Record:
+    held = {name.lstrip("_"): value for name, value in vars(layer).items()}
+    names = inspect.signature(type(layer).__init__).parameters.keys() & held.keys()
+    return _brief({n: held[n] for n in sorted(names) if isinstance(held[n], int | float | str)})
+
+
+def _brief(values: Settings) -> Record:
+    """As JSON, with a digest in place of what is long or secret."""
+    return {
+        name: config_hash({name: value}) if is_secret(name) or len(str(value)) > _LONGEST else value
+        for name, value in plain_config(dict(values)).items()
+        if name != "render_mode"
+    }

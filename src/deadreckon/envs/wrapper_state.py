@@ -1,0 +1,78 @@
+"""What an environment's wrappers remember, such as a frame stack or running statistics."""
+
+import copy
+import enum
+import logging
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from deadreckon.types import StateDict
+
+_SCALARS = bool | int | float | str | np.generic | None
+_NOT_STATE = gym.Env, gym.Space, EnvSpec, Callable, types.ModuleType, logging.Logger, enum.Enum
+
+
+def layers_of(env: gym.Env) -> Iterator[gym.Env]:
+    """Each wrapper from the outside in, and then the environment itself."""
+    yield env
+    if isinstance(env, gym.Wrapper):
+        yield from layers_of(env.env)
+
+
+class WrapperState:
+    """The data attributes of some wrappers, and of the plain objects that they hold.
+
+    Without `containers` it leaves out lists, deques and dicts, which may be ever-growing logs.
+    """
+
+    def __init__(self, wrappers: list[gym.Env], containers: bool) -> None:
+        self._wrappers, self._containers = wrappers, containers
+        self._settings = {
+            (path, name): value
+            for path, owner in self._owners()
+            for name, value in getattr(owner, "__dict__", {}).items()
+            if isinstance(value, _SCALARS)
+        }
+
+    def state_dict(self) -> StateDict:
+        return {path: self._changed(path, owner) for path, owner in self._owners()}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        for path, owner in list(self._owners()):
+            for name, value in state.get(path, {}).items():
+                setattr(owner, name, copy.deepcopy(value))
+
+    def _changed(self, path: str, owner: object) -> StateDict:
+        """A number that is as it was when the wrapper was made is a setting, and not state."""
+        if isinstance(owner, np.random.BitGenerator):
+            return {"state": owner.state}
+        return {
+            name: copy.deepcopy(value)
+            for name, value in vars(owner).items()
+            if self._settings.get((path, name), ...) is not value and self._is_data(value)
+        }
+
+    def _is_data(self, value: object) -> bool:
+        if isinstance(value, list | tuple | deque | dict) and self._containers:
+            items = [*value, *value.values()] if isinstance(value, dict) else value
+            return type(value) in (list, tuple, deque, dict) and all(map(self._is_data, items))
+        is_array = isinstance(value, np.ndarray) and value.dtype != object
+        return is_array or (isinstance(value, _SCALARS) and not hasattr(value, "__dict__"))
+
+    def _owners(self) -> Iterator[tuple[str, object]]:
+        for number, wrapper in enumerate(self._wrappers):
+            yield from _owners(wrapper, f"{number}:{type(wrapper).__name__}", depth=2)
+
+
+def _owners(owner: object, path: str, depth: int) -> Iterator[tuple[str, object]]:
+    yield path, owner
+    for name, value in vars(owner).items():
+        if isinstance(value, np.random.Generator):
+            yield f"{path}.{name}", value.bit_generator
+        elif depth and hasattr(value, "__dict__") and not isinstance(value, _NOT_STATE):  # type: ignore[arg-type]
+            yield from _owners(value, f"{path}.{name}", depth - 1)
