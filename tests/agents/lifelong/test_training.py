@@ -1,5 +1,6 @@
 """Whole runs, on tasks small enough to learn in a second."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -17,7 +18,7 @@ from deadreckon.run.folder import checkpoint_steps
 from deadreckon.train.driver import train
 
 from support import processes
-from support.demonstrations import SAMPLES, libero, shown
+from support.demonstrations import SAMPLES, Reach, libero, shown
 
 QUICK = {"model.hidden": 32, "batch_size": 32, "lr": 2e-2, "video": False, "checks": 1}
 
@@ -39,7 +40,7 @@ def matrix(folder):
 def _no_heat_map(monkeypatch, request):
     """Drawing it takes longer than these runs do."""
     if "heat_map" not in request.node.name:
-        monkeypatch.setattr("deadreckon.agents.lifelong.results.heat_map", lambda _: {})
+        monkeypatch.setattr("deadreckon.agents.lifelong.results.heat_map", lambda _: None)
 
 
 def test_replay_keeps_what_fine_tuning_forgets():
@@ -70,6 +71,27 @@ def test_a_saved_policy_follows_its_instruction_with_a_heat_map_and_video_beside
     assert json.loads(cli("data", "info", "run.hdf5", "--json").out)["instructions"] == {
         "go right": 3
     }
+
+
+def test_the_video_takes_frames_that_vary_in_size_at_a_numpy_rate(monkeypatch):
+    widths = itertools.cycle([10, 20, 45])
+    monkeypatch.setattr(Reach, "render", lambda _: np.zeros((20, next(widths), 3), np.uint8))
+    monkeypatch.setitem(Reach.metadata, "render_fps", np.float32(12.5))
+    run("run", settings("Left", steps=4, episode_limit=4, video=True))
+    assert [path.name for path in Path("run/media").iterdir()] == ["tasks-4.mp4"]
+
+
+def test_a_broken_renderer_and_heat_map_cost_neither_policy_nor_summary(monkeypatch, caplog):
+    def broken(_):
+        assert Path("run/summary.json").exists()
+        raise OSError("no display")
+
+    monkeypatch.setattr(Reach, "render", broken)
+    monkeypatch.setattr("deadreckon.agents.lifelong.results.heat_map", broken)
+    run("run", settings("Left", steps=4, episode_limit=4, video=True))
+    assert "No video: no display" in caplog.text
+    assert "No matrix: no display" in caplog.text
+    assert dr.load_policy("run").act([0, 0]).shape == (2,)
 
 
 @pytest.mark.parametrize("temporal", ["mlp", "lstm", "transformer"])

@@ -129,14 +129,11 @@ class LifelongConfig(TrainConfig):
     packnet: PackNetConfig = PackNetConfig()
 
     @property
-    def source(self) -> str:
-        """A name for where the tasks come from."""
-        names = [Path(path).absolute().stem for path in self.data] or self.env or [self.suite]
-        return names[0] + (f"-and-{len(names) - 1}-more" if len(names) > 1 else "")
-
-    @property
     def subject(self) -> str:
-        return f"{self.source}-{self.method}"
+        """Where the tasks come from, and the method."""
+        stems = [Path(path).absolute().stem for path in self.data]
+        first, *more = stems or self.env or [self.suite]
+        return f"{first}-and-{len(more)}-more-{self.method}" if more else f"{first}-{self.method}"
 
     def check(self) -> None:
         if (self.data or self.env) and self.suite != LifelongConfig.suite:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -26,11 +25,11 @@ from deadreckon.policy.saved import SavedPolicy
 from deadreckon.run.media import Video
 from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import derive_seed
+from deadreckon.train.media import optional
 from deadreckon.train.protocols import Outcome
 from deadreckon.viz.frames import to_rgb
 
 _VIDEO_FPS, _VIDEO_SIDE = 20, 160
-_log = logging.getLogger("deadreckon")
 
 
 class SuccessRate:
@@ -52,22 +51,20 @@ class SuccessRate:
     def interval(self, results: Sequence[float]) -> tuple[float, float] | None:
         return stats.success_interval(round(sum(results)), len(results))
 
-    def media(self, policy: Imitator) -> dict[str, Video]:
+    def video(self, policy: Imitator) -> Video | None:
         """Every task's first test episode, side by side."""
-        clips, fps = [], 30.0
-        try:
+        clips = []
+        with optional("video"):
             for task, listed in enumerate(policy.tasks):
                 with make_env(listed["env"], render=True) as env, _acting(policy, task) as actor:
                     if env.render_mode != "rgb_array":
-                        raise ValueError("it has no 'rgb_array' render mode")
-                    rate = env.metadata.get("render_fps") or 30
-                    fps = rate / (stride := max(1, round(rate / _VIDEO_FPS)))
+                        raise InputError(f"{listed['env']} has no 'rgb_array' render mode.")
+                    rate = float(env.metadata.get("render_fps") or 30)
+                    stride = max(1, round(rate / _VIDEO_FPS))
                     steps = enumerate(self._rollout(actor, env, task, "test", 0))
                     clips.append([_frame(env) for n, won in steps if won or n % stride == 0])
-        except Exception as error:
-            _log.warning("No video: the environment cannot render (%s).", str(error).rstrip("."))
-            return {}
-        return {"tasks": Video(viz.video_grid(clips, columns=min(len(clips), 5)), fps)}
+            return Video(viz.video_grid(clips, columns=min(len(clips), 5)), rate / stride)
+        return None
 
     def close(self) -> None:
         for env in self.envs.values():
@@ -87,10 +84,10 @@ class SuccessRate:
             timestep = TimeStep(observation, np.array([episode.length == 0]), legal, instruction)
             action, memory = policy.act(timestep, memory)
             result = episode.step(action[0])
-            yield (success := bool(episode.success))
-            if success or result.terminated or result.truncated:
+            yield bool(episode.success)
+            if episode.success or result.terminated or result.truncated:
                 break
-        if not episode.info.keys() & {"success", "is_success"}:
+        if episode.success is None:
             warnings.warn(
                 f"An episode of {listed['env']} ended with no info['success'] or "
                 "info['is_success'], and such episodes count as failures.",
@@ -124,8 +121,8 @@ class ActionError:
     def interval(self, results: Sequence[float]) -> tuple[float, float] | None:
         return datasets.error_interval(results)
 
-    def media(self, policy: Imitator) -> dict[str, Video]:
-        return {}
+    def video(self, policy: Imitator) -> None:
+        pass
 
     def close(self) -> None:
         pass
@@ -169,7 +166,7 @@ def evaluate_saved(
     with contextlib.closing(evaluator):
         numbers = range(len(policy.tasks))
         row = [evaluator.evaluate(policy, task, "test", episodes or 0) for task in numbers]
-        media = evaluator.media(policy) if video else {}
+    media = {"tasks": lambda: evaluator.video(policy)} if video else {}
     return dataclasses.replace(outcome(evaluator, policy, row), media=media)
 
 

@@ -116,8 +116,8 @@ class Lifelong:
         cost = model_cost(self.policy, self._example)
         final = outcome(evaluator, self.policy, history.rows[-1])
         metrics = {**transfer, "parameters": cost.parameters, "flops": cost.flops, **final.metrics}
-        videos = evaluator.media(self.policy) if self._config.video else {}
-        media = {"matrix": results.heat_map(table), **videos}
+        videos = {"tasks": lambda: evaluator.video(self.policy)} if self._config.video else {}
+        media = {"matrix": lambda: results.heat_map(table), **videos}
         return dataclasses.replace(final, metrics=metrics, media=media)
 
     def close(self) -> None:

@@ -86,17 +86,17 @@ class AGem(Learner):
 
 
 def project(gradients: Sequence[Tensor], reference: Sequence[Tensor]) -> Tensor:
-    """If `gradients` oppose `reference`, make them orthogonal to it, in place. Returns whether."""
+    """If `gradients` oppose `reference`, make them orthogonal to it, in place, and say so."""
 
     def dot(left: Sequence[Tensor], right: Sequence[Tensor]) -> Tensor:
         first, *others = (a.ravel() @ b.ravel() for a, b in zip(left, right, strict=True))
         return sum(others, first)
 
     agreement = dot(gradients, reference)
-    scale = torch.where(agreement < 0, -agreement / dot(reference, reference), 0)
+    scale = torch.where(conflict := agreement < 0, -agreement / dot(reference, reference), 0)
     for gradient, direction in zip(gradients, reference, strict=True):
         gradient.addcmul_(direction, scale)
-    return agreement < 0
+    return conflict
 
 
 class Ewc(Learner):
