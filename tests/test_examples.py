@@ -1,9 +1,11 @@
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -100,3 +102,38 @@ def test_a_new_agent_gets_the_command_line_and_learns(cli, monkeypatch):
     flags = "--dir", "run", "--no-video", "--eval-every", 0
     assert cli("train", "new_agent:SARSA", *flags).status == 0
     assert json.loads(cli("eval", "run", "--json").out)["score"] > 0.3  # Random play: 0.015.
+
+
+def test_the_main_job_on_a_users_problem_is_killed_resumes_exactly_and_loads_its_best_policy():
+    script, run = EXAMPLES / "own_problem.py", Path("runs/muzero/Coins/seed-0")
+    assert len(script.read_text().splitlines()) < 25
+    printed = Process(script).succeed().out.splitlines()[-1]
+    assert float(printed.split()[0]) > -2.6  # The fewest coins average 2.3, and random play 5.
+    whole = run.rename("whole")
+    for step in (1_000, 3_000):
+        process = Process(script)
+        process.wait_until(reaches(run, step))
+        assert process.signal(signal.SIGKILL).wait().status == -signal.SIGKILL
+    assert Process(script).succeed().out.splitlines()[-1] == printed
+    for name in ("policy/weights.safetensors", "best/weights.safetensors", "metrics.jsonl"):
+        assert (run / name).read_bytes() == (whole / name).read_bytes(), name
+
+
+@pytest.mark.parametrize(
+    ("example", "flags", "metric"),
+    [
+        ("own_encoder", "sac --encoder own_encoder:FourierFeatures", "loss/critic"),
+        ("own_model", "gumbel-muzero --model own_model:Recurrent", "loss/value"),
+        ("own_loss", "dqn --learner own_loss:RewardPredicting", "loss/reward"),
+    ],
+)
+def test_a_users_network_or_loss_trains_from_its_script_and_by_name(
+    example, flags, metric, cli, monkeypatch
+):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(dr, "train_agent", partial(dr.train_agent, smoke=True, video=False))
+    result = runpy.run_path(f"{EXAMPLES / example}.py", run_name="__main__")["result"]
+    assert metric in dr.read_metrics(result.folder)[-1]
+    assert f"deadreckon train {flags}\n" in (EXAMPLES / f"{example}.py").read_text()
+    assert cli("train", *flags.split(), "--smoke", "--no-video", "--dir", "run").status == 0
+    assert dr.evaluate("run").score == result.score

@@ -24,6 +24,7 @@ from deadreckon.config.settings import (
     Share,
 )
 from deadreckon.errors import InputError
+from deadreckon.imports import Reference
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +114,7 @@ class OnlineConfig(TrainConfig):
 
     @property
     def subject(self) -> str:
-        return self.env
+        return self.env.removeprefix("__main__:") if isinstance(self.env, Reference) else self.env
 
     def check(self) -> None:
         if self.replay_size < 2 * self.envs:

@@ -23,19 +23,25 @@ class Words(spaces.Box):
     """Text as a hashed bag of words: a flag for each word, and for each pair of neighbours."""
 
     def __init__(self) -> None:
-        super().__init__(0, 1, (256,), np.uint8)
+        super().__init__(-1, 1, (256,), np.int8)  # With these bounds, absent words stay 0.
 
     def encode(self, text: str) -> np.ndarray:
-        words, flags = re.findall(r"\w+", text.lower()), np.zeros(self.shape, np.uint8)
+        words, flags = re.findall(r"\w+", text.lower()), np.zeros(self.shape, np.int8)
         for term in [*words, *map(" ".join, itertools.pairwise(words))]:
             flags[zlib.crc32(term.encode()) % len(flags)] = 1
         return flags
 
 
 def as_array_space(space: spaces.Space, inside: bool = False) -> spaces.Space:
-    """`space`, with `Words` in place of each text that is an entry of a Dict or Tuple."""
+    """`space` with `Words` for each text in a Dict or Tuple, and keys that JSON can hold."""
     if isinstance(space, spaces.Dict):
-        return spaces.Dict([(key, as_array_space(item, True)) for key, item in space.items()])
+        keys = (key if isinstance(key, str | int | np.integer) else _text(key) for key in space)
+        return spaces.Dict(
+            [
+                (key, as_array_space(item, True))
+                for key, item in zip(keys, space.values(), strict=True)
+            ]
+        )
     if isinstance(space, spaces.Tuple):
         return spaces.Tuple([as_array_space(item, True) for item in space])
     return Words() if inside and np.dtype(space.dtype).kind == "U" else space
@@ -59,7 +65,7 @@ def describe(space: spaces.Space) -> Record:
             fields = {"n": space.n}
         case spaces.Dict():
             inner = {_text(key): describe(item) for key, item in space.items()}
-            numbers = [str(key) for key in space if _is_number(key)]  # JSON's keys are all text.
+            numbers = [_text(key) for key in space if isinstance(key, int | np.integer)]
             return {"kind": "Dict", "spaces": inner} | ({"numbers": numbers} if numbers else {})
         case spaces.Tuple():
             return {"kind": "Tuple", "spaces": [describe(item) for item in space]}
@@ -104,12 +110,9 @@ def _check_size(numbers: float) -> None:
         raise InputError(f"A space may have {_LARGEST:,} numbers, and one has {numbers:,.0f}.")
 
 
-def _is_number(key: object) -> bool:
-    return type(key) is int or isinstance(key, np.integer)
-
-
 def _text(key: object) -> str:
-    return key if type(key) is str else str(plain_value(key))
+    """A key as JSON has it."""
+    return str(int(key) if isinstance(key, int | np.integer) else getattr(key, "value", key))
 
 
 def as_arrays(space: spaces.Space, value: Nested, name: str = "observation") -> Nested:

@@ -44,9 +44,10 @@ def plan_launch(
     if (stored := None if fresh else earlier_config(folder)) and agent_of(stored) == name:
         with blaming(folder / "config.json"):
             before = restore(recipe.defaults, stored)
-        config = _reattached(
-            before, override(override(before, recipe.smoke if smoke else {}), typed)
-        )
+        shrunk = dotted(before, recipe.smoke if smoke else {})
+        network = names_of(before, NETWORK)  # It may have come from a pretrained run.
+        shrunk = {key: value for key, value in shrunk.items() if key not in network}
+        config = _reattached(before, override(before, shrunk | typed))
         usual, own = (flatten(plain_config(each)) for each in (asked, config))
         kept = [f"{key}={json.dumps(own[key])}" for key in own if own[key] != usual.get(key)]
     elif isinstance(config, OffPolicyConfig) and config.pretrained:
