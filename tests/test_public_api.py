@@ -26,7 +26,7 @@ BY_FULL_NAME = [
     "envs.batch:TimeStep",
     *("train.saved:SavedPolicy", "train.config:ONLINE_SMOKE", "train.settings:Range"),
     *(f"train.settings:{name}" for name in ("Count", "Natural", "Positive", "NonNegative")),
-    *(f"train.settings:{name}" for name in ("Share", "Fraction", "FREE", "LOCATION")),
+    *(f"train.settings:{name}" for name in ("Share", "Fraction", "FREE", "LOCATION", "Formerly")),
 ]
 POLICIES = "dqn", "lifelong", "video-action"
 
