@@ -6,7 +6,7 @@ Each name is imported on first use, so `import deadreckon` costs nothing and cha
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "agents": "agents",

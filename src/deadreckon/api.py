@@ -12,8 +12,10 @@ from deadreckon.agents.catalogue import find_recipe, open_policy
 from deadreckon.config.settings import ENCODER, marked
 from deadreckon.config.training import OnlineConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
+from deadreckon.imports import Reference
 from deadreckon.policy.trust import TO_EVALUATE
 from deadreckon.train.launch import Launch, earlier_config, plan_launch
+from deadreckon.train.results import read_summary
 from deadreckon.types import Record, Settings
 
 if TYPE_CHECKING:
@@ -33,11 +35,14 @@ class Result:
     summary: Record = dataclasses.field(repr=False)
     config: TrainConfig = dataclasses.field(repr=False)
     already_finished: bool = dataclasses.field(repr=False)
+    _trust: bool = dataclasses.field(repr=False)
 
     @functools.cached_property
     def policy(self) -> Any:
-        """The last policy, as `load_policy` gives it."""
-        return load_policy(self.folder, trust=True, settings=marked(self.config, ENCODER))
+        """The policy that earned the score, as `load_policy` gives it."""
+        if (read_summary(self.folder) or {}).get("steps") != self.summary["steps"]:
+            raise InputError(f"{self.folder} has trained on since. Use load_policy, with a step.")
+        return load_policy(self.folder, trust=self._trust, settings=marked(self.config, ENCODER))
 
 
 def train_agent(
@@ -74,14 +79,18 @@ def train_agent(
     with _own_globals():
         if "envs" not in settings and (copies := _vector_size(launch, fresh)):
             launch = plan({**settings, "envs": copies}, folder)
-        if launch.kept and ranks.is_main():
-            print(f"The run keeps its own settings: {', '.join(launch.kept)}.", flush=True)
+        if launch.note and ranks.is_main():
+            print(launch.note, flush=True)
         trained = train(agent, recipe, launch.config, launch.folder, fresh=fresh)
     summary = trained.summary
     interval = tuple(summary["interval"]) if summary.get("interval") else None
     with blaming(trained.folder / "summary.json"):
         score = float(summary["score"])
-    return Result(score, interval, trained.folder, summary, launch.config, trained.already)
+    config, where = launch.config, trained.folder.absolute()
+    result = Result(score, interval, where, summary, config, trained.already, trust)
+    if trained.already and any(isinstance(v, Reference) for v in marked(config, ENCODER).values()):
+        _ = result.policy  # This raises if the network has been edited since.
+    return result
 
 
 def evaluate(
@@ -113,6 +122,8 @@ def evaluate(
 
     if episodes is not None and not (hasattr(episodes, "__index__") and episodes >= 1):
         raise InputError(f"episodes must be a whole number from 1, not {episodes!r}.")
+    if seed is not None and not hasattr(seed, "__index__"):
+        raise InputError(f"seed must be a whole number, not {seed!r}.")
     if video:
         check_video_path(Path(video))
     changes = {**(settings or {}), **more}
@@ -180,7 +191,7 @@ def _own_globals() -> Iterator[None]:
 
     threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     try:
-        with preserve_rng():
+        with preserve_rng(), torch.enable_grad():
             yield
     finally:
         torch.set_num_threads(threads)

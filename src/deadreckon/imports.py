@@ -5,6 +5,7 @@ It may be someone else's download, and libraries try many optional imports that 
 """
 
 import functools
+import hashlib
 import importlib.machinery
 import importlib.util
 import pkgutil
@@ -25,9 +26,13 @@ class Reference(str):
     target: object
 
 
-def refer_to(target: object, name: str | None = None) -> Reference:
-    full = f"{getattr(target, '__module__', '')}:{getattr(target, '__qualname__', '')}"
-    reference = Reference(name or (full if _imported(full) is target else f"<{_label(target)}>"))
+def refer_to(target: object) -> Reference:
+    name = getattr(target, "__qualname__", "")
+    full = f"{getattr(target, '__module__', '')}:{name}"
+    # A class may share its name with a Gymnasium id, which "module:name" would then mean.
+    ids = getattr(sys.modules.get("gymnasium"), "registry", {}).values()
+    full += "()" * any(spec.name == name for spec in ids)
+    reference = Reference(full if _imported(full) is target else f"<{_label(target)}>")
     reference.target = target
     return reference
 
@@ -45,7 +50,7 @@ def resolve(name: str, setting: str) -> Any:
         raise InputError(f"{setting} must be a Python object or module:name, not {name!r}.")
     make_importable(name.partition(":")[0])
     try:
-        return pkgutil.resolve_name(name)
+        return pkgutil.resolve_name(name.removesuffix("()"))
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"Cannot load the {setting} {name!r}: {error}.") from error
 
@@ -56,11 +61,16 @@ def is_lost(name: str) -> bool:
     return gone and not isinstance(name, Reference)
 
 
-def same_object(stored: str, given: str) -> bool:
+def same_object(stored: object, given: object) -> bool:
     """Whether two names may be one object's, which a script defined once and imported once."""
-    local = any(name.startswith(("<", "__main__:")) for name in (stored, given))
-    first, second = (name.strip("<>").rpartition(":")[2] for name in (stored, given))
-    return stored == given or (local and first == second)
+    if isinstance(stored, list) and isinstance(given, list):
+        return len(stored) == len(given) and all(map(same_object, stored, given))
+    if not (isinstance(stored, str) and isinstance(given, str)):
+        return False
+    names = [name.removesuffix("()") for name in (stored, given)]
+    if any(name.startswith(("<", "__main__:")) for name in names):
+        names = [name.strip("<>").rpartition(":")[2] for name in names]
+    return names[0] == names[1]
 
 
 def places_of(module: str) -> list[Path]:
@@ -76,7 +86,7 @@ def make_importable(module: str) -> None:
 
 
 def _imported(name: str) -> object:
-    module, _, path = name.partition(":")
+    module, _, path = name.removesuffix("()").partition(":")
     found: object = sys.modules.get(module)
     for attribute in path.split("."):
         found = getattr(found, attribute, None)
@@ -85,8 +95,9 @@ def _imported(name: str) -> object:
 
 def _label(target: object) -> str:
     if isinstance(target, functools.partial):
-        given = [*map(repr, target.args), *(f"{k}={v!r}" for k, v in target.keywords.items())]
-        return re.sub(r" at 0x\w+", "", f"{_label(target.func)}({', '.join(given)})")
+        # A digest, as the arguments may be long or secret.
+        given = re.sub(r" at 0x\w+", "", repr((target.args, sorted(target.keywords.items()))))
+        return f"{_label(target.func)}({hashlib.sha256(given.encode()).hexdigest()[:8]})"
     return getattr(target, "__name__", type(target).__name__).strip("<>")
 
 

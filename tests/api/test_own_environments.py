@@ -1,5 +1,6 @@
 """Environments in the forms in which people have them."""
 
+import importlib
 import json
 import threading
 from functools import partial
@@ -62,10 +63,47 @@ def test_an_edited_lambda_is_noticed():
     train(env=lambda: Walk(pay=1))
     with pytest.raises(dr.InputError, match="pay was 1 and is now 2"):
         train(env=lambda: Walk(pay=2))
+    with pytest.raises(dr.InputError, match="pay was 1 and is now 2"):
+        train(env=lambda: Walk(pay=2), test_episodes=9)
+    with pytest.raises(dr.InputError, match="must return"):
+        train(env=lambda: 3)
+    Path("run/summary.json").unlink()
     with pytest.raises(dr.InputError, match="CartPoleEnv"):
         train(env=lambda: gym.make("CartPole-v1"), steps=120)
-    with pytest.warns(UserWarning, match="environment has changed.*length was 4 and is now 5"):
-        train(env=lambda: Walk(5, pay=1), steps=120)
+    with pytest.warns(dr.InexactResumeWarning, match="length was 4 and is now 5"):
+        assert "length was 4" in train(env=lambda: Walk(5, pay=1), steps=120).summary["inexact"][0]
+
+
+NAMESAKES = """
+import gymnasium as gym
+from support.own_code import Walk
+
+class Taxi(Walk): ...
+class Namesake(Walk): ...
+
+gym.register("Namesake-v0", Namesake, kwargs={"pay": 7})
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*latest versioned")
+def test_a_class_is_not_mistaken_for_an_id_of_the_same_name(monkeypatch):
+    Path("namesakes.py").write_text(NAMESAKES)
+    monkeypatch.syspath_prepend(Path.cwd())
+    namesake = importlib.import_module("namesakes").Namesake
+    for number, (env, score) in enumerate(
+        [("namesakes:Taxi", 4), (namesake, 4), ("namesakes:Namesake", 28)]
+    ):
+        assert train(env=env, folder=str(number)).score == dr.evaluate(str(number)).score == score
+
+
+def test_a_secret_argument_stays_out_of_the_policy():
+    def make(api_key):
+        return Walk()
+
+    train(env=partial(make, api_key="hush"), folder="a")
+    train(env=make, env_kwargs={"api_key": "hush"}, folder="b")
+    for path in ("a/config.json", "a/summary.json", "a/policy/policy.json", "b/policy/policy.json"):
+        assert "hush" not in Path(path).read_text()
 
 
 def test_wrappers_apply_in_order_in_training_and_evaluation(cli):
@@ -185,6 +223,16 @@ def test_a_vector_environment_sets_the_number_of_copies_and_resumes_exactly(mode
 def test_the_copies_of_a_vector_environment_may_differ():
     envs = SyncVectorEnv([partial(Walk, pay=pay) for pay in (1, 2, 3)])
     assert dr.Envs(envs).step([0, 0, 0]).reward.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("mode", [None, "sync"])
+def test_what_a_vector_environment_loses_by_being_made_anew_is_named(mode, caplog):
+    envs = gym.make_vec("CartPole-v1", 2, mode)
+    dr.Envs(envs)
+    assert not caplog.text
+    envs.set_attr("gravity", 99.0) if mode else setattr(envs, "gravity", 99.0)
+    dr.Envs(envs)
+    assert "set on them later: gravity" in caplog.text
 
 
 def masked(where, space):

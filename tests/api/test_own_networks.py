@@ -40,6 +40,30 @@ def test_an_encoder_trains_in_updates_alone_and_resumes_exactly(agent):
     assert not norm.training
 
 
+def test_a_backbone_from_outside_is_copied_and_its_frozen_part_never_moves():
+    frozen = nn.BatchNorm1d(2).requires_grad_(False)
+    backbone = nn.Sequential(frozen, nn.Linear(2, 4))
+    before = backbone[1].weight.clone()
+    trained = train(encoder=lambda space: backbone).policy.module.values[0].module
+    assert trained[0].num_batches_tracked == 0
+    assert torch.equal(backbone[1].weight, before)
+    assert not torch.equal(trained[1].weight, before)
+    with pytest.raises(dr.InputError, match="do not fit encoder"):
+        train(encoder=lambda space: nn.Linear(2, 9))
+
+
+def test_a_subclass_is_handed_the_pretrained_network():
+    source, handed = train(folder="source").policy.module.values[-1].weight, []
+
+    class Anchored(dr.agents.DQN):
+        def __init__(self, policy, config):
+            super().__init__(policy, config)
+            handed.append(policy.values[-1].weight.clone())
+
+    train(learner=Anchored, pretrained="source", seed=1)
+    assert torch.equal(handed[0], source)
+
+
 def test_an_encoder_gets_the_raw_observations_of_its_space():
     space = spaces.Dict(
         image=spaces.Box(0, 255, (3, 3), np.uint8),

@@ -238,6 +238,33 @@ def test_someone_elses_run_calls_nothing_without_consent(cli, monkeypatch, setti
     assert not Path("made").exists()
 
 
+def test_neither_a_result_nor_an_object_of_the_same_name_vouches_for_a_folders_code(monkeypatch):
+    monkeypatch.setenv("DEADRECKON_CACHE", "cache")
+    train(env=lambda: Walk())
+    for path in ("run/config.json", "run/policy/policy.json"):
+        Path(path).write_text(Path(path).read_text().replace("<lambda>", "theirs:local"))
+
+    def local():
+        return Walk()
+
+    record = Path("run/policy/policy.json")
+    record.write_text(record.read_text().replace('"encoder": null', '"encoder": "theirs:Encoder"'))
+    with pytest.raises(dr.InputError, match="trust=True"):
+        _ = train(env=local).policy
+    with pytest.raises(dr.InputError, match="call 'theirs:local'"):
+        dr.evaluate("run", encoder=None)
+
+
+def test_a_smoke_run_does_not_pass_for_the_real_one(cli):
+    smoke = dr.train_agent("dqn", smoke=True, video=False)
+    assert "holds a smoke run" in cli("train", "dqn").err
+    assert "This is a smoke run" in cli("train", "dqn", "--dir", smoke.folder).out
+    assert "smoke run" in cli("sweep", "dqn", "--seeds", 0, "--dir", smoke.folder.parent).out
+    dr.train_agent("dqn", smoke=True, steps=280)
+    with pytest.raises(dr.InputError, match="has trained on since"):
+        _ = smoke.policy
+
+
 def test_a_run_keeps_its_settings_when_the_defaults_improve(cli, monkeypatch):
     tuned = {"steps": 80, "warmup": 16, "test_episodes": 2, "lr": 0.01, "video": False}
     monkeypatch.setitem(recipes.DQN.tuned, "CartPole-v1", tuned)

@@ -79,6 +79,7 @@ def _plan(recipe: Recipe, options: argparse.Namespace, flags: list[str]) -> list
     if options.dir.is_file() or (options.dir / "provenance.json").exists():
         raise InputError(f"{options.dir} is a file or a run. A sweep needs a folder of its own.")
     typed = typed_settings(options.agent, recipe.defaults, flags, options.config)
+    notes: set[str] = set()
     jobs, cells = [], grid.cells(axes, len(options.seeds))
     for seed in options.seeds:
         for cell in cells:
@@ -87,7 +88,10 @@ def _plan(recipe: Recipe, options: argparse.Namespace, flags: list[str]) -> list
             launch = plan_launch(
                 options.agent, recipe, settings, folder, smoke=options.smoke, trust=options.trust
             )
+            notes.add(launch.note)
             jobs.append(Job(options.agent, launch.config, folder))
+    for note in sorted(notes - {""})[:3]:
+        print(f"Of the runs already there: {note}")
     return jobs
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from deadreckon.config.settings import FREE, RESOLVED, names_of, override, restore
+from deadreckon.config.settings import FREE, OBJECT, RESOLVED, names_of, override, restore
 from deadreckon.config.training import TrainConfig
+from deadreckon.imports import same_object
 from deadreckon.run.config import flatten, plain_config
 from deadreckon.types import Settings, Spec
 
@@ -70,6 +71,8 @@ class Recipe:
             free.append(RESOLVED)
         former = flatten(plain_config(restore(self.defaults, {})))
         before, now = flatten(before), flatten(now)
+        objects = ["env", *names_of(self.defaults, OBJECT)]
+        free += [name for name in objects if same_object(before.get(name), now.get(name))]
         unset = former.keys() - before.keys()
         return free + [key for key in unset if now.get(key) == former[key]]
 

@@ -198,8 +198,8 @@ def _arguments(value: object, name: str) -> Arguments:
     try:
         parsed = json.loads(value) if isinstance(value, str) else value
         arguments = Arguments(**({} if parsed is None else parsed))  # type: ignore[arg-type]
-        json.dumps(arguments, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
+        json.dumps(arguments, allow_nan=False, default=lambda number: number.__float__())
+    except (AttributeError, TypeError, ValueError, RecursionError) as error:
         raise InputError(
             f"""{name} must be a JSON object, such as '{{"is_slippery": false}}', not """
             f"{value!r:.80} ({error}). Give other objects to the environment in a factory."

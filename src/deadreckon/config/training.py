@@ -114,13 +114,21 @@ class OnlineConfig(TrainConfig):
 
     @property
     def subject(self) -> str:
-        return self.env.removeprefix("__main__:") if isinstance(self.env, Reference) else self.env
+        return (
+            self.env.removeprefix("__main__:").removesuffix("()")
+            if isinstance(self.env, Reference)
+            else self.env
+        )
 
     def check(self) -> None:
         if self.replay_size < 2 * self.envs:
             raise InputError(
                 f"replay_size must be at least {2 * self.envs} for {self.envs} environments."
             )
+
+
+class AlreadyLoaded(str):
+    """The `pretrained` of a run whose checkpoint holds those weights, so that it may be gone."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -64,6 +64,8 @@ class DiscreteActions:
 
     def argmax(self, scores: A) -> A:
         """From a score for each index [B, indices], the best index of each branch [B, branches]."""
+        if self.joint:
+            return scores.argmax(1)[:, None]
         best = [
             scores[:, start : start + size].argmax(1) + start
             for start, size in zip(self.offsets.tolist(), self.branches, strict=True)
@@ -72,6 +74,8 @@ class DiscreteActions:
 
     def to_env(self, index: A) -> A:
         """Indices [B, branches] as the environment's actions [B, ...]."""
+        if isinstance(self._space, spaces.Discrete):
+            return index[:, 0] + int(self._space.start)
         terms = self.offsets, self._strides, self._sizes, self._starts
         like = index.new_tensor if isinstance(index, torch.Tensor) else np.asarray
         offsets, strides, sizes, starts = map(like, terms)

@@ -3,6 +3,7 @@
 import inspect
 
 import gymnasium as gym
+import numpy as np
 
 from deadreckon.envs.spaces import as_array_space, describe
 from deadreckon.envs.wrapper_state import layers_of
@@ -10,6 +11,7 @@ from deadreckon.run.config import config_hash, is_secret, plain_config
 from deadreckon.types import Record, Settings
 
 _CHECKERS = gym.wrappers.OrderEnforcing | gym.wrappers.PassiveEnvChecker
+_PLAIN = int | float | str | tuple | np.generic | np.ndarray  # A list or a dict may be a log.
 _LONGEST = 200
 
 
@@ -17,7 +19,7 @@ def resolved_arguments(env: gym.Env) -> Record:
     """Its class, spaces and wrappers, with the arguments that Gymnasium recorded for them.
 
     Gymnasium records nothing about a plain call such as Maze(size=5). For those, `attributes` has
-    the numbers and texts that are kept under the name of a constructor's argument.
+    the plain values that are kept under the name of a constructor's argument.
     """
     *wrappers, inner = (layer for layer in layers_of(env) if not isinstance(layer, _CHECKERS))
     spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
@@ -39,7 +41,7 @@ def resolved_arguments(env: gym.Env) -> Record:
 def _attributes(layer: gym.Env) -> Record:
     held = {name.lstrip("_"): value for name, value in vars(layer).items()}
     names = inspect.signature(type(layer).__init__).parameters.keys() & held.keys()
-    return _brief({n: held[n] for n in sorted(names) if isinstance(held[n], int | float | str)})
+    return _brief({n: held[n] for n in sorted(names) if isinstance(held[n], _PLAIN)})
 
 
 def _brief(values: Settings) -> Record:

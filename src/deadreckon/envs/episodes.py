@@ -97,6 +97,9 @@ class Episodes:
         else:
             wrappers = [each for each in wrappers if not isinstance(each, _RESET_BY_REPLAY)]
         self._wrappers = WrapperState(wrappers, containers=self._saves_itself)
+        self._keeps_actions = split == "train" and not self._saves_itself
+        self._one_integer = isinstance(env.action_space, gym.spaces.Discrete)
+        self._takes_masks = isinstance(env.action_space, DISCRETE)
         self._has_mask_method = env.has_wrapper_attr("action_masks")
         self.begin()
 
@@ -112,11 +115,10 @@ class Episodes:
         self._reset()
 
     def step(self, action: Nested) -> Result:
-        discrete = isinstance(self._action_space, gym.spaces.Discrete)
-        given = int(action) if discrete else nested.apply(np.array, action)
+        given = int(action) if self._one_integer else nested.apply(np.array, action)
         observation, reward, terminated, truncated, info = self._call("step", given)
         try:
-            reward = float(host(reward).item())
+            reward = reward if type(reward) is float else float(host(reward).item())
             terminated, truncated = bool(terminated), bool(truncated)
         except (TypeError, ValueError):
             raise _at_fault(
@@ -127,10 +129,10 @@ class Episodes:
             raise RunError(f"The environment gave a reward of {reward}, which is not finite.")
         self.score, self.length = self.score + reward, self.length + 1
         self._observe(observation, info, ended=terminated or truncated)
-        if (success := success_in(info)) is not None:
+        if info and (success := success_in(info)) is not None:
             self.success = success or bool(self.success)
-        if not self._saves_itself:
-            self._actions.append(nested.apply(np.array, action))
+        if self._keeps_actions:
+            self._actions.append(action if np.isscalar(action) else nested.apply(np.array, action))
         return Result(self.observation, reward, terminated, truncated)
 
     def state_dict(self) -> StateDict:
@@ -202,7 +204,7 @@ class Episodes:
                 raise _old_interface(method, f" ({error})") from error
             raise blame(error) from error
         wanted = _RETURNS.get(method)
-        if wanted and not (isinstance(result, tuple | list) and len(result) == len(wanted)):
+        if wanted and not (isinstance(result, (tuple, list)) and len(result) == len(wanted)):
             got = len(result) if isinstance(result, tuple) else 1
             raise _old_interface(method, f" (expected {len(wanted)}, got {got})")
         return result
@@ -210,7 +212,7 @@ class Episodes:
     def _observe(self, observation: Nested, info: dict, ended: bool) -> None:
         if not hasattr(info, "get"):
             raise _at_fault(f"Its info is {info!r:.80}, and must be a dict.")
-        masked = isinstance(self._action_space, DISCRETE) and not ended
+        masked = self._takes_masks and not ended
         self.info, mask = info, self._mask(observation, info) if masked else None
         try:
             self.observation = as_arrays(self.observation_space, observation)
@@ -221,7 +223,7 @@ class Episodes:
     def _mask(self, observation: Nested, info: dict) -> object:
         if (mask := info.get("action_mask")) is None and self._has_mask_method:
             mask = self._call("action_masks")
-        if mask is None and isinstance(observation, Mapping):
+        if mask is None and isinstance(observation, dict):
             return observation.get("action_mask")
         return mask
 

@@ -1,6 +1,7 @@
 """What some families of environments need before they are fit to train on, and to resume."""
 
 import importlib
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ _LEAKY = ("gymnasium.envs.box2d.bipedal_walker", "gymnasium.envs.box2d.car_racin
 _HOMES = {"MetaWorld": "meta_world", "BabyAI": "babyai", "deadreckon": "pick_and_place"}
 
 
-def make_registered(name: str, **options: Any) -> gym.Env:
+def make_registered(name: str, /, **options: Any) -> gym.Env:
     """`gym.make`, with the ids of the families that we know registered, and Atari preprocessed."""
     if name.startswith(openspiel.PREFIX):
         return openspiel.Game(name, **options)
@@ -40,10 +41,13 @@ def make_registered(name: str, **options: Any) -> gym.Env:
 
 
 def is_registered(module: str, name: str) -> bool:
-    """Whether importing `module` registers an environment of this name, in any version."""
+    """Whether `name` is an id without its version. The module's own object beats another's id."""
     imports.make_importable(module)
-    importlib.import_module(module)
-    return any(spec.name == name and not spec.namespace for spec in gym.registry.values())
+    shadowed = hasattr(importlib.import_module(module), name)
+    makers = (s.entry_point for s in gym.registry.values() if s.name == name and not s.namespace)
+    homes = (maker if isinstance(maker, str) else maker.__module__ for maker in makers)
+    package = module.partition(".")[0]
+    return any(not shadowed or re.split("[.:]", home)[0] == package for home in homes)
 
 
 def repeatable(make: Callable[[], gym.Env]) -> gym.Env:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -106,7 +107,11 @@ def make_env(source: EnvSource, *, render: bool = False) -> gym.Env:
 
 def names_an_object(name: str) -> bool:
     """Whether `name` stands for a factory rather than an id. For `module:name`, this imports."""
-    if isinstance(name, imports.Reference) or imports.is_lost(name):
+    if (
+        isinstance(name, imports.Reference)
+        or imports.is_lost(name)
+        or re.fullmatch(r".+:.+\(\)", name)
+    ):
         return True
     module, colon, rest = name.partition(":")
     could_be = colon and all(part.isidentifier() for part in f"{module}.{rest}".split("."))

@@ -4,6 +4,7 @@ A vector environment resets its copies from one shared seed, and by default spen
 reset. Taken apart, each episode gets its own seed, so it can be resumed and kept out of the tests.
 """
 
+import contextlib
 import copy
 import inspect
 import logging
@@ -27,11 +28,17 @@ def take_apart(
     count, spec = envs.num_envs, envs.spec
     if ours:
         envs.close()
-    if isinstance(envs, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
-        return envs.env_fns
+    if type(envs) in (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv):
+        makers = vars(envs)["env_fns"]
+        for make, original in zip(makers, vars(envs).get("envs", ()), strict=False):
+            with make() as env:
+                _warn_of_edits(original.unwrapped, env.unwrapped)
+        return makers
     if spec and envs is envs.unwrapped:
         kwargs = {key: value for key, value in spec.kwargs.items() if key != "num_envs"}
         factory = partial(gym.make_vec, spec.id, num_envs=1, **kwargs)
+        with contextlib.closing(factory(num_envs=count)) as remade:
+            _warn_of_edits(envs, remade)
     elif "num_envs" in inspect.signature(factory).parameters:
         factory = partial(factory, num_envs=1)
     else:
@@ -43,6 +50,19 @@ def take_apart(
                 *(type(envs).__name__, count),
             )
     return [lambda: _FirstOf(factory())] * count
+
+
+def _warn_of_edits(original: object, remade: object) -> None:
+    numbers = {k: v for k, v in vars(remade).items() if isinstance(v, float | int | str)}
+    edited = [
+        k for k, v in numbers.items() if k != "closed" and np.any(vars(original).get(k, v) != v)
+    ]
+    if edited:
+        _log.warning(
+            "A vector environment's copies are made anew, without what was set on them later: %s. "
+            "Set that in the function that makes each copy.",
+            ", ".join(edited),
+        )
 
 
 class _FirstOf(gym.Env):

@@ -8,10 +8,12 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from deadreckon import imports
 from deadreckon.errors import InputError
 from deadreckon.models.observations import Features
+from deadreckon.runtime.modules import duplicate
 from deadreckon.runtime.nested import Nested
 
 TRIAL_BATCH = 7  # A size that no layer is likely to have.
@@ -48,13 +50,16 @@ def build_module(name: str, setting: str, *arguments: spaces.Space) -> nn.Module
     call = f"{setting}({', '.join(['observation_space', 'action_space'][: len(arguments)])})"
     if isinstance(factory, nn.Module):
         raise InputError(f"Pass a class or a function, so that {call} makes a new module.")
+    new: set[int] = set()
     try:
-        module = factory(*arguments)
+        with register_module_parameter_registration_hook(lambda _, __, p: new.add(id(p))):
+            module = factory(*arguments)
     except Exception as error:
         raise InputError(f"Cannot make {name} as {call}: it raised {error!r}.") from error
     if not isinstance(module, nn.Module):
         raise InputError(f"{call} must return a torch module, and {name} gave {module!r:.60}.")
-    return module
+    # Weights that it did not make itself are the caller's, and perhaps another policy's too.
+    return module if new.issuperset(map(id, module.parameters())) else duplicate(module)
 
 
 @contextlib.contextmanager

@@ -32,10 +32,10 @@ from deadreckon.config.settings import (
 )
 from deadreckon.config.training import OnlineConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
-from deadreckon.imports import is_lost, same_object
+from deadreckon.imports import Reference, is_lost, same_object
 from deadreckon.policy import hub
 from deadreckon.run.checkpoints import read_part
-from deadreckon.run.config import differences, flatten, plain_config
+from deadreckon.run.config import differences, flatten, is_secret, plain_config
 from deadreckon.run.weights import load_model, save_model
 from deadreckon.runtime.modules import check_fit
 from deadreckon.runtime.seeds import preserve_rng
@@ -62,6 +62,8 @@ def save_policy(
     """`config` is the run's, with the agent's name. A kill leaves the earlier policy whole."""
     save_model(folder / "weights.safetensors", module)
     settings = {key: value for key, value in config.items() if key not in ("agent", "wandb")}
+    if arguments := settings.get("env_kwargs"):  # A policy is meant to be shared.
+        settings["env_kwargs"] = {k: v for k, v in arguments.items() if not is_secret(k)}
     record = {"format": FORMAT, "agent": config["agent"], "config": settings, "spec": spec}
     files.write_json(folder / "policy.json", record | about)
 
@@ -76,8 +78,8 @@ def find_policy(path: Path, step: Step = None) -> tuple[Path, Record]:
         raise InputError(f"{path} {why}.{hub.hub_advice(path) or advice}")
     if step == "best" and not (folder := path / "best").joinpath("policy.json").exists():
         raise InputError(
-            f"{path} has no best/ policy. A run keeps one only if it validates its policy while "
-            "it trains, which eval_every=0 turns off."
+            f"{path} has no best/ policy. A run keeps one if it validates while it trains, which "
+            "eval_every=0 turns off. lifelong and procedure keep none."
         )
     files.check_inside(
         hub.repository_of(folder) or path, [folder, *(folder / n for n in hub.FILES)]
@@ -152,9 +154,10 @@ def _changed(stored: TrainConfig, typed: Settings) -> TrainConfig:
     for change in differences(plain_config(stored), plain_config(config), names_of(stored, OBJECT)):
         if any(change.startswith((f"{name} ", f"{name}.")) for name in fixed):
             raise InputError(f"The weights were trained for other settings: {change}.")
-    online = isinstance(stored, OnlineConfig) and not is_lost(stored.env)
-    if online and not same_object(vars(stored)["env"], vars(config)["env"]):
-        return override(override(stored, {"env_kwargs": {}}), typed)  # Those were for another.
+    if isinstance(stored, OnlineConfig) and isinstance(config, OnlineConfig):
+        again = is_lost(stored.env) and (isinstance(config.env, Reference) or ":" in config.env)
+        if not (again or same_object(stored.env, config.env)):  # The arguments were for another.
+            return override(override(stored, {"env_kwargs": {}}), typed)
     return config
 
 

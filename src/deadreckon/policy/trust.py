@@ -55,8 +55,9 @@ def reach_of(
                 continue
             for name in value if isinstance(value, tuple) else [value]:
                 if isinstance(name, Mapping):  # Text could be a path, an address or a command.
-                    if '"' in json.dumps([*name.values()]):
-                        yield Reach("give its environment", json.dumps(name, sort_keys=True))
+                    if '"' in json.dumps([*name.values()], default=float):
+                        text = json.dumps(name, sort_keys=True, default=float)
+                        yield Reach("give its environment", text)
                 elif mark == ENVIRONMENT or setting in objects:
                     yield from _reach_of_code(name, is_object=setting in objects)
                 elif mark == UPLOAD:
@@ -79,7 +80,9 @@ def _is_factory(name: str) -> bool:
     from deadreckon.envs.making import names_an_object
 
     if not _agreed(*reach_of_agent(name)):
-        return name.partition(":")[2].replace(".", "_").isidentifier()  # We may not import to see.
+        return (
+            name.partition(":")[2].removesuffix("()").replace(".", "_").isidentifier()
+        )  # We may not import to see.
     try:
         return names_an_object(name)
     except ImportError:

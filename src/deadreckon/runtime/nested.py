@@ -26,7 +26,7 @@ def apply(function: Callable[..., object], tree: Nested, *others: Nested) -> Nes
 
     The result has the structure of `tree`. None stays None.
     """
-    if isinstance(tree, np.ndarray | torch.Tensor):
+    if isinstance(tree, Array):
         return function(tree, *others)
     if tree is None:
         return None
@@ -53,7 +53,7 @@ def leaves(tree: Nested) -> list[Any]:
 
 def take(tree: T, index: object) -> T:
     """Index every leaf along its first axis."""
-    return apply(lambda leaf: leaf[index], tree)
+    return tree[index] if type(tree) is np.ndarray else apply(lambda leaf: leaf[index], tree)  # type: ignore
 
 
 def to_device(tree: Nested, device: torch.device | str) -> Nested:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import shlex
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,16 +12,15 @@ import torch
 from deadreckon import files
 from deadreckon.config.recipe import Recipe
 from deadreckon.config.settings import RESOLVED
-from deadreckon.config.training import OffPolicyConfig, TrainConfig
-from deadreckon.errors import RunError, Stopped
+from deadreckon.config.training import AlreadyLoaded, OffPolicyConfig, TrainConfig
+from deadreckon.errors import InexactResumeWarning, RunError, Stopped
 from deadreckon.imports import Reference
-from deadreckon.policy.saved import fill, find_policy, save_policy
+from deadreckon.policy.saved import save_policy
 from deadreckon.policy.trust import reach_of, reach_of_agent, remember
 from deadreckon.run import folder as folders
 from deadreckon.run.config import plain_config
 from deadreckon.run.run import is_due
 from deadreckon.run.trackers import TensorBoard, Tracker, WandB
-from deadreckon.run.weights import load_model
 from deadreckon.runtime import nested, ranks
 from deadreckon.runtime.devices import pick_device
 from deadreckon.runtime.seeds import seed_all
@@ -53,14 +53,15 @@ def train(
     trackers, device = _trackers(config), pick_device(config.device)
     torch.set_num_threads(config.threads)
     seed_all(config.seed, deterministic=device.type == "cuda")
+    resumes = not fresh and ranks.on_main(lambda: folders.checkpoint_steps(folder))
+    if resumes and isinstance(config, OffPolicyConfig) and config.pretrained:
+        config = dataclasses.replace(config, pretrained=AlreadyLoaded(config.pretrained))
     # The experiment comes first, so that bad input leaves no folder behind.
     with contextlib.closing(recipe.experiment(config, device)) as experiment:
-        if fresh or not ranks.on_main(lambda: folders.checkpoint_steps(folder)):
-            _warm_start(experiment, config)
         stored = {"agent": name, **plain_config(config)}
         if hasattr(experiment, RESOLVED):
             stored[RESOLVED] = getattr(experiment, RESOLVED)
-        free = [] if fresh else ranks.on_main(lambda: may_change(recipe, stored, folder))
+        free, changes = ranks.on_main(lambda: may_change(recipe, stored, folder))
         with DeferredRun(
             folder,
             config=stored,
@@ -70,7 +71,12 @@ def train(
             trackers=trackers,
             fresh=fresh,
         ) as run:
-            run.restore(**experiment.parts())
+            if run.restore(**experiment.parts()) and changes:
+                reason = f"the environment has changed: {'; '.join(changes)}"
+                run.inexact.append(f"at step {run.step}, {reason}")
+                warnings.warn(
+                    InexactResumeWarning(f"The resume is inexact, as {reason}."), stacklevel=3
+                )
             return Trained(run.folder, _Driver(run, experiment, config, stored).finish())
 
 
@@ -167,13 +173,6 @@ class _Driver:
                 else "Nothing was saved yet."
             )
             raise RunError(f"Stopped at step {self._run.step}. {error} {kept}") from error
-
-
-def _warm_start(experiment: Experiment, config: TrainConfig) -> None:
-    if isinstance(config, OffPolicyConfig) and config.pretrained:
-        folder, _ = find_policy(Path(config.pretrained))
-        weights = load_model(folder / "weights.safetensors").weights
-        fill(experiment.policy, weights, f"The network in {folder} does not fit {config.env}")
 
 
 def _trackers(config: TrainConfig) -> list[Tracker]:

@@ -6,23 +6,25 @@ import operator
 from pathlib import Path
 from typing import NamedTuple
 
-from deadreckon import files, imports
+from deadreckon import files
 from deadreckon.config import settings
 from deadreckon.config.recipe import Recipe
 from deadreckon.config.settings import NETWORK, dotted, names_of, override, restore
 from deadreckon.config.training import OffPolicyConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
 from deadreckon.policy.trust import reach_of, require_trust
-from deadreckon.run.config import flatten, plain_config
+from deadreckon.run.config import flatten, is_secret, plain_config
 from deadreckon.run.folder import read_config
 from deadreckon.train.results import agent_of
 from deadreckon.types import Record, Settings
+
+_SHOWN = 6
 
 
 class Launch(NamedTuple):
     config: TrainConfig
     folder: Path
-    kept: list[str]  # The settings of an existing run that a new one would not get.
+    note: str  # What to say of the settings that an existing run keeps.
 
 
 def plan_launch(
@@ -39,17 +41,22 @@ def plan_launch(
     typed = dotted(recipe.defaults, typed)
     config = asked = settings.with_full_paths(recipe.configure(typed, smoke=smoke))
     names = "runs", name, config.subject, f"seed-{config.seed}"
+    named = folder is not None
     folder = Path(*map(files.safe_name, names)) if folder is None else Path(folder)
-    source, kept = folder, []
+    source, note = folder, ""
     if (stored := None if fresh else earlier_config(folder)) and agent_of(stored) == name:
         with blaming(folder / "config.json"):
             before = restore(recipe.defaults, stored)
         shrunk = dotted(before, recipe.smoke if smoke else {})
         network = names_of(before, NETWORK)  # It may have come from a pretrained run.
         shrunk = {key: value for key, value in shrunk.items() if key not in network}
-        config = _reattached(before, override(before, shrunk | typed))
-        usual, own = (flatten(plain_config(each)) for each in (asked, config))
-        kept = [f"{key}={json.dumps(own[key])}" for key in own if own[key] != usual.get(key)]
+        config = override(before, shrunk | typed)
+        usual = override(recipe.base(config.subject, smoke=smoke), typed)
+        note = _kept(config, settings.with_full_paths(usual))
+        if not smoke and _is_smoke(stored, recipe):
+            note = "This is a smoke run, and keeps its small settings."
+            if not named:
+                raise InputError(f"{folder} holds a smoke run. Remove it, or add --fresh.")
     elif isinstance(config, OffPolicyConfig) and config.pretrained:
         source = Path(config.pretrained)
         config = override(override(config, _network_of(source, recipe)), typed)
@@ -59,7 +66,7 @@ def plan_launch(
         require_trust((r for r in reach_of(config, but=typed) if r not in by_default), source)
     settings.check_ranges(config)
     config.check()
-    return Launch(config, folder, kept)
+    return Launch(config, folder, note)
 
 
 def earlier_config(folder: Path) -> Record | None:
@@ -68,22 +75,22 @@ def earlier_config(folder: Path) -> Record | None:
     return read_config(folder) if ours else None
 
 
-def _reattached(before: TrainConfig, now: TrainConfig) -> TrainConfig:
-    """An object that is passed again keeps its stored name, though its module's name may differ."""
+def _kept(config: TrainConfig, usual: TrainConfig) -> str:
+    own, new = (flatten(plain_config(each)) for each in (config, usual))
+    kept = [
+        f"{name}={json.dumps(value)}"
+        for name, value in own.items()
+        if value != new.get(name) and name not in ("env", "seed", "env_kwargs")
+        if not is_secret(name)
+    ]
+    more = f", and {len(kept) - _SHOWN} more" if len(kept) > _SHOWN else ""
+    return f"The run keeps its own settings: {', '.join(kept[:_SHOWN])}{more}." if kept else ""
 
-    def renamed(stored: object, given: object) -> object:
-        if isinstance(stored, tuple) and isinstance(given, tuple) and len(stored) == len(given):
-            return tuple(map(renamed, stored, given))
-        both = isinstance(stored, str) and isinstance(given, str) and stored != given
-        if both and imports.same_object(str(stored), str(given)):
-            return imports.refer_to(imports.resolve(given, "object"), stored)  # type: ignore[arg-type]
-        return given
 
-    old, new = (
-        {**settings.marked(config, settings.OBJECT), "env": getattr(config, "env", None)}
-        for config in (before, now)
-    )
-    return override(now, {k: renamed(old[k], new[k]) for k in old if old[k] and new.get(k)})
+def _is_smoke(stored: Settings, recipe: Recipe) -> bool:
+    """Whether a run has most of the values that `smoke` gives."""
+    own, small = flatten(stored), flatten(plain_config(recipe.smoke))
+    return 2 * sum(own.get(name) == value for name, value in small.items()) > len(small)
 
 
 def _network_of(path: Path, recipe: Recipe) -> Record:

@@ -5,6 +5,8 @@ from typing import Self
 
 from torch import Tensor
 
+from deadreckon.errors import InputError
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -16,5 +18,8 @@ class Loss:
 
     def plus(self, **terms: Tensor) -> Self:
         """This loss with more terms, which are logged as loss/NAME."""
+        for name, term in terms.items():
+            if not isinstance(term, Tensor) or term.ndim:
+                raise InputError(f"The loss term {name} must be a scalar tensor. Take its mean.")
         logged = {f"loss/{name}": term for name, term in terms.items()}
         return replace(self, total=sum(terms.values(), self.total), metrics=self.metrics | logged)

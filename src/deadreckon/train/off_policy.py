@@ -4,6 +4,7 @@ import abc
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -12,12 +13,14 @@ from torch import nn
 
 from deadreckon import imports
 from deadreckon.config.settings import ENCODER, marked
-from deadreckon.config.training import OffPolicyConfig
+from deadreckon.config.training import AlreadyLoaded, OffPolicyConfig
 from deadreckon.envs.batch import TimeStep
 from deadreckon.errors import InputError
 from deadreckon.optim.updater import Updater
+from deadreckon.policy.saved import fill, find_policy
 from deadreckon.replay.buffer import Replay, Windows
 from deadreckon.replay.priorities import Priorities
+from deadreckon.run.weights import load_model
 from deadreckon.runtime.modules import check_fit
 from deadreckon.runtime.nested import Nested
 from deadreckon.train.loss import Loss
@@ -108,9 +111,15 @@ class OffPolicyAgent(nn.Module, abc.ABC, Generic[Network, Config, Batch]):
         return replay.sample(size, self._window), np.ones(size, np.float32)
 
     def _set_mode(self, training: bool) -> None:
-        """Dropout and batch statistics apply in updates alone."""
+        """Dropout and batch statistics apply in updates alone, and never in a frozen module."""
         if self._has_modes:
             self.train(training)
+            for module in self._frozen_modules:
+                module.eval()
+
+    @functools.cached_property
+    def _frozen_modules(self) -> list[nn.Module]:
+        return [m for m in self.modules() if {p.requires_grad for p in m.parameters()} == {False}]
 
 
 Agent = TypeVar("Agent", bound=OffPolicyAgent)
@@ -127,7 +136,12 @@ def build_agent(
     kind = imports.resolve(config.learner, "learner") if config.learner else base
     if not (isinstance(kind, type) and issubclass(kind, base)):
         raise InputError(f"learner must be a subclass of {base.__name__}, and is {kind!r}.")
-    agent = kind(network(config, spec), config).to(device).eval()
+    policy = network(config, spec)
+    if config.pretrained and not isinstance(config.pretrained, AlreadyLoaded):
+        folder, _ = find_policy(Path(config.pretrained))
+        weights = load_model(folder / "weights.safetensors").weights
+        fill(policy, weights, f"The network in {folder} does not fit {config.env}")
+    agent = kind(policy, config).to(device).eval()
     # Our own layers are the same in both modes, and switching costs a tenth of a small update.
     agent._has_modes = bool(config.learner or marked(config, ENCODER))
     return agent

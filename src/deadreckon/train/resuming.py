@@ -1,12 +1,12 @@
 """Whether a launch may continue the run in a folder, and whether that has anything left to do."""
 
-import warnings
 from pathlib import Path
 
 from deadreckon.config.recipe import Recipe
 from deadreckon.config.settings import RESOLVED
 from deadreckon.config.training import OnlineConfig, TrainConfig
 from deadreckon.errors import InputError, RunError
+from deadreckon.imports import Reference
 from deadreckon.run import folder as folders
 from deadreckon.run.config import differences, plain_config
 from deadreckon.train.launch import earlier_config
@@ -28,28 +28,21 @@ def finished_summary(name: str, recipe: Recipe, config: TrainConfig, folder: Pat
     if config.steps < min(steps, reached):
         change = f"steps was {steps} and is now {config.steps}, which the run has passed"
         raise folders.changed_settings(folder, [change])
-    if not summary or any(before.get(name) != now.get(name) for name in SCORING):
-        return None
-    if RESOLVED in before and isinstance(config, OnlineConfig):
+    if summary and RESOLVED in before and isinstance(config, OnlineConfig):
         _check_same_environment(before, config, folder)
-    return summary
+    return summary if all(before.get(name) == now.get(name) for name in SCORING) else None
 
 
-def may_change(recipe: Recipe, now: Record, folder: Path) -> list[str]:
-    """The settings in which this launch may differ from the last.
+def may_change(recipe: Recipe, now: Record, folder: Path) -> tuple[list[str], list[str]]:
+    """The settings in which this launch may differ from the last, and how its environment does.
 
     An environment's attributes are only a guess at its arguments, and may be such as a port. They
-    do not keep a run from going on.
+    make a resume inexact, but do not keep it from going on.
     """
     before = earlier_config(folder) or now
     free, attributes = recipe.may_change(before, now), f"{RESOLVED}.attributes"
-    changed = [c for c in differences(before, now, free) if c.startswith(attributes)]
-    if changed and len(changed) == len(differences(before, now, free)):
-        changes = "; ".join(change.removeprefix(f"{attributes}.") for change in changed)
-        warnings.warn(
-            f"The environment has changed since the last launch: {changes}.", stacklevel=1
-        )
-    return [*free, attributes]
+    changes = [each for each in differences(before, now, free) if each.startswith(attributes)]
+    return [*free, attributes], [each.removeprefix(f"{attributes}.") for each in changes]
 
 
 def _check_same_environment(before: Record, config: OnlineConfig, folder: Path) -> None:
@@ -58,6 +51,8 @@ def _check_same_environment(before: Record, config: OnlineConfig, folder: Path) 
     try:
         now = inspect_env(maker_for(config), config.workers).arguments
     except (InputError, RunError):
-        return  # It cannot be made here, and a finished run does not need it.
+        if isinstance(config.env, Reference):
+            raise
+        return  # Its name cannot be made here, and a finished run does not need it.
     if changes := differences({RESOLVED: before[RESOLVED]}, {RESOLVED: now}, skip=()):
         raise folders.changed_settings(folder, changes)
