@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import deadreckon as dr
+from deadreckon.agents.catalogue import find_recipe
 from deadreckon.envs.actions import DiscreteActions, dimensions
 
 from support.own_code import Copy, Walk, crash, train, walk
@@ -427,6 +428,11 @@ def test_an_evaluation_opens_no_more_copies_than_training(eval_every, most):
 
     train(env=Counted, eval_every=eval_every, eval_episodes=9, test_episodes=9, video=True)
     assert (max(alive), alive[-1]) == (most, 0)
+
+
+def test_a_tuned_number_of_evaluation_copies_yields_to_the_envs_that_are_asked_for():
+    configure = find_recipe("muzero").configure
+    assert (configure({}).eval_envs, configure({"envs": 2}).eval_envs) == (50, None)
 
 
 def test_a_rig_that_exists_once_trains_without_validation_and_is_scored(caplog):

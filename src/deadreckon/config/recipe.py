@@ -2,11 +2,11 @@
 
 import pkgutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from deadreckon.config.settings import FREE, OBJECT, RESOLVED, names_of, override, restore
-from deadreckon.config.training import TrainConfig
+from deadreckon.config.training import OnlineConfig, TrainConfig
 from deadreckon.imports import same_object
 from deadreckon.run.config import flatten, plain_config
 from deadreckon.types import Settings, Spec
@@ -59,7 +59,10 @@ class Recipe:
     def configure(self, values: Settings, *, smoke: bool = False) -> TrainConfig:
         """The defaults, then the values tuned for the subject, then smoke's, then `values`."""
         subject = override(self.defaults, values).subject
-        return override(self.base(subject, smoke=smoke), values)
+        config = self.base(subject, smoke=smoke)
+        if isinstance(config, OnlineConfig) and (smoke or "envs" in values):
+            config = replace(config, eval_envs=None)  # A tuned value may not exceed those.
+        return override(config, values)
 
     def may_change(self, before: Settings, now: Settings) -> list[str]:
         """The settings in which two launches of one run may differ.

@@ -26,7 +26,14 @@ def _budget(steps: int, envs: int, updates: int, warmup: int = 1_000) -> Setting
 
 
 _GUMBEL = {"search.rule": "gumbel", "search.noise": 1.0, "search.simulations": 16}
-_CARTPOLE = {**_budget(9_000, 8, 1_800, warmup=400), "consistency_weight": 40.0, "eval_episodes": 5}
+# Where copies cost nothing, many at once spread the fixed cost of each search.
+_LIGHT = {"eval_envs": 50}
+_CARTPOLE = {
+    **_LIGHT,
+    **_budget(9_000, 8, 1_800, warmup=400),
+    "consistency_weight": 40.0,
+    "eval_episodes": 5,
+}
 _PUCT_CARTPOLE = {**_CARTPOLE, "search.simulations": 40}
 _WIDE = {"model.latent": 128, "model.hidden": 128, "model.head": 64, "batch_size": 128}
 _BOARD = {
@@ -87,6 +94,7 @@ _2048 = {
     "search.noise": 0.3,
 }
 _PENDULUM = {
+    **_LIGHT,
     **_budget(16_000, 16, 3_000),
     "discount": 0.97,
     "return_steps": 5,
