@@ -1,6 +1,8 @@
 """Whose a folder is: telling runs from other folders, numbering them, and locking them."""
 
+import hashlib
 import itertools
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -13,6 +15,7 @@ from deadreckon.run.config import differences
 from deadreckon.types import Record, Settings
 
 FORMAT = 1
+SCRATCH_VARIABLE = "DEADRECKON_SCRATCH"
 
 _FILES = (
     *("provenance.json", "config.json", "summary.json", "matrix.json", "calibration.npz", ".lock"),
@@ -21,12 +24,24 @@ _FILES = (
 _FOLDERS = "checkpoints", "policy", "best", "media", "tensorboard"
 
 
+def redirected(folder: files.PathLike) -> Path:
+    """`folder`, or under `deadreckon verify` the scratch folder that stands in for it.
+
+    Code that looks at a run's folder before it opens the `Run` must call this first. Calling it
+    on its own result changes nothing.
+    """
+    scratch, path = os.environ.get(SCRATCH_VARIABLE), Path(folder)
+    if not scratch or path.resolve().is_relative_to(scratch):
+        return path
+    return Path(scratch, hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:16])
+
+
 def numbered_folder(base: files.PathLike) -> Path:
     """Create and return the first free one of `base`, `base-2`, `base-3` and so on.
 
     Processes that ask at the same moment get different folders.
     """
-    first = Path(base)
+    first = redirected(base)
     later = (first.with_name(f"{first.name}-{number}") for number in itertools.count(2))
     try:
         first.parent.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,6 @@ import logging
 import operator
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from pathlib import Path
 from types import TracebackType
 from typing import Self
 
@@ -72,7 +71,9 @@ class Run:
         elif deterministic:
             raise InputError("A deterministic run needs a seed.")
         ranks.connect()
-        path = ranks.on_main(lambda: folders.numbered_folder(folder)) if fresh else Path(folder)
+        path = folders.redirected(folder)
+        if fresh:
+            path = ranks.on_main(lambda: folders.numbered_folder(folder))
         self.folder = path.absolute()
         self.step = 0
         """The step under way, or outside the loop the last one completed."""
