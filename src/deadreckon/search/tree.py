@@ -4,7 +4,6 @@ Root b owns nodes[b] and edges[b]. Node 0 is the root, and simulation n adds nod
 data, not types, so nothing compiles again for a new batch size or number of actions.
 """
 
-import contextlib
 import functools
 import math
 import zlib
@@ -13,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+
+from deadreckon.search import compile_cache
 
 NODE = np.dtype(
     [
@@ -57,8 +58,7 @@ def compiled(*, cache: bool = False, **options: Any) -> Any:
         if cache:
             # numba watches the function's own file alone, and kernels call those of other files.
             function.__qualname__ += f"_{zlib.crc32(_SOURCES):08x}"
-            with contextlib.suppress(RuntimeError):  # No folder can be written to.
-                dispatcher.enable_caching()
+            compile_cache.enable(dispatcher)
         return dispatcher
 
     return compile_lazily
