@@ -2,6 +2,7 @@ import csv
 import json
 import math
 import tempfile
+import time
 import weakref
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 
 import deadreckon as dr
 from deadreckon.run.journal import Journal, read_rows
+from deadreckon.run.table import Table
 
 from support.equal import assert_same
 
@@ -177,3 +179,29 @@ def test_stopping_anywhere_leaves_the_journal_of_an_unbroken_run(log_every, save
         for stop in stops:
             launch(broken, stop)
         assert launch(broken) == launch(whole)
+
+
+@pytest.mark.parametrize("values", [[0.1 + 0.2, 0.3], [1e20, 1e20], [0, 5e-324], [-7.0]])
+def test_a_histogram_of_values_that_are_all_but_equal_counts_them(values):
+    histogram = dr.Histogram(values)
+    assert histogram.counts.sum() == len(values)
+    assert (np.diff(histogram.edges) > 0).all()
+
+
+def test_a_table_that_is_slow_to_rewrite_waits_while_new_names_keep_coming(monkeypatch):
+    clock, rebuild, rebuilds = [0.0], Table.rebuild, []
+
+    def slowly(table):
+        clock[0] += 2
+        rebuilds.append(rebuild(table))
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(Table, "rebuild", slowly)
+    with dr.Run("run") as run:
+        for step in run.steps(100, save_every=None):
+            clock[0] += 0.5
+            run.log({f"task{step}": step})
+    assert len(rebuilds) <= 3
+    with Path("run/metrics.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [row[f"task{row['step']}"] for row in rows] == [str(n) for n in range(1, 101)]

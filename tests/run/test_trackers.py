@@ -77,3 +77,12 @@ def test_a_missing_extra_is_reported_before_any_work(monkeypatch, cli):
     assert ended.status == 2
     assert "pip install '.[wandb]'" in ended.err
     assert not Path("runs").exists()
+
+
+def test_wandb_takes_a_histogram_of_more_bins_than_it_allows(caplog):
+    with dr.Run("run", trackers=dr.WandB("tests")) as run:
+        run.log(spread=dr.Histogram(np.arange(3000), bins=1025), step=1)
+        run.log(afterwards=1.0, step=2)
+    assert "goes on without" not in caplog.text
+    assert all(text in b"".join(wandb_bytes().values()) for text in (b"histogram", b"afterwards"))
+    assert len(json.loads(Path("run/media/spread-1.json").read_text())["counts"]) == 1025

@@ -35,7 +35,16 @@ class Histogram:
         flat = np.asarray(to_numpy(values), dtype=np.float64).ravel()
         self.values = flat[np.isfinite(flat)]
         self.non_finite = flat.size - self.values.size
-        self.counts, self.edges = np.histogram(self.values, bins)
+        self.counts, self.edges = np.histogram(self.values, bins, _span(self.values, bins))
+
+
+def _span(values: np.ndarray, bins: int) -> tuple[float, float] | None:
+    """A wider range than the values' own, if floats are too coarse to cut that into `bins`."""
+    if not values.size or not isinstance(bins, int):
+        return None
+    low, high = values.min(), values.max()
+    least = 4 * bins * np.spacing(max(-low, high))
+    return None if high - low >= least else (low - max(least, 0.5), high + max(least, 0.5))
 
 
 def is_media(value: object) -> bool:

@@ -89,7 +89,6 @@ class Metrics:
 
     def flush(self) -> None:
         """Write the rows that have ended. Only here does logging wait for a GPU."""
-        self._flushed = time.monotonic()
         rows = [{"step": step, **_means(window)} for step, window in self._ended]
         if self._inherited:
             rows = [row for row in rows if not self._was_logged(row)]
@@ -99,6 +98,7 @@ class Metrics:
             self._timing.append([{"step": rows[-1]["step"], "seconds": round(self.seconds, 3)}])
             self.table.extend(rows)
             self._trackers.write(rows)
+        self._flushed = time.monotonic()  # Last, or a slow flush would make the next one due.
 
     def mark(self) -> StateDict:
         """Put every ended row on the disk, and return what `rewind` needs to come back here."""

@@ -2,12 +2,15 @@
 
 import csv
 import math
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal, TextIO
 
 from deadreckon import files
 from deadreckon.run.journal import Row, one_row_per_step, read_metrics, read_rows
+
+_BRIEF_SECONDS = 0.02
 
 
 def cell(value: object) -> object:
@@ -26,11 +29,17 @@ class Table:
         self._columns: dict[str, None] = {}
         self._last_step = -math.inf
         self._stale = False
+        self._rest_until = 0.0
 
     def extend(self, rows: Sequence[Row]) -> None:
         """Add rows that have just been appended to the journal."""
         if any(not row.keys() <= self._columns.keys() for row in rows):
-            self.rebuild()
+            # New names may keep coming, and rewriting must take only a small share of the time.
+            self.invalidate()
+            if (began := time.monotonic()) >= self._rest_until:
+                self.rebuild()
+                took = time.monotonic() - began
+                self._rest_until = began + 20 * took if took > _BRIEF_SECONDS else 0
             return
         for row in rows:
             self._stale |= row["step"] <= self._last_step
@@ -58,7 +67,7 @@ class Table:
             self._stale = True
 
     def invalidate(self) -> None:
-        """Note that the journal was cut, so that no row can be appended before a rebuild."""
+        """Note that the file is out of step, so that no row is appended before a rebuild."""
         self._columns, self._stale = {}, True
 
     def refresh(self) -> None:

@@ -16,6 +16,7 @@ from deadreckon.run.media import Histogram, Video
 from deadreckon.runtime.seeds import preserve_rng
 from deadreckon.types import Settings
 
+_WANDB_BINS = 512  # It refuses a histogram with more.
 _log = logging.getLogger("deadreckon")
 
 
@@ -63,7 +64,7 @@ class WandB:
         if isinstance(media, Video):
             value = self._wandb.Video(str(path), format="mp4")
         elif isinstance(media, Histogram):
-            value = self._wandb.Histogram(np_histogram=(media.counts, media.edges))
+            value = self._wandb.Histogram(np_histogram=_merged(media, _WANDB_BINS))
         else:
             value = self._wandb.Image(str(path))
         self._run.log({"step": step, name: value})
@@ -140,6 +141,13 @@ class Trackers:
     def close(self, failed: bool) -> None:
         closing, self._open = self._open, []
         _survivors(closing, lambda t: t.close(failed))
+
+
+def _merged(histogram: Histogram, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """The counts and edges, with neighbouring bins joined until there are at most `most`."""
+    bins = len(histogram.counts)
+    starts = np.arange(0, bins, -(-bins // most))
+    return np.add.reduceat(histogram.counts, starts), histogram.edges[[*starts, bins]]
 
 
 def _survivors(trackers: list[Tracker], call: Callable[[Tracker], None]) -> list[Tracker]:
