@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from deadreckon.run.folder import checkpoint_steps
+from deadreckon.sweep import cluster
 
 from support.processes import deadreckon
 
@@ -155,3 +156,14 @@ def test_slurm_gets_one_array_with_the_resources_asked_for(cli, monkeypatch):
     wanted = "array=0-2%2 partition=gpu mem=1536MB gpus-per-node=1 cpus-per-task=4 time=240"
     lines = Path("script").read_text().splitlines()
     assert {f"#SBATCH --{flag}" for flag in wanted.split()} <= set(lines)
+
+
+@pytest.mark.parametrize(("state", "ended"), [("SUSPENDED", False), ("NODE_FAIL", True)])
+def test_a_suspended_slurm_job_has_not_ended(state, ended, monkeypatch):
+    submitit = pytest.importorskip("submitit")
+    Path("sacct").write_text(f"#!/bin/sh\necho 'JobID|State|NodeList'; echo '77|{state}|a'\n")
+    Path("sacct").chmod(0o755)
+    monkeypatch.setenv("PATH", os.pathsep.join([str(Path.cwd()), os.defpath]))
+    monkeypatch.setattr(submitit.SlurmJob, "watcher", submitit.slurm.slurm.SlurmInfoWatcher())
+    handle = submitit.SlurmJob("jobs", "77")
+    assert (handle.state, cluster._has_ended(handle)) == (state, ended)

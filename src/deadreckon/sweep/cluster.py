@@ -22,6 +22,11 @@ _FOR_ANY_CLUSTER = ("timeout_min", "cpus_per_task", "gpus_per_node", "mem_gb")
 _TIMEOUT_MINUTES = 240
 _TIMEOUTS = 100  # How often one job may run out of time and go back into the queue.
 _VERDICT_SECONDS = 120
+# States from which SLURM carries on, and which submitit takes for the end of a job.
+_PAUSES = {
+    *("SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING", "STAGE_OUT"),
+    *("REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"),
+}
 
 
 def read_resources(words: Iterable[str]) -> Record:
@@ -60,7 +65,7 @@ def follow(jobs: Sequence[Job], handles: Sequence[Any], tell: Callable[[Ending],
     with handling_stops(stop):
         try:
             while left and not stop.made:
-                for handle in [handle for handle in left if handle.done()]:
+                for handle in [handle for handle in left if _has_ended(handle)]:
                     if not stop.made:
                         tell(_ending(handle, left.pop(handle)))
                 time.sleep(10 * POLL_SECONDS)
@@ -77,10 +82,11 @@ class Requeueing:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._training: Training | None = None
+        self._stopping = False
 
     def __call__(self) -> Ending:
         training = self._training = Training(self._job)
-        signal.signal(signal.SIGTERM, lambda *_: training.stop())
+        signal.signal(signal.SIGTERM, lambda *_: self._stop())
         while not (ending := training.ending()):
             time.sleep(POLL_SECONDS)
         if ending.state == "stopped":
@@ -91,15 +97,25 @@ class Requeueing:
 
     def checkpoint(self) -> object:
         if self._training:
-            self._training.stop()
+            self._stop()
             _wait_for_the_save(self._job)
         return require("submitit", "slurm").helpers.DelayedSubmission(Requeueing(self._job))
+
+    def _stop(self) -> None:
+        """Ask only once: a second request would end a slow step without its save."""
+        if self._training and not self._stopping:
+            self._stopping = True
+            self._training.stop()
 
 
 def _wait_for_the_save(job: Job) -> None:
     if job.folder.is_dir():
         with turn(job.folder):
             pass
+
+
+def _has_ended(handle: Any) -> bool:
+    return handle.done() and (handle.paths.result_pickle.exists() or handle.state not in _PAUSES)
 
 
 def _ending(handle: Any, job: Job) -> Ending:
