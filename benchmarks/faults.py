@@ -39,7 +39,7 @@ STAGES = {  # Python's audit event, and the path at which it comes just before e
     "renaming the draft": ("os.rename", r"\.draft$"),
     "syncing the rename": ("open", r"checkpoints$"),
     "retiring an old checkpoint": ("os.rename", r"checkpoints/\d+$"),
-    "deleting it": ("os.remove", r"[0-9a-f]{64}\.safetensors$"),
+    "deleting it": ("os.remove", r"[0-9a-f]{32}\.safetensors$"),
     "replacing the policy": ("os.rename", r"policy/\."),
     "rewriting the table": ("os.rename", r"\.metrics\.csv\."),
     "writing the summary": ("os.rename", r"\.summary\.json\."),
@@ -135,7 +135,12 @@ def flipped_byte(subject, options):
     content = bytearray(path.read_bytes())
     content[subject.rng.randrange(len(content))] ^= 0xFF
     path.write_bytes(content)  # In place, so also in every checkpoint that links to it.
-    return subject.ends_alike(folder)
+    if path.stat().st_nlink == 1:
+        return subject.ends_alike(folder)
+    # No older copy of this chunk of replay is left, so the run must finish without it and say so.
+    return (
+        subject.launch(folder) == 0 and "file was damaged" in (folder / "summary.json").read_text()
+    )
 
 
 def missing_file(subject, options):

@@ -22,6 +22,7 @@ _MODULES = {
 _HOMES = {
     "api": ["evaluate", "load_policy", "train_agent"],
     "data.batches": ["Batches"],
+    "data.cycle": ["Cycle"],
     "replay.buffer": ["Replay"],
     "data.splitting": ["split"],
     "envs.batch": ["Envs"],
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
     from deadreckon.api import evaluate, load_policy, train_agent
     from deadreckon.data import demos
     from deadreckon.data.batches import Batches
+    from deadreckon.data.cycle import Cycle
     from deadreckon.data.splitting import split
     from deadreckon.envs.batch import Envs
     from deadreckon.errors import InexactResumeWarning, InputError, RunError, Stopped

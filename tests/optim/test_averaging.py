@@ -81,3 +81,58 @@ def test_a_bf16_average_resumes_with_the_digits_that_bf16_cannot_hold():
     ema.update()
     resumed.update()
     assert_same(resumed.state_dict(), ema.state_dict())
+
+
+SPECTRAL_NORMS = nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm
+
+
+@pytest.mark.parametrize("normalise", SPECTRAL_NORMS, ids=["hook", "parametrization"])
+def test_an_average_under_spectral_norm_has_a_gain_of_one(normalise):
+    torch.manual_seed(0)
+    source, target = (normalise(nn.Linear(8, 8, bias=False)) for _ in "st")
+    ema, optimizer = dr.EMA(source, decay=0.98), torch.optim.Adam(source.parameters(), 0.05)
+    for _ in range(100):
+        optimizer.zero_grad()
+        (source(inputs := torch.randn(16, 8)) - inputs.flip(1)).square().mean().backward()
+        optimizer.step()
+        ema.update()
+        dr.soft_update(target, source, tau=0.02)
+    for average in (ema.model, target.eval()):
+        gain = torch.linalg.matrix_norm(average(torch.eye(8)), 2).item()
+        assert gain == pytest.approx(1, abs=0.05)
+    dr.soft_update(target, source, tau=1)
+    assert_same(target.state_dict(), source.state_dict())
+
+
+@pytest.mark.parametrize("compiled", ["method", "layer", "in place"])
+def test_the_average_of_a_compiled_model_computes_with_its_own_weights(compiled):
+    source, target = nn.Sequential(filled(0)), nn.Sequential(filled(0))
+    if compiled == "method":
+        source[0].forward = torch.compile(source[0].forward, backend="eager")
+    elif compiled == "layer":
+        source[0] = torch.compile(source[0], backend="eager")
+    else:
+        source.compile(backend="eager")
+    ema = dr.EMA(source, decay=0.5)
+    nn.init.ones_(source[0].weight)
+    ema.update()
+    dr.soft_update(target, source, tau=0.5)
+    assert [model(torch.ones(1)).item() for model in (source, ema.model, target)] == [1, 0.5, 0.5]
+
+
+def test_a_model_that_cannot_be_copied_apart_is_an_error():
+    source = filled(0)
+    source.forward = torch.autocast("cpu")(source.forward)
+    with pytest.raises(dr.InputError, match="calls the live weights"):
+        dr.EMA(source)
+    with pytest.raises(dr.InputError, match="Call it once"):
+        dr.EMA(nn.LazyLinear(1))
+
+
+def test_a_sparse_buffer_is_copied():
+    source = filled(0)
+    source.register_buffer("graph", torch.eye(2).to_sparse())
+    ema = dr.EMA(source)
+    source.graph = torch.ones(2, 2).to_sparse()
+    ema.update()
+    assert_same(ema.model.graph, source.graph)

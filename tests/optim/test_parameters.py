@@ -60,3 +60,9 @@ def test_frozen_takes_a_generator_nests_and_restores_each_flag_after_an_exceptio
     with pytest.raises(KeyError):
         fail_inside()
     assert (model.weight.requires_grad, model.bias.requires_grad) == (True, False)
+
+
+def test_a_lazy_layers_weight_is_decayed_and_its_norm_is_not():
+    model = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())
+    decayed, spared = dr.adamw(model).param_groups
+    assert ([*map(id, decayed["params"])], len(spared["params"])) == ([id(model[0].weight)], 3)

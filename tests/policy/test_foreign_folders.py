@@ -13,7 +13,7 @@ import pytest
 
 import deadreckon as dr
 from deadreckon.agents.catalogue import CATALOGUE
-from deadreckon.run.checkpoints import _digest
+from deadreckon.run.manifests import digest
 
 from support.stored_runs import FORMATS, own_loop
 
@@ -225,7 +225,7 @@ def test_any_manifest_with_a_right_checksum_is_restored_or_refused():
     for body in mutations(manifest, 60, "manifest"):
         shutil.rmtree("theirs", ignore_errors=True)
         path = next(Path(stored("own")).glob("checkpoints/*/manifest.json"))
-        path.write_text(json.dumps({"checksum": _digest(body), **body}))
+        path.write_text(json.dumps({"checksum": digest(body), **body}))
         try:
             own_loop("theirs", steps=0)
         except dr.InputError:

@@ -1,5 +1,8 @@
 import copy
+import json
 import os
+import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import deadreckon as dr
+from deadreckon.replay.priorities import Priorities
 from deadreckon.run import codec
 
 
@@ -233,3 +237,51 @@ def test_an_observation_with_an_empty_array_is_stored_and_resumed(tmp_path):
     observations = replay.observations(windows.rows[0])
     assert observations["empty"].shape == (31, 0)
     assert observations["position"].ravel().tolist() == list(range(10, 41))
+
+
+def damage_chunk(step, index):
+    folder = Path("run/checkpoints", str(step))
+    [checksum] = json.loads((folder / "manifest.json").read_text())["ranks"][0]["replay"]["sealed"][
+        index
+    ]
+    (folder / f"{checksum}.safetensors").write_bytes(bytes(100))  # Through every link to it.
+
+
+def launch(total, naive):
+    with dr.Run("run") as run:
+        replay, priorities = dr.Replay(400), Priorities()
+        start = run.restore(replay=replay, priorities=priorities)
+        for _ in run.steps(total, save_every=1):
+            naive.play(30, replay)
+            priorities.sample(replay, 4)
+    return replay, priorities, start
+
+
+def test_a_replay_goes_on_without_a_damaged_chunk_and_says_so():
+    naive = Naive(2, 0)
+    whole, *_ = launch(4, naive)
+    damage_chunk(4, 1)
+    with pytest.warns(dr.InexactResumeWarning, match="goes on without 50 of its rows"):
+        replay, priorities, start = launch(4, naive)
+    assert (start, replay.rows) == (4, whole.rows)
+    rows = np.array(replay.rows)
+    kept = replay.observations(rows) == whole.observations(rows)
+    assert (~kept).sum() == 50
+    for windows in (replay.sample(3000, 3), priorities.sample(replay, 3000, 3)[0]):
+        assert windows.length.all()
+        assert replay.observations(windows.rows, stack=3).all()  # A lost row holds 0.
+        assert windows.rows.min() < rows[~kept].min() < windows.rows.max()
+    with pytest.warns(dr.InexactResumeWarning):
+        launch(5, naive)
+    with warnings.catch_warnings(action="error"):
+        replay, _, start = launch(5, naive)
+    assert start == 5
+    assert replay.observations(replay.sample(3000, 3).rows, stack=3).all()
+
+
+def test_a_damaged_chunk_that_only_the_newest_checkpoint_has_costs_no_exactness(caplog):
+    launch(4, Naive(2, 0))
+    damage_chunk(4, -1)
+    with warnings.catch_warnings(action="error"):
+        assert launch(3, None)[2] == 3
+    assert "a chunk of part 'replay' is lost" in caplog.text

@@ -1,3 +1,4 @@
+import json
 import os
 import random
 import shutil
@@ -10,11 +11,12 @@ import torch
 from torch import nn
 
 import deadreckon as dr
-from deadreckon.run.checkpoints import Checkpoints
-from deadreckon.run.codec import Sealed
+from deadreckon.run.checkpoints import Checkpoints, read_part
+from deadreckon.run.codec import Sealed, encode
 from deadreckon.run.folder import checkpoint_steps
 
 from support.processes import Process
+from support.stored_runs import FORMATS
 
 RUN = Path("run")
 
@@ -82,32 +84,41 @@ def test_sealed_chunks_are_linked_or_else_written_again(links, monkeypatch):
 
     if not links:
         monkeypatch.setattr(os, "link", refuse)
-    store, state = Checkpoints(RUN, keep=2), {"log": [Sealed(rows=np.arange(9))]}
+    store, state = Checkpoints(RUN, keep=2), [Sealed(rows=np.arange(9))]
     for step in (1, 2, 3):
-        store.save(step, state)
+        store.save(step, lambda: {"log": encode(state, "log")})
     [file] = RUN.glob("checkpoints/3/*.safetensors")
     assert file.stat().st_nlink == (2 if links else 1)
     assert store.load().states["log"][0]["rows"].tolist() == list(range(9))
 
 
-@pytest.mark.parametrize("size", [1, 7, 200_001])
-def test_any_one_byte_of_a_chunk_that_all_checkpoints_share_is_mended(size, caplog):
-    rng = np.random.default_rng(size)
-    store, chunk = Checkpoints(RUN, keep=2), Sealed(rows=rng.integers(256, size=size, dtype="u1"))
-    for step in (1, 2):
-        store.save(step, {"log": chunk})
-    [file] = RUN.glob("checkpoints/2/*.safetensors")
-    content = file.read_bytes()
+def test_any_one_byte_of_a_chunk_of_format_1_is_mended(caplog):
+    shutil.copytree(FORMATS / "v1" / "dqn", RUN)
+    [manifest] = RUN.glob("checkpoints/*/manifest.json")
+    [checksum, *_] = json.loads(manifest.read_text())["ranks"][0]["replay"]["sealed"][0]
+    file, store = manifest.with_name(f"{checksum}.safetensors"), Checkpoints(RUN, keep=2)
+    content, rng = file.read_bytes(), np.random.default_rng(0)
     for place in [0, -1, *rng.integers(len(content), size=20)]:
         damaged = bytearray(content)
         damaged[place] ^= int(rng.integers(1, 256))
         file.write_bytes(damaged)
-        assert (store.load().step, file.read_bytes()) == (2, content)
+        assert (store.load().step, file.read_bytes()) == (int(file.parent.name), content)
     assert "has been mended" in caplog.text
     file.write_bytes(content[::-1])
     with pytest.raises(dr.InputError, match="No intact one"):
         store.load()
     assert file.read_bytes() == content[::-1]
+
+
+def test_reading_one_part_needs_only_that_parts_files():
+    with dr.Run(RUN) as run:
+        run.restore(kept=torch.ones(3), other=torch.zeros(3))
+        run.save(1)
+    other = json.loads((RUN / "checkpoints/1/manifest.json").read_text())["ranks"][0]["other"]
+    flip(RUN / f"checkpoints/1/{other['tensors']}.safetensors")
+    assert read_part(RUN, "kept").tolist() == [1, 1, 1]
+    with pytest.raises(dr.InputError, match="part 'other' fails its checksum"):
+        read_part(RUN, "other")
 
 
 def test_every_kind_of_generator_and_container_joins_by_name():
@@ -152,7 +163,17 @@ def test_parts_that_do_not_fit_are_named_and_nothing_is_lost(parts, message):
     assert dr.read_metrics(RUN) == [{"step": 2, "late": 1.0}]
 
 
-@pytest.mark.parametrize(("part", "message"), [(3, "in a dict"), ({"f": print}, r"part\.f")])
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        (3, "in a dict"),
+        ({"f": print}, r"part\.f"),
+        ({"n": 10**5000}, "Cannot save part"),
+        (nn.Linear(1, 1, device="meta"), r"part\.weight, which is on the meta device"),
+        (torch.utils.data.DataLoader([1]), "dr.Cycle"),
+    ],
+    ids=["number", "function", "digits", "meta", "loader"],
+)
 def test_a_part_that_cannot_be_saved_fails_before_the_first_step(part, message):
     with dr.Run(RUN) as run, pytest.raises(dr.InputError, match=message):
         run.restore(part=part)

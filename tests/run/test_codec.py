@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import deadreckon as dr
+from deadreckon.run import tensor_files
 from deadreckon.run.codec import Encoded, decode, encode
 
 from support.equal import assert_same
@@ -19,7 +20,8 @@ from support.equal import assert_same
 def through_bytes(value):
     encoded = encode(value, "state")
     tree = json.loads(json.dumps(encoded.tree, allow_nan=False))
-    return decode(Encoded(tree, safetensors.torch.load(safetensors.torch.save(encoded.tensors))))
+    written = b"".join(tensor_files.content(encoded.tensors))
+    return decode(Encoded(tree, safetensors.torch.load(written)))
 
 
 keys = st.text() | st.integers() | st.sampled_from(["$", "value", None, (1, "a"), "__metadata__"])
@@ -70,7 +72,15 @@ def test_a_module_keeps_the_versions_of_its_layers():
     assert through_bytes(state)._metadata == state._metadata
 
 
-@pytest.mark.parametrize("value", [print, object(), np.array([{}]), torch.eye(2).to_sparse()])
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(print, object(), np.array([{}]), np.ma.array([1.0]), torch.ones(1, device="meta")),
+        torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged),
+        torch.empty(2, dtype=torch.uint4),
+    ],
+    ids=lambda value: type(value).__name__,
+)
 def test_what_cannot_be_stored_is_named_by_its_path(value):
     with pytest.raises(dr.InputError, match=r"state\.groups\[1\]\.odd"):
         encode({"groups": [0, {"odd": value}]}, "state")

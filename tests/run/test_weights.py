@@ -95,3 +95,10 @@ def test_a_file_without_weights_says_what_it_holds():
     for name, message in [("old.pt", "actor"), ("junk.pt", "damaged"), ("no.pt", "No such file")]:
         with pytest.raises(dr.InputError, match=message):
             dr.import_weights(name)
+
+
+def test_a_lack_of_memory_is_not_called_damage(monkeypatch):
+    torch.save(nn.Linear(1, 1).state_dict(), "old.pt")
+    monkeypatch.setattr(torch, "load", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(MemoryError, match=r"out of memory while reading old\.pt"):
+        dr.import_weights("old.pt")

@@ -21,4 +21,4 @@ def same(first, second):
 
 def saved(part):
     """A state as it comes back from a checkpoint."""
-    return codec.decode(codec.encode(part.state_dict(), "part"))
+    return copy.deepcopy(codec.decode(codec.encode(part.state_dict(), "part")))

@@ -1,7 +1,8 @@
 """Small runs that a release stored, which all later code must open.
 
 `python -m support.stored_runs`, in tests/, adds those of the installed release, in a folder named
-for its format and its version. Stored runs are never written again: that would defeat them.
+for its checkpoints' format and its version. Stored runs are never written again: that would defeat
+them.
 """
 
 import collections
@@ -18,7 +19,7 @@ import torch
 
 import deadreckon as dr
 from deadreckon.cli import main
-from deadreckon.run.folder import FORMAT
+from deadreckon.run.manifests import FORMAT
 
 from support.stored_outputs import TOLERANCE, agreeing, outputs
 

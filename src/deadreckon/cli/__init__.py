@@ -14,6 +14,7 @@ from deadreckon.errors import RESUMABLE, InputError, RunError, unknown
 COMMANDS = {
     "train": "Train an agent, or continue the run that the same command began",
     "resume": "Continue the run in a folder",
+    "verify": "Check that a script, once stopped, resumes exactly",
     "eval": "Score a trained policy on fresh episodes",
     "show": "Say how far a run got, and with what result",
     "sweep": "Train several seeds of every setting in a grid",

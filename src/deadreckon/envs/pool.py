@@ -3,9 +3,7 @@
 import contextlib
 import multiprocessing
 import multiprocessing.util
-import os
 import signal
-import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +15,7 @@ from gymnasium.vector.utils import CloudpickleWrapper
 
 from deadreckon.envs.episodes import Episodes, blame
 from deadreckon.errors import InputError, RunError
-from deadreckon.run.signals import handling_stops
+from deadreckon.run.signals import die_with_parent, handling_stops
 from deadreckon.runtime.seeds import derive_seed, seed_host
 
 T = TypeVar("T")
@@ -158,7 +156,7 @@ def _stop(workers: list[_Worker]) -> None:
 
 
 def _serve(pipe: Connection, makers: Mapping[int, Callable[[], Episodes]], seed: int) -> None:
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    die_with_parent()
     torch.set_num_threads(1)  # A thread pool does not survive a fork.
     seed_host(seed)
     # Ctrl-C and schedulers signal the whole group, and the parent needs us in order to save.
@@ -173,9 +171,3 @@ def _serve(pipe: Connection, makers: Mapping[int, Callable[[], Episodes]], seed:
             known.add_note(f"In the worker:\n{traceback.format_exc()}")
             with contextlib.suppress(OSError):
                 pipe.send(known)
-
-
-def _die_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)

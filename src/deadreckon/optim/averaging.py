@@ -1,14 +1,26 @@
 """One model following another: exponential moving averages and target networks."""
 
+import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Generic, TypeVar, cast
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 from deadreckon.errors import InputError
-from deadreckon.runtime.modules import check_fit, duplicate, unwrap
+from deadreckon.runtime.modules import (
+    check_fit,
+    duplicate,
+    load_weights,
+    uncompiled,
+    unwrap,
+    weights_of,
+)
 from deadreckon.types import StateDict
 
 M = TypeVar("M", bound=nn.Module)
@@ -24,7 +36,8 @@ class EMA(Generic[M]):
     """An exponential moving average of a model's parameters and buffers.
 
     `model` is the averaged copy, in evaluation mode. 16-bit weights are averaged in float32,
-    where small steps do not round to nothing. Integer buffers are copied.
+    where small steps do not round to nothing. Integer buffers are copied. Spectral norm follows
+    the averaged weight, with singular vectors of its own.
 
     Args:
         source: The model being trained, already on its device.
@@ -37,7 +50,10 @@ class EMA(Generic[M]):
         if not 0 <= decay <= 1 or start < 0 or every < 1:
             raise InputError("An EMA needs a decay from 0 to 1, start >= 0 and every >= 1.")
         inner = unwrap(source)
+        if any(map(nn.parameter.is_lazy, inner.parameters())):
+            raise InputError("The model has lazy layers. Call it once before making its EMA.")
         self.model = cast(M, duplicate(inner).requires_grad_(False).eval())
+        _check_independent(self.model, inner)
         self.decay, self.start, self.every = decay, start, every
         self.calls = 0
         self._wide: dict[str, torch.Tensor] = {}
@@ -50,12 +66,11 @@ class EMA(Generic[M]):
             self._pairing.blend(1.0 if self.calls <= self.start else 1 - self.decay, self._wide)
 
     def state_dict(self) -> StateDict:
-        return {"model": self.model.state_dict(), "wide": dict(self._wide), "calls": self.calls}
+        return {"model": weights_of(self.model), "wide": dict(self._wide), "calls": self.calls}
 
     def load_state_dict(self, state: StateDict) -> None:
-        check_fit(self.model.state_dict(), state["model"], "The saved average is of another model")
-        self.model.load_state_dict(state["model"])
-        self._wide = {name: tensor.clone() for name, tensor in state["wide"].items()}
+        load_weights(self.model, state["model"], "The saved average is of another model")
+        self._wide = {uncompiled(name): tensor for name, tensor in state["wide"].items()}
         self.calls = state["calls"]
 
 
@@ -79,16 +94,20 @@ class _Pairing:
     """
 
     def __init__(self, target: nn.Module, source: nn.Module) -> None:
-        ours, theirs = dict(_slots(target)), dict(_slots(source))
+        layers = list(target.named_modules())
+        ours, theirs = dict(_slots(layers)), dict(_slots(source.named_modules()))
         tensors = [{name: home[key] for name, (home, key) in s.items()} for s in (ours, theirs)]
         check_fit(tensors[0], tensors[1], "The source differs in structure from the target")
         distinct = {id(tensor): name for name, tensor in tensors[0].items()}  # Tied ones move once.
+        # Singular vectors may flip or turn, so their average says nothing about the average's.
+        self._norms = [norm for _, layer in layers for norm in _spectral_norms(layer)]
+        vectors = {id(vector) for _, both in self._norms for vector in both}
+        self._vectors = [(ours[name], theirs[name]) for name in map(distinct.pop, vectors)]
         self._pairs = [(name, *ours[name], *theirs[name]) for name in distinct.values()]
-        # An average of -inf with -inf is NaN, so buffers such as attention masks are copied.
         self._fixed = {
             name
             for name, tensor in tensors[1].items()
-            if not (isinstance(tensor, nn.Parameter) or tensor.is_meta) and tensor.isinf().any()
+            if not isinstance(tensor, nn.Parameter) and _cannot_be_averaged(tensor)
         }
 
     @torch.no_grad()
@@ -115,10 +134,53 @@ class _Pairing:
             torch._foreach_lerp_(targets, sources, tau)
         for target, average in narrow:
             target.copy_(average)
+        if tau == 1:
+            for (our_home, our_key), (their_home, their_key) in self._vectors:
+                our_home[our_key].copy_(their_home[their_key])
+        elif tau:
+            for iterate, _ in self._norms:
+                iterate()
 
 
-def _slots(model: nn.Module) -> Iterator[tuple[str, _Slot]]:
-    for prefix, module in model.named_modules():
+def _cannot_be_averaged(buffer: torch.Tensor) -> bool:
+    """An average of -inf with -inf is NaN, as in an attention mask, and sparse ones have none."""
+    return buffer.layout != torch.strided or (not buffer.is_meta and bool(buffer.isinf().any()))
+
+
+def _spectral_norms(layer: nn.Module) -> Iterator[tuple[Callable[[], object], list[object]]]:
+    """For each of torch's two kinds: a call that does its power iteration, and its two vectors."""
+    for hook in layer._forward_pre_hooks.values():
+        if isinstance(hook, SpectralNorm):
+            vectors: list[object] = [getattr(layer, f"{hook.name}_{side}") for side in "uv"]
+            yield partial(hook.compute_weight, layer, do_power_iteration=True), vectors
+    if type(layer) is ParametrizationList:
+        for step in layer:
+            if isinstance(step, _SpectralNorm):
+                yield partial(_while_training, step, layer), list(step.buffers())
+
+
+def _while_training(step: nn.Module, chain: nn.Module) -> None:
+    was, step.training = step.training, True
+    chain()
+    step.training = was
+
+
+def _check_independent(average: nn.Module, source: nn.Module) -> None:
+    """A function is not copied, so a `forward` that closes over a layer still calls the source."""
+    theirs = set(map(id, source.modules()))
+    for name, layer in average.named_modules():
+        if inspect.isfunction(forward := vars(layer).get("forward")):
+            used = [*inspect.getclosurevars(forward).nonlocals.values(), inspect.unwrap(forward)]
+            if any(id(getattr(value, "__self__", value)) in theirs for value in used):
+                raise InputError(
+                    f"The forward of {name or 'the model'} was replaced by a function that calls "
+                    "the live weights, so its average would too. Make the EMA before replacing it."
+                )
+
+
+def _slots(layers: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, _Slot]]:
+    for prefix, module in layers:
+        prefix = uncompiled(prefix)
         for home in (module._parameters, module._buffers):
             for key, tensor in home.items():
                 if tensor is not None:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from deadreckon.errors import InputError
+from deadreckon.runtime.modules import FROZEN_FOR_NOW
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
@@ -29,7 +30,8 @@ def adamw(
         id(parameter)
         for module in model.modules()
         for name, parameter in module.named_parameters(recurse=False)
-        if parameter.ndim < 2
+        # A lazy layer's weight has no shape yet.
+        if (parameter.ndim < 2 and not (nn.parameter.is_lazy(parameter) and name == "weight"))
         or isinstance(module, _EMBEDDINGS)
         or _is_norm(module)
         or any(word in name for word in ("bias", "emb", "token", "pos"))
@@ -54,10 +56,12 @@ def frozen(
     """Give no gradient to these modules or parameters inside the block. Inputs still get one."""
     thawed = [parameter for parameter in _parameters(things) if parameter.requires_grad]
     try:
+        FROZEN_FOR_NOW.update(map(id, thawed))
         for parameter in thawed:
             parameter.requires_grad = False
         yield
     finally:
+        FROZEN_FOR_NOW.difference_update(map(id, thawed))
         for parameter in thawed:
             parameter.requires_grad = True
 

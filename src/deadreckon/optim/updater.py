@@ -13,6 +13,7 @@ from deadreckon.errors import InputError
 from deadreckon.optim.tensor_schedule import TensorCosine
 from deadreckon.runtime import ranks
 from deadreckon.runtime.devices import Precision, pick_precision
+from deadreckon.runtime.modules import is_sharded
 from deadreckon.types import StateDict
 
 
@@ -26,7 +27,7 @@ class Updater:
             ema.update()
 
     Under torchrun, ranks start from rank 0's weights and stay equal, whether the model is bare,
-    wrapped in DistributedDataParallel, or wrapped and then called through `.module`.
+    sharded by FSDP2, in DistributedDataParallel, or in that and called through `.module`.
     As a part of a checkpoint, it includes its optimizer and schedule.
 
     Args:
@@ -66,7 +67,7 @@ class Updater:
         if self._ddp is not None:
             self._ddp.register_forward_pre_hook(self._before_ddp_forward)
         elif self._distributed:
-            ranks.broadcast([*model.parameters(), *model.buffers()])
+            ranks.broadcast(t for t in (*model.parameters(), *model.buffers()) if not is_sharded(t))
 
     def autocast(self) -> torch.autocast:
         """The context for the forward pass and the loss."""
@@ -92,6 +93,8 @@ class Updater:
         if self._clip is not None:
             self._scaler.unscale_(self.optimizer)
             self.grad_norm = nn.utils.clip_grad_norm_(self._parameters(), self._clip, foreach=None)
+            if is_sharded(self.grad_norm):
+                self.grad_norm = self.grad_norm.full_tensor()
         scale = self._scaler.get_scale()
         self._scaler.step(self.optimizer)
         self._scaler.update()
@@ -125,6 +128,10 @@ class Updater:
         for parameter, gradient in zip(self._parameters(), state["gradients"], strict=False):
             parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
 
+    def _parameters_with_gradients(self) -> list[torch.Tensor]:
+        """A `Run` asks this, and leaves their gradients to us, who know when they are spent."""
+        return self._parameters()
+
     def _parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
@@ -139,7 +146,7 @@ def _average_gradients(parameters: list[torch.Tensor]) -> None:
     """One all-reduce for each type of parameter. Ranks may have used different parameters."""
     kinds: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = defaultdict(list)
     for parameter in parameters:
-        if parameter.requires_grad:
+        if parameter.requires_grad and not is_sharded(parameter):  # FSDP averages its own.
             kinds[parameter.device, parameter.dtype].append(parameter)
     for group in kinds.values():
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in group]

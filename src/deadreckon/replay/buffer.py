@@ -1,13 +1,14 @@
 """Experience replay that stores each observation once and saves only what is new."""
 
 import itertools
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from deadreckon.errors import InputError
+from deadreckon.errors import InexactResumeWarning, InputError
 from deadreckon.replay.ring import Ring, check_memory
 from deadreckon.runtime import nested, ranks
 from deadreckon.runtime.nested import Nested
@@ -15,6 +16,7 @@ from deadreckon.runtime.seeds import generator
 from deadreckon.types import StateDict
 
 _NONE = -1
+_ROWS_AT_ONCE = 2**14  # Row numbers for a whole replay could take more memory than its rows.
 _STEP_BYTES = 29  # Beside its observation, a row has two links, an action, a reward and a flag.
 
 
@@ -122,9 +124,12 @@ class Replay:
             raise InputError("Cannot sample from an empty replay. Add a step first.")
         ring = self._filled
         starts, missing = np.empty(count, np.int64), np.arange(count)
+        draws = itertools.count()
         while len(missing):  # Redraw the rows from which no step has been taken.
+            if next(draws) == 100 and not self._leads_on(np.arange(ring.start, ring.end)).any():
+                raise InputError("Cannot sample from a replay with no step in it. Add one first.")
             starts[missing] = self._rng.integers(ring.start, ring.end, len(missing))
-            missing = missing[self._following[starts[missing] % ring.slots] == starts[missing]]
+            missing = missing[~self._leads_on(starts[missing])]
         return self.windows(starts, steps)
 
     def windows(self, starts: np.ndarray, steps: int) -> Windows:
@@ -153,6 +158,10 @@ class Replay:
             terminated=ring.columns["terminated"][slots[:, -1]],
             rows=rows,
         )
+
+    def _leads_on(self, rows: np.ndarray) -> np.ndarray:
+        """Whether a step was taken from each of `rows`."""
+        return self._following[rows % self._filled.slots] != rows
 
     def previous(self, rows: np.ndarray) -> np.ndarray:
         """The row before each of `rows` in its episode, or -1. It may no longer be held."""
@@ -191,11 +200,27 @@ class Replay:
         self._rng.bit_generator.state = state["rng"]
         self._layout, self._latest, self._ring = state["layout"], state["latest"].copy(), None
         if state["ring"] is not None:
-            self._ring = ring = Ring(self.capacity, state["ring"]["chunks"][0])
-            ring.load_state_dict(state["ring"])
+            self._ring = ring = Ring(self.capacity, state["ring"]["chunks"][-1])
+            lost = ring.load_state_dict(state["ring"])
             self._following = np.zeros(ring.slots, np.int64)
-            rows = np.arange(ring.start, ring.end)
-            self._link(rows, self.previous(rows))
+            for first in range(ring.start, ring.end, _ROWS_AT_ONCE):
+                rows = np.arange(first, min(ring.end, first + _ROWS_AT_ONCE))
+                for gap in lost:
+                    self._cut_around(gap, rows)
+                self._link(rows, self.previous(rows))
+            if count := sum(max(0, gap.stop - max(gap.start, ring.start)) for gap in lost):
+                why = f"the replay goes on without {count:,} of its rows, whose file was damaged"
+                warnings.warn(InexactResumeWarning(why), stacklevel=2)
+
+    def _cut_around(self, gap: range, rows: np.ndarray) -> None:
+        """End every chain at a gap. Its own rows become chains of no steps, which nothing draws."""
+
+        def within(numbers: np.ndarray) -> np.ndarray:
+            return (gap.start <= numbers) & (numbers < gap.stop)
+
+        cut = rows[within(rows) | within(self.previous(rows))]
+        self._filled.columns["previous"][cut % self._filled.slots] = _NONE
+        self._latest[within(self._latest)] = _NONE
 
     @property
     def _filled(self) -> Ring:

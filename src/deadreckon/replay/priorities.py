@@ -40,8 +40,15 @@ class Priorities:
         # One draw from each of `count` equal shares of the total, which lowers the variance.
         slots = self._tree.find((np.arange(count) + self._rng.random(count)) / count)
         rows = self._known.start + (slots - self._known.start) % len(self._tree.leaves)
+        windows = replay.windows(rows, steps)
+        if not windows.length.all():  # The replay has lost rows to a damaged file.
+            held = np.arange(self._known.start, self._known.stop)
+            self._set(held[~replay._leads_on(held)], 0)
+            if not self._tree.leaves.any():
+                raise InputError("Cannot sample from a replay with no step in it. Add one first.")
+            return self.sample(replay, count, steps)
         drawn = self._tree.leaves[slots]
-        return replay.windows(rows, steps), (drawn.min() / drawn) ** self._correction
+        return windows, (drawn.min() / drawn) ** self._correction
 
     def update(self, rows: np.ndarray, errors: np.ndarray) -> None:
         """Record the errors [B] of the windows that began at `rows` [B]."""

@@ -3,12 +3,14 @@
 import contextlib
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from deadreckon.errors import InputError
-from deadreckon.run.codec import Sealed
+from deadreckon.run.codec import Sealed, SealedFile
+from deadreckon.runtime import launchers
 from deadreckon.types import StateDict
 
 _LARGEST_CHUNK_BYTES = 2**25
@@ -46,7 +48,7 @@ class Ring:
         """The number of the oldest row that is held."""
         return max(0, self.end - self._capacity)
 
-    def append(self, rows: dict[str, np.ndarray], count: int) -> np.ndarray:
+    def append(self, rows: Mapping[str, np.ndarray], count: int) -> np.ndarray:
         """Add `count` rows, with zeros in the columns left out, and return their numbers."""
         numbers = np.arange(self.end, self.end + count)
         slots = numbers % self.slots
@@ -66,16 +68,30 @@ class Ring:
             "first": next(iter(self._chunks), rest).start,
             "slots": self.slots,
             "chunks": [*self._chunks.values(), self._views(rest)],
+            "lengths": [*map(len, self._chunks), len(rest)],
         }
 
-    def load_state_dict(self, state: StateDict) -> None:
-        self.end, self._chunks = state["first"], {}
-        for saved in state["chunks"]:
-            rows = range(self.end, self.end + len(next(iter(saved.values()))))
-            self.append(saved, len(rows))
-            if isinstance(saved, Sealed) and state["slots"] == self.slots:
+    def load_state_dict(self, state: StateDict) -> list[range]:
+        """Returns the rows of any chunks that were damaged, which are left as zeros."""
+        self.end, self._chunks, lost = state["first"], {}, []
+        # Format 1 has no lengths.
+        lengths = state.get("lengths") or [len(next(iter(c.values()))) for c in state["chunks"]]
+        for saved, length in zip(state["chunks"], lengths, strict=True):
+            rows = range(self.end, self.end + length)
+            sealed = isinstance(saved, Sealed | SealedFile) and state["slots"] == self.slots
+            if sealed and saved and isinstance(saved, SealedFile):
+                saved.read_into(self._views(rows))
+                self.end = rows.stop
+            else:
+                self.append(saved, length)
+            if not saved:
+                lost.append(rows)
+            elif sealed:
                 self._chunks[rows] = Sealed(self._views(rows))
                 self._chunks[rows].record = saved.record
+        if lost:
+            self._chunks = {}  # The rows around a gap are about to change, so all are saved anew.
+        return lost
 
     def _room(self, first: int) -> int:
         """How many rows, from this one on, lie side by side in memory."""
@@ -88,7 +104,7 @@ class Ring:
 
 def check_memory(rows: int, row_bytes: int) -> None:
     """Zeroed memory is handed out lazily, so without this the run would die hours later."""
-    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    sharing = launchers.local_world_size()
     needed, have = rows * row_bytes * sharing, _memory()
     if needed > have:
         whose = f" for the {sharing} ranks here" if sharing > 1 else ""

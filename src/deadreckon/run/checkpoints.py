@@ -1,48 +1,44 @@
-"""Checkpoints on disk: written whole or not at all, and verified before they are trusted.
+"""Checkpoints on disk: written whole or not at all.
 
     checkpoints/STEP/manifest.json          each rank's state, less its tensors
-    checkpoints/STEP/CHECKSUM.safetensors   tensors, named by the SHA-256 of the file
+    checkpoints/STEP/CHECKSUM.safetensors   tensors, named by the checksum of the file
 
 Naming files by their content is what keeps a save cheap. Ranks that hold equal weights write
 one file between them, and a sealed chunk of replay is a hard link to the checkpoint before.
 """
 
-import hashlib
-import json
+import contextlib
 import logging
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.numpy
-import safetensors.torch
 import torch
 
 from deadreckon import files
 from deadreckon.errors import InputError, unknown
-from deadreckon.run import codec, mending
+from deadreckon.run import codec, manifests, shards, tensor_files
 from deadreckon.run.folder import check_self_contained, checkpoint_steps
+from deadreckon.run.memory import naming_lack_of_memory
+from deadreckon.run.reading import Checkpoint
 from deadreckon.runtime import ranks
-from deadreckon.types import Record, StateDict
+from deadreckon.runtime.modules import is_sharded
+from deadreckon.types import Record
 
-FORMAT = 1
-MANIFEST_BYTES = 1_000_000_000
 _log = logging.getLogger("deadreckon")
 
 
-class _DamagedError(Exception):
-    pass
+@dataclass
+class _File:
+    """Tensors that have yet to be written, and the list that is to receive their checksum."""
 
-
-@dataclass(frozen=True)
-class Checkpoint:
-    step: int
-    states: StateDict  # This rank's, by part.
-    inherited: bool  # Whether they are another rank's, because the job has grown.
+    tensors: dict[str, torch.Tensor]
+    record: list
 
 
 class Checkpoints:
@@ -51,65 +47,115 @@ class Checkpoints:
     def __init__(self, run: Path, keep: int | None) -> None:
         self._run, self._folder, self._keep = run, run / "checkpoints", keep
         self._last: Path | None = None
+        self._staging = tensor_files.Staging()
+        self._writing: Future[None] | None = None
 
-    def save(self, step: int, states: Mapping[str, object]) -> None:
-        draft = self._folder / f".{step}.draft"
-        try:
+    def save(
+        self,
+        step: int,
+        capture: Callable[[], Mapping[str, codec.Encoded]],
+        background: bool = False,
+    ) -> None:
+        """Commit the parts that `capture` gives. In the `background`, return once it has a copy."""
+        self.wait()
+        draft, pending = self._folder / f".{step}.draft", list[_File]()
+        entries: Record = {}
+
+        def prepare() -> None:
+            for name, part in capture().items():
+                entries[name] = self._entry(part, draft, pending)
+            if background:
+                self._stage(pending)
+
+        def write() -> Record:
+            for file in pending:
+                file.record.append(_put(draft, file.tensors))
+            for entry in entries.values():
+                [entry["tensors"]] = entry["tensors"] or [None]
+            return entries
+
+        def finish(channel: str) -> None:
+            with self._discarding(draft):
+                everyones = ranks.together(write, channel)
+                ranks.on_main(lambda: self._commit(draft, step, everyones), channel)
+            self._last = self._folder / str(step)
+
+        with self._discarding(draft):
             ranks.on_main(lambda: draft.mkdir(parents=True))
-            entries = ranks.together(lambda: self._write(draft, states))
-            ranks.on_main(lambda: self._commit(draft, step, entries))
+            ranks.together(prepare)
+        if not background:
+            return finish(ranks.CONTROL)
+        ranks.open_channel("checkpoints")
+        writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writing = writer.submit(finish, "checkpoints")
+        return writer.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Wait until a background save has committed, and raise its error if it had one."""
+        if (writing := self._writing) is not None:
+            writing.exception()  # If Ctrl-C ends this wait, the next call takes it up again.
+            self._writing = None
+            writing.result()
+
+    def close(self) -> None:
+        try:
+            self.wait()
+        finally:
+            self._staging = tensor_files.Staging()
+
+    def load(self) -> Checkpoint | None:
+        """The newest checkpoint that can be used, or None if the run never saved."""
+        if (found := ranks.on_main(self._newest_usable)) is None:
+            return None
+        step, lost = found
+        self._last = self._folder / str(step)
+        return Checkpoint(self._last, ranks.rank(), lost)
+
+    @contextlib.contextmanager
+    def _discarding(self, draft: Path) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             if ranks.is_main():
                 shutil.rmtree(draft, ignore_errors=True)
             raise
-        self._last = self._folder / str(step)
 
-    def load(self) -> Checkpoint | None:
-        """The newest checkpoint that is intact, or None if the run never saved."""
-        step = ranks.on_main(self._newest_intact)
-        if step is None:
-            return None
-        self._last = self._folder / str(step)
-        saved = _manifest(self._last)["ranks"]
-        entries = saved[ranks.rank() % len(saved)]
-        states = {name: _read_part(self._last, entry) for name, entry in entries.items()}
-        return Checkpoint(step, states, inherited=ranks.rank() >= len(saved))
+    def _entry(self, part: codec.Encoded, draft: Path, pending: list[_File]) -> Record:
+        """A part's entry in the manifest, less the checksums of the files put in `pending`."""
+        entry: Record = {"tree": part.tree, "sealed": [], "tensors": []}
+        for chunk in part.sealed:
+            assert isinstance(chunk, codec.Sealed)
+            if not (chunk.record and self._link(chunk.record[0], draft)):
+                chunk.record = []
+                pending.append(_File(chunk.tensors(), chunk.record))
+            entry["sealed"].append(chunk.record)
+        tensors = {}
+        for key, tensor in part.tensors.items():
+            if is_sharded(tensor):
+                entry.setdefault("shards", {})[key] = shards.describe(tensor)
+            tensors[key] = tensor = shards.local(tensor)
+            if (stride := tensor.stride()) != tensor_files.row_major(tensor.shape):
+                entry.setdefault("strides", {})[key] = stride
+                tensors[key] = tensor_files.in_memory_order(tensor, stride)
+        if tensors:
+            pending.append(_File(tensors, entry["tensors"]))
+        return entry
 
-    def _write(self, draft: Path, states: Mapping[str, object]) -> Record:
-        entries = {}
-        for name, state in states.items():
-            encoded = codec.encode(state, name)
-            records = [self._write_sealed(draft, chunk) for chunk in encoded.sealed]
-            entries[name] = {"tree": encoded.tree, "sealed": records, "tensors": None}
-            if encoded.tensors:
-                entries[name]["tensors"] = _put(draft, safetensors.torch.save(encoded.tensors))
-        return entries
+    def _link(self, checksum: str, draft: Path) -> bool:
+        try:
+            # As text, because joining Paths costs more than the link.
+            os.link(f"{self._last}/{checksum}.safetensors", f"{draft}/{checksum}.safetensors")
+        except OSError:
+            return False  # Some file systems have no hard links. Then the chunk is written again.
+        return True
 
-    def _write_sealed(self, draft: Path, chunk: codec.Sealed) -> list[str | int]:
-        if chunk.record and self._last:
-            try:
-                # As text, because joining Paths costs more than the link.
-                name = f"{chunk.record[0]}.safetensors"
-                os.link(f"{self._last}/{name}", f"{draft}/{name}")
-            except OSError:
-                pass  # Some file systems have no hard links. Then the chunk is written again.
-            else:
-                return chunk.record
-        content = safetensors.numpy.save(dict(chunk))
-        chunk.record = [_put(draft, content), *mending.sums_of(content)]
-        return chunk.record
+    def _stage(self, pending: list[_File]) -> None:
+        copies = iter(self._staging.copy([t for file in pending for t in file.tensors.values()]))
+        for file in pending:
+            file.tensors = {key: next(copies) for key in file.tensors}
 
     def _commit(self, draft: Path, step: int, entries: list[Record]) -> None:
-        body = {"format": FORMAT, "step": step, "ranks": entries}
-        manifest = draft / "manifest.json"
-        text = json.dumps({"checksum": _digest(body), **body})
-        if len(text) > MANIFEST_BYTES:
-            raise InputError(
-                f"The state takes {len(text):,} bytes of JSON, and the limit is "
-                f"{MANIFEST_BYTES:,}. Keep its long lists as arrays or tensors."
-            )
-        manifest.write_text(text, encoding="utf-8")
-        files.sync(manifest)
+        manifests.write(draft, step, entries)
         files.sync(draft)
         target = self._folder / str(step)
         if target.exists():
@@ -132,14 +178,18 @@ class Checkpoints:
                 else:
                     shutil.rmtree(path)
 
-    def _newest_intact(self) -> int | None:
+    def _newest_usable(self) -> tuple[int, set[str]] | None:
+        """Its step, and the checksums of the sealed chunks that it has lost."""
         self._tidy()
         damaged: dict[Path, str] = {}
-        for step in reversed(checkpoint_steps(self._run)):
-            path = self._folder / str(step)
+        paths = [self._folder / str(step) for step in reversed(checkpoint_steps(self._run))]
+        for path, before in zip(paths, [*paths[1:], None], strict=False):
             try:
-                _verify(path, may_mend=True)
-            except _DamagedError as error:
+                lost = manifests.verify(path, may_mend=True)
+                # Going back one checkpoint keeps the run exact, unless it shares the chunk.
+                if lost and before and manifests.is_intact(before):
+                    raise manifests.DamagedError(f"a chunk of part {min(lost.values())!r} is lost")
+            except manifests.DamagedError as error:
                 damaged[path] = f"Checkpoint {path} is damaged: {error}."
                 continue
             for bad, message in damaged.items():
@@ -147,8 +197,10 @@ class Checkpoints:
                 while aside.exists():
                     aside = aside.with_name(f"{aside.name}.again")
                 bad.rename(aside)
-                _log.warning("%s Kept it as %s; going back to step %d.", message, aside.name, step)
-            return step
+                _log.warning(
+                    "%s Kept it as %s; going back to step %s.", message, aside.name, path.name
+                )
+            return int(path.name), set(lost)
         if damaged:
             raise InputError(
                 f"{' '.join(damaged.values())} No intact one is left. Restore a copy, or start "
@@ -158,7 +210,10 @@ class Checkpoints:
 
 
 def read_part(run: Path, part: str, step: int | None = None) -> Any:
-    """One part of rank 0's state at `step`, or at the newest. Nothing is locked or changed."""
+    """One part of rank 0's state at `step`, or at the newest, with sharded tensors made whole.
+
+    Only that part's files are verified and read. Nothing is locked or changed.
+    """
     if not (steps := checkpoint_steps(run)):
         raise InputError(f"{run} is not a run with a checkpoint.")
     if step is not None and step not in steps:
@@ -166,97 +221,27 @@ def read_part(run: Path, part: str, step: int | None = None) -> Any:
     check_self_contained(run)
     folder = run / "checkpoints" / str(steps[-1] if step is None else step)
     try:
-        _verify(folder)
-    except _DamagedError as error:
+        if manifests.verify(folder, only=part):
+            raise manifests.DamagedError(f"a chunk of part {part!r} is lost")
+    except manifests.DamagedError as error:
         raise InputError(f"Checkpoint {folder} is damaged: {error}.") from error
-    entries = _manifest(folder)["ranks"][0]
-    if part not in entries:
-        raise unknown("part", part, filter(str.isidentifier, entries))
-    return _read_part(folder, entries[part])
+    states = Checkpoint(folder).states
+    if part not in states:
+        raise unknown("part", part, filter(str.isidentifier, states))
+    with naming_lack_of_memory(f"reading {folder}"):
+        return states[part]
 
 
-def _file(folder: Path, checksum: str) -> Path:
-    return folder / f"{checksum}.safetensors"
-
-
-def _digest(body: Record) -> str:
-    return hashlib.sha256(json.dumps(body).encode()).hexdigest()
-
-
-def _put(draft: Path, content: bytes) -> str:
-    checksum = hashlib.sha256(content).hexdigest()
+def _put(draft: Path, tensors: Mapping[str, torch.Tensor]) -> str:
+    """The name comes first, so that no rank writes what another does. That takes two passes."""
+    small = sum(tensor.nbytes for tensor in tensors.values()) <= tensor_files.BLOCK_BYTES
+    kept = [b"".join(tensor_files.content(tensors))] if small else None
+    checksum = tensor_files.checksum(kept or tensor_files.content(tensors))
     try:
-        with _file(draft, checksum).open("xb") as file:
-            file.write(content)
+        with manifests.file_of(draft, checksum).open("xb") as file:
+            file.writelines(kept or tensor_files.content(tensors))
             file.flush()
             os.fsync(file.fileno())
     except FileExistsError:
         pass  # Another part or rank has the same bytes, and answers for writing them.
     return checksum
-
-
-def _manifest(folder: Path) -> Record:
-    try:
-        body = files.read_json(folder / "manifest.json", MANIFEST_BYTES)
-    except InputError as error:
-        raise _DamagedError("manifest.json is missing or unreadable") from error
-    match body:
-        # Before the checksum, which a later version may compute in another way.
-        case {"format": int(version)} if version > FORMAT:
-            files.check_format(version, FORMAT, folder)
-    if not isinstance(body, dict) or body.pop("checksum", None) != _digest(body):
-        raise _DamagedError("manifest.json fails its checksum")
-    if isinstance(saved := body.get("ranks"), list) and saved and all(map(_is_rank, saved)):
-        return body
-    raise _DamagedError("manifest.json lists no parts")
-
-
-def _is_rank(entries: object) -> bool:
-    def is_part(entry: object) -> bool:
-        match entry:
-            case {"tree": _, "tensors": str() | None, "sealed": list(sealed)}:
-                return all(type(r) is list and [*map(type, r)] == [str, int, int] for r in sealed)
-        return False
-
-    return isinstance(entries, dict) and all(map(is_part, entries.values()))
-
-
-def _verify(folder: Path, may_mend: bool = False) -> None:
-    named = {
-        checksum: (name, sums)
-        for entries in _manifest(folder)["ranks"]
-        for name, entry in entries.items()
-        for checksum, *sums in [[entry["tensors"]], *entry["sealed"]]
-        if checksum is not None
-    }
-    for checksum, (name, sums) in named.items():
-        path = _file(folder, checksum)
-        if not re.fullmatch("[0-9a-f]{64}", checksum) or not path.is_file():
-            raise _DamagedError(f"a file of part {name!r} is missing")
-        with path.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() == checksum:
-                continue
-        if not (may_mend and sums and mending.mend(path, checksum, sums)):
-            raise _DamagedError(f"a file of part {name!r} fails its checksum")
-        _log.warning("A byte of part %r in %s was damaged, and has been mended.", name, folder)
-
-
-def _read_part(folder: Path, entry: Record) -> Any:
-    encoded = codec.Encoded(entry["tree"])
-    if entry["tensors"]:
-        mapped = _mapped(_file(folder, entry["tensors"]))
-        # Fresh memory is aligned as it was before the kill, and alignment can change rounding.
-        encoded.tensors = {key: tensor.clone() for key, tensor in mapped.items()}
-    for record in entry["sealed"]:
-        # These stay mapped, so that resuming never holds a large replay twice.
-        mapped = _mapped(_file(folder, record[0]))
-        encoded.sealed.append(codec.Sealed({key: value.numpy() for key, value in mapped.items()}))
-        encoded.sealed[-1].record = record
-    return codec.decode(encoded, folder)
-
-
-def _mapped(path: Path) -> dict[str, torch.Tensor]:
-    try:
-        return safetensors.torch.load_file(path)
-    except safetensors.SafetensorError as error:
-        raise InputError(f"Cannot read {path} as safetensors: {error}.") from error

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import os
 import re
+import weakref
 from collections.abc import Collection
 from pathlib import Path
 
@@ -22,6 +23,8 @@ _FILES = (
     *("metrics.jsonl", "metrics.cut.jsonl", "metrics.csv", "timing.jsonl", "wandb.json"),
 )
 _FOLDERS = "checkpoints", "policy", "best", "media", "tensorboard"
+
+_LOCKS = weakref.WeakValueDictionary[tuple[int, Path], filelock.BaseFileLock]()
 
 
 def redirected(folder: files.PathLike) -> Path:
@@ -115,7 +118,13 @@ def changed_settings(folder: Path, changes: list[str]) -> InputError:
 
 def lock(folder: Path) -> filelock.BaseFileLock:
     """Create the folder and take it for this process. The lock dies with the process."""
-    held = filelock.FileLock(folder / ".lock", blocking=False, thread_local=False)
+    key = os.getpid(), folder.resolve()
+    if key in _LOCKS and _LOCKS[key].is_locked:
+        raise InputError(
+            f"{folder} is already open in this process. Call close() on that Run first, or open "
+            "it in a with block, which closes it."
+        )
+    held = _LOCKS[key] = filelock.FileLock(folder / ".lock", blocking=False, thread_local=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         held.acquire()

@@ -1,7 +1,7 @@
 """Finding and undoing damage to one byte of a file.
 
-Checkpoints share the chunks of a replay as hard links, so for those there is no older copy to go
-back to. Two sums over a file's 32-bit words say by how much a word has changed, and which one.
+Checkpoints of format 1 hold two sums over the 32-bit words of each chunk of replay. They say by how
+much a word has changed, and which one. Nothing writes such sums now.
 """
 
 import hashlib

@@ -1,16 +1,28 @@
 """The objects that join a checkpoint by name, and how each kind gives and takes its state."""
 
+import contextlib
+import itertools
 import random
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.utils.data import DataLoader
 
 from deadreckon.errors import MALFORMED, InputError
-from deadreckon.runtime.modules import check_fit, unwrap
-from deadreckon.types import StateDict
+from deadreckon.run import codec, manifests, shards, tensor_files
+from deadreckon.run.containers import Entries
+from deadreckon.run.inventory import Changes, Inventory
+from deadreckon.run.reading import Checkpoint
+from deadreckon.runtime import modules
+from deadreckon.runtime.nested import Nested
+from deadreckon.types import Record
+
+OWN, GRADIENTS = "(run)", "(gradients)"  # Parts of a checkpoint that no user has named.
+GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
 
 
 class _Access(NamedTuple):
@@ -18,42 +30,135 @@ class _Access(NamedTuple):
     set: Callable[..., object]
 
 
-def capture(parts: Mapping[str, object]) -> StateDict:
-    """The state of each part."""
-    return {name: _access(name, part).get() for name, part in parts.items()}
+class Parts:
+    """What was named in `restore`.
+
+    A state dict leaves out how its values got there. So each save also takes notes on what has
+    become of the objects that the script built, and a resume does the same to its own.
+    """
+
+    def __init__(self, named: Mapping[str, object]) -> None:
+        self.named = named
+        self._entries = {n: Entries(p) for n, p in named.items() if _is_container(p)}
+        # The tensors that a resume may read into, so that a model is never in memory twice.
+        self._homes: dict[str, dict[str, torch.Tensor]] = {}
+        for name, part in named.items():
+            encoded = self.encode(name)  # What cannot be saved should fail now, not in an hour.
+            manifests.as_text(encoded.tree, name)
+            # Any other `load_state_dict` may count on being given a copy.
+            in_place = name in self._entries or isinstance(part, torch.Tensor)
+            keys = encoded.tensors if in_place else encoded.weights
+            self._homes[name] = {key: encoded.tensors[key] for key in keys}
+        self._moved: dict[str, set[str]] = {name: set() for name in named}
+        self._changes = Changes(Inventory(named))
+
+    @property
+    def streams(self) -> list[str]:
+        """The parts that merely looking at advances: generators, and iterators like `Batches`."""
+        return [n for n, part in self.named.items() if isinstance(part, (Iterator, *GENERATORS))]
+
+    def encode(self, name: str) -> codec.Encoded:
+        return codec.encode(access(name, self.named[name]).get(), name)
+
+    def check_storable(self) -> None:
+        for name in self.named:
+            self.encode(name)
+
+    def fingerprints(self) -> dict[str, str]:
+        """For each part, a text that changes when its state does. Sealed chunks never do."""
+        streams = self.streams
+        return {name: fingerprint(self.encode(name)) for name in self.named if name not in streams}
+
+    def note_switches(self) -> None:
+        self._changes.switches(Inventory(self.named))
+
+    def capture(self) -> tuple[dict[str, codec.Encoded], Record]:
+        """Each part taken apart, and the notes that `load` needs beside them."""
+        encoded = {name: self.encode(name) for name in self.named}
+        for name, homes in self._homes.items():
+            now = encoded[name].tensors
+            for key, home in list(homes.items()):
+                if key not in now or codec.address(now[key]) != codec.address(home):
+                    self._moved[name].add(key)
+                    del homes[key]
+        inventory = Inventory(self.named)  # Only now, because FSDP reshards in `state_dict`.
+        if gradients := inventory.gradients():
+            encoded[GRADIENTS] = codec.encode(gradients, GRADIENTS)
+        return encoded, {
+            "moved": {name: sorted(keys) for name, keys in self._moved.items() if keys},
+            "rebound": {name: entries.rebound() for name, entries in self._entries.items()},
+            "switches": self._changes.switches(inventory),
+            "resized": self._changes.resized(inventory),
+            "groups": self._changes.added_groups(inventory),
+        }
+
+    def check(self, checkpoint: Checkpoint, notes: Record | None) -> None:
+        """Raise unless the names and shapes fit. Nothing is changed."""
+        saved = [name for name in checkpoint.states if name not in (OWN, GRADIENTS)]
+        problems = [f"it has no part {name!r}" for name in self.named if name not in saved]
+        problems += [
+            f"its part {name!r} was not passed" for name in saved if name not in self.named
+        ]
+        if problems:
+            raise InputError(
+                f"The checkpoint does not match restore(): {'; '.join(problems)}. "
+                "Pass the same parts as before, or use a new folder."
+            )
+        for name, part in self.named.items():
+            if isinstance(part, torch.Tensor):
+                modules.check_fit({name: part}, {name: checkpoint.outline(name)}, _misfit(name))
+            elif isinstance(part, nn.Module) and isinstance(got := checkpoint.outline(name), dict):
+                got = {modules.uncompiled(key): value for key, value in got.items()}
+                resized = set(_resized(notes, name))
+                have = {k: v for k, v in modules.weights_of(part).items() if k not in resized}
+                got = {key: value for key, value in got.items() if key not in resized}
+                modules.check_fit(have, got, _misfit(name), modules.self_sizing(part))
+
+    def load(self, checkpoint: Checkpoint, notes: Record | None, names: Iterable[str]) -> None:
+        """Put these parts' states back, one at a time. A checkpoint of format 1 has no `notes`."""
+        meshes = (inventory := Inventory(self.named)).meshes()
+        inventory.add_groups(notes["groups"] if notes else {})
+        # Modules come first, since an optimizer casts its state to its parameters' types.
+        for name in sorted(names, key=lambda name: not isinstance(self.named[name], nn.Module)):
+            part, homes = self.named[name], self._homes[name]
+            if notes is not None:
+                self._moved[name].update(notes["moved"].get(name, ()))
+                for key in self._moved[name]:
+                    homes.pop(key, None)
+            trusted = notes is not None or isinstance(part, nn.Module | torch.Tensor)
+            state = checkpoint.read(name, homes if trusted else None, meshes)
+            with _fitting(name):
+                get, put = access(name, part)
+                if meshes:
+                    state = _sharded_like(get(), state)
+                if name in self._entries:
+                    rebound = None if notes is None else notes["rebound"].get(name, [])
+                    self._entries[name].refill(state, rebound)
+                    continue
+                if isinstance(part, nn.Module):
+                    _resize(part, {key: state.get(key) for key in _resized(notes, name)})
+                put(state)
+        Inventory(self.named).lay_out_optimizers()
+
+    def load_beside_states(self, checkpoint: Checkpoint, notes: Record | None) -> None:
+        """Put back what no state dict has: gradients, `requires_grad`, and training modes."""
+        if notes is None:
+            return
+        inventory = Inventory(self.named)
+        self._changes.set_switches(inventory, notes["switches"])
+        gradients = {}
+        if GRADIENTS in checkpoint.states:
+            gradients = checkpoint.read(GRADIENTS, inventory.dense_gradients(), inventory.meshes())
+        inventory.set_gradients(gradients)
 
 
-def restore(parts: Mapping[str, object], states: StateDict) -> None:
-    """Put each state back into its part. Names and shapes are checked before anything changes."""
-    problems = [f"it has no part {name!r}" for name in parts if name not in states]
-    problems += [f"its part {name!r} was not passed" for name in states if name not in parts]
-    if problems:
-        raise InputError(
-            f"The checkpoint does not match restore(): {'; '.join(problems)}. "
-            "Pass the same parts as before, or use a new folder."
-        )
-    for name, part in parts.items():
-        what = f"The checkpoint does not fit part {name!r}"
-        if isinstance(part, nn.Module) and isinstance(states[name], Mapping):
-            check_fit(unwrap(part).state_dict(), states[name], what)
-        elif isinstance(part, torch.Tensor):
-            check_fit({name: part}, {name: states[name]}, what)
-    for name, part in parts.items():
-        try:
-            _access(name, part).set(states[name])
-        except MALFORMED as error:
-            raise InputError(f"The checkpoint does not fit part {name!r}: {error}") from error
-
-
-def streams(parts: Mapping[str, object]) -> dict[str, object]:
-    """The parts that merely looking at advances: generators, and iterators such as `Batches`."""
-    kinds = Iterator | random.Random | np.random.Generator | np.random.RandomState | torch.Generator
-    return {name: part for name, part in parts.items() if isinstance(part, kinds)}
-
-
-def _access(name: str, part: object) -> _Access:
+def access(name: str, part: Any) -> _Access:
     if isinstance(part, nn.Module):
-        part = unwrap(part)  # So that a checkpoint outlives a change of world size or compiler.
+        # Without wrappers, so that a checkpoint outlives a change of world size or compiler.
+        return _Access(
+            lambda: modules.weights_of(part),
+            lambda state: modules.load_weights(part, state, _misfit(name)),
+        )
     if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
         return _Access(part.state_dict, part.load_state_dict)
     if isinstance(part, np.random.Generator):
@@ -64,35 +169,82 @@ def _access(name: str, part: object) -> _Access:
     if isinstance(part, random.Random):
         return _Access(part.getstate, part.setstate)
     if isinstance(part, torch.Tensor):
-        return _Access(part.detach, part.detach().copy_)
+        return _Access(part.detach, lambda state: _copy(name, part, state))
     if isinstance(part, dict | list):
-        return _Access(part.copy, lambda state: _refill(part, state))
+        return _Access(part.copy, NotImplemented)
+    advice = "Keep plain values, such as a best score, in a dict."
+    if isinstance(part, DataLoader):
+        advice = "Wrap a loader in dr.Cycle, and take its batches with next()."
     raise InputError(
         f"Cannot checkpoint {name!r}, of type {type(part).__qualname__}. A part has state_dict "
-        "and load_state_dict, or is a random generator, a tensor, a dict or a list. "
-        "Keep plain values, such as a best score, in a dict."
+        f"and load_state_dict, or is a random generator, a tensor, a dict or a list. {advice}"
     )
 
 
-def _refill(current: object, saved: object) -> object:
-    """`saved`, inside the parameters and containers of `current`, which others may refer to."""
+def fingerprint(encoded: codec.Encoded) -> str:
+    tensors = (shards.local(tensor) for tensor in encoded.tensors.values())
+    ordered = (tensor_files.in_memory_order(tensor, tensor.stride()) for tensor in tensors)
+    tree = repr(encoded.tree).encode(errors="replace")
+    return tensor_files.checksum(itertools.chain([tree], *map(tensor_files.bytes_of, ordered)))
+
+
+@torch.no_grad()
+def _copy(name: str, tensor: torch.Tensor, saved: torch.Tensor) -> None:
+    modules.check_fit({name: tensor}, {name: saved}, _misfit(name))
+    tensor.copy_(saved)
+
+
+def _is_container(part: object) -> TypeGuard[dict | list]:
+    return isinstance(part, dict | list) and not hasattr(part, "load_state_dict")
+
+
+def _misfit(name: str) -> str:
+    return f"The checkpoint does not fit part {name!r}"
+
+
+@contextlib.contextmanager
+def _fitting(name: str) -> Iterator[None]:
+    try:
+        yield
+    except MALFORMED as error:
+        if str(error).startswith(_misfit(name)):
+            raise
+        raise InputError(f"{_misfit(name)}: {error}") from error
+
+
+def _resized(notes: Record | None, part: str) -> list[str]:
+    names = notes["resized"] if notes else ()
+    return [name.removeprefix(f"{part}.") for name in names if name.startswith(f"{part}.")]
+
+
+def _resize(module: nn.Module, saved: Mapping[str, torch.Tensor | None]) -> None:
+    """Give parameters and buffers the shapes and types that training had given them."""
+    if not saved:
+        return
+    layers = {modules.uncompiled(n): m for n, m in modules.unwrap(module).named_modules()}
+    device = next((tensor.device for tensor in module.parameters()), "cpu")
+    for name, tensor in saved.items():
+        prefix, _, key = name.rpartition(".")
+        if (layer := layers.get(prefix)) is None:
+            continue  # Which loading goes on to report, if the checkpoint has it.
+        old = getattr(layer, key, None)
+        if key in layer._non_persistent_buffers_set or (old is not None and is_lazy(old)):
+            continue  # The one sizes itself as it loads, and the other is not saved.
+        if tensor is not None:
+            tensor = tensor.to(device if old is None else old.device)
+        if not isinstance(old, nn.Parameter):
+            layer._buffers[key] = tensor
+        elif tensor is not None:
+            old.grad, old.data = None, tensor  # An optimizer may already hold the parameter.
+
+
+def _sharded_like(current: object, saved: Nested) -> Nested:
+    """`saved`, with its whole tensors cut into shards wherever `current` has shards."""
     if isinstance(current, torch.Tensor) and isinstance(saved, torch.Tensor):
-        # Only a trained tensor is written in place. Any other may be a placeholder, shared by
-        # entries that have since been rebound one by one.
-        if not current.requires_grad or current.shape != saved.shape:
-            return saved.to(current.device)
-        current.detach().copy_(saved)
-        return current
+        return shards.laid_out_like(current, saved)
     if isinstance(current, dict) and isinstance(saved, dict):
-        items = {key: _refill(current.get(key), item) for key, item in saved.items()}
-        current.clear()
-        current.update(items)
-        return current
-    if isinstance(current, list | tuple) and type(saved) is type(current):
-        values = [_refill(*pair) for pair in zip(current, saved, strict=False)]
-        values += saved[len(values) :]
-        if isinstance(current, tuple):
-            return tuple(values)
-        current[:] = values
-        return current
+        for key in saved.keys() & current.keys():
+            saved[key] = _sharded_like(current[key], saved[key])
+    if isinstance(current, list) and isinstance(saved, list):
+        saved[: len(current)] = map(_sharded_like, current, saved[:])
     return saved

@@ -1,27 +1,35 @@
 """`Run`: a folder, a loop that resumes exactly, and a log."""
 
 import contextlib
+import dataclasses
 import logging
 import operator
+import sys
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 from deadreckon import files
 from deadreckon.errors import InexactResumeWarning, InputError, Stopped, blaming
-from deadreckon.run import codec, parts, provenance
+from deadreckon.run import codec, provenance
 from deadreckon.run import folder as folders
-from deadreckon.run.checkpoints import Checkpoint, Checkpoints
+from deadreckon.run.checkpoints import Checkpoints
 from deadreckon.run.config import differences, plain_config
+from deadreckon.run.loops import Exit, Loop
+from deadreckon.run.memory import naming_lack_of_memory
 from deadreckon.run.metrics import Metrics
-from deadreckon.run.signals import StopRequest, handling_stops
+from deadreckon.run.parts import OWN, Parts
+from deadreckon.run.probe import Probe
+from deadreckon.run.resuming import Place, Resumption
+from deadreckon.run.signals import StopRequest, Watchdog, handling_stops
 from deadreckon.run.trackers import Tracker, Trackers
-from deadreckon.runtime import ranks
+from deadreckon.runtime import launchers, ranks
 from deadreckon.runtime.seeds import GlobalStreams, seed_all
-from deadreckon.types import Record, StateDict, Values
+from deadreckon.types import Record, Values
 
-_OWN = "(run)"  # The part of a checkpoint that belongs to the run itself.
 _log = logging.getLogger("deadreckon")
 
 
@@ -39,7 +47,7 @@ class Run:
             for step in run.steps(100_000, save_every=1_000):
                 run.log(loss=update(model, optimizer))
 
-    Under torchrun, every rank makes the same calls, and only rank 0's values are logged.
+    Under torchrun or srun, every rank makes the same calls, and only rank 0's values are logged.
 
     Args:
         folder: New, empty, or holding this run.
@@ -50,6 +58,8 @@ class Run:
         trackers: `WandB` and `TensorBoard` objects that mirror the log.
         fresh: Start in the next free numbered folder instead of continuing.
         deterministic: Use only kernels that repeat exactly, which matters on a GPU.
+        background_saves: Hold the loop only while a save copies the state, and write it from a
+            thread. The copy's memory stays allocated until the run closes.
     """
 
     def __init__(
@@ -63,6 +73,7 @@ class Run:
         trackers: Tracker | Iterable[Tracker] = (),
         fresh: bool = False,
         deterministic: bool = False,
+        background_saves: bool = False,
     ) -> None:
         _check_positive(keep=keep)
         settings = None if config is None else plain_config(config)
@@ -71,6 +82,8 @@ class Run:
         elif deterministic:
             raise InputError("A deterministic run needs a seed.")
         ranks.connect()
+        if not fresh or launchers.under_srun():  # A fresh folder is rank 0's choice.
+            _check_same_on_all_ranks(folder)
         path = folders.redirected(folder)
         if fresh:
             path = ranks.on_main(lambda: folders.numbered_folder(folder))
@@ -81,16 +94,29 @@ class Run:
         """Why this run may differ from one that never stopped. Empty while it is exact."""
 
         self._seed = None if seed is None else int(seed)
-        self._parts: dict[str, object] | None = None
+        self._parts: Parts | None = None
         self._checkpoints = Checkpoints(self.folder, keep)
-        self._resumed: Checkpoint | None = None
+        self._background, self._alone = background_saves, ranks.world_size() == 1
+        self._resuming: Resumption | None = None
         self._metrics: Metrics | None = None
         self._earlier_config: Record | None = None
-        self._looping = self._row_wanted = self._save_wanted = self._closed = False
-        self._signals, self._lock = contextlib.ExitStack(), contextlib.ExitStack()
+        self._loop: Loop | None = None
+        self._place, self._stop = Place(), StopRequest()
+        self._latest_total: int | None = None  # Of this launch's loops.
+        self._unfinished: int | None = None  # A step that raised, and may have changed some parts.
+        self._deferred: BaseException | None = None  # From a save as a loop was being left.
+        self._row_wanted = self._save_wanted = self._save_passed = self._closed = False
+        self._stepped = False
+        self._lock = contextlib.ExitStack()
+        self._probe = Probe.if_verifying(Path(folder), self.folder)
         trackers = trackers if isinstance(trackers, Iterable) else [trackers]
         skip = [may_change] if isinstance(may_change, str) else may_change
-        ranks.on_main(lambda: self._open(settings, skip, trackers))
+        ranks.on_main(lambda: self._open(settings, skip, () if self._probe else trackers))
+
+    @property
+    def stopped_early(self) -> bool:
+        """Whether `stop_early` was called, in this launch or an earlier one."""
+        return self._place.stopped_early
 
     def restore(self, **stateful: object) -> int:
         """Name everything that training changes, and load it if there is a checkpoint.
@@ -101,17 +127,16 @@ class Run:
         self._check_open()
         if self._parts is not None:
             raise InputError("Call restore() once, with every part, before steps() and save().")
-        for name, state in parts.capture(stateful).items():
-            codec.encode(state, name)  # What cannot be saved should fail now, not in an hour.
+        parts = Parts(stateful)
         if self._seed is not None and not ranks.is_main():
             seed_all(self._seed, per_rank=True)
         try:
-            self._load(stateful)
-        except InputError:
+            self._load(parts)
+        except (InputError, MemoryError):
             if self._earlier_config is not None:  # This launch has come to nothing.
                 files.write_json(self.folder / "config.json", self._earlier_config)
             raise
-        self._parts = stateful
+        self._parts = parts
         return self.step
 
     def steps(
@@ -124,41 +149,9 @@ class Run:
         saves and raises `Stopped`. `stride` is how far one pass of the loop advances the count.
         """
         _check_positive(save_every=save_every, log_every=log_every, stride=stride)
-        self._check_open()
-        if self._parts is None and self.restore():
-            _log.warning(
-                "Continuing after step %d, but restore() was not called, so no model was loaded. "
-                "Name its parts in restore(), or use a new folder.",
-                self.step,
-            )
-        if self._resumed and self.step - stride < total:
-            # The checkpoint was made in this loop. The code since restore() ran before it too,
-            # and must not count twice.
-            parts.restore(parts.streams(self._parts or {}), _without_own(self._resumed))
-            self._rewind(self._resumed)
-            self._resumed = None
-        if self._metrics and self.step == 0:
-            self._metrics.end_row(0)
-        stop = StopRequest()
-        with self._signals:
-            self._signals.enter_context(handling_stops(stop))
-            self._signals.callback(setattr, self, "_looping", False)
-            self._looping = True
-            while self.step < total:
-                self.step += stride
-                yield self.step
-                last = self.step >= total
-                stopping, self._save_wanted = ranks.anyone(stop.made, self._save_wanted)
-                row_due = self._row_wanted or is_due(self.step, log_every, stride)
-                if self._metrics and (row_due or last):
-                    self._metrics.end_row(self.step)
-                if last or stopping or self._save_wanted or is_due(self.step, save_every, stride):
-                    self._save()
-                self._row_wanted = self._save_wanted = False
-                if stopping:
-                    if ranks.is_main():
-                        _log.warning("Stopped and saved at step %d, in %s.", self.step, self.folder)
-                    raise Stopped
+        steps = self._count(loop := Loop(total, save_every, log_every, stride))
+        loop.generator = weakref.ref(steps)
+        return steps
 
     def log(
         self, values: Values | None = None, /, *, step: int | None = None, **more: object
@@ -173,31 +166,59 @@ class Run:
         merged: Record = {**values, **more} if values else more
         given = merged.pop("step", step)
         at = self.step if given is None else operator.index(given)
-        if self._looping and at != self.step:
+        if self._loop and at != self.step:
             raise InputError(f"Cannot log at step {at} while steps() is at step {self.step}.")
-        self._row_wanted |= self._looping and given is not None
-        if self._metrics and self._looping:
+        self._row_wanted |= self._loop is not None and given is not None
+        if self._metrics and self._loop:
             self._metrics.add(merged, at)
         elif self._metrics:
-            self._metrics.put(merged, at, may_replace=given is not None)
+            # The code between finished loops logs again what it logged before, and that is cut.
+            self._metrics.put(merged, at, may_replace=given is not None or self._is_repeating)
 
     def save(self, step: int | None = None) -> None:
         """Save now, as having completed `step`. Inside `steps`, save when this step ends."""
         self._check_open()
         if self._parts is None:
             raise InputError("Call restore() before save(), to name the parts to be saved.")
-        if self._looping:
+        if (loop := self._loop) and loop.raised(sys.exception()) and not loop.is_running():
+            self._leave(loop, Exit.RAISED)
+        if self._loop:
             self._save_wanted = True
             return
-        if step is not None and step < self.step:
+        self._raise_deferred()
+        step = self.step if step in (None, self._unfinished) else operator.index(step or 0)
+        if self._resuming and self._is_repeating and step <= self.step:
+            self._save_passed = True  # An earlier launch made this save, from the right state.
+            if self._resuming.reaches_save():
+                self._catch_up(self._resuming)
+            return
+        if self._resuming and step == self.step and self._resuming.awaits_its_loop():
+            self._save_passed = True  # So that a save before the loop cannot hide the loop's own.
+            return
+        if step < self.step:
             raise InputError(f"Cannot save as step {step}: the run has reached step {self.step}.")
-        self.step, self._resumed = self.step if step is None else operator.index(step), None
+        if self._unfinished is not None and step == self.step:
+            self._checkpoints.wait()
+            if step in folders.checkpoint_steps(self.folder):
+                return  # That one is exact, and the state now may not be.
+        self._own_up_to_unfinished_step()
+        advanced, self.step, self._resuming = step > self.step, step, None
+        self._place.saves = 0 if advanced or self._latest_total is None else self._place.saves + 1
+        stopping = self._probe and advanced and self._probe.end(step, self._named, self.inexact)[1]
         self._save()
+        if stopping:
+            raise Stopped
+
+    def stop_early(self) -> None:
+        """End training for good: save when this step ends, and take no other, now or relaunched."""
+        if not self._is_repeating:
+            self._place.stopped_early = True
+        self.save()
 
     def flush(self) -> None:
         """Bring the metrics files up to date now. That happens by itself about once a second."""
         if self._metrics:
-            if not self._looping:
+            if not self._loop:
                 self._metrics.end_row()
             self._metrics.flush()
             self._metrics.table.refresh()
@@ -212,12 +233,158 @@ class Run:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        with self._lock, self._signals:
-            try:
-                if self._save_wanted and error is None and not self._closed:
-                    self._save()  # The loop was left by `break`, so its step never came to an end.
-            finally:
-                self._close_metrics(error)
+        with self._lock, contextlib.ExitStack() as last:
+            last.callback(self._close_metrics, error)
+            last.callback(self._checkpoints.close)
+            if self._closed:
+                return
+            self._settle(error)
+            if self._save_wanted and error is None:
+                self._save()
+            elif self._save_passed and self._resuming and error is None:
+                if self._resuming.awaits_its_loop():
+                    self._save()  # No loop came, and what was logged is still to be kept.
+                elif ranks.is_main():
+                    _log.warning("save() did nothing, since no loop reached step %d.", self.step)
+            if error is None:
+                self._raise_deferred()
+            elif isinstance(self._deferred, Exception):
+                error.add_note(f"Before this, a save failed: {self._deferred!r}")
+
+    @property
+    def _named(self) -> dict[str, object]:
+        return dict(self._parts.named) if self._parts else {}
+
+    @property
+    def _is_repeating(self) -> bool:
+        """Whether the script is between loops that an earlier launch has been through."""
+        return self._resuming is not None and self._resuming.passed_a_loop
+
+    def _count(self, loop: Loop) -> Iterator[int]:
+        if not self._enter(loop):
+            return
+        try:
+            loop.signals.enter_context(handling_stops(self._stop))
+            loop.signals.enter_context(Watchdog(lambda: f"step {self.step} to end and be saved"))
+            while self.step < loop.total and not self.stopped_early:
+                self.step += loop.stride
+                if self._probe:
+                    self._probe.begin(self.step, self._named)
+                loop.note_consumer()
+                yield self.step
+                if self._loop is not loop:
+                    self._check_open()
+                    raise InputError("A later call of steps() has taken this loop's place.")
+                self._end_step(loop)
+        except GeneratorExit:
+            if self._loop is loop and loop.statement:
+                try:
+                    self._leave(loop, loop.statement.left_by(sys._getframe()))
+                except BaseException as error:  # Python would print it here, and carry on.
+                    self._deferred = error
+        finally:
+            self._release(loop)
+
+    def _enter(self, loop: Loop) -> bool:
+        """Get ready for a loop, and return whether to run it."""
+        self._check_open()
+        self._settle()
+        self._raise_deferred()
+        if self._parts is None and self.restore():
+            _log.warning(
+                "Continuing after step %d, but restore() was not called, so no model was loaded. "
+                "Name its parts in restore(), or use a new folder.",
+                self.step,
+            )
+        if self._latest_total == loop.total <= self.step and loop.total not in self._place.left:
+            warnings.warn(
+                f"steps({loop.total}) has nothing left to do. Its total counts from the start of "
+                "the run, so each epoch's loop needs a larger one.",
+                stacklevel=3,
+            )
+        self._latest_total = loop.total
+        if self._resuming:
+            if not self._resuming.reaches_loop(loop.total, loop.stride):
+                return False
+            self._catch_up(self._resuming, loop if self.step < loop.total else None)
+            if self.stopped_early and self.step < loop.total and ranks.is_main():
+                _log.warning("The run in %s stopped early, at step %d.", self.folder, self.step)
+        self._own_up_to_unfinished_step()
+        if self._parts:
+            self._parts.note_switches()
+        if self._metrics and self.step == 0:
+            self._metrics.end_row(0)
+        self._loop, self._place.total, self._place.saves = loop, loop.total, 0
+        return True
+
+    def _end_step(self, loop: Loop) -> None:
+        place, last = self._place, self.step >= loop.total
+        flags = self._stop.made, self._save_wanted, place.stopped_early
+        stopping, wanted, place.stopped_early = flags if self._alone else ranks.anyone(*flags)
+        if self._probe:
+            pausing, done = self._probe.end(self.step, self._named, self.inexact, last)
+            wanted, stopping = wanted or pausing, stopping or done
+        last |= place.stopped_early
+        row_due = self._row_wanted or is_due(self.step, loop.log_every, loop.stride)
+        if self._metrics and (row_due or last):
+            self._metrics.end_row(self.step)
+        self._row_wanted = self._save_wanted = False
+        if last or stopping or wanted or is_due(self.step, loop.save_every, loop.stride):
+            self._save()
+        elif self._parts and not self._stepped:
+            self._parts.check_storable()  # Optimizers and lists have only now got their contents.
+        self._stepped = True
+        if last or stopping:
+            self._checkpoints.wait()  # The code after the loop may read the checkpoint.
+        if stopping:
+            self._stop.made = False
+            if ranks.is_main():
+                _log.warning("Stopped and saved at step %d, in %s.", self.step, self.folder)
+            raise Stopped
+
+    def _settle(self, error: BaseException | None = None) -> None:
+        """Leave a loop that is over, though a variable, such as a progress bar, still holds it."""
+        if loop := self._loop:
+            error = error or sys.exception() or getattr(sys, "last_value", None)  # In a notebook.
+            ended = Exit.BROKE if self.step < loop.total else Exit.EXHAUSTED
+            self._leave(loop, Exit.RAISED if loop.raised(error) else ended)
+
+    def _leave(self, loop: Loop, how: Exit) -> None:
+        """End the step under way, in a loop that will not ask for another."""
+        try:
+            if how is Exit.RAISED:
+                self._unfinished, self.step = self.step, self.step - loop.stride
+                self._row_wanted = self._save_wanted = self._place.stopped_early = False
+            elif how is Exit.EXHAUSTED:
+                self._end_step(loop)
+            elif how is Exit.BROKE:
+                if loop.total not in self._place.left:
+                    self._place.left.append(loop.total)
+                [wanted], self._save_wanted = ranks.anyone(self._save_wanted), False
+                if wanted:
+                    self._save()
+                    self._checkpoints.wait()
+            else:
+                self._save_wanted |= self.step >= loop.total  # At the close, unless an error comes.
+        finally:
+            self._release(loop)
+
+    def _release(self, loop: Loop) -> None:
+        loop.signals.close()
+        if self._loop is loop:
+            self._loop = None
+
+    def _raise_deferred(self) -> None:
+        error, self._deferred = self._deferred, None
+        if error is not None:
+            raise error
+
+    def _own_up_to_unfinished_step(self) -> None:
+        """Call it before the state that a failed step left behind is saved or trained on."""
+        if (step := self._unfinished) is not None:
+            self._unfinished = None
+            reason = f"step {step} raised part of the way through, and what it changed was kept"
+            self._note_inexact([reason], f"Going on from step {self.step}")
 
     def _close_metrics(self, error: BaseException | None) -> None:
         metrics, self._metrics, self._closed = self._metrics, None, True
@@ -253,10 +420,15 @@ class Run:
             self._metrics = Metrics(self.folder, mirrors)
             self._lock = undo.pop_all()
 
-    def _load(self, stateful: Mapping[str, object]) -> None:
+    def _load(self, parts: Parts) -> None:
         if checkpoint := self._checkpoints.load():
-            with blaming(f"The checkpoint of step {checkpoint.step} in {self.folder}"):
-                self._resume(checkpoint, stateful)
+            with self._reading(checkpoint.step):
+                resuming = Resumption(checkpoint, parts)
+                reasons = differences(resuming.own["conditions"], provenance.conditions(), skip=())
+                reasons += resuming.load()
+                self.step, self.inexact = checkpoint.step, [*resuming.own["inexact"]]
+                self._resuming, self._place = resuming, resuming.place
+                self._rewind(resuming, reasons)
         elif (self.folder / "summary.json").exists():
             raise InputError(
                 f"{self.folder} has finished, but its checkpoints are gone, so it cannot continue. "
@@ -265,54 +437,66 @@ class Run:
         elif self._metrics:
             self._metrics.rewind(None, 0)
 
-    def _resume(self, checkpoint: Checkpoint, stateful: Mapping[str, object]) -> None:
-        own = checkpoint.states[_OWN]
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", InexactResumeWarning)
-            parts.restore(stateful, _without_own(checkpoint))
-        reasons = differences(own["conditions"], provenance.conditions(), skip=())
-        for warning in caught:
-            if warning.category is InexactResumeWarning:
-                reasons.append(str(warning.message).rstrip("."))
-            else:
-                warnings.warn(warning.message, stacklevel=3)
-        streams = {name: checkpoint.states[name] for name in parts.streams(stateful)}
-        self.step = checkpoint.step
-        self._resumed = Checkpoint(self.step, {_OWN: own, **streams}, checkpoint.inherited)
-        if not self._rewind(self._resumed):
-            reasons.append("metrics.jsonl has lost rows that the checkpoint counted")
-        reasons = list(dict.fromkeys(r for some in ranks.together(lambda: reasons) for r in some))
-        self.inexact = own["inexact"] + [f"at step {self.step}, {reason}" for reason in reasons]
-        if reasons and ranks.is_main():
-            message = f"The resume at step {self.step} is inexact: {'; '.join(reasons)}."
-            warnings.warn(InexactResumeWarning(message), stacklevel=3)
-            record = folders.read_provenance(self.folder)
-            record["launches"][-1]["inexact"] = reasons
-            files.write_json(self.folder / "provenance.json", record)
+    def _catch_up(self, resuming: Resumption, loop: Loop | None = None) -> None:
+        reasons = resuming.zip_faults(*loop.zipped_with()) if loop else []
+        with self._reading(self.step):
+            self._rewind(resuming, reasons + resuming.catch_up())
+        self._resuming = None
 
-    def _rewind(self, checkpoint: Checkpoint) -> bool:
-        own = checkpoint.states[_OWN]
-        if not checkpoint.inherited:  # A new rank keeps streams of its own.
-            GlobalStreams().load_state_dict(own["streams"])
-        return self._metrics is None or self._metrics.rewind(own["metrics"], checkpoint.step)
+    @contextlib.contextmanager
+    def _reading(self, step: int) -> Iterator[None]:
+        source = f"checkpoint of step {step} in {self.folder}"
+        with naming_lack_of_memory(f"restoring the {source}"), blaming(f"The {source}"):
+            yield
+
+    def _rewind(self, resuming: Resumption, reasons: list[str]) -> None:
+        if self._metrics and not self._metrics.rewind(resuming.own["metrics"], self.step):
+            reasons.append("metrics.jsonl has lost rows that the checkpoint counted")
+        everyones = [reason for some in ranks.together(lambda: reasons) for reason in some]
+        self._note_inexact(everyones, f"The resume at step {self.step}")
+
+    def _note_inexact(self, reasons: list[str], what: str) -> None:
+        notes = {f"at step {self.step}, {reason}": reason for reason in reasons}
+        notes = {note: reason for note, reason in notes.items() if note not in self.inexact}
+        self.inexact += notes
+        if notes and ranks.is_main():
+            record = folders.read_provenance(self.folder)
+            record["launches"][-1].setdefault("inexact", []).extend(notes.values())
+            files.write_json(self.folder / "provenance.json", record)
+            message = f"{what} is inexact: {'; '.join(notes.values())}."
+            warnings.warn(InexactResumeWarning(message), stacklevel=5)
 
     def _save(self) -> None:
-        states = parts.capture(self._parts or {})
-        states[_OWN] = {
-            "streams": GlobalStreams().state_dict(),
-            "metrics": ranks.on_main(lambda: self._metrics and self._metrics.mark()),
-            "conditions": provenance.conditions(),
-            "inexact": self.inexact,
-        }
-        self._checkpoints.save(self.step, states)
+        """Every save passes through here, and nothing has been captured before."""
+        self._checkpoints.wait()
+        mark = ranks.on_main(lambda: self._metrics and self._metrics.mark())
+
+        def capture() -> dict[str, codec.Encoded]:
+            encoded, notes = (self._parts or Parts({})).capture()
+            own = {
+                "streams": GlobalStreams().state_dict(),
+                "metrics": mark,
+                "conditions": provenance.conditions(),
+                "inexact": self.inexact,
+                "place": dataclasses.asdict(self._place),
+                "notes": notes,
+            }
+            return encoded | {OWN: codec.encode(own, OWN)}
+
+        with naming_lack_of_memory(f"saving step {self.step}"):
+            self._checkpoints.save(self.step, capture, self._background)
 
     def _check_open(self) -> None:
         if self._closed:
             raise InputError(f"The run in {self.folder} is closed. Use it inside its with block.")
 
 
-def _without_own(checkpoint: Checkpoint) -> StateDict:
-    return {name: state for name, state in checkpoint.states.items() if name != _OWN}
+def _check_same_on_all_ranks(folder: files.PathLike) -> None:
+    if len(named := set(ranks.together(lambda: Path(folder).name))) > 1:
+        raise InputError(
+            f"The ranks of this job name different folders: {', '.join(sorted(named)[:3])}. They "
+            "share one run. If srun's tasks are separate runs, set WORLD_SIZE=1."
+        )
 
 
 def _check_positive(**values: int | None) -> None:

@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import Any
 
 import safetensors
-import safetensors.torch
 import torch
 from torch import nn
 
 from deadreckon import files
 from deadreckon.errors import InputError
-from deadreckon.run import codec
+from deadreckon.run import codec, tensor_files
 from deadreckon.run.checkpoints import read_part
 from deadreckon.run.config import plain_config
 from deadreckon.run.folder import read_config
-from deadreckon.runtime.modules import check_fit, unwrap
+from deadreckon.run.memory import naming_lack_of_memory
+from deadreckon.runtime.modules import is_sharded, load_weights, uncompiled, weights_of
 from deadreckon.types import Record, StateDict
 
 FORMAT = 1
@@ -40,20 +40,23 @@ def save_model(
 
     If anything fails, an earlier file at `path` is untouched.
     """
-    weights = codec.encode(unwrap(model).state_dict(), "model")
-    more = codec.encode({"extras": extras}, "saved")
-    tensors = weights.tensors | {f"/{key}": value.clone() for key, value in more.tensors.items()}
+    weights = codec.encode(weights_of(model), "model", values_only=True)
+    more = codec.encode({"extras": extras}, "saved", values_only=True)
+    tensors = weights.tensors | {f"/{key}": value for key, value in more.tensors.items()}
+    if any(map(is_sharded, tensors.values())):
+        raise InputError(
+            "This rank has only a shard of the model. Name the model in run.restore(): "
+            "load_model(run.folder) then reads it whole from the newest checkpoint."
+        )
     body = {
         "format": FORMAT,
         "config": None if config is None else plain_config(config),
         "weights": weights.tree,
         "extras": more.tree,
     }
-    # One entry, because safetensors writes several in an order that changes between processes.
     header = json.dumps({"checksum": _digest(body, tensors), **body})
-    content = safetensors.torch.save(tensors, {"deadreckon": header})
-    with files.replacing(path) as scratch:
-        scratch.write_bytes(content)
+    with files.replacing(path) as scratch, scratch.open("wb") as file:
+        file.writelines(tensor_files.content(tensors, {"deadreckon": header}))
 
 
 def load_model(
@@ -99,32 +102,31 @@ def import_weights(path: files.PathLike, model: nn.Module | None = None) -> Stat
         found = found if header is None else load_model(path).weights
     else:
         found = _read_torch(path)
-    weights = {re.sub(r"(^|(?<=\.))_orig_mod\.", "", key): value for key, value in found.items()}
-    wanted = unwrap(model).state_dict().keys() if model is not None else ()
+    weights = {uncompiled(key): value for key, value in found.items()}
+    wanted = weights_of(model).keys() if model is not None else ()
     while weights and weights.keys() != wanted and all(k.startswith("module.") for k in weights):
         weights = {key.removeprefix("module."): value for key, value in weights.items()}
     _fill(model, weights, path)
     return weights
 
 
-def _fill(model: nn.Module | None, weights: Mapping[str, object], path: files.PathLike) -> None:
+def _fill(model: nn.Module | None, weights: StateDict, path: files.PathLike) -> None:
     if model is not None:
-        check_fit(unwrap(model).state_dict(), weights, f"{path} does not fit the model")
-        unwrap(model).load_state_dict(weights)
+        load_weights(model, weights, f"{path} does not fit the model")
 
 
 def _digest(body: Record, tensors: Mapping[str, torch.Tensor]) -> str:
     digest = hashlib.sha256(json.dumps(body).encode())
     for key, tensor in sorted(tensors.items()):
         digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        if tensor.numel():
-            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        for block in tensor_files.bytes_of(tensor):
+            digest.update(block)
     return digest.hexdigest()
 
 
 def _read_safetensors(path: files.PathLike) -> tuple[str | None, StateDict]:
     try:
-        with safetensors.safe_open(path, framework="pt") as file:
+        with naming_lack_of_memory(f"reading {path}"), safetensors.safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
             return (file.metadata() or {}).get("deadreckon"), tensors
     except (OSError, safetensors.SafetensorError) as error:
@@ -133,7 +135,10 @@ def _read_safetensors(path: files.PathLike) -> tuple[str | None, StateDict]:
 
 def _read_torch(path: files.PathLike) -> Mapping[str, object]:
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        with naming_lack_of_memory(f"reading {path}"):
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
     except Exception as error:
         needs = re.search(r"GLOBAL ([\w.]+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and needs:

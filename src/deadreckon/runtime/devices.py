@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from deadreckon.errors import InputError, unknown
-from deadreckon.runtime import ranks
+from deadreckon.runtime import launchers, ranks
 
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
@@ -31,6 +31,8 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
             f"{device.type.upper()} device here. Use 'cpu' or 'auto'."
         )
     index = ranks.local_rank() if device.index is None else device.index
+    if device.index is None and count == 1 and launchers.under_srun():
+        index = 0  # With --gpus-per-task, each task sees its own GPU alone.
     if index >= count:
         raise InputError(
             f"Device '{device.type}:{index}' is not available: this machine has {count}, "

@@ -1,32 +1,38 @@
-"""The processes of one torchrun job. In a single process, everything here is trivial."""
+"""The processes of a torchrun or srun job. In a single process, everything here is trivial."""
 
 import atexit
+import datetime
 import functools
-import os
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from deadreckon.runtime import nested
+from deadreckon.runtime import launchers, nested
 
 __all__ = ["connect", "is_main", "local_rank", "mean", "rank", "world_size"]
 
 T = TypeVar("T")
 
+CONTROL = "control"
+# Rank 0 may evaluate for hours while the others wait. A rank that dies is noticed at once even so,
+# because its connections close.
+_PATIENCE = datetime.timedelta(days=14)
+
 
 def rank() -> int:
-    return dist.get_rank() if _connected() else int(os.environ.get("RANK", 0))
+    return dist.get_rank() if _connected() else launchers.rank()
 
 
 def world_size() -> int:
-    return dist.get_world_size() if _connected() else int(os.environ.get("WORLD_SIZE", 1))
+    return dist.get_world_size() if _connected() else launchers.world_size()
 
 
 def local_rank() -> int:
     """This process's number on its own machine."""
-    return int(os.environ.get("LOCAL_RANK", 0))
+    return launchers.local_rank()
 
 
 def is_main() -> bool:
@@ -34,7 +40,7 @@ def is_main() -> bool:
 
 
 def connect() -> None:
-    """Join the job that torchrun started: gloo for CPU tensors, NCCL for CUDA ones.
+    """Join the job that torchrun or srun started: gloo for CPU tensors, NCCL for CUDA ones.
 
     Does nothing in a single process, or when a process group exists already.
     """
@@ -43,7 +49,10 @@ def connect() -> None:
     nccl = torch.cuda.is_available() and dist.is_nccl_available()
     if nccl:
         torch.cuda.set_device(local_rank() % torch.cuda.device_count())
-    dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo")
+    backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
+    dist.init_process_group(
+        backend, launchers.meeting_point(), rank=rank(), world_size=world_size()
+    )
     atexit.register(lambda: dist.destroy_process_group() if _connected() else None)
 
 
@@ -55,7 +64,7 @@ def mean(values: T) -> T:
     def average(leaf: float | nested.Array) -> float | nested.Array:
         total = torch.as_tensor(leaf, dtype=torch.float64)
         total = total.detach().to("cpu", copy=True)
-        dist.all_reduce(total, group=_control())
+        dist.all_reduce(total, group=open_channel(CONTROL))
         total /= world_size()
         if isinstance(leaf, torch.Tensor):
             return total.to(leaf.device, leaf.dtype if leaf.is_floating_point() else torch.float32)
@@ -69,7 +78,7 @@ def anyone(*flags: bool) -> Sequence[bool]:
     return flags if world_size() == 1 else (mean(torch.tensor(flags)) > 0).tolist()
 
 
-def together(work: Callable[[], T]) -> list[T]:
+def together(work: Callable[[], T], channel: str = CONTROL) -> list[T]:
     """Do `work` on every rank and return all results. If one rank raises, all of them do."""
     if world_size() == 1:
         return [work()]
@@ -79,16 +88,22 @@ def together(work: Callable[[], T]) -> list[T]:
     except Exception as error:
         outcome = None, error
     outcomes: list[Any] = [None] * world_size()
-    dist.all_gather_object(outcomes, outcome, group=_control())
+    group = open_channel(channel)
+    # Waiting here, and not inside gloo, lets Python's signal handlers run.
+    arrived = dist.all_reduce(torch.zeros(1, device="cpu"), group=group, async_op=True)
+    while not arrived.is_completed():
+        time.sleep(0.001)
+    arrived.wait()
+    dist.all_gather_object(outcomes, outcome, group=group)
     for _, failure in [outcome, *outcomes]:
         if failure is not None:
             raise failure
     return [result for result, _ in outcomes]
 
 
-def on_main(work: Callable[[], T]) -> T:
+def on_main(work: Callable[[], T], channel: str = CONTROL) -> T:
     """Do `work` on rank 0, and share its result or its error with every rank."""
-    results: list[Any] = together(lambda: work() if is_main() else None)
+    results: list[Any] = together(lambda: work() if is_main() else None, channel)
     return results[0]
 
 
@@ -101,16 +116,19 @@ def broadcast(tensors: Iterable[torch.Tensor]) -> None:
             dist.broadcast(tensor, src=0)
 
 
+def open_channel(name: str) -> dist.ProcessGroup | None:
+    """A gloo group for small agreements, which never wait for a GPU. Each thread needs its own.
+
+    Every rank must make the first call, from its main thread.
+    """
+    connect()
+    return _gloo_beside(dist.group.WORLD, name) if world_size() > 1 else None
+
+
 def _connected() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _control() -> dist.ProcessGroup:
-    """A gloo group for small agreements, which then never wait for a GPU."""
-    connect()
-    return _gloo_beside(dist.group.WORLD)
-
-
 @functools.cache
-def _gloo_beside(world: dist.ProcessGroup) -> dist.ProcessGroup:
-    return world if "gloo" in dist.get_backend(world) else dist.new_group(backend="gloo")
+def _gloo_beside(world: dist.ProcessGroup, name: str) -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)

@@ -14,7 +14,7 @@ from deadreckon.config.training import OffPolicyConfig, OnlineConfig, TrainConfi
 from deadreckon.errors import InputError, blaming
 from deadreckon.policy.trust import reach_of, require_trust
 from deadreckon.run.config import flatten, is_secret, plain_config
-from deadreckon.run.folder import read_config
+from deadreckon.run.folder import read_config, redirected
 from deadreckon.train.results import agent_of
 from deadreckon.types import Record, Settings
 
@@ -67,7 +67,7 @@ def plan_launch(
         require_trust((r for r in reach_of(config, but=typed) if r not in by_default), source)
     settings.check_ranges(config)
     config.check()
-    return Launch(config, folder, note)
+    return Launch(config, redirected(folder), note)
 
 
 def earlier_config(folder: Path) -> Record | None:

@@ -1,0 +1,106 @@
+"""A loader of your own, epoch after epoch, with a place that a checkpoint can hold."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Generic, Self, TypeVar
+
+import torch
+from torch.utils.data import DataLoader
+
+from deadreckon.errors import InexactResumeWarning, InputError
+from deadreckon.run.signals import StopsLeftToParent
+from deadreckon.runtime import ranks
+from deadreckon.runtime.seeds import derive_seed, preserve_rng, seed_host
+from deadreckon.types import StateDict
+
+T = TypeVar("T")
+
+
+class Cycle(Generic[T]):
+    """The batches of a `DataLoader`, or of anything else that can be iterated again, for ever.
+
+    Each epoch's order and augmentations depend only on `seed`, the rank and the epoch: the global
+    streams are seeded around the loader, and so are its own generators and its sampler's epoch. A
+    resume loads the epoch's earlier batches again and drops them. `Batches` needs no such wait.
+    """
+
+    def __init__(self, loader: Iterable[T], *, seed: int = 0) -> None:
+        if not isinstance(loader, Iterable) or isinstance(loader, Iterator):
+            raise InputError(
+                f"Cycle needs something to iterate once an epoch, such as a DataLoader, and a "
+                f"{type(loader).__name__} cannot start again."
+            )
+        self._loader, self._keys = loader, (seed, "cycle", ranks.rank())
+        self._epoch, self._taken = 0, 0
+        self._stream: Iterator[T] | None = None
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the latest batch, from 0."""
+        return self._epoch
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        stream, self._stream = self._stream, None  # After an error, start afresh from this place.
+        with preserve_rng(accelerators=False):
+            stream = self._start() if stream is None else stream
+            try:
+                batch = self._draw(stream, self._taken)
+            except StopIteration:
+                if not self._taken:
+                    raise InputError(f"The loader gave no batch in epoch {self._epoch}.") from None
+                self._epoch, self._taken = self._epoch + 1, 0
+                return next(self)
+        self._stream, self._taken = stream, self._taken + 1
+        return batch
+
+    def state_dict(self) -> StateDict:
+        return {"epoch": self._epoch, "taken": self._taken}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._epoch, self._taken, self._stream = state["epoch"], state["taken"], None
+        if getattr(self._loader, "persistent_workers", False):
+            why = "the loader has persistent workers, whose random streams no checkpoint holds"
+            warnings.warn(InexactResumeWarning(why), stacklevel=2)
+
+    def _draw(self, stream: Iterator[T], index: int) -> T:
+        seed_host(derive_seed(*self._keys, self._epoch, index))
+        return next(stream)
+
+    def _start(self) -> Iterator[T]:
+        seed_host(derive_seed(*self._keys, self._epoch))
+        batch_sampler = getattr(self._loader, "batch_sampler", None)
+        holders = [self._loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
+        holders += [getattr(self._loader, name, None) for name in ("sampler", "dataset")]
+        for holder in holders:
+            if set_epoch := getattr(holder, "set_epoch", None):
+                set_epoch(self._epoch)
+            if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
+                generator.manual_seed(derive_seed(*self._keys, self._epoch, "generator"))
+        with self._sheltering_workers():
+            stream = iter(self._loader)
+        for index in range(self._taken):
+            try:
+                self._draw(stream, index)
+            except StopIteration:
+                raise InputError(
+                    f"The loader had given {self._taken} batches of epoch {self._epoch}, and now "
+                    f"has only {index}."
+                ) from None
+        return stream
+
+    @contextlib.contextmanager
+    def _sheltering_workers(self) -> Iterator[None]:
+        """A scheduler's signal to the whole group must not end the workers before the save."""
+        if not isinstance(loader := self._loader, DataLoader) or not loader.num_workers:
+            yield
+            return
+        theirs = loader.worker_init_fn
+        loader.worker_init_fn = self._stops = StopsLeftToParent(theirs)
+        try:
+            yield
+        finally:
+            loader.worker_init_fn = theirs
