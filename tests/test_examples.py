@@ -73,6 +73,35 @@ def test_two_ranks_resume_exactly_after_one_is_killed_or_asked_to_stop():
     assert_same_runs("whole", "killed")
 
 
+def test_two_fsdp_ranks_resume_exactly_after_one_is_killed():
+    script = EXAMPLES / "sharded.py"
+    for process in ranks(2, script, "--dir", "whole", "--steps", 100):
+        process.succeed()
+    assert dr.read_metrics("whole")[-1]["loss"] < 0.3
+
+    first, second = ranks(2, script, "--dir", "killed", "--steps", 100)
+    second.wait_until(reaches("killed", 25))  # With half a gradient accumulated.
+    assert second.signal(signal.SIGKILL).wait().status == -signal.SIGKILL
+    assert first.wait().status != 0
+    for process in ranks(2, script, "--dir", "killed", "--steps", 100):
+        process.succeed()
+    assert_same_runs("whole", "killed")
+
+
+def test_epochs_over_a_loader_stop_early_and_resume_exactly_after_sigterm_to_the_group():
+    script = EXAMPLES / "epochs.py"
+    Process(script, "--dir", "whole").succeed()
+    assert dr.read_metrics("whole")[-1]["step"] < 50 * 32
+    with subprocess.Popen([sys.executable, script, "--dir", "run"], start_new_session=True) as job:
+        while not reaches("run", 50)() and job.poll() is None:
+            time.sleep(0.01)
+        os.killpg(job.pid, signal.SIGTERM)
+        assert job.wait(timeout=300) == 75
+    for _ in range(2):
+        Process(script, "--dir", "run").succeed()
+    assert_same_runs("whole", "run")
+
+
 def test_a_run_continues_at_another_world_size_and_says_that_it_is_inexact():
     script = EXAMPLES / "distributed.py"
     alone = Process(script, "--dir", "run")
