@@ -23,7 +23,7 @@ DROPPED = {
 """Patterns for the start of the paths that are no longer kept, each with the reason."""
 
 # These describe the machine, the release and the time of a save, and so are meant to differ.
-_OF_THE_LAUNCH = r"\(run\)/(conditions|inexact|metrics/seconds)\b"
+_OF_THE_LAUNCH = r"\(run\)/(conditions|inexact|place|metrics/seconds)\b"
 
 
 def read_checkpoint(run):
