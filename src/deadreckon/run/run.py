@@ -51,7 +51,7 @@ class Run:
 
     Args:
         folder: New, empty, or holding this run.
-        config: objectthing that `plain_config` takes. A run refuses to continue with another.
+        config: Anything that `plain_config` takes. A run refuses to continue with another.
         seed: Seeds Python, NumPy and torch, alike on all ranks until `restore`.
         may_change: Settings, or groups of them, that may differ from one launch to the next.
         keep: How many checkpoints stay. None keeps all.
