@@ -34,6 +34,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure():
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when it is first imported.
+
+
 def pytest_runtest_setup(item):
     import torch
 

@@ -26,7 +26,7 @@ _HOMES = {
     "replay.buffer": ["Replay"],
     "data.splitting": ["split"],
     "envs.batch": ["Envs"],
-    "errors": ["InexactResumeWarning", "InputError", "RunError", "Stopped"],
+    "errors": ["CaptureWarning", "InexactResumeWarning", "InputError", "RunError", "Stopped"],
     "models.cost": ["model_cost"],
     "models.language": ["embed_tasks"],
     "optim.averaging": ["EMA", "soft_update"],
@@ -41,6 +41,7 @@ _HOMES = {
     "run.trackers": ["TensorBoard", "WandB"],
     "run.weights": ["import_weights", "load_model", "save_model"],
     "runtime.devices": ["pick_device", "pick_precision"],
+    "runtime.graphs": ["CUDAGraph"],
     "runtime.seeds": ["preserve_rng", "seed_all"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
@@ -55,7 +56,13 @@ if TYPE_CHECKING:
     from deadreckon.data.cycle import Cycle
     from deadreckon.data.splitting import split
     from deadreckon.envs.batch import Envs
-    from deadreckon.errors import InexactResumeWarning, InputError, RunError, Stopped
+    from deadreckon.errors import (
+        CaptureWarning,
+        InexactResumeWarning,
+        InputError,
+        RunError,
+        Stopped,
+    )
     from deadreckon.models.cost import model_cost
     from deadreckon.models.language import embed_tasks
     from deadreckon.optim.averaging import EMA, soft_update
@@ -72,6 +79,7 @@ if TYPE_CHECKING:
     from deadreckon.run.weights import import_weights, load_model, save_model
     from deadreckon.runtime import nested, ranks
     from deadreckon.runtime.devices import pick_device, pick_precision
+    from deadreckon.runtime.graphs import CUDAGraph
     from deadreckon.runtime.seeds import preserve_rng, seed_all
 else:
 

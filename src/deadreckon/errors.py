@@ -35,6 +35,10 @@ class InexactResumeWarning(UserWarning):
     """The run continues, but may now differ from one that never stopped."""
 
 
+class CaptureWarning(UserWarning):
+    """A function cannot be captured as a CUDA graph. It gives the same results, more slowly."""
+
+
 @contextlib.contextmanager
 def blaming(source: object) -> Iterator[None]:
     """Around code that acts on the contents of `source`, which could be anything."""

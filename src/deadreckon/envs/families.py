@@ -14,7 +14,12 @@ from deadreckon.games import openspiel
 
 # Their physics world outlives `reset`, so earlier episodes leave a trace in later ones.
 _LEAKY = ("gymnasium.envs.box2d.bipedal_walker", "gymnasium.envs.box2d.car_racing")
-_HOMES = {"MetaWorld": "meta_world", "BabyAI": "babyai", "deadreckon": "pick_and_place"}
+_HOMES = {
+    "Atari100k": "atari100k",
+    "MetaWorld": "meta_world",
+    "BabyAI": "babyai",
+    "deadreckon": "pick_and_place",
+}
 
 
 def make_registered(name: str, /, **options: Any) -> gym.Env:

@@ -2,6 +2,17 @@
 
 from deadreckon.search.base import Found, Root, Step
 from deadreckon.search.drawing import draw
+from deadreckon.search.on_device import FoundOnDevice, gumbel_on_device, puct_on_device
 from deadreckon.search.policies import gumbel, puct
 
-__all__ = ["Found", "Root", "Step", "draw", "gumbel", "puct"]
+__all__ = [
+    "Found",
+    "FoundOnDevice",
+    "Root",
+    "Step",
+    "draw",
+    "gumbel",
+    "gumbel_on_device",
+    "puct",
+    "puct_on_device",
+]

@@ -41,8 +41,8 @@ def raise_for(status: int, where: str) -> None:
 def simulate(tree: Tree, root: Root, step: StepFunction) -> None:
     """Run every simulation, each with one call of `step` for the whole batch."""
     batch, size, width = tree.edges.shape
-    states = _Store("state", root.state, size, batch)
-    sampled = None if root.actions is None else _Store("actions", root.actions, size, batch)
+    states = Store("state", root.state, size, batch)
+    sampled = None if root.actions is None else Store("actions", root.actions, size, batch)
     like = next(filter(torch.is_tensor, [*states.leaves, root.prior_logits]), None)
     scratch, numbers = np.empty(width, np.float32), np.zeros((4, batch), np.float32)
     all_legal = np.ones((batch, width), bool)
@@ -77,7 +77,7 @@ def simulate(tree: Tree, root: Root, step: StepFunction) -> None:
 _NUMBERS = "Step.reward", "Step.discount", "Step.value", "Step.chance"
 
 
-class _Store:
+class Store:
     """One batch for each node, as arrays [N * B, ...] that stay on the model's device."""
 
     def __init__(self, name: str, first: Nested, size: int, batch: int) -> None:
@@ -114,11 +114,11 @@ class _Store:
 
         nested.apply(write, self._rows, self._arrays(batch))
 
-    def take(self, rows: np.ndarray) -> Nested:
+    def take(self, rows: Array) -> Nested:
         def gather(leaf: Array) -> Array:
             if isinstance(leaf, np.ndarray):
                 return leaf.take(rows, axis=0)
-            return leaf.index_select(0, torch.from_numpy(rows).to(leaf.device))
+            return leaf.index_select(0, torch.as_tensor(rows, device=leaf.device))
 
         taken = nested.apply(gather, self._rows)
         return taken.tolist() if self._objects else taken

@@ -1,0 +1,59 @@
+"""Atari100k/GAME: the benchmark of Kaiser et al. (2020), preprocessed as EfficientZero does.
+
+An episode is a whole game with its raw rewards, so every return that is logged is a real score,
+and a resume can play it again. Life-loss endings and reward clipping are only in what is learned.
+"""
+
+import dataclasses
+from typing import TYPE_CHECKING, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+
+from deadreckon.envs.atari_scores import NAMESPACE, SCALES
+from deadreckon.errors import require
+
+if TYPE_CHECKING:
+    from deadreckon.envs.batch import Transition
+
+LONGEST_GAME, LONGEST_TRAINING_GAME = 27_000, 3_000  # In steps, of four frames each.
+LIFE_LOST = "atari100k/life_lost"
+"""The entry of each step's info that says whether it cost a life."""
+
+_SIDE = 96
+
+
+def make_game(game: str, **options: object) -> gym.Env:
+    """`options` go to the Arcade Learning Environment."""
+    ale, _ = require("ale_py", "atari"), require("cv2", "atari")
+    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+    rom = gym.spec(f"ALE/{game}-v5").kwargs["game"]
+    console = ale.AtariEnv(rom, **{"frameskip": 1, "repeat_action_probability": 0.0, **options})
+    env = gym.wrappers.AtariPreprocessing(console, screen_size=_SIDE, grayscale_obs=False)
+    env.metadata = {**console.metadata, "render_fps": 60 // env.frame_skip}
+    return _Lives(env)
+
+
+def for_learning(step: "Transition") -> "Transition":
+    """In these games, rewards become their signs and a lost life ends the episode."""
+    if LIFE_LOST not in step.info[0]:
+        return step
+    lost = np.array([info[LIFE_LOST] for info in step.info])
+    return dataclasses.replace(step, reward=np.sign(step.reward), terminated=step.terminated | lost)
+
+
+class _Lives(gym.Wrapper):
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[object, dict]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._lives = info["lives"]
+        return observation, info
+
+    def step(self, action: int) -> tuple[object, SupportsFloat, bool, bool, dict]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        lost, self._lives = info["lives"] < self._lives, info["lives"]
+        return observation, reward, terminated, truncated, {**info, LIFE_LOST: lost}
+
+
+for _id in SCALES:
+    _game = {"game": _id.removeprefix(f"{NAMESPACE}/")}
+    gym.register(_id, f"{__name__}:make_game", max_episode_steps=LONGEST_GAME, kwargs=_game)
