@@ -20,7 +20,6 @@ from deadreckon.agents.muzero.actions import actions_for
 from deadreckon.agents.muzero.config import ModelConfig, MuZeroConfig
 from deadreckon.agents.muzero.latent_model import LatentModel
 from deadreckon.search import tree as kernels
-from deadreckon.search.mlp import CompiledMLP
 
 TURNS = 7
 
@@ -81,7 +80,7 @@ def through_puct(actions, roots, simulations=cases.SIMULATIONS):
     return run
 
 
-def network(actions) -> CompiledMLP:
+def latent_model(actions) -> LatentModel:
     sizes = ModelConfig(cases.LATENT, cases.LATENT, cases.HEAD, cases.LIMIT, cases.BINS)
     config, space = MuZeroConfig(model=sizes), gym.spaces.Discrete(actions)
     model = LatentModel(config, gym.spaces.Discrete(1), actions_for(space, config))
@@ -90,12 +89,12 @@ def network(actions) -> CompiledMLP:
     for name, pair in layers.items():
         layer = getattr(model.dynamics if name in ("inward", "outward") else model, name)
         layer.weight.data, layer.bias.data = map(torch.from_numpy, pair)
-    return model.compiled(cases.DISCOUNT)
+    return model
 
 
 def compare(actions, roots, lightzero, mctx):
     latent, _, values, logits = cases.outputs(actions, roots)
-    root, model = search.Root(logits[0], values[0], latent), network(actions)
+    root, model = search.Root(logits[0], values[0], latent), latent_model(actions).compiled(cases.DISCOUNT)
     ours = {
         "tree": tree_alone(actions, roots)[0],
         "public": through_puct(actions, roots),

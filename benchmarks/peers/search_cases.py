@@ -34,21 +34,21 @@ def outputs(actions, roots, simulations=SIMULATIONS):
     return [np.float32(rng.randn(*shape)) for shape in shapes]
 
 
-def rate(search, roots, simulations=SIMULATIONS):
-    """Simulations per CPU-second, after a call to warm up."""
+def rate(search, roots, simulations=SIMULATIONS, clock=time.process_time):
+    """Simulations per second of `clock`, after a call to warm up."""
     search()
-    began, calls = time.process_time(), 0
-    while time.process_time() - began < 0.15:
+    began, calls = clock(), 0
+    while clock() - began < 0.15:
         search()
         calls += 1
-    return calls * roots * simulations / (time.process_time() - began)
+    return calls * roots * simulations / (clock() - began)
 
 
 def serve(prepare):
     """Answer each line [kind, actions, roots] on standard input with a rate."""
-    searches = {}
+    searches, clock = {}, time.perf_counter if "--wall-clock" in sys.argv else time.process_time
     for line in sys.stdin:
         case = tuple(json.loads(line))
         if case not in searches:
             searches[case] = prepare(*case)
-        print("rate", rate(searches[case], case[2]), flush=True)
+        print("rate", rate(searches[case], case[2], clock=clock), flush=True)
