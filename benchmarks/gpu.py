@@ -1,8 +1,8 @@
-"""Everything that needs a GPU: its tests, the search beside mctx, SAC beside Stable-Baselines3, and
-the speed of EfficientZero on Atari. It is sized for under ten minutes, once the peers are installed.
+"""Everything that needs a GPU: its tests, the search beside mctx, SAC beside Stable-Baselines3,
+and EfficientZero's speed on Atari. It is sized for under ten minutes, once the peers are installed.
 
-`--games Pong Breakout Boxing` trains with the whole Atari recipe instead. `--rehearse` passes through
-this script on a CPU at tiny sizes, with no tests and no peers, and its figures mean nothing.
+`--games Pong Breakout Boxing` trains with the whole Atari recipe instead. `--rehearse` passes
+through this script on a CPU at tiny sizes, without tests or peers, and its figures mean nothing.
 """
 
 import argparse

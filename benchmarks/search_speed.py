@@ -94,7 +94,10 @@ def latent_model(actions) -> LatentModel:
 
 def compare(actions, roots, lightzero, mctx):
     latent, _, values, logits = cases.outputs(actions, roots)
-    root, model = search.Root(logits[0], values[0], latent), latent_model(actions).compiled(cases.DISCOUNT)
+    root, model = (
+        search.Root(logits[0], values[0], latent),
+        latent_model(actions).compiled(cases.DISCOUNT),
+    )
     ours = {
         "tree": tree_alone(actions, roots)[0],
         "public": through_puct(actions, roots),

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import deadreckon as dr
-from deadreckon.agents.catalogue import CATALOGUE
+from deadreckon.agents.catalogue import CATALOGUE, find_recipe
 from deadreckon.run.folder import checkpoint_steps
 
 from support.processes import deadreckon
@@ -69,11 +69,21 @@ def test_an_agent_resumes_exactly_whatever_its_schedules_and_leaves_a_policy(age
     assert dr.load_policy("alone") is not None
 
 
+ONLINE = [name for name in CATALOGUE if hasattr(find_recipe(name).defaults, "graphs")]
+ON_A_GPU = [
+    *CATALOGUE,
+    *(f"{agent} --graphs" for agent in ONLINE),
+    "dqn --graphs --prioritised",
+    "efficientzero --graphs --env Atari100k/Pong --reanalyse-every 5 --reanalyse-batch 32",
+]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("agent", CATALOGUE)
-def test_an_agent_resumes_exactly_on_a_gpu(agent):
+@pytest.mark.parametrize("command", ON_A_GPU)
+def test_an_agent_resumes_exactly_on_a_gpu(command):
     whole, killed = Path("whole"), Path("killed")
-    smoke(agent, whole, "--device", "cuda", "--keep", 1000).succeed()
-    kill_and_resume(agent, killed, whole, "--device", "cuda")
+    agent, *flags = *command.split(), "--device", "cuda", "--no-video"
+    assert "runs eagerly" not in smoke(agent, whole, *flags, "--keep", 1000).succeed().err
+    kill_and_resume(agent, killed, whole, *flags)
     for name in (WEIGHTS, "metrics.jsonl"):
         assert (killed / name).read_bytes() == (whole / name).read_bytes(), name

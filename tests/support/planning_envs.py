@@ -43,5 +43,45 @@ class Dial(gym.Env):
         return self.target, -abs(action - self.target).item(), True, False, {}
 
 
+class Catch(gym.Env):
+    """A ball falls for two steps in one of three columns. Catching it pays 1, and missing it -1.
+
+    The paddle starts anywhere, so it may need both steps. Random play scores -1/3.
+    """
+
+    observation_space = spaces.Box(0, 255, (24, 24, 3), np.uint8)
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.height, (self.ball, self.paddle) = 0, self.np_random.integers(3, size=2)
+        return self.frame(), {}
+
+    def step(self, action):
+        self.height, self.paddle = self.height + 1, np.clip(self.paddle + action - 1, 0, 2)
+        landed = self.height == 2
+        return self.frame(), landed * (1 if self.paddle == self.ball else -1), landed, False, {}
+
+    def frame(self):
+        cells = np.zeros((3, 3, 3), np.uint8)
+        cells[self.height, self.ball, 0] = cells[2, self.paddle, 2] = 255
+        return cells.repeat(8, 0).repeat(8, 1)
+
+
+class Switches(gym.Env):
+    """Has too many actions to list. It pays for each switch that is on, and ends at once."""
+
+    observation_space = spaces.Discrete(1)
+    action_space = spaces.MultiBinary(9)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, float(action.sum()), True, False, {}
+
+
+gym.register("Switches-v0", Switches)
+gym.register("Catch-v0", Catch)
 gym.register("Gamble-v0", Gamble)
 gym.register("Dial-v0", Dial)

@@ -147,7 +147,27 @@ class OffPolicyConfig(OnlineConfig):
     return_steps: Count = 1
     # Examples in an update.
     batch_size: Count = 64
+    # With --device cuda: keep replay and the search on the GPU, and run updates and searches as
+    # CUDA graphs while the environments step. This has not yet run on a GPU.
+    graphs: Annotated[bool, FREE] = False
+    # What convolutional networks compute in. mixed is bf16 on a GPU that has it.
+    precision: Literal["fp32", "mixed", "bf16"] = "fp32"
 
+
+ATARI_100K = {
+    "steps": 100_000,
+    "warmup": 2_000,
+    "replay_size": 120_000,  # Every step, and a row more for each life.
+    "frame_stack": 4,
+    "log_every": 1_000,
+    "eval_every": 15_000,
+    "save_every": 10_000,
+    "eval_episodes": 8,
+    "test_episodes": 32,
+    "eval_envs": 32,
+    "episode_limit": 27_000,
+}
+"""The protocol of the Atari 100k benchmark, which every agent follows in those games."""
 
 ONLINE_SMOKE = {
     "steps": 240,

@@ -9,7 +9,7 @@ from deadreckon.runtime.nested import Nested
 
 
 def compute_in(precision: str, *modules: nn.Module) -> None:
-    """From now on these modules run in bfloat16, and return float32. Their weights stay as they are.
+    """Make these modules run in bfloat16 and return float32. Their weights stay as they are.
 
     "bf16" does so anywhere, "mixed" only on a GPU that has the type, and "fp32" nowhere.
     """
@@ -18,6 +18,12 @@ def compute_in(precision: str, *modules: nn.Module) -> None:
             hooks = _Autocast(precision)
             module.register_forward_pre_hook(hooks.enter)
             module.register_forward_hook(hooks.leave, always_call=True)
+
+
+def convolutional_parts(*modules: nn.Module) -> list[nn.Module]:
+    """Those that have a convolution. Small dense layers would lose digits and gain no speed."""
+    kinds = nn.Conv1d | nn.Conv2d | nn.Conv3d
+    return [each for each in modules if any(isinstance(layer, kinds) for layer in each.modules())]
 
 
 class _Autocast:

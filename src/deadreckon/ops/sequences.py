@@ -27,6 +27,12 @@ def n_step_returns(
     return returns.astype(np.float32)
 
 
+def discount_powers(discount: float, count: int, device: torch.device) -> torch.Tensor:
+    """1, discount, discount ** 2 and so on, made on `device`."""
+    base = torch.full((count,), discount, dtype=torch.float32, device=device)
+    return base ** torch.arange(count, device=device)
+
+
 def stack_observations(frames: Frames, stack: int) -> tuple[Frames, Frames]:
     """Cut consecutive frames [B, stack + K, C, ...] into overlapping stacks, oldest first.
 

@@ -60,7 +60,7 @@ class TensorReplay:
         found = self.host.windows(starts, steps)
         action = self._encode(found.action.reshape(-1, *found.action.shape[2:]))
         action = action.reshape(len(starts), steps, *action.shape[1:])
-        return TensorWindows(**vars(found) | {"action": action})
+        return TensorWindows._make((vars(found) | {"action": action}).values())
 
 
 class DeviceReplay(TensorReplay):

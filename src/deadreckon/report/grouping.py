@@ -16,6 +16,16 @@ _ENVIRONMENT = re.compile(
 )
 # Our agents' runs may lack these settings, which is the same as leaving them empty.
 _OPTIONAL = ("env_kwargs", "wrappers", "encoder", "learner", "pretrained", "model.factory")
+# The same for these, at the values that behave as the releases without them did.
+_ADDED: Settings = {"precision": "fp32"}
+_ADDED_TO_MUZERO: Settings = {
+    "model.network": "latent",
+    "optimizer": "adamw",
+    "priority_correction": 0.4,
+    "search_values_after": None,
+    "search_values_age": 5_000,
+    **dict.fromkeys(["reanalyse_every", "shift", "intensity", "least_weight", "entropy_weight"], 0),
+}
 FOLDER = "(folder)"  # The setting that stands for whatever else tells runs apart.
 _NAMES_IN_A_LABEL = 3
 
@@ -94,6 +104,11 @@ def _picked(settings: Settings, names: Iterable[str]) -> str:
 
 
 def _settings(run: StoredRun, skip: Collection[str]) -> Settings:
+    added = {
+        **(_ADDED if "replay_size" in run.settings else {}),
+        **(_ADDED_TO_MUZERO if "search.rule" in run.settings else {}),
+    }
+
     def is_seed(key: str, value: Json) -> bool:
         is_nested = key.endswith(".seed") and not (run.agent and _among(key, ["env_kwargs"]))
         return key == "seed" or (is_nested and run.seed in (None, value))
@@ -101,7 +116,8 @@ def _settings(run: StoredRun, skip: Collection[str]) -> Settings:
     def says_nothing(key: str, value: Json) -> bool:
         # The driver derives env_resolved from the other settings and the installed packages.
         is_empty = key in _OPTIONAL and value in (None, [], {})
-        return bool(run.agent) and (is_empty or _among(key, ["env_resolved"]))
+        is_as_before = key in added and value == added[key]
+        return bool(run.agent) and (is_empty or is_as_before or _among(key, ["env_resolved"]))
 
     def is_whole(value: Json) -> bool:  # One config's 1.0 is another's 1.
         return isinstance(value, float) and value.is_integer() and abs(value) < 1e15

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from deadreckon.envs.atari_scores import SCALES
 from deadreckon.errors import InputError, unknown
 from deadreckon.report import scores
 from deadreckon.report.grouping import FOLDER, Group, differing, group_runs
@@ -84,7 +85,16 @@ def build_study(
     sections = [_section(name, groups, metric) for name, groups in by_environment.items()]
     for section in sections if ignore else ():
         section.notes.append(f"Runs are pooled whatever their {some(list(ignore))}, as asked.")
-    overall = _overall(sections, scales)
+    if (
+        scales is None
+        and metric in (None, "score")
+        and all(s.environment in SCALES for s in sections)
+    ):
+        overall = _overall(sections, SCALES)
+        if overall:
+            overall.notes.insert(0, "Scores are human-normalised: random play is 0, and a human 1.")
+    else:
+        overall = _overall(sections, scales)
     if scales is not None and not overall:
         raise InputError("Nothing to normalise: no setting has scores on several environments.")
     return Study(sections, overall, skipped)

@@ -25,11 +25,8 @@ class TensorGenerator:
     def standard_normal(self, size: Sequence[int], dtype: object = None) -> Tensor:
         return self._empty(size).normal_()
 
-    def integers(self, high: int | Sequence[int], *, size: Sequence[int]) -> Tensor:
-        """Below `high`, which may give a bound for each place along the last axis."""
-        if isinstance(high, int):
-            return torch.randint(high, tuple(size), device=self._device)
-        return torch.stack([self.integers(int(bound), size=size[:-1]) for bound in high], -1)
+    def integers(self, high: int, *, size: Sequence[int]) -> Tensor:
+        return torch.randint(high, tuple(size), device=self._device)
 
     def _empty(self, size: Sequence[int]) -> Tensor:
         return torch.empty(tuple(size), dtype=torch.float32, device=self._device)

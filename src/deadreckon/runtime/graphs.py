@@ -49,6 +49,7 @@ class CUDAGraph(Generic[T]):
     Args:
         function: Takes and returns tensors, alone or in tuples, dicts and dataclasses.
         device: Where it computes. On any but a CUDA device it is simply called.
+        name: What the warning calls it.
         on_replay: Called in the place of its Python code, for instance to advance a counter.
     """
 
@@ -57,9 +58,11 @@ class CUDAGraph(Generic[T]):
         function: Callable[..., T],
         device: torch.device | str,
         *,
+        name: str | None = None,
         on_replay: Callable[[], None] | None = None,
     ) -> None:
         self._function, self._on_replay = function, on_replay
+        self._name = name or getattr(function, "__qualname__", "A function")
         self._device = torch.empty(0, device=device).device  # With its index.
         self._graphs: dict[str, _Graph] = {}
         self.eager = not _has_graphs(self._device)
@@ -115,8 +118,7 @@ class CUDAGraph(Generic[T]):
     def _give_up_if(self, obstacle: str | None) -> None:
         if obstacle:
             self.eager = True
-            name = getattr(self._function, "__qualname__", "A function")
-            message = f"{name} cannot be a CUDA graph, and runs eagerly: {obstacle}."
+            message = f"{self._name} cannot be a CUDA graph, and runs eagerly: {obstacle}."
             warnings.warn(CaptureWarning(message), stacklevel=4)
 
     def _allocate(self, leaf: object) -> object:

@@ -52,8 +52,8 @@ class DeviceTree:
     def __init__(self, batch: int, simulations: int, width: int, rule: DeviceRule) -> None:
         self._rule, self._size, self._width = rule, simulations + 1, width
         self._lanes = max(2, 1 << (width - 1).bit_length())
-        self._nodes = rule.weight.new_zeros(batch, self._size, len(NODE))
-        self._edges = rule.weight.new_zeros(batch, self._size, len(EDGE), width)
+        self._nodes = rule.weight.new_zeros(batch, self._size, len(_FIELD_OF_NODE))
+        self._edges = rule.weight.new_zeros(batch, self._size, len(_FIELD_OF_EDGE), width)
         self.status = rule.weight.new_zeros(batch, dtype=torch.int32)
         """For each root, the first thing that was wrong with the model's output, or OK."""
 
@@ -88,8 +88,9 @@ class DeviceTree:
         def column(name: str, field: object) -> Tensor:
             if isinstance(field, int | float | np.number):
                 return constant(float(field))
-            whole = isinstance(field, Tensor) and not field.ndim
-            return self._checked(f"Step.{name}", field.expand(batch) if whole else field, (batch,))  # type: ignore[attr-defined]
+            if isinstance(field, Tensor) and not field.ndim:
+                field = field.expand(batch)
+            return self._checked(f"Step.{name}", field, (batch,))
 
         def advance(done: int, outputs: list[Tensor]) -> tuple[Tensor, Tensor]:
             parents, actions = torch.empty_like(everyone), torch.empty_like(everyone)

@@ -8,7 +8,7 @@ access to its address. Triton's interpreter runs lanes in step, and cannot show 
 """
 
 # Triton reads annotations as the types of arguments, and has none for "whatever is passed".
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 
 import triton
 import triton.language as tl
@@ -16,9 +16,9 @@ import triton.language as tl
 from deadreckon.search import tree
 
 VALUE, RAW_VALUE, REWARD, DISCOUNT, VISITS, PARENT, ACTION, CHANCE, LOW, HIGH, NODE_FIELDS = map(
-    tl.constexpr, range(len(tree.NODE) + 1)
+    tl.constexpr, range(len(tree.NODE.descr) + 1)
 )
-PRIOR, LOGIT, Q, EDGE_VISITS, CHILD, EDGE_FIELDS = map(tl.constexpr, range(len(tree.EDGE) + 1))
+PRIOR, LOGIT, Q, EDGE_VISITS, CHILD, EDGE_FIELDS = map(tl.constexpr, range(len(tree.EDGE.descr) + 1))
 PUCT_SIBLINGS, GUMBEL = tl.constexpr(tree.PUCT_SIBLINGS), tl.constexpr(tree.GUMBEL)
 NOT_FINITE, NO_LEGAL_ACTION = tl.constexpr(tree.NOT_FINITE), tl.constexpr(tree.NO_LEGAL_ACTION)
 ILLEGAL, INF = tl.constexpr(tree.ILLEGAL), tl.constexpr(float("inf"))

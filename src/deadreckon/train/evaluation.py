@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from deadreckon.config.training import OnlineConfig
+from deadreckon.envs.atari_scores import SCALES, human_normalised
 from deadreckon.envs.episodes import Split
 from deadreckon.envs.making import EnvMaker
 from deadreckon.errors import InputError
@@ -24,16 +25,19 @@ def evaluate(policy: Policy, env: EnvMaker, config: OnlineConfig, split: Split) 
     options = {"seed": config.seed, "limit": config.episode_limit, "workers": config.workers}
     copies = config.eval_envs or config.envs
     found = run_episodes(policy, env, count, split=split, copies=copies, camera=None, **options)
-    success = {"success_rate": float(found.successes.mean())} if found.reports_success else {}
+    score = float(found.returns.mean())
+    extras = {"success_rate": float(found.successes.mean())} if found.reports_success else {}
+    if config.env in SCALES:
+        extras["human_normalised_score"] = human_normalised(config.env, score)
     return Outcome(
-        score=float(found.returns.mean()),
+        score=score,
         interval=mean_interval(found.returns) if count > 1 else None,
         measure=f"mean return over {count} episode{'s' * (count > 1)}",
         metrics={
             "episodes": count,
             "mean_length": float(found.lengths.mean()),
             "episodes_cut": int(found.cut.sum()),
-            **success,
+            **extras,
         },
         media={"episode": partial(record_video, policy, env, **options)} if config.video else {},
     )

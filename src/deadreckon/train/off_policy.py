@@ -1,15 +1,16 @@
 """What SAC, DQN and MuZero share: a network, an update that sees only tensors, and replay."""
 
 import abc
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from deadreckon import imports
 from deadreckon.config.settings import ENCODER, marked
@@ -19,8 +20,16 @@ from deadreckon.errors import InputError
 from deadreckon.optim.updater import Updater
 from deadreckon.policy.saved import fill, find_policy
 from deadreckon.replay.buffer import Replay, Windows
+from deadreckon.replay.device import (
+    DevicePriorities,
+    DeviceReplay,
+    TensorReplay,
+    to_device_if_it_fits,
+)
 from deadreckon.replay.priorities import Priorities
 from deadreckon.run.weights import load_model
+from deadreckon.runtime import nested
+from deadreckon.runtime.graphs import CUDAGraph
 from deadreckon.runtime.modules import check_fit
 from deadreckon.runtime.nested import Nested
 from deadreckon.train.loss import Loss
@@ -36,6 +45,9 @@ class OffPolicyAgent(nn.Module, abc.ABC, Generic[Network, Config, Batch]):
     """An agent that learns from replay. It is a module, and all of its parameters are trained.
 
     A subclass may override `loss`. Any module that it adds in `__init__` is trained and saved.
+
+    Batches are made in NumPy, which is fastest for small networks on a CPU, or in tensors. With
+    `config.graphs` they are made on the device, in one CUDA graph with the update.
     """
 
     _part: ClassVar[str]
@@ -49,6 +61,8 @@ class OffPolicyAgent(nn.Module, abc.ABC, Generic[Network, Config, Batch]):
         self.policy, self.config = policy, config
         self._priorities: Priorities | None = None
         self._has_modes = True
+        self._batches_in_tensors = config.graphs
+        self._tensor_replay: TensorReplay | None = None
 
     @abc.abstractmethod
     def explore(
@@ -76,15 +90,24 @@ class OffPolicyAgent(nn.Module, abc.ABC, Generic[Network, Config, Batch]):
 
     def learn(self, replay: Replay) -> Values:
         """Sample one batch, and update on it."""
-        windows, weights = self._draw(replay)
-        loss = self.update(self._batch(replay, windows, weights))
-        if self._priorities and loss.errors is not None:
-            self._priorities.update(windows.rows[:, 0], loss.errors.numpy(force=True))
-        return loss.metrics
+        if not self._batches_in_tensors:
+            windows, weights = self._draw(replay)
+            return self._record(windows, self.update(self._batch(replay, windows, weights)))
+        tensors, metrics = self._catch_up(replay)
+        if isinstance(tensors, DeviceReplay):
+            return {**metrics, **self._graph()}
+        windows, batch = self._upload_batch(tensors)
+        update = self._graph if self.config.graphs else self.update
+        return {**metrics, **self._record(windows, update(batch))}
 
     def sample(self, replay: Replay) -> Batch:
         """A batch for `update`, with its targets, as tensors on the agent's device."""
-        return self._batch(replay, *self._draw(replay))
+        if not self._batches_in_tensors:
+            return self._batch(replay, *self._draw(replay))
+        tensors, _ = self._catch_up(replay)
+        if isinstance(tensors, DeviceReplay):
+            return self._tensor_batch(tensors, *self._draw_on_device(tensors))
+        return self._upload_batch(tensors)[1]
 
     def parts(self) -> StateDict:
         return {self._part: _Renamed(self, self._stored_as), "updater": self.updater}
@@ -104,11 +127,78 @@ class OffPolicyAgent(nn.Module, abc.ABC, Generic[Network, Config, Batch]):
     @abc.abstractmethod
     def _batch(self, replay: Replay, windows: Windows, weights: np.ndarray) -> Batch: ...
 
+    @abc.abstractmethod
+    def _tensor_batch(self, replay: TensorReplay, starts: Tensor, weights: Tensor) -> Batch:
+        """`_batch` for the windows at `starts`, with fixed shapes and without reading back."""
+
+    def _encode_actions(self, action: np.ndarray) -> np.ndarray:
+        """The environment's actions [B, ...], as `_tensor_batch` is to find them."""
+        return action
+
+    def _before_batch(self, replay: TensorReplay) -> Values:
+        """Work that does not belong in every update, and so in no graph. Returns its metrics."""
+        return {}
+
+    def _count_replayed_update(self) -> None:
+        """Advance the counters that `update` keeps in Python, which a graph does not run."""
+        self.updater.updates += 1
+
+    def _new_priorities(self, exponent: float, correction: float) -> Priorities:
+        kind = DevicePriorities if self.config.graphs else Priorities
+        return kind(exponent, correction, seed=self.config.seed)
+
     def _draw(self, replay: Replay) -> tuple[Windows, np.ndarray]:
         size = self.config.batch_size
         if self._priorities:
             return self._priorities.sample(replay, size, self._window)
         return replay.sample(size, self._window), np.ones(size, np.float32)
+
+    def _record(self, windows: Windows, loss: Loss) -> Values:
+        if self._priorities and loss.errors is not None:
+            self._priorities.update(windows.rows[:, 0], loss.errors.numpy(force=True))
+        return loss.metrics
+
+    def _catch_up(self, replay: Replay) -> tuple[TensorReplay, Values]:
+        if not len(replay):
+            raise InputError("Cannot sample from an empty replay. Add a step first.")
+        if self._tensor_replay is None or self._tensor_replay.host is not replay:
+            place = to_device_if_it_fits if self.config.graphs else TensorReplay
+            self._tensor_replay = place(replay, self.device, self._encode_actions)
+            self._graph = self._capture(self._tensor_replay)
+        tensors = self._tensor_replay
+        tensors.catch_up()
+        if isinstance(tensors, DeviceReplay) and isinstance(self._priorities, DevicePriorities):
+            self._priorities.catch_up_with(tensors)
+        return tensors, self._before_batch(tensors)
+
+    def _upload_batch(self, replay: TensorReplay) -> tuple[Windows, Batch]:
+        windows, weights = self._draw(replay.host)
+        drawn = nested.to_device((windows.rows[:, 0], np.float32(weights)), self.device)
+        return windows, self._tensor_batch(replay, *drawn)
+
+    def _draw_on_device(self, replay: DeviceReplay) -> tuple[Tensor, Tensor]:
+        size = self.config.batch_size
+        if isinstance(self._priorities, DevicePriorities):
+            return self._priorities.draw(replay, size)
+        return replay.draw(size), torch.ones(size, device=self.device)
+
+    def _capture(self, replay: TensorReplay) -> CUDAGraph:
+        """A graph of all of `learn`, or of `update` alone if replay is on the host."""
+
+        def update(batch: Batch) -> Loss:
+            with _capturable(self.updater.optimizer, self.device):
+                return self.update(batch)
+
+        def learn(replay: DeviceReplay) -> Values:
+            starts, weights = self._draw_on_device(replay)
+            loss = update(self._tensor_batch(replay, starts, weights))
+            if isinstance(self._priorities, DevicePriorities) and loss.errors is not None:
+                self._priorities.record(starts, loss.errors)
+            return loss.metrics
+
+        work = functools.partial(learn, replay) if isinstance(replay, DeviceReplay) else update
+        name = f"{type(self).__name__}'s update"
+        return CUDAGraph(work, self.device, name=name, on_replay=self._count_replayed_update)
 
     def _set_mode(self, training: bool) -> None:
         """Dropout and batch statistics apply in updates alone, and never in a frozen module."""
@@ -136,15 +226,35 @@ def build_agent(
     kind = imports.resolve(config.learner, "learner") if config.learner else base
     if not (isinstance(kind, type) and issubclass(kind, base)):
         raise InputError(f"learner must be a subclass of {base.__name__}, and is {kind!r}.")
+    if config.graphs and device.type == "mps":
+        raise InputError("graphs needs a CUDA device, and mps is none.")
+    if config.graphs and device.type == "cuda":
+        # Deterministic algorithms would add a kernel to fill each new tensor, which none reads.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     policy = network(config, spec)
     if config.pretrained and not isinstance(config.pretrained, AlreadyLoaded):
         folder, _ = find_policy(Path(config.pretrained))
         weights = load_model(folder / "weights.safetensors").weights
         fill(policy, weights, f"The network in {folder} does not fit {config.env}")
     agent = kind(policy, config).to(device).eval()
-    # Our own layers are the same in both modes, and switching costs a tenth of a small update.
-    agent._has_modes = bool(config.learner or marked(config, ENCODER))
+    # Most of our layers are the same in both modes, and switching costs a tenth of a small update.
+    batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in agent.modules())
+    agent._has_modes = bool(batch_norm or config.learner or marked(config, ENCODER))
     return agent
+
+
+@contextlib.contextmanager
+def _capturable(optimizer: torch.optim.Optimizer, device: torch.device) -> Iterator[None]:
+    """Fused Adam needs only this flag to be captured. A checkpoint must not take it to a CPU."""
+    capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    groups = [g for g in optimizer.param_groups if capturing and g.get("capturable") is False]
+    for group in groups:
+        group["capturable"] = True
+    try:
+        yield
+    finally:
+        for group in groups:
+            group["capturable"] = False
 
 
 class _Renamed:

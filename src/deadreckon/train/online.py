@@ -1,28 +1,33 @@
 """The experiment of agents that learn by acting: collect, then make the updates owed."""
 
+import contextlib
+import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 
-from deadreckon.config.training import OnlineConfig
-from deadreckon.envs import spaces
+from deadreckon.config.training import OffPolicyConfig, OnlineConfig
+from deadreckon.envs import atari100k, spaces
+from deadreckon.envs.atari_scores import SCALES
 from deadreckon.envs.batch import Envs
+from deadreckon.errors import RunError
 from deadreckon.replay.buffer import Replay, check_fits
 from deadreckon.runtime import nested, ranks
 from deadreckon.runtime.seeds import generator
 from deadreckon.train.environment import inspect_env, maker_for, spaces_of
 from deadreckon.train.evaluation import evaluate
 from deadreckon.train.media import optional
-from deadreckon.train.protocols import OnlineAgent, Outcome
+from deadreckon.train.protocols import Decision, OnlineAgent, Outcome
 from deadreckon.types import Spec, StateDict, Values
 
 __all__ = ["Online", "spaces_of"]
 
 _log = logging.getLogger("deadreckon")
+_ALSO_VALIDATED = "success_rate", "human_normalised_score"
 
 
 class Online:
@@ -45,6 +50,10 @@ class Online:
             counts = len(self._maker.lanes), config.envs
             _log.warning("The vector environment has %d copies, and envs takes %d.", *counts)
         maker = maker_for(config, train_env) if train_env else self._maker
+        if config.env in SCALES:
+            cut = {"max_episode_steps": atari100k.LONGEST_TRAINING_GAME, **maker.kwargs}
+            maker = dataclasses.replace(maker, kwargs=cut)
+        self._overlaps = isinstance(config, OffPolicyConfig) and config.graphs
         self._envs = Envs(maker, config.envs, seed=config.seed, workers=config.workers)
         self.total, self.stride = config.steps, config.envs
         try:
@@ -54,7 +63,8 @@ class Online:
             }
             # Replay checks this too, but by then a folder would be bound to the bad setting.
             check_fits(config.replay_size, nested.take(self._envs.observation, 0))
-            self.agent = build(config, self.spec, device)
+            with _naming_what_to_lower(config):
+                self.agent = build(config, self.spec, device)
         except BaseException:
             self.close()
             raise
@@ -70,36 +80,69 @@ class Online:
         return {**self.agent.parts(), **ours, "carried": self._carried}
 
     def advance(self, step: int) -> Values:
-        decision = self.agent.explore(self._envs.timestep, self._carried["memory"], self._rng, step)
-        self._carried["memory"] = decision.memory
+        with _naming_what_to_lower(self._config):
+            memory = self._carried["memory"]
+            decision = self.agent.explore(self._envs.timestep, memory, self._rng, step)
+            self._carried["memory"] = decision.memory
+            if not (self._overlaps and len(self._replay)):
+                return {**self._collect(decision), **self._learn(step)}
+            # The updates are only queued, so the device works on them while the environments step.
+            # They never see this step, however long it takes.
+            learned = self._learn(step)
+            return {**self._collect(decision), **learned}
+
+    def evaluate(self) -> Values:
+        with optional("validation score"), _naming_what_to_lower(self._config):
+            outcome = evaluate(self.policy, self._maker, self._config, "validation")
+            shown = {k: v for k, v in outcome.metrics.items() if k in _ALSO_VALIDATED}
+            return {"score": outcome.score, **shown}
+        return {}
+
+    def conclude(self, folder: Path) -> Outcome:
+        self._envs.close()  # A simulator may allow only so many copies at once.
+        with _naming_what_to_lower(self._config):
+            return evaluate(self.policy, self._maker, self._config, "test")
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _collect(self, decision: Decision) -> Values:
         taken = self._envs.step(decision.action)
-        self._replay.add(*taken.for_replay, **decision.notes)
+        self._replay.add(*atari100k.for_learning(taken).for_replay, **decision.notes)
         values = dict(decision.metrics)
         if taken.returns:
             values["episode/return"] = fmean(taken.returns)
             values["episode/length"] = fmean(taken.lengths)
         if taken.successes:
             values["episode/success_rate"] = fmean(taken.successes)
+        return values
+
+    def _learn(self, step: int) -> Values:
+        values: dict[str, object] = {}
         for _ in range(self._updates_by(step) - self._updates_by(step - self.stride)):
             values |= self.agent.learn(self._replay)
         return values
 
-    def evaluate(self) -> Values:
-        with optional("validation score"):
-            outcome = evaluate(self.policy, self._maker, self._config, "validation")
-            success = {k: v for k, v in outcome.metrics.items() if k == "success_rate"}
-            return {"score": outcome.score, **success}
-        return {}
-
-    def conclude(self, folder: Path) -> Outcome:
-        self._envs.close()  # A simulator may allow only so many copies at once.
-        return evaluate(self.policy, self._maker, self._config, "test")
-
-    def close(self) -> None:
-        self._envs.close()
-
     def _updates_by(self, step: int) -> int:
         return int(max(0, step - self._config.warmup) * self._config.updates_per_step)
+
+
+@contextlib.contextmanager
+def _naming_what_to_lower(config: OnlineConfig) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        applies = {
+            "batch_size": True,
+            "unroll": True,
+            "reanalyse_batch": getattr(config, "reanalyse_every", 0),
+            "replay_size": getattr(config, "graphs", False),
+            "envs": True,
+            "eval_envs": True,
+        }
+        values = {name: getattr(config, name, None) for name in applies if applies[name]}
+        named = ", ".join(f"{name} ({value})" for name, value in values.items() if value)
+        raise RunError(f"The device ran out of memory. Lower one of: {named}.") from error
 
 
 def _warn_of_normalisers(wrappers: list[str]) -> None:

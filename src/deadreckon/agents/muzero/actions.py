@@ -15,12 +15,16 @@ from torch import Tensor, nn
 from deadreckon.agents.muzero.config import MuZeroConfig
 from deadreckon.envs.actions import DISCRETE, DiscreteActions
 from deadreckon.errors import InputError
-from deadreckon.runtime.nested import Nested
+from deadreckon.runtime.draws import TensorGenerator
+from deadreckon.runtime.nested import Array, Nested
 from deadreckon.train.environment import unfit_actions
 
 _LOG_STD = -2.0, 0.5  # The floor keeps samples apart, so that the search has something to compare.
 _REACH = 2.5  # Further out on tanh's plateau, every sample is the same action.
 _BRANCHED_SAMPLES = 16
+
+Draws = np.random.Generator | TensorGenerator
+"""Where random numbers come from: NumPy, or the device. `random` answers in the same kind."""
 
 
 class Proposal(NamedTuple):
@@ -47,18 +51,18 @@ class Listed:
         nn.init.normal_(table.weight, std=scale)
         return table
 
-    def propose(self, policy: Tensor, legal: Nested, rng: np.random.Generator) -> Proposal:
+    def propose(self, policy: Tensor, legal: Nested, rng: Draws) -> Proposal:
         if not self.sampled:
             return Proposal(policy, legal, None)
-        noise = np.where(True if legal is None else legal, rng.gumbel(size=policy.shape), -np.inf)
-        keys, actions = (policy + policy.new_tensor(noise)).topk(self._samples)
+        keys = policy + _like(policy, rng.gumbel(size=policy.shape))
+        keys, actions = _masked(keys, legal).topk(self._samples)
         return Proposal(policy.gather(1, actions), keys > -math.inf, actions)
 
     def log_prob(self, policy: Tensor, candidates: Nested) -> Tensor:
         log_probs = policy.log_softmax(-1)
         return log_probs if candidates is None else log_probs.gather(-1, candidates)
 
-    def random(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    def random(self, rng: Draws, shape: tuple[int, ...]) -> Nested:
         return rng.integers(self.policy_width, size=shape)
 
     def to_env(self, action: np.ndarray) -> np.ndarray:
@@ -82,11 +86,10 @@ class Branched(Listed):
     def embedding(self, width: int, extra: int, scale: float) -> nn.Module:
         return _SumEmbedding(self.policy_width, width, scale / len(self._coding.branches) ** 0.5)
 
-    def propose(self, policy: Tensor, legal: Nested, rng: np.random.Generator) -> Proposal:
+    def propose(self, policy: Tensor, legal: Nested, rng: Draws) -> Proposal:
         noise = rng.gumbel(size=(len(policy), self._samples, self.policy_width))
-        noise = noise if legal is None else np.where(legal[:, None], noise, -np.inf)
+        keys = _masked(_like(policy, noise), None if legal is None else legal[:, None])
         # A quarter ignore the policy, which could otherwise narrow before the model is right.
-        keys = policy.new_tensor(noise)
         keys[:, : self._samples - self._samples // 4] += policy[:, None]
         actions = self._coding.argmax(keys.flatten(0, 1)).unflatten(0, keys.shape[:2])
         return Proposal(keys.new_zeros(keys.shape[:2]), None, actions)
@@ -95,9 +98,12 @@ class Branched(Listed):
         parts = [part.log_softmax(-1) for part in policy.split(self._coding.branches, -1)]
         return torch.cat(parts, -1).gather(-1, candidates.flatten(-2)).view_as(candidates).sum(-1)
 
-    def random(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-        branches = self._coding.branches
-        return rng.integers(branches, size=(*shape, len(branches))) + self._coding.offsets
+    def random(self, rng: Draws, shape: tuple[int, ...]) -> Nested:
+        branches, offsets = self._coding.branches, self._coding.offsets
+        if isinstance(rng, np.random.Generator):
+            return rng.integers(branches, size=(*shape, len(branches))) + offsets
+        pairs = zip(branches, offsets.tolist(), strict=True)
+        return torch.stack([rng.integers(size, size=shape) + start for size, start in pairs], -1)
 
     def model_space(self, codes: int) -> gym.Space:
         return gym.spaces.MultiDiscrete(self._coding.branches, start=self._coding.offsets)
@@ -127,9 +133,9 @@ class Continuous:
     def legal(self, mask: np.ndarray | None) -> np.ndarray | None:
         return None
 
-    def propose(self, policy: Tensor, legal: Nested, rng: np.random.Generator) -> Proposal:
+    def propose(self, policy: Tensor, legal: Nested, rng: Draws) -> Proposal:
         mean, log_std = self._gaussian(policy)
-        draws = policy.new_tensor(self.random(rng, (len(policy), self._samples)))
+        draws = _like(policy, self.random(rng, (len(policy), self._samples)))
         # A quarter ignore the policy, which could otherwise narrow before the model is right.
         own = self._samples - self._samples // 4
         draws[:, :own] = mean + log_std.exp() * draws[:, :own]
@@ -141,7 +147,7 @@ class Continuous:
         mean, log_std = self._gaussian(policy)
         return -(((candidates - mean) / log_std.exp()).square() / 2 + log_std).sum(-1)
 
-    def random(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    def random(self, rng: Draws, shape: tuple[int, ...]) -> Nested:
         return rng.standard_normal((*shape, self._size), np.float32)
 
     def to_env(self, action: np.ndarray) -> np.ndarray:
@@ -177,3 +183,13 @@ def actions_for(space: gym.Space, config: MuZeroConfig) -> Actions:
         return Continuous(space, samples)
     need = "discrete actions or a bounded Box" if samples else "discrete actions"
     raise unfit_actions(f"This search needs {need}", config.env, space)
+
+
+def _like(policy: Tensor, draws: Array) -> Tensor:
+    return torch.as_tensor(draws, dtype=policy.dtype, device=policy.device)
+
+
+def _masked(keys: Tensor, legal: Array | None) -> Tensor:
+    if legal is None:
+        return keys
+    return keys.masked_fill(~torch.as_tensor(legal, device=keys.device), -math.inf)

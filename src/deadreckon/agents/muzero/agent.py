@@ -10,23 +10,34 @@ from torch.nn import functional
 
 from deadreckon import ops
 from deadreckon.agents.muzero.config import MuZeroConfig
-from deadreckon.agents.muzero.model import Unrolled, cross_entropy
+from deadreckon.agents.muzero.model import Unrolled, cross_entropy, mlp
 from deadreckon.agents.muzero.policy import Planner
-from deadreckon.agents.muzero.targets import bootstrap_rows, make_targets, return_horizons
+from deadreckon.agents.muzero.reanalysis import Reanalysis
+from deadreckon.agents.muzero.targets import (
+    bootstrap_rows,
+    make_targets,
+    return_horizons,
+    tensor_horizons,
+    tensor_targets,
+)
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
+from deadreckon.errors import InputError
+from deadreckon.models.augmentation import augment
 from deadreckon.optim.parameters import adamw
 from deadreckon.optim.tensor_schedule import TensorCosine
+from deadreckon.optim.tensor_warmup import TensorWarmup
 from deadreckon.optim.updater import Updater
 from deadreckon.replay.buffer import Replay, Windows
-from deadreckon.replay.priorities import Priorities
+from deadreckon.replay.device import TensorReplay
 from deadreckon.runtime import nested, ranks
+from deadreckon.runtime.draws import TensorGenerator
 from deadreckon.runtime.nested import Nested
 from deadreckon.runtime.seeds import generator
 from deadreckon.train.loss import Loss
 from deadreckon.train.off_policy import OffPolicyAgent
 from deadreckon.train.protocols import Decision
-from deadreckon.types import StateDict
+from deadreckon.types import StateDict, Values
 
 
 class Batch(NamedTuple):
@@ -61,14 +72,21 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         super().__init__(policy, config)
         latent, width, codes = policy.model.latent_size, config.model.projection, config.model.codes
         # SimSiam's two heads, for the consistency loss.
-        self.projector = _mlp(latent, width, width) if width else nn.Identity()
-        self.predictor = _mlp(width, width, width) if width else nn.Identity()
+        heads = policy.model.consistency_heads(width) if width else (nn.Identity(), nn.Identity())
+        self.projector, self.predictor = heads
         # Names what chance did, from the states before and after.
-        self.chance_encoder = _mlp(2 * latent, config.model.hidden, codes) if codes else None
+        self.chance_encoder = mlp(2 * latent, config.model.hidden, codes) if codes else None
         self._window += config.unroll
         self._rng = generator(config.seed, "muzero", ranks.rank())
         if config.priority_exponent:
-            self._priorities = Priorities(config.priority_exponent, seed=config.seed)
+            self._priorities = self._new_priorities(
+                config.priority_exponent, config.priority_correction
+            )
+        self._reanalysis = Reanalysis(policy, config) if config.reanalyse_every else None
+        self._augments = bool(config.shift or config.intensity)
+        if self._augments and len(policy.observation_space.shape or ()) < 2:
+            raise InputError(f"shift and intensity need images, not {policy.observation_space}.")
+        self._batches_in_tensors |= bool(self._reanalysis or self._augments or config.least_weight)
 
     def unroll(self, batch: Batch) -> tuple[Unrolled, Tensor]:
         """The model's predictions, and the latent states [B, K, L] that were really reached."""
@@ -113,6 +131,9 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
             losses["chance"] = cross_entropy(logits.log_softmax(-1), codes, acted[:, :-1])
             metrics["model/chance_accuracy"] = (_agree(logits, codes) * real).sum() / real.sum()
         weights = {"value": config.value_weight, "consistency": config.consistency_weight}
+        if config.entropy_weight:
+            entropy = ops.entropy(log_probs.softmax(-1))
+            losses["entropy"], weights["entropy"] = -(entropy * acted).sum(), config.entropy_weight
         total = torch.stack([weights.get(name, 1) * loss for name, loss in losses.items()]).sum()
 
         with torch.no_grad():
@@ -133,7 +154,7 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         legal = actions.legal(timestep.legal)
         plan = self.policy.plan(frames, legal, rng, search.noise, temperature)
         notes = {"move": plan.action, "policy": plan.policy, "candidates": plan.candidates}
-        if self.config.reanalyse and actions.discrete:
+        if (self.config.reanalyse or self._reanalysis) and actions.discrete:
             everything = np.ones((len(plan.value), actions.policy_width), bool)
             notes["legal"] = everything if legal is None else legal
         return Decision(
@@ -147,13 +168,26 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         )
 
     def parts(self) -> StateDict:
-        parts = {**super().parts(), "learn": self._rng}
-        return parts | ({"priorities": self._priorities} if self._priorities else {})
+        optional = {"priorities": self._priorities, "reanalysis": self._reanalysis}
+        present = {name: part for name, part in optional.items() if part is not None}
+        return {**super().parts(), "learn": self._rng, **present}
 
     def _make_updater(self) -> Updater:
-        optimizer = adamw(self, self.config.lr, self.config.weight_decay)
-        schedule = TensorCosine(optimizer, self.config.lr_updates, floor=0.1)
-        return Updater(self, optimizer, clip=self.config.clip, schedule=schedule)
+        config = self.config
+        optimizer: torch.optim.Optimizer
+        if config.optimizer == "sgd":
+            fused = self.device.type in ("cpu", "cuda")
+            optimizer = torch.optim.SGD(
+                self.parameters(), config.lr, 0.9, weight_decay=config.weight_decay, fused=fused
+            )
+            schedule: TensorCosine = TensorWarmup(optimizer, config.lr_updates // 100)
+        else:
+            optimizer = adamw(self, config.lr, config.weight_decay)
+            schedule = TensorCosine(optimizer, config.lr_updates, floor=0.1)
+        return Updater(self, optimizer, clip=config.clip, schedule=schedule)
+
+    def _before_batch(self, replay: TensorReplay) -> Values:
+        return self._reanalysis.catch_up(replay, self.updater.updates) if self._reanalysis else {}
 
     @torch.no_grad()
     def _batch(self, replay: Replay, windows: Windows, weights: np.ndarray) -> Batch:
@@ -189,11 +223,62 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         arrays = *observations, action, *search, np.float32(weights[:, None]), *targets
         return Batch(*nested.to_device(arrays, self.device))
 
+    @torch.no_grad()
+    def _tensor_batch(self, replay: TensorReplay, starts: Tensor, weights: Tensor) -> Batch:
+        config, states = self.config, self.config.unroll + 1
+        windows = replay.windows(starts, self._window)
+        rows = windows.rows[:, :states]
+
+        def frames(rows: Tensor) -> Nested:
+            return replay.observations(rows.flatten(), config.frame_stack)
+
+        horizons = tensor_horizons(replay.stop - starts, config.return_steps, config.stale_steps)
+        ends = windows.rows.gather(1, horizons[:, None] + torch.arange(states, device=self.device))
+        if self._reanalysis:
+            bootstrap = self._reanalysis[ends].value
+        else:
+            bootstrap = self.policy.model.initial_inference(frames(ends)).value.view_as(ends)
+        targets = tensor_targets(windows, horizons, bootstrap, self.policy.discount)
+
+        notes = nested.take(windows.notes, np.s_[:, :states])
+        search = notes["policy"], notes.get("candidates")
+        if self._reanalysis:
+            stored = self._reanalysis[rows]
+            search = _where(
+                stored.searched & targets.acted, (stored.policy, stored.candidates), search
+            )
+            value = torch.where(stored.trusted & targets.acted, stored.search_value, targets.value)
+            targets = targets._replace(value=value)
+        elif count := round(config.reanalyse * len(rows)):
+            # Shapes are fixed, so states past a window's end are searched too, and then ignored.
+            acted = targets.acted[:count].flatten()
+            legal = (
+                notes["legal"][:count].flatten(0, 1) | ~acted[:, None] if "legal" in notes else None
+            )
+            plan = self.policy.plan_in_tensors(frames(rows[:count]), legal, config.search.noise)
+            search = nested.apply(
+                lambda old, new: torch.cat([new.unflatten(0, (count, states)), old[count:]]),
+                search,
+                (plan.policy, plan.candidates),
+            )
+        random = self.policy.actions.random(TensorGenerator(self.device), (len(rows), states - 1))
+        action = _where(targets.acted[:, :-1], notes["move"][:, :-1], random)
+
+        observations = [frames(rows[:, 0]), frames(rows[:, 1:])]
+        if self._augments:
+            observations = [augment(each, config.shift, config.intensity) for each in observations]
+        weight = weights.clamp(min=config.least_weight)[:, None]
+        return Batch(observations[0], observations[1], action, *search, weight, *targets)
+
+
+def _where(mask: Tensor, chosen: Nested, otherwise: Nested) -> Nested:
+    """`torch.where` for nested tensors whose first axes are the mask's."""
+
+    def choose(a: Tensor, b: Tensor) -> Tensor:
+        return torch.where(mask.view(*mask.shape, *[1] * (a.ndim - mask.ndim)), a, b)
+
+    return nested.apply(choose, chosen, otherwise)
+
 
 def _agree(a: Tensor, b: Tensor) -> Tensor:
     return (a.argmax(-1) == b.argmax(-1)).float()
-
-
-def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
-    layers = nn.Linear(inputs, hidden), nn.LayerNorm(hidden), nn.ReLU(), nn.Linear(hidden, outputs)
-    return nn.Sequential(*layers)

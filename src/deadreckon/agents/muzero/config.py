@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from deadreckon.config.settings import (
     ENCODER,
+    FREE,
     NETWORK,
     OBJECT,
     Count,
@@ -25,6 +26,9 @@ from deadreckon.errors import InputError
 class ModelConfig:
     """The representation, dynamics and prediction networks."""
 
+    # efficientzero is that paper's network, for images. It takes channels, blocks, head and
+    # projection from here, and hidden is the width of its LSTM.
+    network: Literal["latent", "efficientzero"] = "latent"
     # Numbers in an MLP's latent state.
     latent: Count = 64
     # Width of the hidden layers of an MLP's representation and dynamics.
@@ -95,13 +99,31 @@ class MuZeroConfig(OffPolicyConfig):
     stale_steps: Natural = 0
     # The share of each batch whose policy targets come from a new search.
     reanalyse: Share = 0.0
+    # Instead, search all of replay again every so many updates. 0 never does.
+    reanalyse_every: Natural = 0
+    # The states that such a pass searches at once.
+    reanalyse_batch: Annotated[Count, FREE] = 1_024
+    # After so many updates, the values of those searches replace n-step returns as targets.
+    search_values_after: Natural | None = None
+    # But not for this many of the newest environment steps.
+    search_values_age: Natural = 5_000
+    # Training shifts each stack of images by up to so many pixels.
+    shift: Natural = 0
+    # The deviation of a random factor on its brightness.
+    intensity: Annotated[float, Range(0, 0.5)] = 0.0
     # Replay draws by value error to this power. 0 draws uniformly.
     priority_exponent: Share = 0.0
-    # AdamW's peak learning rate.
+    # How far the loss's weights undo the bias of that, from 0 to 1.
+    priority_correction: Share = 0.4
+    # The least of those weights, where the largest in a batch is 1.
+    least_weight: Share = 0.0
+    # sgd has a momentum of 0.9, and a constant rate after a warm-up of 1% of lr_updates.
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    # The peak learning rate.
     lr: Positive = 3e-3
-    # Updates over which the learning rate falls to a tenth of that.
+    # Updates over which AdamW's learning rate falls to a tenth of that.
     lr_updates: Count = 25_000
-    # AdamW's weight decay.
+    # The optimizer's weight decay.
     weight_decay: NonNegative = 1e-4
     # The largest gradient norm.
     clip: Positive = 5.0
@@ -110,6 +132,8 @@ class MuZeroConfig(OffPolicyConfig):
     # Weight of the loss that pulls predicted latent states towards observed ones. More makes the
     # dynamics finer, but erases rewards that depend on the action and not on where it leads.
     consistency_weight: NonNegative = 2.0
+    # Weight of a bonus for the policy's entropy.
+    entropy_weight: NonNegative = 0.0
     model: Annotated[ModelConfig, NETWORK] = ModelConfig()
     search: SearchConfig = SearchConfig()
 
@@ -119,5 +143,21 @@ class MuZeroConfig(OffPolicyConfig):
             raise InputError("model.codes goes with neither model.value_prefix nor search.samples.")
         if self.model.factory and self.encoder:
             raise InputError("Choose encoder or model. Your own model does its own encoding.")
+        if self.reanalyse and self.reanalyse_every:
+            raise InputError("Choose reanalyse or reanalyse_every, and set the other to 0.")
+        if self.search_values_after is not None and not self.reanalyse_every:
+            raise InputError("search_values_after needs reanalyse_every, whose values it uses.")
+        if self.model.network == "efficientzero" and not self.model.factory:
+            self._check_efficientzero()
         if sum(map(bool, (self.model.blocks, self.model.kernel, self.model.lines))) > 1:
             raise InputError("Choose one of model.blocks, model.kernel and model.lines.")
+
+    def _check_efficientzero(self) -> None:
+        model = self.model
+        if self.encoder or model.codes or model.kernel or model.lines or not model.value_prefix:
+            raise InputError(
+                "model.network efficientzero needs model.value_prefix, and takes no encoder, "
+                "model.codes, model.kernel or model.lines. For those, choose model.network latent."
+            )
+        if self.batch_size < 2:
+            raise InputError("model.network efficientzero needs a batch_size of at least 2.")

@@ -1,28 +1,24 @@
 """Our planning model: a flat latent state, residual dynamics, and three heads on one trunk."""
 
-from typing import NamedTuple
-
 import gymnasium as gym
 import torch
 from torch import Tensor, nn
 
 from deadreckon.agents.muzero.actions import Actions
 from deadreckon.agents.muzero.config import MuZeroConfig
-from deadreckon.agents.muzero.model import Afterstates, Chance, Model, NetworkOutput, Unrolled
-from deadreckon.agents.muzero.networks import build_networks
+from deadreckon.agents.muzero.model import (
+    Afterstates,
+    Chance,
+    Model,
+    NetworkOutput,
+    PrefixState,
+    Unrolled,
+)
+from deadreckon.agents.muzero.networks import build_networks, zero_layer
+from deadreckon.models.precision import compute_in, convolutional_parts
 from deadreckon.ops import Support
 from deadreckon.runtime.nested import Nested
 from deadreckon.search.mlp import CompiledMLP
-
-
-class PrefixState(NamedTuple):
-    """A state with what the value prefix remembers. Without one, a state is just its latent."""
-
-    latent: Tensor
-    hidden: Tensor  # [B, head], of the LSTM.
-    cell: Tensor
-    total: Tensor  # [B]: the rewards since the LSTM was reset.
-    steps: Tensor  # [B], since then.
 
 
 class LatentModel(Model):
@@ -35,9 +31,10 @@ class LatentModel(Model):
         self.trunk = nn.Linear(self.latent_size, 3 * size.head)  # The heads' hidden layers, as one.
         self.prefix = nn.LSTMCell(size.head, size.head) if size.value_prefix else None
         widths = size.bins, size.bins, actions.policy_width + size.codes
-        self.reward, self.value, self.policy = (_zero_layer(size.head, width) for width in widths)
+        self.reward, self.value, self.policy = (zero_layer(size.head, width) for width in widths)
         self.support, self.value_prefix = Support(size.value_limit, size.bins), size.value_prefix
         self._codes = size.codes
+        compute_in(config.precision, *convolutional_parts(self.representation, self.dynamics))
         self.compilable = isinstance(self.dynamics.inward, nn.Linear) and not actions.sampled
 
     def encode(self, observation: Nested) -> Tensor:
@@ -48,10 +45,9 @@ class LatentModel(Model):
 
     def initial_inference(self, observation: Nested) -> NetworkOutput:
         state: Nested = self.encode(observation)
-        reward, value, policy = self._features(state)
+        _, value, policy = self._features(state)
         if self.prefix is not None:
-            memory, total = torch.zeros_like(reward), torch.zeros_like(reward[:, 0])
-            state = PrefixState(state, memory, memory, total, total)
+            state = PrefixState.first(state, self.prefix.hidden_size)
         return NetworkOutput(self.scalar(self.value(value)), None, self.policy(policy), state)
 
     def recurrent_inference(self, state: Nested, action: Tensor) -> NetworkOutput:
@@ -62,10 +58,7 @@ class LatentModel(Model):
         total, value = self.scalar(torch.stack([self.reward(reward), self.value(value)]))
         if self.prefix is None:
             return NetworkOutput(value, total, self.policy(policy), latent)
-        # The LSTM was trained for as many steps as the unroll, so then it starts over.
-        keep = state.steps + 1 < self._horizon
-        memory = reward * keep[:, None], cell * keep[:, None]
-        after = PrefixState(latent, *memory, total * keep, (state.steps + 1) * keep)
+        after = state.then(latent, reward, cell, total, self._horizon)
         return NetworkOutput(value, total - state.total, self.policy(policy), after)
 
     def unroll(self, observation: Nested, actions: Tensor, chance: Chance | None) -> Unrolled:
@@ -116,11 +109,3 @@ class LatentModel(Model):
                 outputs.append(memory[0])
             reward = torch.stack(outputs, dim=1)
         return self.reward(reward) if rewards else reward, self.value(value), self.policy(policy)
-
-
-def _zero_layer(inputs: int, outputs: int) -> nn.Linear:
-    """A new model predicts 0 and a uniform policy, so that early searches follow no phantom."""
-    layer = nn.Linear(inputs, outputs)
-    nn.init.zeros_(layer.weight)
-    nn.init.zeros_(layer.bias)
-    return layer

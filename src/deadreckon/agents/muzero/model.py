@@ -29,6 +29,29 @@ class NetworkOutput(NamedTuple):
     state: Nested  # Tensors [B, ...], alone or in a tuple or dict.
 
 
+class PrefixState(NamedTuple):
+    """A latent state with what the value prefix remembers."""
+
+    latent: Tensor
+    hidden: Tensor  # [B, width], of the LSTM.
+    cell: Tensor
+    total: Tensor  # [B]: the rewards since the LSTM was reset.
+    steps: Tensor  # [B], since then.
+
+    @staticmethod
+    def first(latent: Tensor, width: int) -> "PrefixState":
+        memory, total = latent.new_zeros(latent.shape[0], width), torch.zeros_like(latent[:, 0])
+        return PrefixState(latent, memory, memory, total, total)
+
+    def then(
+        self, latent: Tensor, hidden: Tensor, cell: Tensor, total: Tensor, horizon: int
+    ) -> "PrefixState":
+        """The next state. The LSTM was trained for `horizon` steps, so then it starts over."""
+        keep = self.steps + 1 < horizon
+        memory = hidden * keep[:, None], cell * keep[:, None]
+        return PrefixState(latent, *memory, total * keep, (self.steps + 1) * keep)
+
+
 class Afterstates(NamedTuple):
     """The predictions between each of K actions and chance's answer."""
 
@@ -80,6 +103,10 @@ class Model(nn.Module, abc.ABC):
     def scalar_loss(self, prediction: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         return cross_entropy(prediction.log_softmax(-1), self.support.encode(target), weight)
 
+    def consistency_heads(self, width: int) -> tuple[nn.Module, nn.Module]:
+        """SimSiam's projector and predictor, for latent states [B, K, L]."""
+        return mlp(self.latent_size, width, width), mlp(width, width, width)
+
     def compiled(self, discount: float) -> CompiledMLP | None:
         """A faster `recurrent_inference` for the search, if there is one. It takes the `latent`."""
         return None
@@ -87,6 +114,11 @@ class Model(nn.Module, abc.ABC):
     def latent(self, state: Nested) -> Tensor:
         """A state as one vector, [B, L]."""
         return torch.cat([leaf.reshape(len(leaf), -1).float() for leaf in nested.leaves(state)], 1)
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
+    layers = nn.Linear(inputs, hidden), nn.LayerNorm(hidden), nn.ReLU(), nn.Linear(hidden, outputs)
+    return nn.Sequential(*layers)
 
 
 def cross_entropy(log_probs: Tensor, target: Tensor, weight: Tensor) -> Tensor:

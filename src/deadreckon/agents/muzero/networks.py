@@ -62,6 +62,14 @@ def build_networks(
     return Networks(representation, dynamics, latent, hidden)
 
 
+def zero_layer(inputs: int, outputs: int) -> nn.Linear:
+    """A new model predicts 0 and a uniform policy, so that early searches follow no phantom."""
+    layer = nn.Linear(inputs, outputs)
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
 def _convolutional(config: ModelConfig, space: gym.Space, stack: int) -> Networks:
     planes, width = _Planes(space, stack), config.channels
     sides, layers = planes.sides, [planes, _conv(planes.channels, width)]

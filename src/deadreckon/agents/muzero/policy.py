@@ -1,15 +1,17 @@
 """Acting by search in a planning model."""
 
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from deadreckon import search
-from deadreckon.agents.muzero.actions import actions_for
+from deadreckon.agents.muzero.actions import Draws, actions_for
 from deadreckon.agents.muzero.config import MuZeroConfig
+from deadreckon.agents.muzero.efficientzero_model import EfficientZeroModel
 from deadreckon.agents.muzero.latent_model import LatentModel
 from deadreckon.agents.muzero.model import Model
 from deadreckon.agents.muzero.own_model import OwnModel
@@ -18,32 +20,49 @@ from deadreckon.envs.history import recent_observations
 from deadreckon.policy.actor import Analysis
 from deadreckon.policy.export import Graph
 from deadreckon.runtime import nested
+from deadreckon.runtime.draws import TensorGenerator, seeded
+from deadreckon.runtime.graphs import CUDAGraph
 from deadreckon.runtime.nested import Nested
+from deadreckon.search.simulation import NotFiniteError
 from deadreckon.train.environment import spaces_of
 from deadreckon.types import Spec
 
+A = TypeVar("A", np.ndarray, Tensor)
+F = TypeVar("F", search.Found, search.FoundOnDevice)
 
-class Plan(NamedTuple):
+_NETWORKS = {"latent": LatentModel, "efficientzero": EfficientZeroModel}
+
+
+class Plan(NamedTuple, Generic[A]):
     """A search's result, over the W edges of each root."""
 
-    action: np.ndarray  # [B, ...], in the model's terms.
-    policy: np.ndarray  # [B, W]
-    value: np.ndarray  # [B]
-    candidates: np.ndarray | None  # [B, W, ...]: the action on each edge, if they were sampled.
-    visits: np.ndarray  # [B, W]
-    q: np.ndarray  # [B, W]
+    action: A  # [B, ...], in the model's terms.
+    policy: A  # [B, W]
+    value: A  # [B]
+    candidates: A | None  # [B, W, ...]: the action on each edge, if they were sampled.
+    visits: A  # [B, W]
+    q: A  # [B, W]
+    network_value: A  # [B]: the model's own value of the root.
 
 
 class Planner(nn.Module):
     def __init__(self, config: MuZeroConfig, spec: Spec) -> None:
         super().__init__()
-        observations, actions = spaces_of(spec)
+        self.observation_space, actions = spaces_of(spec)
         self._config = config
         self.actions = actions_for(actions, config)
-        kind = OwnModel if config.model.factory else LatentModel
-        self.model: Model = kind(config, observations, self.actions)
+        kind = OwnModel if config.model.factory else _NETWORKS[config.model.network]
+        self.model: Model = kind(config, self.observation_space, self.actions)
         self.discount = config.discount * (-1 if spec["players"] == 2 else 1)
         """Negative where two take turns: what is good for the next to move is bad for this one."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.support.centres.device
+
+    @property
+    def searches_on_device(self) -> bool:
+        return self._config.graphs and self.device.type != "cpu"
 
     def act(
         self, timestep: TimeStep, memory: Nested, rng: np.random.Generator
@@ -73,27 +92,23 @@ class Planner(nn.Module):
         rng: np.random.Generator,
         noise: float = 0,
         temperature: float = 0,
-    ) -> Plan:
+    ) -> Plan[np.ndarray]:
         """Search from observations [B, stack, ...], with a mask as `actions.legal` gives it."""
-        settings, codes, model = self._config.search, self._config.model.codes, self.model
-        device = model.support.centres.device
-        value, _, logits, state = model.initial_inference(nested.to_device(frames, device))
-        logits, legal, candidates = self.actions.propose(logits, legal, rng)
-        width = logits.shape[1] - codes
-        if codes:
-            legal = np.ones((len(value), width), bool) if legal is None else legal
-            legal = np.concatenate([legal, np.zeros((len(value), codes), bool)], axis=1)
-        compiled = model.compiled(self.discount)
-        step = compiled or partial(self._step, rng)
-        run = partial(search.puct, scaling=settings.scaling, temperature=temperature)
-        if settings.rule == "gumbel":
-            run = partial(
-                search.gumbel, considered=settings.considered, value_scale=settings.value_scale
-            )
-        root = search.Root(logits, value, model.latent(state) if compiled else state, candidates)
-        found = run(root, step, simulations=settings.simulations, legal=legal, noise=noise, rng=rng)
-        policy, visits, q = (each[:, :width] for each in (found.policy, found.visits, found.q))
-        return Plan(found.action, policy, found.value, nested.to_numpy(candidates), visits, q)
+        if self.searches_on_device:
+            return self._plan_through_device(frames, legal, rng, noise, temperature)
+        root, mask = self._root(nested.to_device(frames, self.device), legal, rng)
+        if compiled := self.model.compiled(self.discount):
+            root = root._replace(state=self.model.latent(root.state))
+        run = self._rule(search.puct, search.gumbel, temperature)
+        found = run(root, compiled or partial(self._step, rng), legal=mask, noise=noise, rng=rng)
+        return self._plan(found, *nested.to_numpy((root.actions, root.value)))
+
+    def plan_in_tensors(self, frames: Nested, legal: Tensor | None, noise: float) -> Plan[Tensor]:
+        """`plan` with torch's random numbers. If it `searches_on_device`, it never waits."""
+        if self.searches_on_device:
+            return self._graph(frames, legal, noise, 0.0)
+        rng = np.random.default_rng(int(torch.randint(2**62, ())))
+        return nested.to_device(self.plan(frames, nested.to_numpy(legal), rng, noise), self.device)
 
     def graphs(self, observation: Nested) -> dict[str, Graph]:
         """The two inferences, for export. `observation` is a batch to trace and check them on."""
@@ -119,7 +134,66 @@ class Planner(nn.Module):
             ".recurrent": Graph(recurrent, {"state": state, "action": action}),
         }
 
-    def _step(self, rng: np.random.Generator, state: Nested, action: Tensor) -> search.Step:
+    @cached_property
+    def _graph(self) -> CUDAGraph[Plan[Tensor]]:
+        return CUDAGraph(self._search_on_device, self.device, name="The search")
+
+    @torch.no_grad()
+    def _search_on_device(
+        self, frames: Nested, legal: Tensor | None, noise: float, temperature: float | Tensor
+    ) -> Plan[Tensor]:
+        rng = TensorGenerator(self.device)
+        root, mask = self._root(frames, legal, rng)
+        run = self._rule(search.puct_on_device, search.gumbel_on_device, temperature)
+        found = run(root, partial(self._step, rng), legal=mask, noise=noise)
+        return self._plan(found, root.actions, root.value)
+
+    def _plan_through_device(
+        self,
+        frames: Nested,
+        legal: np.ndarray | None,
+        rng: np.random.Generator,
+        noise: float,
+        temperature: float,
+    ) -> Plan[np.ndarray]:
+        # Each size needs a graph, so an evaluation's dwindling batch is padded to a power of two.
+        count = len(nested.leaves(frames)[0])
+        rows = np.arange(1 << (count - 1).bit_length()).clip(max=count - 1)
+        inputs = nested.to_device(nested.take((frames, legal), rows), self.device)
+        changing = torch.full((), temperature, device=self.device) if temperature else 0.0
+        with seeded(self.device, int(rng.integers(2**62))):
+            found = self._graph(*inputs, noise, changing)
+        plan = nested.take(nested.to_numpy(found), slice(count))
+        if np.isnan(plan.value).any():
+            raise NotFiniteError("The model's output for a state in the search is not finite.")
+        return plan
+
+    def _root(self, frames: Nested, legal: Nested, rng: Draws) -> tuple[search.Root, Nested]:
+        """The root of a search, and the mask of its edges."""
+        value, _, logits, state = self.model.initial_inference(frames)
+        logits, legal, candidates = self.actions.propose(logits, legal, rng)
+        if codes := self._config.model.codes:
+            ours = logits.new_ones(len(value), logits.shape[1] - codes, dtype=torch.bool)
+            ours = ours if legal is None else torch.as_tensor(legal, device=logits.device)
+            legal = torch.cat([ours, ours.new_zeros(len(value), codes)], 1)
+        return search.Root(logits, value, state, candidates), legal
+
+    def _rule(
+        self, puct: Callable[..., F], gumbel: Callable[..., F], temperature: float | Tensor
+    ) -> Callable[..., F]:
+        """The search that the settings choose, with those settings."""
+        settings = self._config.search
+        run = partial(puct, scaling=settings.scaling, temperature=temperature)
+        if settings.rule == "gumbel":
+            run = partial(gumbel, considered=settings.considered, value_scale=settings.value_scale)
+        return partial(run, simulations=settings.simulations)
+
+    def _plan(self, found: F, candidates: Nested, network_value: Nested) -> Plan:
+        width = found.policy.shape[1] - self._config.model.codes
+        policy, visits, q = (each[:, :width] for each in (found.policy, found.visits, found.q))
+        return Plan(found.action, policy, found.value, candidates, visits, q, network_value)
+
+    def _step(self, rng: Draws, state: Nested, action: Tensor) -> search.Step:
         value, reward, logits, state = self.model.recurrent_inference(state, action)
         logits, legal, candidates = self.actions.propose(logits, None, rng)
         step = search.Step(reward, self.discount, logits, value, state, legal, None, candidates)

@@ -41,7 +41,7 @@ class Reanalysis:
 
     @torch.no_grad()
     def catch_up(self, replay: TensorReplay, updates: int) -> Values:
-        """Make a pass if one is due after so many `updates`, or else value the rows that are new."""
+        """Make a pass if one is due after so many `updates`, or else value the new rows."""
         held, metrics = replay.host.rows, {}
         if self._columns is None:
             self._columns = self._allocate(replay)

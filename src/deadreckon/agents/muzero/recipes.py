@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from deadreckon.agents.muzero.config import MuZeroConfig
 from deadreckon.config.recipe import Recipe, lazy
 from deadreckon.config.settings import override
-from deadreckon.config.training import ONLINE_SMOKE
+from deadreckon.config.training import ATARI_100K, ONLINE_SMOKE
 from deadreckon.types import Settings
 
 
@@ -111,6 +111,46 @@ _MINATAR = {
     "model.value_limit": 50.0,
 }
 _ATARI = {"model.blocks": 1, "model.channels": 32, "frame_stack": 4, "return_steps": 5, "lr": 1e-3}
+# The network and the recipe of EfficientZero V2. docs/muzero.md says where this departs from them.
+_EFFICIENTZERO_ATARI = {
+    **_GUMBEL,
+    "model.network": "efficientzero",
+    "model.blocks": 1,
+    "model.channels": 64,
+    "model.hidden": 512,
+    "model.projection": 1_024,
+    "model.bins": 601,
+    "model.value_limit": 58_705.0,  # Scaled, it is 300, so that bins lie on whole numbers.
+    "precision": "mixed",
+    "search.considered": 4,
+    "discount": 0.997**4,
+    "return_steps": 5,
+    "stale_steps": 150_000,  # One reward fewer for each 30,000 steps of age.
+    "reanalyse": 0.0,
+    "reanalyse_every": 200,
+    "search_values_after": 30_000,
+    "shift": 4,
+    "intensity": 0.05,
+    "priority_exponent": 1.0,
+    "priority_correction": 1.0,
+    "least_weight": 0.1,
+    "batch_size": 256,
+    "updates_per_step": 120_000 / 98_000,
+    "optimizer": "sgd",
+    "lr": 0.2,
+    "lr_updates": 100_000,
+    "value_weight": 0.5,
+    "consistency_weight": 5.0,
+    "entropy_weight": 5e-3,
+}
+_GAMES_OF_18_ACTIONS = (
+    *("Alien", "BankHeist", "BattleZone", "Boxing", "ChopperCommand", "Frostbite", "Hero"),
+    *("Jamesbond", "Kangaroo", "Krull", "PrivateEye", "RoadRunner", "Seaquest"),
+)
+_EFFICIENTZERO_GAMES: dict[str, Settings] = {
+    **{f"Atari100k/{game}": {"search.considered": 8} for game in _GAMES_OF_18_ACTIONS},
+    "Atari100k/Freeway": {"search.considered": 2, "search.simulations": 4},  # It has 3.
+}
 _SMOKE = {
     **ONLINE_SMOKE,
     "batch_size": 8,
@@ -121,7 +161,9 @@ _SMOKE = {
 }
 
 
-def _member(summary: str, choices: Settings, tuned: Mapping[str, Settings]) -> Recipe:
+def _member(
+    summary: str, choices: Settings, tuned: Mapping[str, Settings], atari_100k: Settings = _ATARI
+) -> Recipe:
     return Recipe(
         summary=summary,
         defaults=override(MuZeroConfig(), choices),
@@ -129,7 +171,7 @@ def _member(summary: str, choices: Settings, tuned: Mapping[str, Settings]) -> R
         policy=lazy("deadreckon.agents.muzero.policy:Planner"),
         policy_in={"model.": "networks.model."},
         tuned=tuned,
-        families={"MinAtar": _MINATAR, "ALE": _ATARI},
+        families={"MinAtar": _MINATAR, "ALE": _ATARI, "Atari100k": {**ATARI_100K, **atari_100k}},
         smoke=_SMOKE,
     )
 
@@ -142,7 +184,8 @@ MUZERO = _member(
 EFFICIENTZERO = _member(
     "MuZero that needs fewer steps: a value prefix, SimSiam consistency and reanalysis.",
     {"model.value_prefix": True, "model.projection": 64, "reanalyse": 0.25, "stale_steps": 100_000},
-    {"CartPole-v1": _PUCT_CARTPOLE},
+    {"CartPole-v1": _PUCT_CARTPOLE, **_EFFICIENTZERO_GAMES},
+    _EFFICIENTZERO_ATARI,
 )
 GUMBEL_MUZERO = _member(
     "MuZero that improves with very few simulations, by sequential halving.",

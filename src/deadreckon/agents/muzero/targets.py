@@ -3,20 +3,26 @@
 State 0 starts the window, and step k leads from state k to state k + 1. K is the unroll.
 """
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
+from torch import Tensor
 
 from deadreckon.ops import n_step_returns
+from deadreckon.ops.sequences import discount_powers
 from deadreckon.replay.buffer import Windows
+from deadreckon.replay.device import TensorWindows
+
+A = TypeVar("A", np.ndarray, Tensor)
 
 
-class Targets(NamedTuple):
-    reward: np.ndarray  # [B, K], of each step.
-    value: np.ndarray  # [B, K + 1], of each state, for the player to move there.
-    acted: np.ndarray  # [B, K + 1]: whether a real step was taken from the state.
-    known: np.ndarray  # [B, K + 1]: whether its value, and the next reward, are known.
+class Targets(NamedTuple, Generic[A]):
+    reward: A  # [B, K], of each step.
+    value: A  # [B, K + 1], of each state, for the player to move there.
+    acted: A  # [B, K + 1]: whether a real step was taken from the state.
+    known: A  # [B, K + 1]: whether its value, and the next reward, are known.
 
 
 def return_horizons(ages: np.ndarray, longest: int, stale: int) -> np.ndarray:
@@ -32,7 +38,7 @@ def bootstrap_rows(windows: Windows, unroll: int, horizons: np.ndarray) -> np.nd
 
 def make_targets(
     windows: Windows, horizons: np.ndarray, bootstrap: np.ndarray, discount: float
-) -> Targets:
+) -> Targets[np.ndarray]:
     """Targets from windows of K + N steps, and the values [B, K + 1] at their `bootstrap_rows`.
 
     Past termination, the episode stays for ever in a state of no reward, and the model learns
@@ -48,5 +54,27 @@ def make_targets(
         bootstrap=np.where(terminated & (remaining <= horizon), 0, bootstrap),
         discount=discount,
     )
+    acted = remaining > 0
+    return Targets(windows.reward[:, : states - 1], value, acted, known=acted | terminated)
+
+
+def tensor_horizons(ages: Tensor, longest: int, stale: int) -> Tensor:
+    """`return_horizons` in tensors."""
+    lost = ages * longest // stale if stale else torch.zeros_like(ages)
+    return (longest - lost).clamp(min=1)
+
+
+def tensor_targets(
+    windows: TensorWindows, horizons: Tensor, bootstrap: Tensor, discount: float
+) -> Targets[Tensor]:
+    """`make_targets` in tensors."""
+    states, horizon, device = bootstrap.shape[1], horizons[:, None], bootstrap.device
+    longest = windows.reward.shape[1] - states + 1
+    remaining = windows.length[:, None] - torch.arange(states, device=device)
+    terminated, steps = windows.terminated[:, None], remaining.clamp(min=0).minimum(horizon)
+    powers = discount_powers(discount, longest + 1, device)
+    counted = torch.arange(longest, device=device) < steps[..., None]
+    rewards = (windows.reward.unfold(1, longest, 1) * counted * powers[:-1]).sum(-1)
+    value = rewards + powers[steps] * bootstrap.masked_fill(terminated & (remaining <= horizon), 0)
     acted = remaining > 0
     return Targets(windows.reward[:, : states - 1], value, acted, known=acted | terminated)

@@ -9,18 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from deadreckon.agents.offpolicy.config import DQNConfig
-from deadreckon.agents.offpolicy.transitions import Batch, transitions
+from deadreckon.agents.offpolicy.transitions import Batch, tensor_transitions, transitions
 from deadreckon.envs.actions import DISCRETE, DiscreteActions
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
 from deadreckon.models.encoders import build_encoder
+from deadreckon.models.precision import compute_in, convolutional_parts
 from deadreckon.optim.averaging import EMA
 from deadreckon.optim.parameters import adamw
 from deadreckon.optim.tensor_schedule import TensorCosine
 from deadreckon.optim.updater import Updater
 from deadreckon.policy.actor import Analysis
 from deadreckon.replay.buffer import Replay, Windows
-from deadreckon.replay.priorities import Priorities
+from deadreckon.replay.device import TensorReplay
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
 from deadreckon.train.environment import spaces_of, unfit_actions
@@ -46,6 +47,7 @@ class QNetwork(nn.Module):
         self.actions = DiscreteActions(actions)
         self._stack, self.feed_forward = config.frame_stack, config.frame_stack == 1
         encoder = build_encoder(config.encoder, observations, config.frame_stack)
+        compute_in(config.precision, *convolutional_parts(encoder))
         widths = [encoder.width, *config.hidden]
         self.values = nn.Sequential(encoder)
         """From observations to Q values [B, actions]."""
@@ -91,8 +93,8 @@ class DQN(OffPolicyAgent[QNetwork, DQNConfig, Batch]):
 
     def __init__(self, policy: QNetwork, config: DQNConfig) -> None:
         super().__init__(policy, config)
-        self._all_priorities = Priorities(
-            config.priority_exponent, config.priority_correction, seed=config.seed
+        self._all_priorities = self._new_priorities(
+            config.priority_exponent, config.priority_correction
         )
         self._priorities = self._all_priorities if config.prioritised else None
 
@@ -144,3 +146,12 @@ class DQN(OffPolicyAgent[QNetwork, DQNConfig, Batch]):
         action = self.policy.actions.from_env(windows.action[:, 0])
         arrays = {"action": action, "weight": weights, "next_illegal": illegal}
         return transitions(replay, windows, self.config, self.device, **arrays)
+
+    def _tensor_batch(self, replay: TensorReplay, starts: Tensor, weights: Tensor) -> Batch:
+        windows = replay.windows(starts, self._window)
+        illegal = replay.windows(windows.rows[:, -1], 1).notes["illegal"][:, 0]
+        tensors = {"action": windows.action[:, 0], "weight": weights, "next_illegal": illegal}
+        return tensor_transitions(replay, windows, self.config, **tensors)
+
+    def _encode_actions(self, action: np.ndarray) -> np.ndarray:
+        return self.policy.actions.from_env(action)

@@ -2,7 +2,7 @@
 
 from deadreckon.agents.offpolicy.config import DQNConfig, SACConfig
 from deadreckon.config.recipe import Recipe, lazy
-from deadreckon.config.training import ONLINE_SMOKE
+from deadreckon.config.training import ATARI_100K, ONLINE_SMOKE
 
 _SMOKE = {**ONLINE_SMOKE, "batch_size": 16, "hidden": (32, 32)}
 _SMALL = {"hidden": (64, 64), "batch_size": 128}
@@ -100,6 +100,19 @@ DQN = Recipe(
             "target_every": 2_000,
             "epsilon": 0.01,
             "epsilon_steps": 250_000,
+        },
+        # Untuned too: many updates on long returns, as is usual with so few steps.
+        "Atari100k": {
+            **ATARI_100K,
+            "hidden": (512,),
+            "batch_size": 32,
+            "updates_per_step": 1,
+            "lr": 1e-4,
+            "lr_updates": 100_000,
+            "return_steps": 10,
+            "target_every": 500,
+            "epsilon": 0.01,
+            "epsilon_steps": 5_000,
         },
     },
     smoke={**_SMOKE, "epsilon_steps": 100, "target_every": 10},

@@ -10,15 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from deadreckon.agents.offpolicy.config import SACConfig
-from deadreckon.agents.offpolicy.transitions import Batch, transitions
+from deadreckon.agents.offpolicy.transitions import Batch, tensor_transitions, transitions
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
 from deadreckon.models.encoders import build_encoder
 from deadreckon.models.ensemble import MLPEnsemble
+from deadreckon.models.precision import compute_in, convolutional_parts
 from deadreckon.optim.averaging import EMA
 from deadreckon.optim.updater import Updater
 from deadreckon.policy.actor import Analysis
 from deadreckon.replay.buffer import Replay, Windows
+from deadreckon.replay.device import TensorReplay
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
 from deadreckon.train.environment import spaces_of, unfit_actions
@@ -63,6 +65,7 @@ class ActorCritic(nn.Module):
         self._space, self.size, self._knows_values = actions, actions.low.size, True
         self._stack, self.feed_forward = config.frame_stack, config.frame_stack == 1
         self.features = build_encoder(config.encoder, observations, config.frame_stack)
+        compute_in(config.precision, *convolutional_parts(self.features))
         self.network = MLPEnsemble(1, [self.features.width, *config.hidden, 2 * self.size])
         self.critics = Critics(self.features, [self.features.width + self.size, *config.hidden, 1])
         self.register_buffer("low", torch.tensor(actions.low).float(), persistent=False)
@@ -184,3 +187,12 @@ class SAC(OffPolicyAgent[ActorCritic, SACConfig, Batch]):
     def _batch(self, replay: Replay, windows: Windows, weights: np.ndarray) -> Batch:
         action = windows.notes["squashed"][:, 0]
         return transitions(replay, windows, self.config, self.device, action=action, weight=weights)
+
+    def _tensor_batch(self, replay: TensorReplay, starts: Tensor, weights: Tensor) -> Batch:
+        windows = replay.windows(starts, self._window)
+        action = windows.notes["squashed"][:, 0]
+        return tensor_transitions(replay, windows, self.config, action=action, weight=weights)
+
+    def _count_replayed_update(self) -> None:
+        super()._count_replayed_update()
+        self.target.calls += 1

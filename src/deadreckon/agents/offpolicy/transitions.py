@@ -6,7 +6,9 @@ import numpy as np
 import torch
 
 from deadreckon.agents.offpolicy.config import ModelFreeConfig
+from deadreckon.ops.sequences import discount_powers
 from deadreckon.replay.buffer import Replay, Windows
+from deadreckon.replay.device import TensorReplay, TensorWindows
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
 
@@ -40,3 +42,20 @@ def transitions(
     first, last = nested.take(ends, 0), nested.take(ends, 1)
     arrays = first, action, np.float32(reward), np.float32(discount), last, weight, next_illegal
     return Batch(*nested.to_device(arrays, device))
+
+
+def tensor_transitions(
+    replay: TensorReplay,
+    windows: TensorWindows,
+    config: ModelFreeConfig,
+    *,
+    action: torch.Tensor,
+    weight: torch.Tensor,
+    next_illegal: torch.Tensor | None = None,
+) -> Batch:
+    """`transitions`, made where the windows are."""
+    rewards = windows.reward.sign() if config.clip_rewards else windows.reward
+    powers = discount_powers(config.discount, rewards.shape[1] + 1, replay.device)
+    reward, discount = (rewards * powers[:-1]).sum(1), powers[windows.length] * ~windows.terminated
+    first, last = (replay.observations(windows.rows[:, k], config.frame_stack) for k in (0, -1))
+    return Batch(first, action, reward, discount, last, weight, next_illegal)

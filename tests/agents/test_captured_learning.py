@@ -1,0 +1,236 @@
+"""Online agents with `graphs`. Without CUDA, recorded operations stand in for a graph."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import deadreckon as dr
+from deadreckon.agents.catalogue import find_recipe
+from deadreckon.agents.muzero.policy import Planner
+from deadreckon.agents.offpolicy.dqn import DQN
+from deadreckon.replay import device as device_replay
+from deadreckon.runtime import graphs
+
+from support import own_code
+from support.simulated_graphs import simulate_graphs
+
+pytestmark = [
+    pytest.mark.filterwarnings("error::deadreckon.CaptureWarning"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # Triton's interpreter's, of inf.
+]
+
+CATCH = "support.planning_envs:Catch-v0"
+ATARI = find_recipe("efficientzero").families["Atari100k"]
+SMALL_ATARI = {
+    **ATARI,
+    "env": CATCH,
+    **{"model.channels": 4, "model.hidden": 8, "model.projection": 8, "model.bins": 11},
+    "reanalyse_every": 4,
+    "reanalyse_batch": 4,
+    "search_values_after": 4,
+    "search_values_age": 2,
+}
+TINY = {"envs": 1, "warmup": 2, "updates_per_step": 1, "batch_size": 4, "replay_size": 8}
+PLANNING = {"unroll": 2, "return_steps": 2, "search.simulations": 2}
+
+
+class Regularised(DQN):
+    def loss(self, batch):
+        return super().loss(batch).plus(size=self.policy.values(batch.observation).square().mean())
+
+
+CASES = {
+    "sac": ("sac", {"hidden": (8,), "return_steps": 2}),
+    "dqn": ("dqn", {"env": CATCH, "frame_stack": 2, "prioritised": True, "target_every": 3}),
+    "own loss": ("dqn", {"env": own_code.Walk, "encoder": own_code.Encoder, "learner": Regularised}),
+    "muzero": ("muzero", {"env": own_code.Walk, "model": own_code.Model, **PLANNING}),
+    "efficientzero": ("efficientzero", {"env": own_code.Walk, **PLANNING}),
+    "two players": ("gumbel-muzero", {"env": "OpenSpiel/tic_tac_toe", **PLANNING}),
+    "continuous": ("sampled-muzero", {"reanalyse_every": 5, "reanalyse_batch": 4, **PLANNING}),
+    "sampled": ("sampled-muzero", {"env": CATCH, "search.samples": 2, **PLANNING}),
+    "branched": ("sampled-muzero", {"env": "support.planning_envs:Switches-v0", **PLANNING}),
+    "chance": ("stochastic-muzero", {"env": own_code.Walk, **PLANNING}),
+    "atari": ("efficientzero", {**SMALL_ATARI, **PLANNING}),
+}
+
+
+@contextlib.contextmanager
+def experiment(case, device="cpu", **settings):
+    agent, own = CASES[case]
+    recipe = find_recipe(agent)
+    config = recipe.configure({**own, **TINY, "graphs": True, **settings})
+    dr.seed_all(0, deterministic=device == "cuda")
+    try:
+        with contextlib.closing(recipe.experiment(config, torch.device(device))) as opened:
+            yield opened
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def trained(case, device="cpu", steps=9, **settings):
+    """Every metric, and the state of everything that learns."""
+    with experiment(case, device, **settings) as run:
+        parts = run.agent.parts()
+        metrics = [run.advance(step) for step in range(1, steps + 1)]
+        return metrics, [p.state_dict() for p in parts.values() if hasattr(p, "state_dict")]
+
+
+def assert_same(ours, theirs):
+    def check(a, b):
+        assert np.array_equal(*dr.nested.to_numpy((a, b)))
+
+    dr.nested.apply(check, ours, theirs)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        if torch.cuda.is_available():
+            pytest.skip("the kernels are compiled here, and not interpreted")
+        pytest.importorskip("triton")
+        simulate_graphs(monkeypatch)
+        monkeypatch.setattr(Planner, "searches_on_device", True)
+    return request.param
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_graphs_give_the_bits_of_eager_updates_and_searches(case, device, monkeypatch):
+    captures, record = [], graphs._record
+    monkeypatch.setattr(graphs, "_record", lambda *given: captures.append(1) or record(*given))
+    captured = trained(case, device)
+    assert len(captures) >= (2 if "search.simulations" in CASES[case][1] else 1)
+    monkeypatch.setattr(graphs, "_has_graphs", lambda device: False)
+    assert_same(captured, trained(case, device))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_drawing_searching_and_updating_read_nothing_back(case):
+    with experiment(case, warmup=100) as run:
+        for step in range(1, 5):
+            run.advance(step)
+        agent, replay = run.agent.to("meta"), run.parts()["replay"]
+    for cached in ("device", "updater", "target"):
+        vars(agent).pop(cached, None)
+    for _ in range(2):
+        assert all(metric.is_meta for metric in agent.learn(replay).values())
+
+
+@pytest.mark.parametrize("case", ["sac", "dqn", "efficientzero", "two players", "continuous"])
+def test_a_batch_made_in_tensors_is_the_one_made_in_numpy(case):
+    plain = {"reanalyse": 0, "reanalyse_every": 0, "stale_steps": 30, "return_steps": 4}
+    settings = plain if "unroll" in CASES[case][1] else {"clip_rewards": True}
+    with experiment(case, graphs=False, replay_size=40, warmup=45, **settings) as run:
+        for step in range(1, 51):
+            run.advance(step)
+        agent, replay = run.agent, run.parts()["replay"]
+    windows, weights = replay.sample(64, agent._window), np.float32(np.arange(64))
+    copy = device_replay.DeviceReplay(replay, agent.device, agent._encode_actions)
+    copy.catch_up()
+    ours = agent._tensor_batch(copy, torch.tensor(windows.rows[:, 0]), torch.tensor(weights))
+    theirs = agent._batch(replay, windows, weights)
+    if hasattr(ours, "acted"):  # Past the end of an episode, actions are drawn at random.
+        ours, theirs = (b._replace(action=b.action[b.acted[:, :-1]]) for b in (ours, theirs))
+    torch.testing.assert_close(ours._asdict(), theirs._asdict())
+
+
+def test_an_encoder_that_reads_back_trains_eagerly_and_is_named(device):
+    class Peeking(own_code.Encoder):
+        def forward(self, observation):
+            features = super().forward(observation)
+            return features / max(1.0, features.abs().max().item())
+
+    with pytest.warns(dr.CaptureWarning, match="update .*_local_scalar_dense.*test_captured"):
+        metrics, _ = trained("own loss", device, encoder=Peeking)
+    assert metrics[-1]["loss"].isfinite()
+
+
+@pytest.mark.parametrize("case", ["dqn", "atari"])
+def test_a_replay_that_stays_on_the_host_still_feeds_a_captured_update(case, device, monkeypatch):
+    monkeypatch.setattr(device_replay, "_memory", lambda device: 1)
+    captured = trained(case, device)
+    monkeypatch.setattr(graphs, "_has_graphs", lambda device: False)
+    assert_same(captured, trained(case, device))
+
+
+def test_updates_are_queued_before_the_step_that_they_overlap():
+    with experiment("sac", warmup=0) as run:
+        rows, learn = [], run.agent.learn
+        run.agent.learn = lambda replay: rows.append(len(replay)) or learn(replay)
+        for step in range(1, 5):
+            run.advance(step)
+    assert rows == [2, 2, 3, 4]  # The very first has nothing to learn from until it has stepped.
+
+
+@pytest.mark.filterwarnings("error::deadreckon.InexactResumeWarning")
+@pytest.mark.parametrize(("case", "graphs"), [("dqn", True), ("atari", True), ("atari", False)])
+def test_a_run_that_is_stopped_between_passes_resumes_exactly(case, graphs):
+    agent, own = CASES[case]
+    quiet = {"eval_every": 0, "test_episodes": 1, "video": False, "log_every": 1}
+    settings = {**own, **TINY, **quiet, "graphs": graphs}
+    for folder, steps in ("whole", 20), ("stopped", 12), ("stopped", 20):
+        dr.train_agent(agent, **settings | {"steps": steps}, folder=folder)
+    for name in ("policy/weights.safetensors", "metrics.jsonl"):
+        assert Path("stopped", name).read_bytes() == Path("whole", name).read_bytes()
+
+
+def test_a_loss_that_is_not_finite_reaches_no_checkpoint(device):
+    class Diverging(DQN):
+        def __init__(self, policy, config):
+            super().__init__(policy, config)
+            self.register_buffer("left", torch.tensor(8.0))
+
+        def loss(self, batch):
+            return super().loss(batch).plus(late=self.left.sub_(1).sqrt() * 0)
+
+    settings = {**TINY, "graphs": True, "prioritised": True, "save_every": 4, "device": device}
+    try:
+        with pytest.raises(dr.RunError, match=r"nan at step 11.*checkpoint of step 8 is kept"):
+            dr.train_agent("dqn", **settings, learner=Diverging, steps=20, folder="run")
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_running_out_of_device_memory_names_the_settings_to_lower():
+    class Greedy(DQN):
+        def loss(self, batch):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    with pytest.raises(dr.RunError, match=r"out of memory.*batch_size \(4\), replay_size \(8\)"):
+        dr.train_agent("dqn", **TINY, graphs=True, learner=Greedy, steps=9, folder="run")
+
+
+@pytest.mark.parametrize("case", ["dqn", "atari"])
+def test_convolutions_compute_in_bfloat16_and_all_else_stays_float32(case):
+    with experiment(case, precision="bf16") as run:
+        types = {nn.Conv2d: set(), nn.Linear: set()}
+        last = [m for m in run.policy.modules() if isinstance(m, nn.Linear)][-1]
+        first = next(m for m in run.policy.modules() if isinstance(m, nn.Conv2d))
+        for layer in (first, last):
+            layer.register_forward_hook(lambda m, _, output: types[type(m)].add(output.dtype))
+        for step in range(1, 5):
+            run.advance(step)
+    assert types == {nn.Conv2d: {torch.bfloat16}, nn.Linear: {torch.float32}}
+    assert first.weight.grad.dtype == torch.float32
+    assert not torch.is_autocast_enabled("cpu")
+
+
+def test_an_atari_run_clips_what_it_learns_and_reports_a_human_normalised_score():
+    pytest.importorskip("ale_py")
+    settings = {"env": "Atari100k/Alien", "steps": 60, "warmup": 58, "envs": 1, "replay_size": 80}
+    short = {"test_episodes": 1, "episode_limit": 5, "video": False, "hidden": (8,)}
+    seen = []
+
+    class Watching(DQN):
+        def learn(self, replay):
+            seen.extend(replay.windows(np.array(replay.rows), 1).reward.ravel())
+            return super().learn(replay)
+
+    dr.train_agent("dqn", **settings, **short, learner=Watching, folder="run")
+    summary = json.loads(Path("run/summary.json").read_text())
+    assert set(seen) == {0, 1}
+    assert summary["human_normalised_score"] == pytest.approx((summary["score"] - 227.8) / 6899.9)
