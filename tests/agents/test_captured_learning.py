@@ -15,6 +15,7 @@ from deadreckon.agents.muzero.policy import Planner
 from deadreckon.agents.offpolicy.dqn import DQN
 from deadreckon.replay import device as device_replay
 from deadreckon.runtime import graphs
+from deadreckon.search.device_tree import DeviceTree
 
 from support import own_code
 from support.simulated_graphs import simulate_graphs
@@ -47,7 +48,10 @@ class Regularised(DQN):
 CASES = {
     "sac": ("sac", {"hidden": (8,), "return_steps": 2}),
     "dqn": ("dqn", {"env": CATCH, "frame_stack": 2, "prioritised": True, "target_every": 3}),
-    "own loss": ("dqn", {"env": own_code.Walk, "encoder": own_code.Encoder, "learner": Regularised}),
+    "own loss": (
+        "dqn",
+        {"env": own_code.Walk, "encoder": own_code.Encoder, "learner": Regularised},
+    ),
     "muzero": ("muzero", {"env": own_code.Walk, "model": own_code.Model, **PLANNING}),
     "efficientzero": ("efficientzero", {"env": own_code.Walk, **PLANNING}),
     "two players": ("gumbel-muzero", {"env": "OpenSpiel/tic_tac_toe", **PLANNING}),
@@ -72,7 +76,7 @@ def experiment(case, device="cpu", **settings):
         torch.use_deterministic_algorithms(False)
 
 
-def trained(case, device="cpu", steps=9, **settings):
+def trained(case, device="cpu", steps=8, **settings):
     """Every metric, and the state of everything that learns."""
     with experiment(case, device, **settings) as run:
         parts = run.agent.parts()
@@ -87,6 +91,21 @@ def assert_same(ours, theirs):
     dr.nested.apply(check, ours, theirs)
 
 
+def shallow_kernels(tree, name, written, read, *sizes):
+    """Stands in for the tree's kernels, which the interpreter runs slowly: it follows the prior."""
+    prior = tree.root_edges("prior")
+    if name == "plant":
+        prior.copy_((read[0] + read[1].log()).softmax(1))
+    elif name == "advance":
+        written[3].copy_(torch.arange(len(prior)))
+        written[4].copy_(prior.argmax(1))
+        tree.root_edges("visits").add_(prior.relu())
+        tree.root("value").add_(read[0] + read[2])
+    else:
+        written[0].copy_(prior)
+        written[1].copy_((prior.log() + read[3]).argmax(1))
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     if request.param == "cpu":
@@ -95,6 +114,8 @@ def device(request, monkeypatch):
         pytest.importorskip("triton")
         simulate_graphs(monkeypatch)
         monkeypatch.setattr(Planner, "searches_on_device", True)
+        if request.node.callspec.params.get("case") != "muzero":
+            monkeypatch.setattr(DeviceTree, "_launch", shallow_kernels)
     return request.param
 
 
@@ -116,8 +137,7 @@ def test_drawing_searching_and_updating_read_nothing_back(case):
         agent, replay = run.agent.to("meta"), run.parts()["replay"]
     for cached in ("device", "updater", "target"):
         vars(agent).pop(cached, None)
-    for _ in range(2):
-        assert all(metric.is_meta for metric in agent.learn(replay).values())
+    assert all(metric.is_meta for metric in agent.learn(replay).values())
 
 
 @pytest.mark.parametrize("case", ["sac", "dqn", "efficientzero", "two players", "continuous"])

@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 
 from deadreckon import stats
+from deadreckon.agents.catalogue import find_recipe
+from deadreckon.config.settings import restore
+from deadreckon.run.config import plain_config
 
 from support.written_runs import agent_run, own_run, seeds
 
@@ -286,3 +289,21 @@ def test_own_loops_are_scored_by_the_mean_pooled_as_asked_and_uneven_lengths_not
     assert counts(section) == {"lr=0.1": 2, "lr=0.2": 1}
     assert {setting["iqm"] for setting in section["settings"]} == {7}
     assert says(section, "Settings are scored at different steps")
+
+
+@pytest.mark.parametrize("agent", ["dqn", "sac", "muzero", "efficientzero"])
+def test_a_stored_run_is_pooled_with_one_of_today_that_behaves_alike(agent, report):
+    stored = json.loads((Path(__file__).parents[1] / f"formats/v1/{agent}/config.json").read_text())
+    today = plain_config(restore(find_recipe(agent).defaults, stored))
+    for seed, config in enumerate([stored, today, today | {"precision": "bf16"}]):
+        agent_run(f"runs/{seed}", 1, **config | {"agent": agent, "seed": seed})
+    [section] = report("runs")["environments"]
+    assert sorted(counts(section).values()) == [1, 2]
+
+
+def test_atari_100k_is_human_normalised_without_being_asked(report):
+    seeds("runs/pong", [14.6] * 3, env="Atari100k/Pong")
+    seeds("runs/boxing", [24.1] * 3, env="Atari100k/Boxing")
+    overall = report("runs")["overall"]
+    assert overall["settings"][0]["iqm"] == pytest.approx(1.5)
+    assert says(overall, "human-normalised")
