@@ -296,7 +296,7 @@ def test_a_stored_run_is_pooled_with_one_of_today_that_behaves_alike(agent, repo
     stored = json.loads((Path(__file__).parents[1] / f"formats/v1/{agent}/config.json").read_text())
     today = plain_config(restore(find_recipe(agent).defaults, stored))
     for seed, config in enumerate([stored, today, today | {"precision": "bf16"}]):
-        agent_run(f"runs/{seed}", 1, **config | {"agent": agent, "seed": seed})
+        agent_run(f"runs/{seed}", 1, **config | {"agent": agent, "seed": seed, "steps": 40})
     [section] = report("runs")["environments"]
     assert sorted(counts(section).values()) == [1, 2]
 

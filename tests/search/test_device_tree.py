@@ -23,7 +23,7 @@ ANSWERS = json.loads(Path(__file__).with_name("mctx_answers.json").read_text())
 RULES = {
     "siblings": ("puct", {}),
     "min-max": ("puct", {"scaling": "min-max"}),
-    "gumbel": ("gumbel", {"considered": 3}),
+    "gumbel": ("gumbel", {"considered": 3, "least_spread": 2.0}),
 }
 
 

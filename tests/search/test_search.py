@@ -65,6 +65,18 @@ def test_noise_changes_the_search_and_comes_from_the_generator_alone(run):
     assert (a != c).any()
 
 
+def test_gumbel_does_not_blow_up_a_difference_below_the_least_spread():
+    zeros = np.zeros((1, 2))
+    root = search.Root(zeros, zeros[:, 0], zeros)
+
+    def step(state, action):
+        return search.Step(action / 1000, 0, zeros, 0, state)
+
+    for least_spread, share in (1e-8, 1), (0.01, 0.1):
+        [policy] = search.gumbel(root, step, simulations=2, least_spread=least_spread).policy
+        assert np.log(policy[1] / policy[0]) == pytest.approx(5.1 * share, rel=1e-4)
+
+
 def nim(piles, take):
     """A real simulator, on Python objects: take 1 to 3, and whoever takes the last one wins."""
     assert all(pile["left"] > count for pile, count in zip(piles, take, strict=True))

@@ -22,6 +22,7 @@ _ADDED_TO_MUZERO: Settings = {
     "model.network": "latent",
     "optimizer": "adamw",
     "priority_correction": 0.4,
+    "search.least_spread": 1e-8,
     "search_values_after": None,
     "search_values_age": 5_000,
     **dict.fromkeys(["reanalyse_every", "shift", "intensity", "least_weight", "entropy_weight"], 0),

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -173,9 +174,21 @@ def _record(work: Callable[[], None], device: torch.device) -> Callable[[], None
     graph, side = torch.cuda.CUDAGraph(), _side_stream(device)
     # Other threads, such as a checkpoint's writer, may go on using CUDA.
     capture = torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local")
-    with _on_side_stream(device), capture, _refusing_to_wait():
+    with _on_side_stream(device), _without_collecting(), capture, _refusing_to_wait():
         work()
     return graph.replay
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Garbage may include an earlier graph, and destroying one would spoil a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -45,7 +45,9 @@ class Operations(TorchDispatchMode):
         if func.namespace == "profiler":
             return func(*args, **kwargs)
         given = nested.leaves((args, kwargs))
-        self.seen.append(Operation(str(func), tuple(map(self._describe, given))))
+        # Outside a capture, attention hands its random seed to its backward pass on the host.
+        compared = () if "attention_backward" in func.name() else given
+        self.seen.append(Operation(str(func), tuple(map(self._describe, compared))))
         result = func(*args, **kwargs)
         if self.obstacle is None and (reason := self._objection(func, args, given, result)):
             self.obstacle = f"{func} {reason}{_caller()}"

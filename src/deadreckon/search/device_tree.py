@@ -38,12 +38,13 @@ def _run_kernel(name: str, written: list[Tensor], read: list[Tensor], sizes: lis
 
 
 class DeviceRule(NamedTuple):
-    """`Rule` in tensors. PUCT reads neither `noise` nor `schedule`."""
+    """`Rule` in tensors. PUCT reads only `kind` and `weight`."""
 
     kind: int
     weight: Tensor
     noise: Tensor
     schedule: Tensor
+    least_spread: Tensor
 
 
 class DeviceTree:
@@ -120,7 +121,8 @@ class DeviceTree:
         """Halving's survivor [B], and the improved policy [B, A]."""
         policy = self._nodes.new_empty(len(self.status), self._width)
         action = torch.empty_like(self.status, dtype=torch.int64)
-        read = [self._nodes, self._edges, self._rule.weight, self._rule.noise]
+        rule = self._rule
+        read = [self._nodes, self._edges, rule.weight, rule.noise, rule.least_spread]
         self._launch("finish_gumbel", [policy, action], read)
         return action, policy
 

@@ -53,7 +53,7 @@ def puct_on_device(
         raise InputError(f"The temperature must be 0 or more, not {temperature}.")
     mask = _mask(root, legal, simulations)
     weight = _table(rules.prior_weights, simulations, exploration, mask.device)
-    rule = DeviceRule(rules.SCALINGS[scaling], weight, weight, weight)
+    rule = DeviceRule(rules.SCALINGS[scaling], weight, *[weight] * 3)
     tree, rng = _plant(root, mask, simulations, rule), TensorGenerator(mask.device)
     if noise:
         prior, draws = tree.root_edges("prior"), rng.gamma(concentration, mask.shape) * mask
@@ -77,9 +77,10 @@ def gumbel_on_device(
     considered: int = 16,
     noise: float = 0.0,
     value_scale: float = 0.1,
+    least_spread: float = 1e-8,
 ) -> FoundOnDevice:
     """`gumbel` for CUDA tensors. Noise comes from torch's generator for the device."""
-    rules.check_gumbel(considered, noise, value_scale)
+    rules.check_gumbel(considered, noise, value_scale, least_spread)
     mask = _mask(root, legal, simulations)
     device, most = mask.device, min(considered, mask.shape[1])
     draws = torch.zeros(mask.shape, dtype=torch.float32, device=device)
@@ -91,6 +92,7 @@ def gumbel_on_device(
         weight=_table(rules.q_weights, simulations, value_scale, device),
         noise=draws,
         schedule=_table(rules.halving, simulations, most, device).index_select(0, entrants - 1),
+        least_spread=draws.new_full((), least_spread),
     )
     tree = _plant(root, mask, simulations, rule)
     tree.grow(root, step)

@@ -70,6 +70,7 @@ def gumbel(
     noise: float = 0.0,
     rng: np.random.Generator | None = None,
     value_scale: float = 0.1,
+    least_spread: float = 1e-8,
     on_device: bool = False,
 ) -> Found:
     """Search as Gumbel MuZero does, which improves on the prior with however few simulations.
@@ -79,9 +80,11 @@ def gumbel(
         considered: How many root actions enter sequential halving.
         noise: The scale of the Gumbel noise that samples them. 1 is usual in training.
         value_scale: The weight of Q against the logits.
+        least_spread: Q is scaled to [0, 1] among siblings as if they differed by at least this,
+            so that differences of no importance are not made large.
         on_device: Grow the tree where the root's CUDA tensors are, and wait only at the end.
     """
-    rules.check_gumbel(considered, noise, value_scale)
+    rules.check_gumbel(considered, noise, value_scale, least_spread)
     mask = _check_root(root, legal, simulations)
     draws = noise * _needed(rng).gumbel(size=mask.shape) if noise else np.zeros(mask.shape)
     entrants = np.minimum(mask.sum(1), considered)
@@ -90,6 +93,7 @@ def gumbel(
         weight=rules.q_weights(simulations, value_scale),
         noise=draws.astype(np.float32),
         schedule=rules.halving(simulations, min(considered, mask.shape[1]))[entrants - 1],
+        least_spread=np.float32(least_spread),
     )
     tree = _plant(root, mask, simulations, rule)
     _grow(tree, root, step, on_device)

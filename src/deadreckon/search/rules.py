@@ -19,9 +19,11 @@ def check_puct(scaling: str, noise: float, concentration: float, exploration: fl
         raise InputError("puct needs noise from 0 to 1, concentration > 0 and exploration >= 0.")
 
 
-def check_gumbel(considered: int, noise: float, value_scale: float) -> None:
+def check_gumbel(considered: int, noise: float, value_scale: float, least_spread: float) -> None:
     if not (considered >= 1 and 0 <= noise < math.inf and 0 <= value_scale < math.inf):
         raise InputError("gumbel needs considered >= 1, noise >= 0 and value_scale >= 0.")
+    if not 1e-30 <= least_spread < math.inf:
+        raise InputError(f"least_spread must be above 0, not {least_spread}.")
 
 
 def root_shape(root: Root, simulations: int) -> tuple[int, int]:

@@ -79,6 +79,7 @@ class Rule(NamedTuple):
     weight: np.ndarray
     noise: np.ndarray  # [B, A]: Gumbel noise at the root.
     schedule: np.ndarray  # [B, simulations]: Gumbel's root takes an action with this many visits.
+    least_spread: np.float32 = _TINY  # Gumbel scales Q as if siblings differed by at least this.
 
 
 class Tree(NamedTuple):
@@ -144,7 +145,7 @@ def _choose_chance(edges: Any) -> int:
 
 
 @kernel
-def completed_q(node: Any, edges: Any, weight: np.ndarray, out: np.ndarray) -> None:
+def completed_q(node: Any, edges: Any, rule: Rule, out: np.ndarray) -> None:
     """What Gumbel adds to the logits: scaled Q, with a mixed value for unvisited actions."""
     mass, weighted, most = f32(0), f32(0), 0
     for a in range(len(edges)):
@@ -159,7 +160,7 @@ def completed_q(node: Any, edges: Any, weight: np.ndarray, out: np.ndarray) -> N
     for a in range(len(edges)):
         out[a] = edges[a].q if edges[a].visits else mixed
         low, high = min(low, out[a]), max(high, out[a])
-    scale = weight[most] / max(high - low, _TINY)
+    scale = rule.weight[most] / max(high - low, rule.least_spread)
     for a in range(len(edges)):
         out[a] = (out[a] - low) * scale
 
@@ -202,7 +203,7 @@ def descend(tree: Tree, b: int, new: int, scratch: np.ndarray) -> None:
         if node.chance:
             action = _choose_chance(edges)
         elif rule.kind == GUMBEL:
-            completed_q(node, edges, rule.weight, scratch)
+            completed_q(node, edges, rule, scratch)
             if index == 0:
                 action = best_considered(edges, rule.noise[b], scratch, rule.schedule[b, new - 1])
             else:
@@ -293,7 +294,7 @@ def finish_gumbel(tree: Tree, bonus: np.ndarray, action: np.ndarray) -> None:
     """Fill `bonus` [B, A] with the root's completed Q, and `action` with halving's survivor."""
     for b in range(len(action)):
         edges, most = tree.edges[b, 0], 0
-        completed_q(tree.nodes[b, 0], edges, tree.rule.weight, bonus[b])
+        completed_q(tree.nodes[b, 0], edges, tree.rule, bonus[b])
         for a in range(len(edges)):
             most = max(most, edges[a].visits)
         action[b] = best_considered(edges, tree.rule.noise[b], bonus[b], most)

@@ -18,7 +18,9 @@ from deadreckon.search import tree
 VALUE, RAW_VALUE, REWARD, DISCOUNT, VISITS, PARENT, ACTION, CHANCE, LOW, HIGH, NODE_FIELDS = map(
     tl.constexpr, range(len(tree.NODE.descr) + 1)
 )
-PRIOR, LOGIT, Q, EDGE_VISITS, CHILD, EDGE_FIELDS = map(tl.constexpr, range(len(tree.EDGE.descr) + 1))
+PRIOR, LOGIT, Q, EDGE_VISITS, CHILD, EDGE_FIELDS = map(
+    tl.constexpr, range(len(tree.EDGE.descr) + 1)
+)
 PUCT_SIBLINGS, GUMBEL = tl.constexpr(tree.PUCT_SIBLINGS), tl.constexpr(tree.GUMBEL)
 NOT_FINITE, NO_LEGAL_ACTION = tl.constexpr(tree.NOT_FINITE), tl.constexpr(tree.NO_LEGAL_ACTION)
 ILLEGAL, INF = tl.constexpr(tree.ILLEGAL), tl.constexpr(float("inf"))
@@ -67,7 +69,7 @@ def _best(score, among, lanes, A):
 
 
 @triton.jit
-def _improved_logits(node, edges, weight, prior, q, visits, lanes, A):
+def _improved_logits(node, edges, weight, least_spread, prior, q, visits, lanes, A):
     """Gumbel's logits plus scaled Q, with a mixed value for unvisited actions."""
     real, seen, most = lanes < A, tl.load(node + VISITS), tl.max(visits, 0)
     mass = tl.where(visits > 0, tl.maximum(prior, 1.2e-38), 0.0)
@@ -75,7 +77,7 @@ def _improved_logits(node, edges, weight, prior, q, visits, lanes, A):
     completed = tl.where(visits > 0, q, (tl.load(node + RAW_VALUE) + (seen - 1) * mean) / seen)
     low = tl.min(tl.where(real, completed, INF), 0)
     high = tl.max(tl.where(real, completed, -INF), 0)
-    scale = tl.load(weight + most.to(tl.int32)) / tl.maximum(high - low, TINY)
+    scale = tl.load(weight + most.to(tl.int32)) / tl.maximum(high - low, tl.load(least_spread))
     return tl.load(edges + LOGIT * A + lanes, real, -INF) + (completed - low) * scale
 
 
@@ -93,7 +95,9 @@ def _best_considered(logits, noise, among, lanes, A):
 
 
 @triton.jit
-def _choose(nodes, edges, index, weight, noise, scheduled, lanes, A, RULE: tl.constexpr):
+def _choose(
+    nodes, edges, index, weight, noise, scheduled, least_spread, lanes, A, RULE: tl.constexpr
+):
     """The action to take from node `index`."""
     node, own = nodes + index * NODE_FIELDS, edges + index * EDGE_FIELDS * A
     prior, q, visits = _load_edges(own, lanes, A)
@@ -102,7 +106,7 @@ def _choose(nodes, edges, index, weight, noise, scheduled, lanes, A, RULE: tl.co
         # The outcome that is furthest behind its share of the visits.
         action = _best(prior / (2 * visits + 1), prior >= 0, lanes, A)
     elif RULE == GUMBEL:
-        logits = _improved_logits(node, own, weight, prior, q, visits, lanes, A)
+        logits = _improved_logits(node, own, weight, least_spread, prior, q, visits, lanes, A)
         if index == 0:
             among = (prior >= 0) & (visits == tl.load(scheduled).to(tl.float32))
             action = _best_considered(logits, noise, among, lanes, A)
@@ -170,7 +174,7 @@ def plant(nodes, edges, status, logits, legal, value, N, A, WIDTH: tl.constexpr)
 @triton.jit(do_not_specialize=["done", "N", "A"])
 def advance(
     nodes, edges, status, parents, actions,
-    reward, discount, value, chance, logits, legal, weight, noise, schedule,
+    reward, discount, value, chance, logits, legal, weight, noise, schedule, least_spread,
     done, N, A, RULE: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """In every tree, finish simulation `done`, if any, and walk down to the next leaf.
@@ -203,7 +207,9 @@ def advance(
         )
         while child >= 0:
             index = child
-            action = _choose(nodes, edges, index, weight, noise, schedule, lanes, A, RULE)
+            action = _choose(
+                nodes, edges, index, weight, noise, schedule, least_spread, lanes, A, RULE
+            )
             child = tl.load(edges + (index * EDGE_FIELDS + CHILD) * A + action).to(tl.int32)
             # Nothing lies beyond the end of an episode, so its last step is evaluated again.
             ended = tl.load(nodes + child * NODE_FIELDS + DISCOUNT) == 0
@@ -215,13 +221,15 @@ def advance(
 
 
 @triton.jit(do_not_specialize=["N", "A"])
-def finish_gumbel(policy, actions, nodes, edges, weight, noise, N, A, WIDTH: tl.constexpr):
+def finish_gumbel(
+    policy, actions, nodes, edges, weight, noise, least_spread, N, A, WIDTH: tl.constexpr
+):
     """Fill `policy` [B, A] with the improved policy, and `actions` with halving's survivor."""
     b, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     nodes += b * N * NODE_FIELDS
     edges += b * N * EDGE_FIELDS * A
     prior, q, visits = _load_edges(edges, lanes, A)
-    logits = _improved_logits(nodes, edges, weight, prior, q, visits, lanes, A)
+    logits = _improved_logits(nodes, edges, weight, least_spread, prior, q, visits, lanes, A)
     among = (prior >= 0) & (visits == tl.max(visits, 0))
     tl.store(actions + b, _best_considered(logits, noise + b * A, among, lanes, A).to(tl.int64))
     tl.store(policy + b * A + lanes, _softmax(logits), lanes < A)

@@ -162,7 +162,10 @@ def test_augmentation_moves_and_brightens_a_stack_as_a_whole(shape):
     ("settings", "message"),
     [
         ({"env": "CartPole-v1"}, "needs images"),
-        ({"env": "CartPole-v1", "model.network": "latent"}, "shift and intensity need images"),
+        (
+            {"env": "CartPole-v1", "model.network": "latent", "model.blocks": 0},
+            "shift and intensity need images",
+        ),
         ({"reanalyse": 0.5}, "Choose reanalyse or reanalyse_every"),
         ({"reanalyse_every": 0}, "search_values_after needs reanalyse_every"),
         ({"model.kernel": 3}, "choose model.network latent"),

@@ -17,6 +17,7 @@ from deadreckon.agents.muzero.targets import (
     bootstrap_rows,
     make_targets,
     return_horizons,
+    running_sums,
     tensor_horizons,
     tensor_targets,
 )
@@ -110,7 +111,7 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         config, model = self.config, self.policy.model
         predicted, observed = self.unroll(batch)
         acted, known = (mask * batch.weight / mask.numel() for mask in (batch.acted, batch.known))
-        reward = batch.reward.cumsum(1) if model.value_prefix else batch.reward
+        reward = running_sums(batch.reward) if model.value_prefix else batch.reward
         log_probs = self.policy.actions.log_prob(predicted.policy_logits, batch.candidates)
         with torch.no_grad():
             observed = self.projector(observed)

@@ -84,6 +84,8 @@ class SearchConfig:
     considered: Count = 16
     # Gumbel's weight of Q against the prior.
     value_scale: Positive = 0.1
+    # Gumbel scales Q to [0, 1] as if actions differed by at least this, so as not to chase noise.
+    least_spread: Positive = 1e-8
 
 
 @dataclass(frozen=True)

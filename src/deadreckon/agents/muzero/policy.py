@@ -185,7 +185,12 @@ class Planner(nn.Module):
         settings = self._config.search
         run = partial(puct, scaling=settings.scaling, temperature=temperature)
         if settings.rule == "gumbel":
-            run = partial(gumbel, considered=settings.considered, value_scale=settings.value_scale)
+            run = partial(
+                gumbel,
+                considered=settings.considered,
+                value_scale=settings.value_scale,
+                least_spread=settings.least_spread,
+            )
         return partial(run, simulations=settings.simulations)
 
     def _plan(self, found: F, candidates: Nested, network_value: Nested) -> Plan:

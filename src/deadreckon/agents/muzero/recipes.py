@@ -123,6 +123,7 @@ _EFFICIENTZERO_ATARI = {
     "model.value_limit": 58_705.0,  # Scaled, it is 300, so that bins lie on whole numbers.
     "precision": "mixed",
     "search.considered": 4,
+    "search.least_spread": 0.01,
     "discount": 0.997**4,
     "return_steps": 5,
     "stale_steps": 150_000,  # One reward fewer for each 30,000 steps of age.

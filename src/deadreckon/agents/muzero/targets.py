@@ -78,3 +78,10 @@ def tensor_targets(
     value = rewards + powers[steps] * bootstrap.masked_fill(terminated & (remaining <= horizon), 0)
     acted = remaining > 0
     return Targets(windows.reward[:, : states - 1], value, acted, known=acted | terminated)
+
+
+def running_sums(rewards: Tensor) -> Tensor:
+    """The value prefix [B, K]. Deterministic algorithms refuse a cumsum of floats on CUDA."""
+    if rewards.is_cpu:
+        return rewards.cumsum(1)
+    return rewards[:, None].expand(-1, rewards.shape[1], -1).tril().sum(-1)
