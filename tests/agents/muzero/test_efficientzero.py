@@ -12,6 +12,7 @@ import deadreckon as dr
 from deadreckon.agents.muzero.agent import MuZero
 from deadreckon.agents.muzero.policy import Planner
 from deadreckon.agents.muzero.recipes import EFFICIENTZERO
+from deadreckon.agents.muzero.targets import running_sums
 from deadreckon.envs import spaces
 from deadreckon.models.augmentation import augment
 from deadreckon.train.off_policy import build_agent
@@ -136,6 +137,12 @@ def test_targets_stay_as_they_are_between_passes_and_old_states_come_to_take_sea
     ]
 
 
+def test_the_value_prefix_is_the_same_sum_off_the_cpu(monkeypatch):
+    rewards = torch.tensor([[1.0, -1, 2], [0, 3, 4]])
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    assert running_sums(rewards).tolist() == [[1, 0, 2], [0, 3, 7]]
+
+
 def test_sgd_warms_up_for_a_hundredth_of_its_updates():
     updater, rates = new_agent(EFFICIENTZERO.configure(SMALL | {"lr_updates": 400})).updater, []
     for _ in range(6):
@@ -178,12 +185,13 @@ def test_settings_that_do_not_go_together_are_named(settings, message):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_it_learns_to_catch_from_pixels(device, seed=0):
-    budget = {"steps": 1_600, "envs": 32, "warmup": 320, "updates_per_step": 0.2, "batch_size": 32}
-    scaled = {"shift": 1, "reanalyse_every": 64, "search_values_after": 128, "lr_updates": 2_000}
-    scaled |= {"search_values_age": 200, "search.simulations": 8, "eval_episodes": 64}
-    config = EFFICIENTZERO.configure(SMALL | budget | scaled | {"seed": seed})
-    dr.seed_all(seed)
+def test_it_learns_to_catch_from_pixels(device):
+    """The batch is an eighth of the recipe's, and so is the learning rate."""
+    budget = {"steps": 2_240, "envs": 32, "warmup": 960, "updates_per_step": 0.2, "batch_size": 32}
+    scaled = {"lr": 0.025, "lr_updates": 2_000, "shift": 1, "frame_stack": 1, "eval_episodes": 90}
+    scaled |= {"reanalyse_every": 128, "search_values_after": 128, "search_values_age": 200}
+    config = EFFICIENTZERO.configure(SMALL | budget | scaled | {"search.simulations": 8})
+    dr.seed_all(0)
     with contextlib.closing(EFFICIENTZERO.experiment(config, torch.device(device))) as experiment:
         for step in range(config.envs, config.steps + 1, config.envs):
             experiment.advance(step)
