@@ -30,7 +30,10 @@ ATARI = find_recipe("efficientzero").families["Atari100k"]
 SMALL_ATARI = {
     **ATARI,
     "env": CATCH,
-    **{"model.channels": 4, "model.hidden": 8, "model.projection": 8, "model.bins": 11},
+    "model.channels": 4,
+    "model.hidden": 8,
+    "model.projection": 8,
+    "model.bins": 11,
     "reanalyse_every": 4,
     "reanalyse_batch": 4,
     "search_values_after": 4,

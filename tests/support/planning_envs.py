@@ -44,9 +44,9 @@ class Dial(gym.Env):
 
 
 class Catch(gym.Env):
-    """A ball falls for two steps in one of three columns. Catching it pays 1, and missing it -1.
+    """Ten balls fall in turn, for two steps, in one of three columns. A catch pays 1, a miss -1.
 
-    The paddle starts anywhere, so it may need both steps. Random play scores -1/3.
+    The paddle may need both steps to get there. Play that ignores the frames scores -10 / 3.
     """
 
     observation_space = spaces.Box(0, 255, (24, 24, 3), np.uint8)
@@ -54,17 +54,19 @@ class Catch(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.height, (self.ball, self.paddle) = 0, self.np_random.integers(3, size=2)
+        self.time, (self.ball, self.paddle) = 0, self.np_random.integers(3, size=2)
         return self.frame(), {}
 
     def step(self, action):
-        self.height, self.paddle = self.height + 1, np.clip(self.paddle + action - 1, 0, 2)
-        landed = self.height == 2
-        return self.frame(), landed * (1 if self.paddle == self.ball else -1), landed, False, {}
+        self.time, self.paddle = self.time + 1, np.clip(self.paddle + action - 1, 0, 2)
+        reward = 0
+        if self.time % 2 == 0:
+            reward, self.ball = 1 if self.paddle == self.ball else -1, self.np_random.integers(3)
+        return self.frame(), reward, self.time == 20, False, {}
 
     def frame(self):
         cells = np.zeros((3, 3, 3), np.uint8)
-        cells[self.height, self.ball, 0] = cells[2, self.paddle, 2] = 255
+        cells[self.time % 2, self.ball, 0] = cells[2, self.paddle, 2] = 255
         return cells.repeat(8, 0).repeat(8, 1)
 
 

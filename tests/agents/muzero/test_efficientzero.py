@@ -19,9 +19,16 @@ from deadreckon.train.off_policy import build_agent
 
 SMALL = {
     **EFFICIENTZERO.families["Atari100k"],
-    **{"model.channels": 16, "model.hidden": 16, "model.projection": 32},
-    **{"model.bins": 11, "model.value_limit": 3.0, "frame_stack": 2, "unroll": 2},
-    **{"env": "support.planning_envs:Catch-v0", "replay_size": 1_000, "graphs": True},
+    "model.channels": 16,
+    "model.hidden": 16,
+    "model.projection": 32,
+    "model.bins": 11,
+    "model.value_limit": 3.0,
+    "frame_stack": 2,
+    "unroll": 2,
+    "env": "support.planning_envs:Catch-v0",
+    "replay_size": 1_000,
+    "graphs": True,
 }
 
 
@@ -186,13 +193,14 @@ def test_settings_that_do_not_go_together_are_named(settings, message):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_it_learns_to_catch_from_pixels(device):
-    """The batch is an eighth of the recipe's, and so is the learning rate."""
-    budget = {"steps": 2_240, "envs": 32, "warmup": 960, "updates_per_step": 0.2, "batch_size": 32}
-    scaled = {"lr": 0.025, "lr_updates": 2_000, "shift": 1, "frame_stack": 1, "eval_episodes": 90}
-    scaled |= {"reanalyse_every": 128, "search_values_after": 128, "search_values_age": 200}
-    config = EFFICIENTZERO.configure(SMALL | budget | scaled | {"search.simulations": 8})
+    """Without the frames, the best score is -3.3. The rate is lower, as the batch is smaller."""
+    budget = {"steps": 2_240, "envs": 32, "warmup": 640, "updates_per_step": 0.2, "batch_size": 32}
+    scaled = {"lr": 0.05, "lr_updates": 2_000, "shift": 1, "frame_stack": 1, "discount": 0.5}
+    scaled |= {"reanalyse_every": 64, "search_values_after": 128, "search_values_age": 200}
+    scaled |= {"search.simulations": 8, "eval_episodes": 16}
+    config = EFFICIENTZERO.configure(SMALL | budget | scaled)
     dr.seed_all(0)
     with contextlib.closing(EFFICIENTZERO.experiment(config, torch.device(device))) as experiment:
         for step in range(config.envs, config.steps + 1, config.envs):
             experiment.advance(step)
-        assert experiment.evaluate()["score"] > 0.7
+        assert experiment.evaluate()["score"] > 2

@@ -26,9 +26,6 @@ from deadreckon.errors import InputError
 class ModelConfig:
     """The representation, dynamics and prediction networks."""
 
-    # efficientzero is that paper's network, for images. It takes channels, blocks, head and
-    # projection from here, and hidden is the width of its LSTM.
-    network: Literal["latent", "efficientzero"] = "latent"
     # Numbers in an MLP's latent state.
     latent: Count = 64
     # Width of the hidden layers of an MLP's representation and dynamics.
@@ -56,6 +53,9 @@ class ModelConfig:
     projection: Natural = 0
     # Chance outcomes to learn after each action, as Stochastic MuZero does. 0 assumes none.
     codes: Natural = 0
+    # efficientzero is that paper's network, for images. It takes channels, blocks, head and
+    # projection from here, and hidden is the width of its LSTM.
+    network: Literal["latent", "efficientzero"] = "latent"
     # Your own model, as module:name. It is called with the observation and the action space.
     factory: Annotated[str | None, ENCODER, OBJECT] = None
 
