@@ -131,7 +131,11 @@ def atari():
     roots = cases.rate(reanalyse, len(frames), 1, time.perf_counter)
     passes = (config.steps - config.warmup) * config.updates_per_step / config.reanalyse_every
     seconds = config.steps / rate + passes * config.steps / 2 / roots
-    header("Atari100k/Pong, steps a second", "Roots reanalysed a second", "Projected minutes")
+    header(
+        "Atari100k/Pong, steps a second",
+        "Roots reanalysed a second",
+        "Projected minutes of training",
+    )
     row(rate, roots, seconds / 60)
 
 
