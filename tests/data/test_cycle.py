@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
 import deadreckon as dr
 
@@ -24,7 +24,18 @@ class Stream(IterableDataset):
         return (Noisy()[index] for index in torch.randperm(7).tolist())
 
 
+class SelfSeeded(Noisy):
+    def __init__(self):
+        self.numpy, self.python = np.random.default_rng(0), random.Random(0)
+        self.torch = torch.Generator()
+
+    def __getitem__(self, index):
+        noise = torch.rand(1, generator=self.torch).item()
+        return torch.tensor([index, self.python.random(), self.numpy.random(), noise])
+
+
 LOADERS = {
+    "own generators": lambda: DataLoader(Subset(SelfSeeded(), range(7)), 3, shuffle=True),
     "shuffled": lambda: DataLoader(Noisy(), 3, shuffle=True),
     "workers": lambda: DataLoader(Noisy(), 3, shuffle=True, num_workers=2),
     "generator": lambda: DataLoader(Noisy(), 3, shuffle=True, generator=torch.Generator()),
@@ -49,6 +60,16 @@ def test_a_loader_is_reshuffled_each_epoch_and_resumes_anywhere_with_its_augment
         torch.rand(1)
         (resumed := dr.Cycle(make())).load_state_dict(states[place])
         assert_same(list(itertools.islice(resumed, 6 - place)), batches[place:])
+
+
+def test_the_order_follows_the_loaders_generator_or_else_the_global_seed():
+    def order(everything, own=None):
+        dr.seed_all(everything)
+        generator = own and torch.Generator().manual_seed(own)
+        return next(dr.Cycle(DataLoader(range(20), 20, shuffle=True, generator=generator))).tolist()
+
+    assert order(0) == order(0) != order(1)
+    assert order(0, own=1) == order(1, own=1) != order(0, own=2)
 
 
 def test_persistent_workers_are_called_inexact():

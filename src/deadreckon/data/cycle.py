@@ -1,10 +1,12 @@
 """A loader of your own, epoch after epoch, with a place that a checkpoint can hold."""
 
 import contextlib
+import random
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Generic, Self, TypeVar
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
@@ -15,23 +17,31 @@ from deadreckon.runtime.seeds import derive_seed, preserve_rng, seed_host
 from deadreckon.types import StateDict
 
 T = TypeVar("T")
+_Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
 
 
 class Cycle(Generic[T]):
     """The batches of a `DataLoader`, or of anything else that can be iterated again, for ever.
 
     Each epoch's order and augmentations depend only on `seed`, the rank and the epoch: the global
-    streams are seeded around the loader, and so are its own generators and its sampler's epoch. A
-    resume loads the epoch's earlier batches again and drops them. `Batches` needs no such wait.
+    streams are seeded around the loader, and so are its own generators, its data set's and its
+    sampler's epoch. Without `seed`, it takes that of the loader's generator, or else draws one from
+    torch's global stream. A resume loads the epoch's earlier batches again and drops them.
+    `Batches` needs no such wait.
     """
 
-    def __init__(self, loader: Iterable[T], *, seed: int = 0) -> None:
+    def __init__(self, loader: Iterable[T], *, seed: int | None = None) -> None:
         if not isinstance(loader, Iterable) or isinstance(loader, Iterator):
             raise InputError(
                 f"Cycle needs something to iterate once an epoch, such as a DataLoader, and a "
                 f"{type(loader).__name__} cannot start again."
             )
-        self._loader, self._keys = loader, (seed, "cycle", ranks.rank())
+        if seed is None:
+            own = (getattr(holder, "generator", None) for holder in _holders(loader))
+            seeds = [each.initial_seed() for each in own if isinstance(each, torch.Generator)]
+            seed = seeds[0] if seeds else int(torch.randint(2**62, (), device="cpu"))
+        self._loader, self._seed = loader, int(seed)
+        self._generators: list[_Generator] = []  # The data set's.
         self._epoch, self._taken = 0, 0
         self._stream: Iterator[T] | None = None
 
@@ -58,28 +68,35 @@ class Cycle(Generic[T]):
         return batch
 
     def state_dict(self) -> StateDict:
-        return {"epoch": self._epoch, "taken": self._taken}
+        return {"epoch": self._epoch, "taken": self._taken, "seed": self._seed}
 
     def load_state_dict(self, state: StateDict) -> None:
         self._epoch, self._taken, self._stream = state["epoch"], state["taken"], None
+        self._seed = state.get("seed", self._seed)
         if getattr(self._loader, "persistent_workers", False):
             why = "the loader has persistent workers, whose random streams no checkpoint holds"
             warnings.warn(InexactResumeWarning(why), stacklevel=2)
 
+    def _derived(self, *keys: int | str) -> int:
+        return derive_seed(self._seed, "cycle", ranks.rank(), self._epoch, *keys)
+
+    def _seed_streams(self, *keys: int) -> None:
+        seed_host(self._derived(*keys))
+        for number, generator in enumerate(self._generators):
+            _reseed(generator, self._derived(*keys, "data set", number))
+
     def _draw(self, stream: Iterator[T], index: int) -> T:
-        seed_host(derive_seed(*self._keys, self._epoch, index))
+        self._seed_streams(index)
         return next(stream)
 
     def _start(self) -> Iterator[T]:
-        seed_host(derive_seed(*self._keys, self._epoch))
-        batch_sampler = getattr(self._loader, "batch_sampler", None)
-        holders = [self._loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
-        holders += [getattr(self._loader, name, None) for name in ("sampler", "dataset")]
-        for holder in holders:
+        self._generators = list(_generators_of(getattr(self._loader, "dataset", self._loader)))
+        self._seed_streams()
+        for holder in _holders(self._loader):
             if set_epoch := getattr(holder, "set_epoch", None):
                 set_epoch(self._epoch)
             if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
-                generator.manual_seed(derive_seed(*self._keys, self._epoch, "generator"))
+                generator.manual_seed(self._derived("generator"))
         with self._sheltering_workers():
             stream = iter(self._loader)
         for index in range(self._taken):
@@ -104,3 +121,29 @@ class Cycle(Generic[T]):
             yield
         finally:
             loader.worker_init_fn = theirs
+
+
+def _holders(loader: object) -> list[object]:
+    """A loader and its pieces, any of which may have a `generator` or a `set_epoch`."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    holders = [loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
+    return holders + [getattr(loader, name, None) for name in ("sampler", "dataset")]
+
+
+def _generators_of(owner: object) -> Iterator[_Generator]:
+    """Those among the attributes of a data set, of the data sets it wraps and of its transforms."""
+    for name, value in getattr(owner, "__dict__", {}).items():
+        if isinstance(value, _Generator):
+            yield value
+        elif name in ("dataset", "datasets", "transform", "transforms"):
+            for inner in value if isinstance(value, list | tuple) else [value]:
+                yield from _generators_of(inner)
+
+
+def _reseed(generator: _Generator, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed % 2**32)
