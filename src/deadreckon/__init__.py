@@ -4,9 +4,13 @@ Each name is imported on first use, so `import deadreckon` costs nothing and cha
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 __version__ = "0.2.0"
+
+if "DEADRECKON_VERIFY" in os.environ:  # In case the command has dropped verify's PYTHONPATH.
+    importlib.import_module("deadreckon.run.guard").install()
 
 _MODULES = {
     "agents": "agents",

@@ -205,6 +205,52 @@ def test_a_script_that_writes_into_its_real_folder_by_name_is_stopped(cli, forke
 
 
 @pytest.mark.parametrize(
+    "harm",
+    [
+        "import shutil; shutil.rmtree('runs', ignore_errors=True)",
+        "open('runs/real/config.json', 'w')",
+        "import os; os.rename('runs', 'old')",
+        "from torch import save; save(1, 'runs/real/best.pt')",
+    ],
+)
+def test_a_real_run_is_guarded_from_the_first_line_of_the_script(harm, cli):
+    dr.Run("runs/real").close()
+    before = contents(".")
+    ended = cli("verify", "--", sys.executable, "-c", harm)
+    assert (ended.status, contents(".")) == (2, before)
+    assert "Build such paths from run.folder" in ended.err
+
+
+def test_the_guard_leaves_a_sitecustomize_of_the_users_own_working(cli, monkeypatch):
+    Path("sitecustomize.py").write_text("print('their own')")
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
+    assert "their own" in cli("verify", "--", sys.executable, "-c", "1 / 0").err
+
+
+SKIPPING = """
+import torch, deadreckon as dr
+with dr.Run("run", seed=0) as run:
+    rate = torch.ones(1, requires_grad=True)
+    for epoch in range(run.restore(rate=rate, plain=torch.optim.SGD([rate])) // 4, 3):
+        list(run.steps(4 * epoch + 4))
+        rate.data *= 0.5
+"""
+
+
+def test_a_fault_that_shows_only_at_the_end_of_a_loop_is_found(cli, forked):
+    Path("train.py").write_text(SKIPPING)
+    ended = cli("verify", "--steps", 12, "--", "python", "train.py")
+    assert ended.out.startswith("Not exact: resumed after step 4"), ended
+    assert "skipped the code after the loop" in ended.out
+
+
+def test_an_optimizer_without_state_is_not_called_untested(cli, forked):
+    Path("train.py").write_text(SKIPPING.replace("// 4", "* 0"))
+    ended = cli("verify", "--steps", 12, "--", "python", "train.py")
+    assert (ended.status, "Untested" in ended.out) == (0, False), ended
+
+
+@pytest.mark.parametrize(
     ("words", "message"),
     [
         ([], "Give the command"),

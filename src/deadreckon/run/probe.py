@@ -14,8 +14,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from deadreckon.errors import InputError
-from deadreckon.run import codec, parts, verification
+from deadreckon.run import codec, guard, parts, verification
 from deadreckon.run.loops import consumer
 from deadreckon.runtime import ranks
 from deadreckon.runtime.seeds import GlobalStreams, preserve_rng
@@ -34,7 +33,7 @@ class Probe:
         self._plan, self._about = plan, {"asked": str(asked), "folder": str(folder)}
         self._count = plan.done
         if not folder.is_relative_to(asked):
-            _forbid_writing_in(asked)
+            guard.protect(asked)
 
     @classmethod
     def if_verifying(cls, asked: Path, folder: Path) -> Self | None:
@@ -133,31 +132,3 @@ def _described(name: str, thing: object) -> tuple[str, str]:
     else:
         large = isinstance(thing, Sized) and len(thing) > _MOST_ITEMS
     return verification.VALUE, "" if large else _digest(thing)
-
-
-def _forbid_writing_in(folder: Path) -> None:
-    """The script may itself write to the path that it gave, and not to `run.folder`."""
-
-    def check(event: str, arguments: tuple) -> None:
-        for path in _written_paths(event, arguments):
-            named = isinstance(path, str | os.PathLike)
-            if named and Path(os.path.realpath(path)).is_relative_to(folder):
-                raise InputError(
-                    f"The script writes to {path}, in the real run's folder, which verify must "
-                    "leave alone. Build such paths from run.folder."
-                )
-
-    sys.addaudithook(check)
-
-
-def _written_paths(event: str, arguments: tuple) -> list:
-    match event, arguments:
-        case "open", (path, _, flags) if flags & (os.O_WRONLY | os.O_RDWR):
-            return [path]
-        case "os.mkdir", (path, _, -1) if not os.path.lexists(path):
-            return [path]
-        case "os.rename", (source, target, *_):
-            return [source, target]
-        case ("os.remove" | "os.rmdir", (path, -1)) | ("os.truncate" | "shutil.rmtree", (path, _)):
-            return [path]
-    return []

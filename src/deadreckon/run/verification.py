@@ -7,12 +7,14 @@ resumed one is held to that.
 import dataclasses
 import json
 import os
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from deadreckon.errors import InputError
+from deadreckon.run import guard
 from deadreckon.run.folder import SCRATCH_VARIABLE
 from deadreckon.run.journal import read_metrics, to_line
 from deadreckon.types import Record
@@ -66,10 +68,17 @@ def verify(command: Sequence[str], passes: int, tell: Callable[[str], None]) -> 
 
         def launch(name: str, done: int = 0, last: int | None = None) -> _Launch:
             home = Path(tempfile.mkdtemp(dir=scratch)).resolve()
-            runs = home / "runs" if name.startswith("unbroken") else home.with_name("runs")
+            stop = done or last
+            runs = home.with_name(f"stopped-{stop}") if stop else home / "runs"
             tell(f"Running it {name}.")
             plan = Plan(str(home / "trace"), done, _pause(passes), last or passes)
             return _launch(command, plan, runs)
+
+        def stop_and_resume(where: str, pause: int) -> Verdict:
+            stopped = launch(f"up to {where}", last=pause)
+            if lines := _unrepeatable(first, stopped, pause):
+                return Verdict(False, lines)
+            return _judge(first, second, stopped, launch("on from there, in a new process", pause))
 
         first = launch("unbroken")
         _check_usable(first, passes)
@@ -79,10 +88,13 @@ def verify(command: Sequence[str], passes: int, tell: Callable[[str], None]) -> 
         second, pause = launch("unbroken again"), _pause(passes)
         if lines := _unrepeatable(first, second):
             return Verdict(False, lines)
-        stopped = launch("up to a stop", last=pause)
-        if lines := _unrepeatable(first, stopped, pause):
-            return Verdict(False, lines)
-        return _judge(first, second, stopped, launch("on from there, in a new process", pause))
+        verdict = stop_and_resume("a stop", pause)
+        ends = [count for (count, _), record in first.traces[0].items() if record.get("ends_loop")]
+        if verdict.exact and ends and ends[0] not in (pause, passes):
+            # The code between two loops goes wrong in ways of its own.
+            at_the_end = stop_and_resume("the end of its first loop", ends[0])
+            return verdict if at_the_end.exact else at_the_end
+        return verdict
 
 
 def _pause(passes: int) -> int:
@@ -93,7 +105,10 @@ def _pause(passes: int) -> int:
 
 def _launch(command: Sequence[str], plan: Plan, runs: Path) -> _Launch:
     variables = {PLAN_VARIABLE: json.dumps(dataclasses.asdict(plan)), SCRATCH_VARIABLE: str(runs)}
-    log = Path(plan.trace).with_name("log")
+    log, site = Path(plan.trace).with_name("log"), Path(plan.trace).with_name("site")
+    site.mkdir()
+    shutil.copy(guard.__file__, site / "sitecustomize.py")
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), os.getenv("PYTHONPATH")]))
     try:
         # A file, because a worker that outlives the script would hold a pipe open.
         with log.open("wb") as file:
@@ -165,13 +180,19 @@ def _judge(first: _Launch, second: _Launch, stopped: _Launch, resumed: _Launch) 
         f"Exact: stopped after step {stop['step']} and resumed in a new process, the run matches "
         f"an unbroken one up to step {final['step']}."
     ]
-    if idle := [n for n in final["parts"] if not _differing(r["parts"][n] for r in trace.values())]:
+    # An optimizer with an empty state, such as plain SGD, has nothing that more steps would test.
+    stateful = [name for name, leaves in final["parts"].items() if not _is_stateless(name, leaves)]
+    if idle := [n for n in stateful if not _differing(r["parts"][n] for r in trace.values())]:
         lines.append(f"Untested, since they never changed: {_listed(idle)}. Try more --steps.")
     if varying:
         lines.append(f"Not compared, since they vary as timings do: the logged {_listed(varying)}.")
     if lost := _lost_variables(first, second, resumed, 0, (first.passes, "end"), VALUE):
         lines.append(f"Not restored, though no part depends on them so far: {_listed(lost)}.")
     return Verdict(True, lines)
+
+
+def _is_stateless(name: str, leaves: Mapping[str, str]) -> bool:
+    return f"{name}.state" in leaves and f"{name}.param_groups[0].lr" in leaves
 
 
 def _first_difference(
