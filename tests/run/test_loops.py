@@ -1,5 +1,6 @@
 """The ways in which a loop ends, and the code around it."""
 
+import collections
 import contextlib
 import threading
 from pathlib import Path
@@ -190,13 +191,14 @@ def test_a_resume_passes_over_a_phase_that_was_left_by_break():
     assert launch() == [1, 1, 2, 2, 2, 2]
 
 
-def test_work_that_was_saved_after_the_loop_is_not_done_twice():
+def test_work_that_was_saved_after_the_loop_is_not_done_twice_by_a_resume():
     for _ in range(3):
-        with dr.Run(RUN) as run:
+        with contextlib.suppress(ZeroDivisionError), dr.Run(RUN) as run:
             run.restore(scale=(scale := torch.ones(1)))
             list(run.steps(2))
             scale *= 2
             run.save()
+            run.log(score=1 / 0)
         assert scale == read_part(RUN, "scale") == 2
 
 
@@ -270,3 +272,41 @@ def test_rows_that_another_script_logs_and_saves_are_kept():
     with dr.Run(RUN) as run:
         list(run.steps(3))
     assert dr.read_metrics(RUN) == [{"step": 2, "test": 0.5}]
+
+
+def test_a_loop_that_was_left_by_break_is_not_passed_over_for_ever():
+    for total in (10, 20, 10):
+        with dr.Run(RUN) as run:
+            for step in run.steps(total):
+                if step % 3 == 0:
+                    run.save()
+                    break
+    assert checkpoint_steps(RUN) == [3, 6, 9]
+
+
+@pytest.mark.filterwarnings("ignore::deadreckon.InexactResumeWarning")
+@each_loop
+def test_a_change_after_a_break_stays_out_of_its_save_or_is_called_inexact(loop):
+    with dr.Run(RUN) as run:
+        run.restore(state=(state := {"x": 0}))
+        loop(run, lambda step: step == 3 and not run.stop_early())
+        state["x"] = 1
+    held = loop is held_by_a_variable
+    with dr.Run(RUN) as run:
+        run.restore(state=state)
+    assert (state["x"], ["variable held" in x for x in run.inexact]) == (held, [True] * held)
+
+
+def test_a_defaultdict_that_was_replaced_keeps_its_factory():
+    def counts():
+        return collections.defaultdict(lambda: collections.defaultdict(int))
+
+    for total in (2, 3):
+        with dr.Run(RUN) as run:
+            run.restore(state=(state := {"counts": counts()}))
+            for step in run.steps(total):
+                if step == 1:
+                    state["counts"] = counts()
+                state["counts"]["all"][step] += 1
+                state["counts"][step][0] += 1
+    assert state["counts"]["all"] == {1: 1, 2: 1, 3: 1}

@@ -93,9 +93,10 @@ def test_parameters_in_a_list_and_peeks_at_batches_and_two_loops_resume_exactly(
                         return None
         return weights[0].item()
 
-    for die_at in (3, 5, 9):
-        launch("broken", die_at)
-    assert launch("broken") == launch("whole")
+    # The run cannot see that the draws before each loop go unused.
+    with pytest.warns(dr.InexactResumeWarning, match="random numbers drawn before"):
+        *_, resumed = [launch("broken", die_at) for die_at in (3, 5, 9, None)]
+    assert resumed == launch("whole")
 
 
 def test_a_finished_run_without_checkpoints_does_not_start_over():

@@ -6,7 +6,7 @@ constant that other code still uses: it must be left alone. Only the run that sa
 of the two happened, so it notes the entries that have been rebound.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -45,8 +45,10 @@ class Entries:
             first = self._first.get(path) if path else now
             if isinstance(now, torch.Tensor) and isinstance(saved, torch.Tensor):
                 saved = saved.detach().to(now.device).requires_grad_(saved.requires_grad)
+            if isinstance(now, defaultdict) and type(saved) is dict:
+                saved = defaultdict(now.default_factory, saved)  # No file can hold the factory.
             if isinstance(saved, dict | list | tuple):
-                values = {k: visit(_at(now, (k,)), v, (*path, k)) for k, v in _items(saved)}
+                values = {k: visit(_model(now, k), v, (*path, k)) for k, v in _items(saved)}
                 saved = _refilled(saved, values)
             return saved if first is None or path in replaced else _written(first, saved)
 
@@ -75,6 +77,13 @@ def _at(container: object, path: _Path) -> object:
         else:
             return None
     return container
+
+
+def _model(container: object, key: object) -> object:
+    """What the script has at `key`, or would get there from a `defaultdict`."""
+    if isinstance(container, defaultdict) and container.default_factory and key not in container:
+        return container.default_factory()
+    return _at(container, (key,))
 
 
 def _refilled(saved: dict | list | tuple, values: dict) -> object:

@@ -70,6 +70,7 @@ class Loop:
     stride: int
     generator: weakref.ref | None = None
     statement: ForStatement | None = None  # Which asked for the step under way.
+    state_at_save: object = None  # Fingerprints from the latest `save`, if it may be made late.
     signals: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     def note_consumer(self) -> None:
@@ -77,6 +78,13 @@ class Loop:
         frame = consumer(sys._getframe(1))
         if self.statement != (frame.f_code, frame.f_lasti):
             self.statement = ForStatement(frame.f_code, frame.f_lasti)
+
+    @functools.cached_property
+    def may_be_held(self) -> bool:
+        """Whether more than the `for` statement has the generator, which may hide a `break`."""
+        steps = self.generator and self.generator()
+        # Ours and the argument's are two references. A wrapper may be held where it cannot be seen.
+        return sys.getrefcount(steps) > 3 or bool(gc.get_referrers(steps))
 
     def zipped_with(self) -> tuple[tuple, tuple]:
         """The iterators before and after the steps, in a `zip` that has them."""

@@ -19,10 +19,12 @@ from deadreckon.run.inventory import Changes, Inventory
 from deadreckon.run.reading import Checkpoint
 from deadreckon.runtime import modules
 from deadreckon.runtime.nested import Nested
+from deadreckon.runtime.seeds import GlobalStreams
 from deadreckon.types import Record
 
 OWN, GRADIENTS = "(run)", "(gradients)"  # Parts of a checkpoint that no user has named.
 GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
+Fingerprints = dict[tuple[str, object], str]
 
 
 class _Access(NamedTuple):
@@ -64,10 +66,19 @@ class Parts:
         for name in self.named:
             self.encode(name)
 
-    def fingerprints(self) -> dict[str, str]:
-        """For each part, a text that changes when its state does. Sealed chunks never do."""
-        streams = self.streams
-        return {name: fingerprint(self.encode(name)) for name in self.named if name not in streams}
+    def fingerprints(self) -> Fingerprints:
+        """For each part and key of its state, a text that changes when the value does."""
+        found, streams = {}, self.streams
+        for name in (name for name in self.named if name not in streams):
+            state = access(name, self.named[name]).get()
+            for key, entry in state.items() if isinstance(state, Mapping) else [(None, state)]:
+                found[name, key] = fingerprint(codec.encode(entry, name))
+        return found
+
+    def streams_fingerprint(self) -> str:
+        """A text that changes with any draw, from a part or from a global stream."""
+        states = [access(name, self.named[name]).get() for name in self.streams]
+        return fingerprint(codec.encode([GlobalStreams().state_dict(), states], "streams"))
 
     def note_switches(self) -> None:
         self._changes.switches(Inventory(self.named))

@@ -23,7 +23,7 @@ from deadreckon.run.memory import naming_lack_of_memory
 from deadreckon.run.metrics import Metrics
 from deadreckon.run.parts import OWN, Parts
 from deadreckon.run.probe import Probe
-from deadreckon.run.resuming import Place, Resumption
+from deadreckon.run.resuming import ONE_LOOP, Doubts, Place, Resumption
 from deadreckon.run.signals import StopRequest, Watchdog, handling_stops
 from deadreckon.run.trackers import Tracker, Trackers
 from deadreckon.runtime import launchers, ranks
@@ -98,6 +98,7 @@ class Run:
         self._checkpoints = Checkpoints(self.folder, keep)
         self._background, self._alone = background_saves, ranks.world_size() == 1
         self._resuming: Resumption | None = None
+        self._doubts: Doubts | None = None
         self._metrics: Metrics | None = None
         self._earlier_config: Record | None = None
         self._loop: Loop | None = None
@@ -184,13 +185,12 @@ class Run:
             self._leave(loop, Exit.RAISED)
         if self._loop:
             self._save_wanted = True
+            if self._loop.may_be_held:
+                self._loop.state_at_save = self._fingerprints()
             return
         self._raise_deferred()
         step = self.step if step in (None, self._unfinished) else operator.index(step or 0)
-        if self._resuming and self._is_repeating and step <= self.step:
-            self._save_passed = True  # An earlier launch made this save, from the right state.
-            if self._resuming.reaches_save():
-                self._catch_up(self._resuming)
+        if self._resuming and self._is_repeating and not self._is_new_save(self._resuming, step):
             return
         if self._resuming and step == self.step and self._resuming.awaits_its_loop():
             self._save_passed = True  # So that a save before the loop cannot hide the loop's own.
@@ -205,6 +205,8 @@ class Run:
         advanced, self.step, self._resuming = step > self.step, step, None
         self._place.saves = 0 if advanced or self._latest_total is None else self._place.saves + 1
         stopping = self._probe and advanced and self._probe.end(step, self._named, self.inexact)[1]
+        if self._doubts:
+            self._doubts.note_save()
         self._save()
         if stopping:
             raise Stopped
@@ -239,6 +241,11 @@ class Run:
             if self._closed:
                 return
             self._settle(error)
+            if self._is_repeating and isinstance(error, Exception):
+                error.add_note(
+                    f"The run was resuming at step {self.step}, so the code after its finished "
+                    f"loops ran again, on the restored parts. If that is the cause: {ONE_LOOP}."
+                )
             if self._save_wanted and error is None:
                 self._save()
             elif self._save_passed and self._resuming and error is None:
@@ -248,6 +255,7 @@ class Run:
                     _log.warning("save() did nothing, since no loop reached step %d.", self.step)
             if error is None:
                 self._raise_deferred()
+                self._note_the_end()
             elif isinstance(self._deferred, Exception):
                 error.add_note(f"Before this, a save failed: {self._deferred!r}")
 
@@ -259,6 +267,35 @@ class Run:
     def _is_repeating(self) -> bool:
         """Whether the script is between loops that an earlier launch has been through."""
         return self._resuming is not None and self._resuming.passed_a_loop
+
+    def _is_new_save(self, resuming: Resumption, step: int) -> bool:
+        """Whether a `save` after a finished loop has anything to add to the checkpoint."""
+        if step > self.step:
+            self._note_resume([f"any code between the loop and save(step) ran again ({ONE_LOOP})"])
+            return True
+        made_it = resuming.reaches_save()
+        if made_it and resuming.redoes:
+            with self._reading(self.step):
+                self._note_resume(resuming.keep_redone())
+            self._place.saves -= 1  # It takes the place of the earlier launch's.
+            return step == self.step
+        self._save_passed = True  # An earlier launch made this save, from the right state.
+        if made_it or resuming.starts_redoing:
+            self._catch_up(resuming)
+        return False
+
+    def _note_the_end(self) -> None:
+        """The script has ended without an error."""
+        if self._resuming:
+            self._note_inexact(self._resuming.exit_faults(), f"The resume at step {self.step}")
+        elif self._place.saves and ranks.is_main():
+            record = folders.read_provenance(self.folder)
+            record["launches"][-1]["ended"] = self.step
+            files.write_json(self.folder / "provenance.json", record)
+
+    def _fingerprints(self) -> object:
+        parts = self._parts or Parts({})
+        return parts.fingerprints(), self.stopped_early or parts.streams_fingerprint()
 
     def _count(self, loop: Loop) -> Iterator[int]:
         if not self._enter(loop):
@@ -302,10 +339,17 @@ class Run:
                 "the run, so each epoch's loop needs a larger one.",
                 stacklevel=3,
             )
-        self._latest_total = loop.total
+        follows, self._latest_total = self._latest_total is not None, loop.total
+        if self._doubts and self.step < loop.total:
+            doubts, self._doubts = self._doubts, None
+            said = " ".join(self.inexact)
+            self._note_resume([x for x in doubts.faults() if x not in said], "The latest resume")
         if self._resuming:
             if not self._resuming.reaches_loop(loop.total, loop.stride):
+                if self._resuming.starts_redoing:
+                    self._catch_up(self._resuming)
                 return False
+            follows |= self._place.follows_a_loop
             self._catch_up(self._resuming, loop if self.step < loop.total else None)
             if self.stopped_early and self.step < loop.total and ranks.is_main():
                 _log.warning("The run in %s stopped early, at step %d.", self.folder, self.step)
@@ -315,6 +359,7 @@ class Run:
         if self._metrics and self.step == 0:
             self._metrics.end_row(0)
         self._loop, self._place.total, self._place.saves = loop, loop.total, 0
+        self._place.follows_a_loop = follows
         return True
 
     def _end_step(self, loop: Loop) -> None:
@@ -347,7 +392,18 @@ class Run:
         if loop := self._loop:
             error = error or sys.exception() or getattr(sys, "last_value", None)  # In a notebook.
             ended = Exit.BROKE if self.step < loop.total else Exit.EXHAUSTED
-            self._leave(loop, Exit.RAISED if loop.raised(error) else ended)
+            if not (raised := loop.raised(error)):
+                self._own_up_to_late_save(loop)
+            self._leave(loop, Exit.RAISED if raised else ended)
+
+    def _own_up_to_late_save(self, loop: Loop) -> None:
+        asked = self._save_wanted and loop.state_at_save
+        if ranks.anyone(bool(asked) and asked != self._fingerprints())[0]:
+            reason = (
+                "a variable held the loop, which hid its break, and the state changed before the "
+                "save was made (call run.steps() in the for statement itself)"
+            )
+            self._note_inexact([reason], f"The checkpoint of step {self.step}")
 
     def _leave(self, loop: Loop, how: Exit) -> None:
         """End the step under way, in a loop that will not ask for another."""
@@ -373,6 +429,8 @@ class Run:
         loop.signals.close()
         if self._loop is loop:
             self._loop = None
+            if self._doubts:
+                self._doubts.end_loop()
 
     def _raise_deferred(self) -> None:
         error, self._deferred = self._deferred, None
@@ -428,6 +486,7 @@ class Run:
                 reasons += resuming.load()
                 self.step, self.inexact = checkpoint.step, [*resuming.own["inexact"]]
                 self._resuming, self._place = resuming, resuming.place
+                resuming.had_ended = bool(self._place.saves) and ranks.on_main(self._had_ended)
                 self._rewind(resuming, reasons)
         elif (self.folder / "summary.json").exists():
             raise InputError(
@@ -437,11 +496,17 @@ class Run:
         elif self._metrics:
             self._metrics.rewind(None, 0)
 
+    def _had_ended(self) -> bool:
+        launches = folders.read_provenance(self.folder)["launches"]
+        return any(launch.get("ended") == self.step for launch in launches)
+
     def _catch_up(self, resuming: Resumption, loop: Loop | None = None) -> None:
         reasons = resuming.zip_faults(*loop.zipped_with()) if loop else []
+        if loop and not self.stopped_early:
+            reasons += resuming.loop_faults()
         with self._reading(self.step):
             self._rewind(resuming, reasons + resuming.catch_up())
-        self._resuming = None
+        self._resuming, self._doubts = resuming if resuming.redoes else None, resuming.doubts
 
     @contextlib.contextmanager
     def _reading(self, step: int) -> Iterator[None]:
@@ -452,8 +517,11 @@ class Run:
     def _rewind(self, resuming: Resumption, reasons: list[str]) -> None:
         if self._metrics and not self._metrics.rewind(resuming.own["metrics"], self.step):
             reasons.append("metrics.jsonl has lost rows that the checkpoint counted")
+        self._note_resume(reasons)
+
+    def _note_resume(self, reasons: list[str], what: str | None = None) -> None:
         everyones = [reason for some in ranks.together(lambda: reasons) for reason in some]
-        self._note_inexact(everyones, f"The resume at step {self.step}")
+        self._note_inexact(everyones, what or f"The resume at step {self.step}")
 
     def _note_inexact(self, reasons: list[str], what: str) -> None:
         notes = {f"at step {self.step}, {reason}": reason for reason in reasons}
@@ -464,7 +532,7 @@ class Run:
             record["launches"][-1].setdefault("inexact", []).extend(notes.values())
             files.write_json(self.folder / "provenance.json", record)
             message = f"{what} is inexact: {'; '.join(notes.values())}."
-            warnings.warn(InexactResumeWarning(message), stacklevel=5)
+            warnings.warn(InexactResumeWarning(message), stacklevel=6)
 
     def _save(self) -> None:
         """Every save passes through here, and nothing has been captured before."""
