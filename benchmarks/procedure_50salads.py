@@ -1,12 +1,13 @@
-"""`deadreckon train procedure` on the five folds of 50 Salads, with a baseline and ablations.
+"""`deadreckon train procedure` on the five folds of 50 Salads, against a baseline.
 
-DATA holds fold1 to fold5, each with steps.csv and features.npz. A seed takes about 4 CPU-minutes.
+DATA holds fold1 to fold5, each with steps.csv and features.npz. A seed takes about 3 CPU-minutes
+at each horizon. Other flags go to `deadreckon train`, such as --model.kind diffusion.
 """
 
 import argparse
-import copy
+import dataclasses
 import tempfile
-from collections import Counter, defaultdict
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -16,40 +17,62 @@ from procedure_baselines import at_least, mlp_and_viterbi, plan_frequencies, ran
 
 from deadreckon.agents.catalogue import open_policy
 from deadreckon.agents.procedure.evaluation import predict
-from deadreckon.agents.procedure.experiment import Experiment, saved_splits
+from deadreckon.agents.procedure.experiment import saved_splits
 from deadreckon.agents.procedure.metrics import plan_metrics
-from deadreckon.config.settings import override
+from deadreckon.agents.procedure.observations import resized
+from deadreckon.data import procedures
+from deadreckon.data.procedures.windows import rows_of
 from deadreckon.runtime import nested
 
-QUALITY = ["success_rate", "accuracy", "iou"]
+QUALITY = ["success_rate", "accuracy", "iou", "first_accuracy", "last_accuracy"]
 SUMMARY = ["top5_accuracy", "mode_precision", "mode_recall", "coverage", "set_size"]
 SUMMARY += ["step_coverage", "step_set_size", "prior"]
+PLANNER, NARROW = "Planner", "Planner, three rows"
+BASELINE, WIDE_BASELINE = "MLP and Viterbi", "MLP and Viterbi, with context"
+PAIRS = (PLANNER, BASELINE), (PLANNER, WIDE_BASELINE), (NARROW, BASELINE)
 
 
-def contenders(saved, splits, seed):
-    """Each way to plan, with its plans for the test windows."""
-    planner, config, test = saved.module, saved.config, splits.test
-    seen = nested.concatenate([splits.train, splits.validation])
-    yield "MLP and Viterbi", mlp_and_viterbi(seen, test, len(planner.actions), seed)
+def trained(*flags):
+    with tempfile.TemporaryDirectory() as folder:
+        summary, cost = train("procedure", *flags, folder=folder)
+        saved = open_policy(folder, "cpu")
+    return saved, saved_splits(saved), summary | {"seconds": cost.cpu_seconds}
 
-    plain = override(config, {"augment.noise": 0, "augment.blend": 0})
-    torch.manual_seed(seed)
-    experiment = Experiment(plain, torch.device("cpu"))
-    for step in range(config.steps):
-        experiment.advance(step)
-    experiment.policy.fit_exponents(splits.validation)
-    unaugmented = predict(experiment.policy, test)
-    yield "One sample, no augmentation", unaugmented.samples[:, 0]
 
-    without_prior = copy.deepcopy(planner)
-    without_prior.exponents.copy_(torch.tensor([1, 0]))
-    voted = predict(without_prior, test)
-    yield "+ augmentation", voted.samples[:, 0]
-    ballots = (Counter(map(tuple, drawn)) for drawn in voted.samples.tolist())
-    yield "+ the commonest of the samples", np.array([max(b, key=b.get) for b in ballots])
-    yield "+ soft votes instead", voted.plan
-    yield "+ transition prior (the default)", predict(planner, test).plan
-    yield "The default without augmentation", unaugmented.plan
+def baselines(splits, actions, seed):
+    """Trained on the validation videos too. Context is given as the means of three blocks."""
+
+    def middle(rows):
+        return resized(rows, 3)
+
+    def blocks(rows):
+        return np.stack([part.mean(1) for part in np.array_split(rows, 3, axis=1)], axis=1)
+
+    for name, view in (BASELINE, middle), (WIDE_BASELINE, blocks):
+        seen, test = (
+            dataclasses.replace(windows, start=view(windows.start), goal=view(windows.goal))
+            for windows in (nested.concatenate([splits.train, splits.validation]), splits.test)
+        )
+        yield name, mlp_and_viterbi(seen, test, actions, seed)
+
+
+def hides_the_middle(saved):
+    """[N]: for each test window, whether none of its rows lies inside one of its middle steps."""
+    data, horizon, hidden = procedures.read(saved.config.data), saved.config.horizon, []
+    for video, features in zip(data.videos, data.features(), strict=True):
+        for i in range(len(video.steps) - horizon + 1 if video.split == "test" else 0):
+            first, *middle, last = video.steps[i : i + horizon]
+            rows = rows_of(first.start, last.end, len(features), saved.spec["context"])
+            hidden.append(not any(((s.start <= rows) & (rows < s.end)).any() for s in middle))
+    return np.array(hidden)
+
+
+def paired_interval(differences, video):
+    """95%, by a bootstrap over videos. All seeds of a video stay together."""
+    index = np.unique(video, return_inverse=True)[1]
+    totals, sizes = np.bincount(index, differences), np.bincount(index)
+    drawn = np.random.default_rng(0).integers(len(sizes), size=(20_000, len(sizes)))
+    return np.quantile(totals[drawn].sum(1) / sizes[drawn].sum(1), [0.025, 0.975])
 
 
 def set_checks(folds):
@@ -71,42 +94,55 @@ def set_checks(folds):
         return np.vstack([np.tile(at_least(table, floors), (n, 1)) for table, n in tables])
 
     ours, theirs, video = map(np.array, (ours, theirs, video))
-    yield "Planner", random_splits(ours, video, our_sizes)
-    yield "Training frequencies", random_splits(theirs, video, their_sizes)
-    yield "Planner, strict", random_splits(ours, video, our_sizes, strict=True, splits=100)
+    yield "", random_splits(ours, video, our_sizes)
+    yield ", strict", random_splits(ours, video, our_sizes, strict=True, splits=100)
+    yield ": training frequencies instead", random_splits(theirs, video, their_sizes)
 
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path)
 parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
 parser.add_argument("--horizons", type=int, nargs="+", default=[3, 4])
-options = parser.parse_args()
+options, extra = parser.parse_known_args()
 torch.set_num_threads(1)
 
 for horizon in options.horizons:
-    quality, sets, summaries, seconds = defaultdict(list), defaultdict(list), [], []
+    quality, right, sets = defaultdict(list), defaultdict(list), defaultdict(list)
+    summaries, video, hidden = [], [], []
     for seed in options.seeds:
-        folds = []
+        folds = defaultdict(list)
         for fold in range(1, 6):
             flags = "--data", options.data / f"fold{fold}", "--horizon", horizon, "--seed", seed
-            with tempfile.TemporaryDirectory() as folder:
-                summary, cost = train("procedure", *flags, folder=folder)
-                saved = open_policy(folder, "cpu")
-            splits = saved_splits(saved)
-            for name, plans in contenders(saved, splits, seed):
-                measured = plan_metrics(plans, splits.test.plan)
+            saved, splits, summary = trained(*flags, *extra)
+            narrow, narrow_splits, _ = trained(*flags, *extra, "--context", 0)
+            folds[PLANNER].append((saved.module, splits))
+            folds[NARROW].append((narrow.module, narrow_splits))
+            plans = {
+                name: predict(runs[-1][0], runs[-1][1].test).plan for name, runs in folds.items()
+            }
+            plans.update(baselines(splits, len(saved.module.actions), seed))
+            for name, predicted in plans.items():
+                measured = plan_metrics(predicted, splits.test.plan)
                 quality[name].append([measured[key] for key in QUALITY])
-            summaries.append([summary[key] for key in SUMMARY])
-            seconds.append(cost.cpu_seconds)
-            folds.append((saved.module, splits))
-        for name, figures in set_checks(folds):
-            sets[name].append(figures)
-    header(f"T={horizon}", *QUALITY, "success_rate by seed")
+                right[name] += [*(predicted == splits.test.plan).all(1)]
+            summaries.append(summary)
+            video += [*splits.videos[splits.test.video]]
+            hidden += [*hides_the_middle(saved)]
+        for name, runs in folds.items():
+            for variant, figures in set_checks(runs):
+                sets[name + variant].append(figures)
+    apart = f"success_rate on the {np.mean(hidden):.0%} whose rows show no middle step"
+    header(f"T={horizon}", *QUALITY, "success_rate by seed", apart)
     for name, figures in quality.items():
-        by_seed = np.array(figures)[:, 0].reshape(-1, 5).mean(1)
-        row(name, *np.mean(figures, axis=0), ", ".join(f"{rate:.3f}" for rate in by_seed))
+        by_seed = ", ".join(f"{r:.3f}" for r in np.array(figures)[:, 0].reshape(-1, 5).mean(1))
+        row(name, *np.mean(figures, axis=0), by_seed, np.mean(right[name], where=hidden))
+    header("Paired, over all windows", "Difference in success_rate", "From", "To")
+    for one, other in PAIRS:
+        differences = np.subtract(right[one], right[other], dtype=float)
+        row(f"{one} - {other}", differences.mean(), *paired_interval(differences, video))
     header(*SUMMARY, "Most CPU-s for a fold")
-    row(*np.mean(summaries, axis=0), max(seconds))
+    means = (np.mean([summary[key] for summary in summaries]) for key in SUMMARY)
+    row(*means, max(summary["seconds"] for summary in summaries))
     header("Sets at 0.9, on random halves", "Coverage", "Its deviation between splits", "Plans")
     for name, figures in sets.items():
         row(name, *np.mean(figures, axis=0))

@@ -51,7 +51,7 @@ def most_frequent_plan(data, horizon):
 
 # Chosen on a fifth of the training videos, which then train with the rest.
 TUNED = """--steps 2000 --weight-decay 0.1 --ema 0.998 --validation-share 0
---sampling.prior 0 --sampling.steps 3 --sampling.samples 8"""
+--context 0"""
 KEYS = "success_rate", "accuracy", "iou", "coverage", "set_size"
 
 if __name__ == "__main__":

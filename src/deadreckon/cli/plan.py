@@ -1,4 +1,4 @@
-"""deadreckon plan DIR --start FILE --goal FILE"""
+"""deadreckon plan DIR --start FILE --goal FILE, or --video FILE --start TIME --goal TIME"""
 
 import argparse
 import json
@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING
 from deadreckon.agents.catalogue import open_policy
 from deadreckon.cli.parsing import Parser, count
 from deadreckon.cli.wording import printable, typed
-from deadreckon.config.settings import LOCATION
+from deadreckon.config.settings import ENCODER, LOCATION
 from deadreckon.errors import InputError
 from deadreckon.types import Record
 
 if TYPE_CHECKING:
-    from numpy import ndarray
-
+    from deadreckon.agents.procedure.observations import Observation
     from deadreckon.agents.procedure.prediction import Prediction, Sets
     from deadreckon.policy.saved import SavedPolicy
 
@@ -24,8 +23,9 @@ def main(arguments: list[str]) -> None:
     parser = Parser("plan")
     add = parser.add_argument
     add("dir", type=Path, help="a run of the procedure agent, or its policy/ folder")
-    add("--start", type=Path, metavar="FILE", help="a .npy file with three feature rows, or one")
-    add("--goal", type=Path, metavar="FILE", help="the same for the goal")
+    add("--start", help="a picture, features as .npy or .mat, or with --video a time such as 0:03")
+    add("--goal", help="the same for the goal")
+    add("--video", type=Path, metavar="FILE", help="a video file, or all the features of one")
     add("--example", type=count, metavar="N", help="instead, the Nth window of the run's test data")
     add("--top", type=count, default=5, metavar="N", help="plans to rank; default: 5")
     add("--level", type=float, help="the coverage of the sets; default: the run's")
@@ -37,12 +37,14 @@ def main(arguments: list[str]) -> None:
     options = parser.read(arguments)
     if {bool(options.start), bool(options.goal)} != {not options.example}:
         parser.error("give both --start and --goal, or try --example 1")
+    if options.video and options.example:
+        parser.error("--video goes with --start and --goal, not with --example")
 
     import torch
 
     from deadreckon.agents.procedure.policy import ProcedurePlanner
 
-    using = [LOCATION] if options.example else []
+    using = [ENCODER, LOCATION] if options.example else [ENCODER]
     saved = open_policy(options.dir, options.device, trust=options.trust, using=using)
     if not isinstance(planner := saved.module, ProcedurePlanner):
         raise InputError(f"{typed(options.dir)} holds a {saved.agent} policy, not a procedure one.")
@@ -53,9 +55,8 @@ def main(arguments: list[str]) -> None:
             parser.error(f"--step takes a number from 1 to {planner.horizon}, not {number!r}")
         known[int(number) - 1] = name
     start, goal, about = _problem(saved, options)
-    found = planner.plan(
-        start, goal, top=options.top, level=options.level, task=options.task, known=known
-    )
+    asked = {name: getattr(options, name) for name in ("top", "level", "task", "video")}
+    found = planner.plan(start, goal, known=known, **asked)
     about["synthetic"] = saved.config.data is None
     if options.json:
         print(json.dumps({**about, **_record(found)}))
@@ -65,12 +66,11 @@ def main(arguments: list[str]) -> None:
 
 def _problem(
     saved: "SavedPolicy", options: argparse.Namespace
-) -> "tuple[ndarray, ndarray, Record]":
+) -> "tuple[Observation, Observation, Record]":
     from deadreckon.agents.procedure.experiment import saved_splits
-    from deadreckon.data.procedures.arrays import read_features
 
     if not options.example:
-        return read_features(options.start), read_features(options.goal), {}
+        return options.start, options.goal, {}
     splits, index = saved_splits(saved), options.example - 1
     if index >= len(test := splits.test):
         raise InputError(f"There is no example {options.example}: the last is {len(test)}.")

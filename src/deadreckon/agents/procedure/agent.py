@@ -1,4 +1,4 @@
-"""Training: classify the task, and recover plans whose steps are noised each to its own level."""
+"""Training: classify the task, and make the true plan likely."""
 
 from typing import NamedTuple
 
@@ -7,8 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from deadreckon.agents.procedure.config import AugmentConfig
+from deadreckon.agents.procedure.crf import CRF, log_likelihood
+from deadreckon.agents.procedure.observations import narrowed
 from deadreckon.agents.procedure.policy import ProcedurePlanner
 from deadreckon.data.procedures import PlanWindows
+from deadreckon.data.procedures.windows import ROWS
 from deadreckon.optim.averaging import EMA
 from deadreckon.optim.parameters import adamw
 from deadreckon.optim.updater import Updater
@@ -18,11 +21,11 @@ from deadreckon.types import Values
 
 
 class Batch(NamedTuple):
-    ends: Tensor  # [B, 2, ROWS, width]: the start and the goal, standardised and augmented.
+    ends: Tensor  # [B, 2, rows, width]: the start and the goal, standardised and augmented.
     task: Tensor  # [B]
     plan: Tensor  # [B, T]
-    level: Tensor  # [B, T]
-    noise: Tensor  # [B, T, A]
+    level: Tensor | None = None  # [B, T], for diffusion.
+    noise: Tensor | None = None  # [B, T, A]
 
 
 class ProcedureAgent:
@@ -33,18 +36,26 @@ class ProcedureAgent:
         optimizer = adamw(self.model, config.lr, config.weight_decay)
         self._updater = Updater(self.model, optimizer, accumulate=config.accumulate)
         self._ema = EMA(self.model, config.ema, start=config.ema_start)
+        self._links = policy.links()
         policy.model = self._ema.model
 
     def parts(self) -> dict[str, object]:
         return {"model": self.model, "updater": self._updater, "ema": self._ema}
 
     def loss(self, batch: Batch) -> Loss:
-        """The cross-entropy of the clean steps given the noisy plan, plus that of the task."""
+        """The cross-entropy of the task, plus that of the plan for each of its steps.
+
+        For diffusion, the second is of the clean steps given the noisy plan.
+        """
         model, (ends, task, plan, level, noise) = self.model, batch
         task_logits, context = model.observe(ends)
-        noisy = model.diffusion.corrupt(model.encode(plan), level, noise=noise).noisy
-        logits = model(noisy, level, context + model.task(task))
-        plan_loss = functional.cross_entropy(logits.flatten(0, 1), plan.flatten())
+        if isinstance(model, CRF):
+            logits = model(context, task[:, None])[:, 0]
+            plan_loss = -log_likelihood(logits, self._links, plan).mean() / model.horizon
+        else:
+            noisy = model.diffusion.corrupt(model.encode(plan), level, noise=noise).noisy
+            logits = model(noisy, level, context + model.task(task))
+            plan_loss = functional.cross_entropy(logits.flatten(0, 1), plan.flatten())
         task_loss = functional.cross_entropy(task_logits, task)
         return Loss(plan_loss + task_loss, {"loss/plan": plan_loss, "loss/task": task_loss})
 
@@ -59,10 +70,13 @@ class ProcedureAgent:
         return self.update(self.prepare(batch))
 
     def prepare(self, windows: PlanWindows) -> Batch:
-        """Augment the observations, and draw each step's noise and level."""
-        policy, levels = self.policy, self.model.diffusion.levels
+        """Augment the observations, and for diffusion draw each step's noise and level."""
+        policy = self.policy
         batch = nested.to_device(windows, policy.mean.device)
         ends = _augment(policy.standardised(batch.start, batch.goal), policy.config.augment)
+        if isinstance(self.model, CRF):
+            return Batch(ends, batch.task, batch.plan)
+        levels = self.model.diffusion.levels
         # Clamping piles levels up at both extremes, where a step is given or wholly unknown.
         overshoot = levels // 10
         level = torch.randint_like(batch.plan, -overshoot, levels + overshoot + 1).clamp(0, levels)
@@ -71,8 +85,12 @@ class ProcedureAgent:
 
 
 def _augment(ends: Tensor, config: AugmentConfig) -> Tensor:
-    """Observations [B, 2, ROWS, width], each blended with another of the batch, plus noise."""
+    """Observations [B, 2, rows, width], each blended with another of the batch, plus noise."""
     flat = ends.flatten(0, 1)
     other = flat[torch.randperm(len(flat), device=flat.device)]
     share = config.blend * torch.rand(len(flat), 1, 1, device=flat.device)
-    return flat.lerp(other, share).add_(torch.randn_like(flat), alpha=config.noise).view_as(ends)
+    ends = flat.lerp(other, share).add_(torch.randn_like(flat), alpha=config.noise).view_as(ends)
+    # Batches are shuffled, so their first windows are a random choice.
+    cut = ends[: round(config.narrow * len(ends))]
+    cut[::2], cut[1::2] = narrowed(cut[::2], 1), narrowed(cut[1::2], ROWS)
+    return ends

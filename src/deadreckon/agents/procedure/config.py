@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from deadreckon.config.settings import (
+    ENCODER,
     FREE,
     LOCATION,
     Count,
+    Formerly,
     Fraction,
     Natural,
     NonNegative,
@@ -21,10 +23,14 @@ from deadreckon.errors import InputError
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The task classifier and the denoiser."""
+    """The task classifier and the model of plans."""
 
+    # A conditional random field, or projected diffusion as in PDPP.
+    kind: Annotated[Literal["crf", "diffusion"], Formerly("diffusion")] = "crf"
     # Width of each hidden layer.
     hidden: Count = 128
+    # The share of the CRF's pooled features that dropout zeroes.
+    dropout: Annotated[float, Range(0, 0.9)] = 0.4
     # Residual blocks in the denoiser.
     blocks: Natural = 1
     # Noise levels of the cosine schedule.
@@ -39,15 +45,17 @@ class AugmentConfig:
     noise: NonNegative = 1.0
     # The largest weight with which another observation is mixed into each, as in mixup.
     blend: Share = 0.6
+    # The share of windows cut down to one row or three, so that single pictures can be planned.
+    narrow: Annotated[Share, Formerly(0.0)] = 0.15
 
 
 @dataclass(frozen=True)
 class SamplingConfig:
     """How plans get their probabilities."""
 
-    # Plans sampled for each start and goal, which then vote.
+    # Plans sampled for each start and goal, for the mode metrics and for diffusion's vote.
     samples: Count = 32
-    # Denoising steps for each.
+    # Diffusion's denoising steps for each.
     steps: Count = 10
     # The exponent of the prior on which step follows which. The default is fitted on validation.
     prior: Annotated[float, Range(0, 4)] | None = None
@@ -67,10 +75,19 @@ class ConformalConfig:
 class ProcedureConfig(TrainConfig):
     # A folder with steps.csv, CrossTask, COIN or NIV. The default is a small synthetic data set.
     data: Annotated[str | None, LOCATION] = None
+    # The Hugging Face name or folder of the model that turns video files into features. The
+    # default is facebook/dinov2-small, unless the data has features already.
+    encoder: Annotated[str | None, ENCODER] = None
     # Steps in a plan, the first and the last included.
     horizon: Annotated[int, Range(2, 32)] = 3
     # Feature rows in one unit of steps.csv's times, such as 30 for seconds at 30 rows a second.
+    # With video files, the frames to take from each second.
     rate: Positive = 1.0
+    # Rows seen on each side of the three at the start and at the goal. The default is 6 for
+    # steps.csv, and otherwise 0, as in published results.
+    context: Annotated[Annotated[int, Range(0, 100)] | None, Formerly(0)] = None
+    # Keep the videos of CrossTask and COIN whose steps overrun their features. PDPP drops them.
+    keep_overruns: Annotated[bool, Formerly(True)] = False
     # The share of videos held out for the score, if the data marks none as test.
     test_share: Fraction = 0.3
     # The share of training videos held out to validate, if the data marks none as validation.
@@ -99,6 +116,11 @@ class ProcedureConfig(TrainConfig):
     augment: AugmentConfig = AugmentConfig()
     sampling: SamplingConfig = SamplingConfig()
     conformal: ConformalConfig = ConformalConfig()
+
+    def __post_init__(self) -> None:
+        # A folder is stored in full, so that the policy finds it from anywhere.
+        if self.encoder and Path(self.encoder).is_dir():
+            object.__setattr__(self, "encoder", str(Path(self.encoder).resolve()))
 
     @property
     def subject(self) -> str:

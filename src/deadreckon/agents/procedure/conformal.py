@@ -25,10 +25,13 @@ def scores_of(distribution: Distribution, plan: np.ndarray) -> np.ndarray:
         return -np.log([distribution.probability(plan), *steps])
 
 
-def never_empty(floors: np.ndarray, distribution: Distribution) -> np.ndarray:
-    """`floors` [1 + T], lowered to let the best answer into each set. That only adds coverage."""
-    best = np.append(distribution.best(1).probabilities, distribution.marginals.max(1))
-    return np.minimum(floors, best * (1 - _ROUNDING))
+def never_empty(floors: np.ndarray, best: np.ndarray, marginals: np.ndarray) -> np.ndarray:
+    """`floors` [..., 1 + T], lowered to let the best answer into each set, which adds coverage.
+
+    `best` [...] is the probability of the best plan, and `marginals` are [..., T, A].
+    """
+    tops = np.concatenate([best[..., None], marginals.max(-1)], axis=-1)
+    return np.minimum(floors, tops * (1 - _ROUNDING))
 
 
 def videos_needed(level: float) -> int:

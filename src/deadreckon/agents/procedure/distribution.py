@@ -1,11 +1,17 @@
 """A probability for every possible plan, and ways to search them without listing them all."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from torch import Tensor
 
-_WIDTH = 4_096  # The widest beam: the most prefixes of plans that a search follows at once.
+Counts = TypeVar("Counts", np.ndarray, Tensor)
+
+WIDTH = 4_096
+"""The widest beam: the most prefixes of plans that a search follows at once."""
+
+_NORM = 4  # The p of the p-norm that bounds a maximum.
 
 
 class Ranked(NamedTuple):
@@ -13,25 +19,60 @@ class Ranked(NamedTuple):
     probabilities: np.ndarray  # [P]
 
 
+class Links:
+    """Weights [A, A] and their power, which the distributions of all windows share."""
+
+    def __init__(self, weights: np.ndarray) -> None:
+        self.weights, self.powered = weights, weights**_NORM
+
+
 class Distribution:
     """p(plan) is proportional to mean_n prod_t votes[n, t, a_t] * prod_t links[a_t, a_t+1].
 
-    This is a mixture of Markov chains, so the total probability of all plans with a given
-    prefix is cheap, and a search can drop them together.
+    This is a mixture of Markov chains, so sums over all plans with a given prefix are cheap, and
+    a search can drop those plans together.
 
     Args:
-        votes: [N, T, A]: what each of N samples believes about each step.
+        votes: [N, T, A]: what each of N chains believes about each step.
         links: [A, A]: a weight for one action following another.
+        shares: [N]: each chain's probability. Without them, it is as the formula gives.
     """
 
-    def __init__(self, votes: np.ndarray, links: np.ndarray) -> None:
-        self._votes, self._links = votes.astype(np.float64), links
+    def __init__(
+        self, votes: np.ndarray, links: np.ndarray | Links, shares: np.ndarray | None = None
+    ) -> None:
+        self._shared = links if isinstance(links, Links) else Links(links)
+        self._votes, self._links = votes.astype(np.float64), self._shared.weights
         self.horizon, self.actions = votes.shape[1:]
         # [N, T, A]: the weight of all the ways to finish a plan from action a at step t.
         self._onward = self._votes.copy()
         for t in reversed(range(self.horizon - 1)):
-            self._onward[:, t] *= self._onward[:, t + 1] @ links.T
+            self._onward[:, t] *= self._onward[:, t + 1] @ self._links.T
+        if shares is not None:
+            scale = (shares / self._onward[:, 0].sum(1))[:, None]
+            self._votes[:, 0] *= scale
+            self._onward[:, 0] *= scale
         self._total = self._onward[:, 0].sum()
+
+    def given(self, known: np.ndarray) -> "Distribution":
+        """Conditioned on the `known` [T] actions, of which -1 is none."""
+        if (known < 0).all():
+            return self
+        allowed = (known[:, None] < 0) | (known[:, None] == np.arange(self.actions))
+        return Distribution(self._votes * allowed, self._shared)
+
+    def sample(self, uniform: np.ndarray) -> np.ndarray:
+        """Plans [S, T] by ancestral sampling, from `uniform` [S, 1 + T] numbers in [0, 1)."""
+
+        def draw(weights: np.ndarray, column: int) -> np.ndarray:
+            totals = weights.cumsum(-1)
+            return (totals[..., :-1] <= uniform[:, [column]] * totals[..., -1:]).sum(-1)
+
+        chain = draw(self._onward[:, 0].sum(1), 0)
+        steps = [draw(self._onward[chain, 0], 1)]
+        for t in range(1, self.horizon):
+            steps.append(draw(self._links[steps[-1]] * self._onward[chain, t], 1 + t))
+        return np.stack(steps, axis=1)
 
     def probability(self, plan: np.ndarray) -> float:
         voted = self._votes[:, np.arange(self.horizon), plan].prod(1).sum()
@@ -51,52 +92,85 @@ class Distribution:
         found, _ = self._search(floor, count)
         if len(found.plans) == count:
             floor = max(floor, found.probabilities[-1] * (1 - 1e-9))
-        thorough, _ = self._search(floor, max(count, _WIDTH))
+        thorough, _ = self._search(floor, max(count, WIDTH))
         best = max(thorough, found, key=lambda ranked: ranked.probabilities[:count].sum())
         return Ranked(best.plans[:count], best.probabilities[:count])
 
-    def count(self, floor: float) -> int:
+    def count(self, floor: float, width: int = WIDTH) -> int:
         """How many plans have at least this probability.
 
-        It is exact until over 4,096 prefixes qualify, and from there an estimate.
+        It is exact until over `width` prefixes qualify, and from there an estimate.
         """
         if floor == 0:
             return self.actions**self.horizon
-        found, thinning = self._search(floor, _WIDTH, evenly=True)
+        found, thinning = self._search(floor, width, evenly=True)
         return round(len(found.plans) * thinning)
+
+    @cached_property
+    def _ceilings(self) -> np.ndarray:
+        """[N, T, A]: no less than the weight of the best way to finish from action a at step t.
+
+        A p-norm bounds the maximum far more tightly than the sum does, and unlike the maximum it
+        is a matrix product.
+        """
+        ceilings = self._votes.copy()
+        for t in reversed(range(self.horizon - 1)):
+            peak = ceilings[:, t + 1].max(1, keepdims=True)
+            # The floor keeps powers from underflowing, and can only loosen the bound.
+            relative = (ceilings[:, t + 1] / peak.clip(1e-300)).clip(1e-30)
+            norms = (relative**_NORM @ self._shared.powered.T) ** (1 / _NORM)
+            ceilings[:, t] *= peak * norms * (1 + 1e-12)
+        return ceilings
 
     def _search(self, floor: float, width: int, evenly: bool = False) -> tuple[Ranked, float]:
         """Keep the `width` best prefixes, or an even sample and the number each stands for."""
         plans, thinning = np.zeros((1, 0), dtype=np.int64), 1.0
         weights = np.full((1, len(self._votes)), 1 / self._total)  # [P, N]
         for t in range(self.horizon):
-            links = self._links[plans[:, -1]] if t else np.ones((1, self.actions))
-            mass = ((weights @ self._onward[:, t]) * links).ravel()
-            kept = np.flatnonzero((mass >= floor) & (mass > 0))
-            kept = kept[np.argsort(-mass[kept], kind="stable")]
-            if evenly and len(kept) > width:
-                stride = len(kept) / width
-                kept = kept[((np.arange(width) + 0.5) * stride).astype(int)]
-                thinning *= stride
+            # The most that a plan with each prefix can have. At the last step, what it has.
+            bound = weights @ self._ceilings[:, t]
+            if t:
+                bound *= self._links[plans[:, -1]]
+            bound = bound.ravel()
+            kept = np.flatnonzero(bound >= floor if floor else bound)
+            found = len(kept)
+            # Sorting them all would take longer than the rest of the search.
+            if evenly and found > 8 * width:
+                kept = _evenly(kept, 8 * width)
+            elif found > 8 * width:
+                kept = np.sort(kept[np.argpartition(-bound[kept], width)[:width]])
+            kept = kept[np.argsort(-bound[kept], kind="stable")]
+            if evenly and found > width:
+                kept, thinning = _evenly(kept, width), thinning * found / width
             kept = kept[:width]
             parent, action = np.divmod(kept, self.actions)
+            weights = weights[parent] * self._votes[:, t, action].T
+            if t:
+                weights *= self._links[plans[parent, -1], action, None]
             plans = np.column_stack([plans[parent], action])
-            weights = weights[parent] * self._votes[:, t, action].T * links[parent, action, None]
-        return Ranked(plans, mass[kept]), thinning
+        return Ranked(plans, bound[kept]), thinning
+
+
+def _evenly(items: np.ndarray, count: int) -> np.ndarray:
+    return items[((np.arange(count) + 0.5) * len(items) / count).astype(int)]
+
+
+def transition_prior(counts: Counts) -> Counts:
+    """[A, A]: how much more often than by chance one action follows another in `counts`.
+
+    It is a ratio because the votes already know how common each action is.
+    """
+    joint = counts + 2 / len(counts)  # As if each action had been seen twice more.
+    return joint * joint.sum() / (joint.sum(1)[:, None] * joint.sum(0))
 
 
 class Pooling:
-    """Multiplies votes by a transition prior, each raised to an exponent.
-
-    The prior is how much more often than by chance one action follows another in `counts` [A, A].
-    It is a ratio because the votes already know how common each action is.
-    """
+    """Multiplies votes by the transition prior of `counts` [A, A], each raised to an exponent."""
 
     def __init__(self, counts: np.ndarray, sharpness: float, prior: float) -> None:
-        joint = counts + 2 / len(counts)  # As if each action had been seen twice more.
-        chance = np.outer(joint.sum(1), joint.sum(0)) / joint.sum()
-        self._sharpness, self._links = sharpness, (joint / chance) ** prior
+        self._sharpness, self._links = sharpness, Links(transition_prior(counts) ** prior)
 
-    def __call__(self, votes: np.ndarray) -> Distribution:
+    def __call__(self, votes: np.ndarray, shares: np.ndarray | None = None) -> Distribution:
         tempered = votes**self._sharpness
-        return Distribution(tempered / tempered.sum(-1, keepdims=True), self._links)
+        shares = None if shares is None else shares**self._sharpness
+        return Distribution(tempered / tempered.sum(-1, keepdims=True), self._links, shares)

@@ -8,11 +8,15 @@ import numpy as np
 from deadreckon import ops
 from deadreckon.agents.procedure import metrics
 from deadreckon.agents.procedure.conformal import Calibration, never_empty, scores_of, videos_needed
+from deadreckon.agents.procedure.distribution import WIDTH
+from deadreckon.agents.procedure.observations import narrowed
 from deadreckon.agents.procedure.policy import ProcedurePlanner
+from deadreckon.agents.procedure.progress import reporting
 from deadreckon.data.procedures import PlanWindows
 from deadreckon.runtime import nested
 
 _FOLDS = 10
+_COUNTED = 200_000  # Plans looked at for each step, to size a set. Larger sets are estimated.
 
 
 class Predictions(NamedTuple):
@@ -23,15 +27,24 @@ class Predictions(NamedTuple):
     marginals: np.ndarray  # [N, T, A]
     task: np.ndarray  # [N]
     scores: np.ndarray  # [N, 1 + T], of the true plans.
+    best: np.ndarray  # [N]: the probability of `plan`.
 
 
 def predict(planner: ProcedurePlanner, windows: PlanWindows) -> Predictions:
-    forecasts = planner.forecast(windows.start, windows.goal)
-    rows = [
-        (plans.best(1).plans[0], samples, plans.marginals, tasks.argmax(), scores_of(plans, true))
-        for (plans, samples, tasks), true in zip(forecasts, windows.plan, strict=True)
-    ]
+    rows, forecasts = [], planner.forecast(windows.start, windows.goal)
+    forecasts = reporting(forecasts, len(windows), "scoring window")
+    for (plans, samples, tasks), true in zip(forecasts, windows.plan, strict=True):
+        (plan,), (best,) = plans.best(1)
+        rows.append((plan, samples, plans.marginals, tasks.argmax(), scores_of(plans, true), best))
     return Predictions(*map(np.array, zip(*rows, strict=True)))
+
+
+def narrow_scores(planner: ProcedurePlanner, windows: PlanWindows, rows: int) -> np.ndarray:
+    """[N, 1 + T]: the true plans' scores when the planner is given only the middle `rows`."""
+    forecasts = planner.forecast(narrowed(windows.start, rows), narrowed(windows.goal, rows))
+    forecasts = reporting(forecasts, len(windows), f"calibrating {rows}-row window")
+    pairs = zip(forecasts, windows.plan, strict=True)
+    return np.array([scores_of(forecast.distribution, true) for forecast, true in pairs])
 
 
 def plan_quality(predictions: Predictions, windows: PlanWindows) -> dict[str, float]:
@@ -57,16 +70,18 @@ def crossed_floors(calibration: Calibration, level: float, strict: bool) -> np.n
 
 
 def set_quality(
-    planner: ProcedurePlanner, windows: PlanWindows, floors: np.ndarray
+    planner: ProcedurePlanner, windows: PlanWindows, predicted: Predictions, floors: np.ndarray
 ) -> dict[str, float]:
-    """Forecasts again, since the votes behind the scores may not all have fitted in memory."""
-    rows = []
+    """Forecasts again to size the sets, since the votes may not all have fitted in memory."""
+    floors = never_empty(floors, predicted.best, predicted.marginals)
+    covered = np.exp(-predicted.scores) >= floors
     forecasts = planner.forecast(windows.start, windows.goal)
-    for (plans, _, _), true, calibrated in zip(forecasts, windows.plan, floors, strict=True):
-        floor = never_empty(calibrated, plans)
-        covered = np.exp(-scores_of(plans, true)) >= floor
-        step_sizes = (plans.marginals >= floor[1:, None]).sum(1)
-        size = float(plans.count(floor[0]))
-        rows.append([covered[0], size, covered[1:].mean(), step_sizes.mean()])
-    names = "coverage", "set_size", "step_coverage", "step_set_size"
-    return dict(zip(names, np.mean(rows, axis=0).tolist(), strict=True))
+    pairs = zip(reporting(forecasts, len(windows), "sizing set"), floors[:, 0], strict=True)
+    width = min(WIDTH, 1 + _COUNTED // len(planner.actions))
+    sizes = [float(forecast.distribution.count(floor, width)) for forecast, floor in pairs]
+    return {
+        "coverage": float(covered[:, 0].mean()),
+        "set_size": float(np.mean(sizes)),
+        "step_coverage": float(covered[:, 1:].mean()),
+        "step_set_size": float((predicted.marginals >= floors[:, 1:, None]).sum(-1).mean()),
+    }

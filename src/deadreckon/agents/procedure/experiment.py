@@ -30,7 +30,7 @@ class Experiment(Offline):
     keeps_best = False  # The planner has no conformal sets until `conclude` calibrates it.
 
     def __init__(self, config: ProcedureConfig, device: torch.device) -> None:
-        self._splits = splits = load_splits(config)
+        self._splits = splits = load_splits(config, device)
         stride = 1 + len(splits.validation) // _VALIDATION_WINDOWS
         self._validation = nested.take(splits.validation, slice(None, None, stride))
         self.spec = splits.spec
@@ -52,7 +52,13 @@ class Experiment(Offline):
     def conclude(self, folder: Path) -> Outcome:
         if len(self._validation):
             self.policy.fit_exponents(self._validation)
-        return _calibrate_and_score(self.policy, self._splits, folder / "calibration.npz")
+        splits = self._splits
+        held = splits.calibration if len(splits.calibration) else splits.test
+        self.policy.narrow_scores = {
+            rows: evaluation.narrow_scores(self.policy, held, rows)
+            for rows in self.policy.observer.counts[:-1]
+        }
+        return _calibrate_and_score(self.policy, splits, folder / "calibration.npz")
 
 
 def evaluate_saved(
@@ -67,7 +73,7 @@ def evaluate_saved(
 
 def saved_splits(saved: SavedPolicy) -> Splits:
     """The data that a saved planner was trained and tested on."""
-    splits = load_splits(saved.config)
+    splits = load_splits(saved.config, saved.module.mean.device)
     if splits.spec["digest"] != saved.spec["digest"]:
         where = saved.config.data or "The synthetic data"
         raise InputError(f"{where} has changed since this planner was trained on it.")
@@ -112,11 +118,12 @@ def _calibrate_and_score(
         measure=f"success rate over {len(test):,} windows of {videos}",
         metrics={
             **metrics,
-            **evaluation.set_quality(planner, test, floors),
+            **evaluation.set_quality(planner, test, predicted, floors),
             "level": level,
             "guarantee": calibration.guarantee(level, strict),
             "calibration_videos": calibration.videos,
             "prior": float(planner.exponents[1]),
+            "rows": planner.rows,
             "synthetic": synthetic,
         },
     )

@@ -1,5 +1,6 @@
 """The measures of the procedure-planning literature. Plans are arrays [N, T] of actions."""
 
+import math
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -9,18 +10,19 @@ from deadreckon.stats import success_interval
 POOL = 256
 """Windows in a batch of the pooled IoU, which grows with this number."""
 
+_GPUS = 8  # PDPP's published command deals the windows out to this many, which share each batch.
+
 
 def plan_metrics(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]:
     right = predicted == true
-    pools = [slice(first, first + POOL) for first in range(0, len(true), POOL)]
-    pooled = [_iou(predicted[pool], true[pool]) for pool in pools]
     return {
         "success_rate": float(right.all(1).mean()),
         "accuracy": float(right.mean()),
         "first_accuracy": float(right[:, 0].mean()),
         "last_accuracy": float(right[:, -1].mean()),
         "iou": float(np.mean(list(map(_iou, predicted, true)))),
-        f"pooled_iou_{POOL}": float(np.average(pooled, weights=[len(true[p]) for p in pools])),
+        f"pooled_iou_{POOL}": _pooled_iou(predicted, true, 1),
+        "pooled_iou_pdpp": _pooled_iou(predicted, true, _GPUS),
     }
 
 
@@ -51,6 +53,15 @@ def clustered_interval(successes: np.ndarray, video: np.ndarray) -> tuple[float,
         variance = np.square(excess).sum() * videos / (videos - 1)
         trials = rate * (1 - rate) / max(variance, rate * (1 - rate) / len(successes))
     return success_interval(rate * trials, float(trials))
+
+
+def _pooled_iou(predicted: np.ndarray, true: np.ndarray, ranks: int) -> float:
+    """Each rank pools every `ranks`-th window, padded as by PyTorch's DistributedSampler."""
+    dealt = np.resize(np.arange(len(true)), (math.ceil(len(true) / ranks), ranks)).T
+    size = POOL // ranks
+    pools = [own[first : first + size] for own in dealt for first in range(0, len(own), size)]
+    pooled = [_iou(predicted[pool], true[pool]) for pool in pools]
+    return float(np.average(pooled, weights=[len(pool) for pool in pools]))
 
 
 def _iou(one: np.ndarray, other: np.ndarray) -> float:

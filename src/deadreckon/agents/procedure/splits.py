@@ -1,21 +1,26 @@
 """Which videos train, validate, calibrate and test. A video's windows always stay together."""
 
+import dataclasses
 import hashlib
-from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from deadreckon.agents.procedure.config import ProcedureConfig
+from deadreckon.agents.procedure.extraction import with_features
 from deadreckon.data import procedures
 from deadreckon.data.procedures import PlanWindows
 from deadreckon.data.procedures.synthetic import synthetic
 from deadreckon.data.splitting import split
 from deadreckon.errors import InputError
+from deadreckon.models.vision import DEFAULT_BACKBONE, VisionEncoder
 from deadreckon.runtime import nested
 from deadreckon.types import Record
 
+_CONTEXT = 6
 
-@dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True)
 class Splits:
     train: PlanWindows
     validation: PlanWindows
@@ -25,9 +30,14 @@ class Splits:
     spec: Record
 
 
-def load_splits(config: ProcedureConfig) -> Splits:
-    path = config.data
-    data = synthetic() if path is None else procedures.read(path, rate=config.rate)
+def load_splits(config: ProcedureConfig, device: torch.device | str = "cpu") -> Splits:
+    """`device` is where video files are encoded."""
+    path, raw = config.data, bool(config.encoder)
+    if raw and path is None:
+        raise InputError("An encoder needs --data, a folder with steps.csv and video files.")
+    data = synthetic() if path is None else procedures.read(path, rate=config.rate, raw=raw)
+    if config.keep_overruns:
+        data = dataclasses.replace(data, overruns=None)
     roles = np.array([video.split or "train" for video in data.videos], dtype=object)
     # The test videos do not depend on the seed, so that runs can be compared.
     held_out = ("test", config.test_share, 0), ("validation", config.validation_share, config.seed)
@@ -39,7 +49,14 @@ def load_splits(config: ProcedureConfig) -> Splits:
         if role not in roles:
             raise InputError(f"{path} needs a video to {role} on, and its {len(roles)} leave none.")
 
-    windows, digest = procedures.windows_of(data, config.horizon), hashlib.sha256()
+    encoding: Record = {}
+    if data.videos[0].file:
+        encoder = VisionEncoder(config.encoder or DEFAULT_BACKBONE).to(device)
+        encoding = {"encoder": encoder.name, "fingerprint": encoder.fingerprint}
+        data = with_features(data, encoder, config.rate)
+    usual = _CONTEXT if data.layout == "steps.csv" else 0
+    context = usual if config.context is None else config.context
+    windows, digest = procedures.windows_of(data, config.horizon, context), hashlib.sha256()
     for array in nested.leaves(windows):
         digest.update(np.ascontiguousarray(array).data)
     digest.update(repr((data.actions, data.tasks, roles.tolist())).encode())
@@ -48,10 +65,14 @@ def load_splits(config: ProcedureConfig) -> Splits:
         "tasks": data.tasks,
         "width": windows.start.shape[-1],
         "digest": digest.hexdigest(),
+        "context": context,
+        **encoding,
     }
     train, validation, calibration, test = (
         nested.take(windows, roles[windows.video] == role)
         for role in ("train", "validation", "calibration", "test")
     )
+    if not (len(train) and len(test)):
+        raise InputError(f"{path} has no video left to train on, or none to test on.")
     names = np.array([video.name for video in data.videos])
     return Splits(train, validation, calibration, test, names, spec)

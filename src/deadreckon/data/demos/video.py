@@ -39,7 +39,7 @@ class Frames:
         frames, done = np.empty((len(steps), height, width, 3), np.uint8), 0
         # Stored times are rounded, so a step takes the frame within half a period of it.
         earliest = self.start + (steps - 0.5) / self.fps
-        with _opened(self.file) as (container, stream):
+        with open_video(self.file) as (container, stream):
             origin, unit = stream.start_time or 0, float(_known(stream.time_base))
             if earliest[0] > 0:
                 container.seek(origin + int((earliest[0] + 0.5 / self.fps) / unit), stream=stream)
@@ -55,7 +55,7 @@ class Frames:
 
 def frame_field(file: Path, episode: str, camera: str) -> Field:
     """The frames' true size, which metadata does not always give."""
-    with reading(file, episode, camera), _opened(file) as (_, stream):
+    with reading(file, episode, camera), open_video(file) as (_, stream):
         return Field((stream.height, stream.width, 3), "uint8")
 
 
@@ -63,7 +63,7 @@ def read_videos(source: Path, paths: Sequence[Path]) -> Demonstrations:
     """Each file as an episode with one camera, "video", and no actions."""
     episodes = []
     for path in paths:
-        with reading(path, path.name, "video"), _opened(path) as (container, stream):
+        with reading(path, path.name, "video"), open_video(path) as (container, stream):
             fps = float(_known(stream.average_rate or stream.guessed_rate))
             times = [packet.pts for packet in container.demux(stream) if packet.pts is not None]
             ticks = _known(max(times, default=None)) - (stream.start_time or 0)
@@ -82,7 +82,7 @@ def _known(timing: T | None) -> T:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
+def open_video(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
     import av
 
     try:

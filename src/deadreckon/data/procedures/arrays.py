@@ -1,4 +1,4 @@
-"""Reading NumPy files, pickled dicts included, without running any code in them.
+"""Reading NumPy and MATLAB files, pickled dicts included, without running any code in them.
 
 A pickle never gets hold of a NumPy function here. It fills in inert stand-ins, from whose bytes
 the arrays are made afterwards. Allowing NumPy's own classes would not do: `ndarray` can be told
@@ -14,7 +14,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from deadreckon.errors import InputError
+from deadreckon.errors import InputError, require
+
+SUFFIXES = ".npy", ".mat"
 
 _VALUES = 2_000_000  # In a pickle, where an array of numbers counts as one.
 
@@ -33,6 +35,8 @@ def read_array(path: Path | zipfile.Path) -> Any:
 
 def read_features(path: Path | zipfile.Path) -> np.ndarray:
     """Features that were saved bare, or under the key that PDPP's data sets use."""
+    if isinstance(path, Path) and path.suffix.lower() == ".mat":
+        return _read_mat(path)
     content = read_array(path)
     if isinstance(content, dict) and "frames_features" not in content:
         raise InputError(f"{path} holds {list(content)[:8]}, and no 'frames_features'.")
@@ -47,6 +51,41 @@ def members(path: Path) -> dict[str, zipfile.Path]:
     except (OSError, NotImplementedError, ValueError, zipfile.BadZipFile) as error:
         # zipfile raises the second of those when a damaged header claims a newer zip version.
         raise InputError(f"Cannot read {path} as a .npz file: {error}.") from error
+
+
+def _read_mat(path: Path) -> np.ndarray:
+    """The variable named `features`, or else the only matrix, or else the only variable."""
+    try:
+        variables = _mat_variables(path)
+    except InputError:
+        raise
+    except Exception as error:  # SciPy's reader raises many kinds for a damaged file.
+        reason = getattr(error, "strerror", None) or f"it is damaged, or not MATLAB's ({error})"
+        raise InputError(f"Cannot read {path}: {reason}.") from error
+    numeric = {name: value for name, value in variables.items() if value.dtype.kind in "fiub"}
+    named = [name for name in numeric if name.casefold() == "features"]
+    matrices = [name for name, value in numeric.items() if value.squeeze().ndim > 1]
+    if len(found := named or matrices or list(numeric)) != 1:
+        raise InputError(f"{path} holds {list(variables)[:8]}. Name the right matrix 'features'.")
+    return numeric[found[0]]
+
+
+def _mat_variables(path: Path) -> dict[str, np.ndarray]:
+    from scipy.io import matlab
+
+    with path.open("rb") as file:
+        if matlab.matfile_version(file)[0] < 2:
+            return {k: np.asarray(v) for k, v in matlab.loadmat(file).items() if k[:2] != "__"}
+        # Version 7.3 is HDF5 with the axes reversed. MATLAB writes no links, nor data elsewhere.
+        h5py = require("h5py", "data")
+        with h5py.File(file) as content:
+            own = [k for k in content if isinstance(content.get(k, getlink=True), h5py.HardLink)]
+            return {
+                name: np.transpose(item[()])
+                for name in own
+                if isinstance(item := content[name], h5py.Dataset)
+                and not (item.external or item.is_virtual)
+            }
 
 
 def _read(file: IO[bytes]) -> object:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+from deadreckon.data.procedures import footage
 from deadreckon.data.procedures.published import read_coin, read_crosstask, read_niv
 from deadreckon.data.procedures.steps_csv import read_steps_csv
 from deadreckon.data.procedures.videos import Procedures
@@ -21,15 +22,16 @@ _PUBLISHED = {
 
 def recognises(path: PathLike) -> bool:
     """Whether `path` looks like procedures. It opens no file."""
-    return _reader(Path(path), 1.0) is not None
+    return _reader(Path(path), 1.0, raw=False) is not None
 
 
-def read(path: PathLike, *, rate: float = 1.0) -> Procedures:
+def read(path: PathLike, *, rate: float = 1.0, raw: bool = False) -> Procedures:
     """The procedures in a folder, or in a steps.csv of any name. Features are read on demand.
 
-    `rate` is the number of feature rows in one unit of steps.csv's times.
+    `rate` is the number of feature rows in one unit of steps.csv's times. `raw` asks for the video
+    files even where there are features.
     """
-    if reader := _reader(Path(path), rate):
+    if reader := _reader(Path(path), rate, raw):
         return reader()
     if not Path(path).exists():
         raise InputError(f"{path} does not exist.")
@@ -40,8 +42,13 @@ def read(path: PathLike, *, rate: float = 1.0) -> Procedures:
 
 
 def describe(path: PathLike) -> Record:
-    """Counts of what is there, after checking every feature file. The width is None without any."""
-    data = read(path)
+    """Counts of what is there, after checking every file. The width is None without features."""
+    data, seconds = read(path), []
+    for video in data.videos:
+        if video.file:
+            with video.naming_its_row():
+                seconds.append(footage.duration(video.file))
+            video.check_length(seconds[-1], rate=1)
     widths = {rows.shape[1] for rows in data.features()} if data.videos[0].load else {None}
     return {
         "format": data.layout,
@@ -50,21 +57,24 @@ def describe(path: PathLike) -> Record:
         "actions": len(data.actions),
         "tasks": len(data.tasks),
         "feature_width": widths.pop(),
+        **({"video_seconds": round(sum(seconds), 1)} if seconds else {}),
         "splits": dict(sorted(Counter(v.split for v in data.videos if v.split).items())),
     }
 
 
-def _reader(path: Path, rate: float) -> Callable[[], Procedures] | None:
+def _reader(path: Path, rate: float, raw: bool) -> Callable[[], Procedures] | None:
     if not path.is_dir():
         is_table = path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt")
-        return functools.partial(read_steps_csv, path, rate) if is_table else None
+        return functools.partial(read_steps_csv, path, rate, raw) if is_table else None
     for child in sorted(path.iterdir()):
         if child.name.lower() in ("steps.csv", "steps.tsv"):
-            return functools.partial(read_steps_csv, child, rate)
+            return functools.partial(read_steps_csv, child, rate, raw)
     root = path.absolute().parent if path.absolute().name == "crosstask_release" else path
     for mark, reader in _PUBLISHED.items():
         if (root / mark).exists():
             if rate != 1:
                 raise InputError(f"The rate is for steps.csv. {path} has one row a second.")
+            if raw:
+                raise InputError(f"An encoder is for steps.csv with videos. {path} has features.")
             return functools.partial(reader, root)
     return None

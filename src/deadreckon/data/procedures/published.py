@@ -60,7 +60,8 @@ def read_crosstask(root: Path) -> Procedures:
                         steps.append(Step(action, float(start), float(end), where))
             stem = f"processed_data/{name}" if processed else f"crosstask_features/{vid}"
             videos.append(Video(name, index, split, tuple(steps), _loader(root / f"{stem}.npy")))
-    return _assemble("CrossTask", actions, tasks, videos)
+    data = _assemble("CrossTask", actions, tasks, videos)
+    return dataclasses.replace(data, home=root / "processed_data", overruns=_a_step_starts_late)
 
 
 def read_coin(root: Path) -> Procedures:
@@ -79,7 +80,8 @@ def read_coin(root: Path) -> Procedures:
                     steps.append(Step(int(note["id"]), start, end, where))
                 file = root / "full_npy" / _file_name(f"{tasks[task]}_{task}_{name}.npy", listing)
                 found.append(Video(name, task, split, tuple(steps), _loader(file)))
-    return _renumbered("COIN", actions, tasks, found)
+    data = _renumbered("COIN", actions, tasks, found)
+    return dataclasses.replace(data, home=root / "full_npy", overruns=_the_last_step_ends_late)
 
 
 def read_niv(root: Path) -> Procedures:
@@ -102,7 +104,19 @@ def read_niv(root: Path) -> Procedures:
                         actions[int(action)] = f"step {int(action)}"
                         steps.append(Step(int(action), float(start), float(end), where))
             found.append(Video(name, task, split, tuple(steps), _loader(file)))
+    if not any(video.load for video in found):
+        raise InputError(f"NIV's features and steps belong in {root / 'processed_data'}.")
     return _renumbered("NIV", actions, tasks, found)
+
+
+def _a_step_starts_late(video: Video, rows: int) -> bool:
+    """PDPP's reason to drop a video of CrossTask."""
+    return any(step.start >= rows for step in video.steps)
+
+
+def _the_last_step_ends_late(video: Video, rows: int) -> bool:
+    """PDPP's reason to drop a video of COIN."""
+    return video.steps[-1].end > rows
 
 
 def _renumbered(

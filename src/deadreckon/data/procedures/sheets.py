@@ -9,6 +9,8 @@ from pathlib import Path
 from deadreckon import files
 from deadreckon.errors import InputError
 
+TIME_FORMS = "Write a time as 62.5, 1:02.5 or 00:01:02.5."
+
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50  # Rows. What comes before it is a title.
 
@@ -41,13 +43,16 @@ class Sheet:
         if not self.rows:
             raise InputError(f"{path} has a header and no rows.")
 
-    def numbers(self, *columns: str) -> list[list[float]]:
-        """These columns of each row. The decimal mark is worked out once, from all of them."""
+    def times(self, *columns: str) -> list[list[float]]:
+        """These columns of each row, which hold numbers or clock times.
+
+        The decimal mark of the numbers is worked out once, from all of them.
+        """
         cells = [(where, name, row[name]) for where, row in self.rows for name in columns]
         point, comma = ([_number(cell, mark) for *_, cell in cells] for mark in ".,")
         for (where, name, cell), *readings in zip(cells, point, comma, strict=True):
             if readings == [None, None]:
-                raise InputError(f"{where}: the {name} is {cell!r}, which is not a number.")
+                raise InputError(f"{where}: the {name} is {cell!r}. {TIME_FORMS}")
         fitting = [values for values in (point, comma) if None not in values]
         if not fitting:
             (here, _, one), (there, _, other) = (cells[v.index(None)] for v in (point, comma))
@@ -89,12 +94,22 @@ class Sheet:
             raise InputError(f"{self._path}, row {reader.line_num}: {error}.") from error
 
 
+def clock_seconds(text: str) -> float | None:
+    """The seconds in M:SS or H:MM:SS, with any decimals, if `text` is such a time."""
+    if not (found := re.fullmatch(r"(\d+)(?::([0-5]?\d))?:([0-5]?\d(?:[.,]\d+)?)", text)):
+        return None
+    parts = [float(part.replace(",", ".")) for part in found.groups() if part]
+    return sum(part * 60**power for power, part in enumerate(reversed(parts)))
+
+
 def _names(cells: list[str]) -> list[str]:
     return [cell.casefold().strip("#*: ") for cell in cells]
 
 
 def _number(cell: str, decimal: str) -> float | None:
     """The number in `cell`, if it is one where `decimal` is the decimal mark."""
+    if ":" in cell:
+        return clock_seconds(cell)
     group = "[,'’\\s]" if decimal == "." else "[.'’\\s]"  # noqa: RUF001
     whole = rf"(?:\d*|[1-9]\d{{0,2}}(?:{group}\d{{3}})+)"
     if not re.fullmatch(rf"[+-]?(?=[.,]?\d){whole}(?:[{decimal}]\d*)?(?:[eE][+-]?\d+)?", cell):

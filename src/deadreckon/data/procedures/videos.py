@@ -1,11 +1,15 @@
 """What every layout is read into."""
 
+import contextlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from deadreckon.data.procedures import footage
 from deadreckon.errors import InputError
 
 
@@ -23,13 +27,30 @@ class Video:
     split: str | None  # train, validation, calibration or test, if the data says.
     steps: tuple[Step, ...]
     load: Callable[[], np.ndarray] | None  # Reads its features. None if there are none.
+    file: Path | None = None  # The video itself, if its features are still to be extracted.
 
     def __post_init__(self) -> None:
         for _, start, end, source in self.steps:
-            if not (np.isfinite([start, end]).all() and start >= 0):
+            if not (math.isfinite(start) and math.isfinite(end) and start >= 0):
                 raise InputError(f"{source}: times must be finite and not negative.")
             if end < start:
                 raise InputError(f"{source}: the step ends before it starts.")
+
+    @contextlib.contextmanager
+    def naming_its_row(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{self.steps[0].source}: {error}") from error
+
+    def check_length(self, seconds: float, rate: float) -> None:
+        """Refuse steps beyond the end of the video file, at `rate` feature rows a second."""
+        for step in self.steps:
+            if footage.is_past(step.end / rate, seconds):
+                raise InputError(
+                    f"{step.source}: the step ends at {step.end / rate:g} s, and {self.name} is "
+                    f"{seconds:.1f} s long. Plain numbers are seconds, and 1:30 is 90 of them."
+                )
 
 
 @dataclass(frozen=True)
@@ -38,6 +59,9 @@ class Procedures:
     actions: tuple[str, ...]
     tasks: tuple[str, ...]
     videos: tuple[Video, ...]
+    home: Path | None = None  # The folder where a published data set keeps its features.
+    # Whether the published protocol drops a video, given the number of its feature rows.
+    overruns: Callable[[Video, int], bool] | None = None
 
     def features(self) -> Iterator[np.ndarray]:
         """Each video's features in turn, checked, as float32 [rows, width]."""
@@ -45,7 +69,8 @@ class Procedures:
         for video in self.videos:
             about = f"{video.steps[0].source}: video {video.name!r}"
             if video.load is None:
-                raise InputError(f"{about} has no features, nor has any other in this folder.")
+                place = f" They belong in {self.home}." if self.home else ""
+                raise InputError(f"{about} has no features, nor has any other.{place}")
             try:
                 rows = checked_features(video.load())
             except InputError as error:
