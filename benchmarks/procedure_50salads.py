@@ -1,7 +1,7 @@
 """`deadreckon train procedure` on the five folds of 50 Salads, against a baseline.
 
-DATA holds fold1 to fold5, each with steps.csv and features.npz. A seed takes about 3 CPU-minutes
-at each horizon. Other flags go to `deadreckon train`, such as --model.kind diffusion.
+DATA holds fold1 to fold5, each with steps.csv and features.npz. A seed takes about 2 CPU-minutes
+at each horizon. Other flags go to `deadreckon train`, such as --context 0.
 """
 
 import argparse
@@ -27,9 +27,7 @@ from deadreckon.runtime import nested
 QUALITY = ["success_rate", "accuracy", "iou", "first_accuracy", "last_accuracy"]
 SUMMARY = ["top5_accuracy", "mode_precision", "mode_recall", "coverage", "set_size"]
 SUMMARY += ["step_coverage", "step_set_size", "prior"]
-PLANNER, NARROW = "Planner", "Planner, three rows"
-BASELINE, WIDE_BASELINE = "MLP and Viterbi", "MLP and Viterbi, with context"
-PAIRS = (PLANNER, BASELINE), (PLANNER, WIDE_BASELINE), (NARROW, BASELINE)
+BASELINES = "MLP and Viterbi", "MLP and Viterbi, with the planner's rows"
 
 
 def trained(*flags):
@@ -48,7 +46,7 @@ def baselines(splits, actions, seed):
     def blocks(rows):
         return np.stack([part.mean(1) for part in np.array_split(rows, 3, axis=1)], axis=1)
 
-    for name, view in (BASELINE, middle), (WIDE_BASELINE, blocks):
+    for name, view in zip(BASELINES, [middle, blocks], strict=True):
         seen, test = (
             dataclasses.replace(windows, start=view(windows.start), goal=view(windows.goal))
             for windows in (nested.concatenate([splits.train, splits.validation]), splits.test)
@@ -94,9 +92,9 @@ def set_checks(folds):
         return np.vstack([np.tile(at_least(table, floors), (n, 1)) for table, n in tables])
 
     ours, theirs, video = map(np.array, (ours, theirs, video))
-    yield "", random_splits(ours, video, our_sizes)
-    yield ", strict", random_splits(ours, video, our_sizes, strict=True, splits=100)
-    yield ": training frequencies instead", random_splits(theirs, video, their_sizes)
+    yield "Planner", random_splits(ours, video, our_sizes)
+    yield "Planner, strict", random_splits(ours, video, our_sizes, strict=True, splits=100)
+    yield "Training frequencies", random_splits(theirs, video, their_sizes)
 
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -110,16 +108,12 @@ for horizon in options.horizons:
     quality, right, sets = defaultdict(list), defaultdict(list), defaultdict(list)
     summaries, video, hidden = [], [], []
     for seed in options.seeds:
-        folds = defaultdict(list)
+        folds = []
         for fold in range(1, 6):
             flags = "--data", options.data / f"fold{fold}", "--horizon", horizon, "--seed", seed
             saved, splits, summary = trained(*flags, *extra)
-            narrow, narrow_splits, _ = trained(*flags, *extra, "--context", 0)
-            folds[PLANNER].append((saved.module, splits))
-            folds[NARROW].append((narrow.module, narrow_splits))
-            plans = {
-                name: predict(runs[-1][0], runs[-1][1].test).plan for name, runs in folds.items()
-            }
+            folds.append((saved.module, splits))
+            plans = {"Planner": predict(saved.module, splits.test).plan}
             plans.update(baselines(splits, len(saved.module.actions), seed))
             for name, predicted in plans.items():
                 measured = plan_metrics(predicted, splits.test.plan)
@@ -128,18 +122,17 @@ for horizon in options.horizons:
             summaries.append(summary)
             video += [*splits.videos[splits.test.video]]
             hidden += [*hides_the_middle(saved)]
-        for name, runs in folds.items():
-            for variant, figures in set_checks(runs):
-                sets[name + variant].append(figures)
+        for name, figures in set_checks(folds):
+            sets[name].append(figures)
     apart = f"success_rate on the {np.mean(hidden):.0%} whose rows show no middle step"
     header(f"T={horizon}", *QUALITY, "success_rate by seed", apart)
     for name, figures in quality.items():
         by_seed = ", ".join(f"{r:.3f}" for r in np.array(figures)[:, 0].reshape(-1, 5).mean(1))
         row(name, *np.mean(figures, axis=0), by_seed, np.mean(right[name], where=hidden))
     header("Paired, over all windows", "Difference in success_rate", "From", "To")
-    for one, other in PAIRS:
-        differences = np.subtract(right[one], right[other], dtype=float)
-        row(f"{one} - {other}", differences.mean(), *paired_interval(differences, video))
+    for other in BASELINES:
+        differences = np.subtract(right["Planner"], right[other], dtype=float)
+        row(f"Planner minus {other}", differences.mean(), *paired_interval(differences, video))
     header(*SUMMARY, "Most CPU-s for a fold")
     means = (np.mean([summary[key] for summary in summaries]) for key in SUMMARY)
     row(*means, max(summary["seconds"] for summary in summaries))

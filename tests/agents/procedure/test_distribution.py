@@ -40,3 +40,26 @@ def test_the_prior_settles_what_the_votes_leave_open():
     undecided[0, 0] = [1, 0, 0]
     assert Pooling(counts, 1, 1)(undecided).best(1).plans.tolist() == [[0, 2, 1]]
     assert Pooling(counts, 1, 0)(undecided).best(9).probabilities == pytest.approx(1 / 9)
+
+
+def test_chains_keep_their_shares_in_probabilities_samples_and_conditionals():
+    rng = np.random.default_rng(0)
+    votes, links = rng.dirichlet(np.ones(3), (2, 3)), rng.uniform(0.1, 3, (3, 3))
+    chains = np.einsum("na,nb,nc,ab,bc->nabc", *votes.swapaxes(0, 1), links, links)
+    listed = 0.8 * chains[0] / chains[0].sum() + 0.2 * chains[1] / chains[1].sum()
+    mixture = Distribution(votes, links, np.array([0.8, 0.2]))
+    assert mixture.best(27).probabilities == pytest.approx(np.sort(listed.ravel())[::-1])
+    drawn = np.bincount(mixture.sample(rng.random((40_000, 4))) @ [9, 3, 1], minlength=27)
+    assert drawn / 40_000 == pytest.approx(listed.ravel(), abs=0.006)
+    given = mixture.given(np.array([-1, 2, -1]))
+    assert given.marginals[0] == pytest.approx(listed[:, 2].sum(1) / listed[:, 2].sum())
+
+
+def test_the_best_of_half_a_billion_nearly_equal_plans_is_viterbis():
+    rng = np.random.default_rng(0)
+    votes, links = rng.dirichlet(np.full(778, 5), (1, 3)), rng.uniform(0.5, 2, (778, 778))
+    best = votes[0, 0]
+    for step in votes[0, 1:]:
+        best = (best[:, None] * links).max(0) * step
+    total = (votes[0, 0] @ links * votes[0, 1]) @ links @ votes[0, 2]
+    assert Distribution(votes, links).best(1).probabilities == pytest.approx([best.max() / total])

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from torch.utils.data import BatchSampler, DistributedSampler
 
 import deadreckon as dr
 from deadreckon.agents.procedure import metrics
@@ -15,6 +16,7 @@ def test_plan_metrics_match_a_worked_example():
             "last_accuracy": 1 / 2,
             "iou": (1 + 1 / 4) / 2,
             "pooled_iou_256": 4 / 6,
+            "pooled_iou_pdpp": (1 + 1 / 4) / 2,  # Each rank has one window.
         }
     )
 
@@ -33,3 +35,18 @@ def test_windows_that_fail_together_count_as_one_trial():
     assert together == pytest.approx(dr.stats.success_interval(10, 20), abs=0.01)
     apart = metrics.clustered_interval(np.arange(200) % 2 == 0, video)
     assert apart == pytest.approx(dr.stats.success_interval(100, 200))
+
+
+def test_pdpps_pools_are_the_batches_that_eight_ranks_would_load():
+    true = np.arange(3 * 603).reshape(-1, 3) // 20  # Neighbours share their steps, as in a video.
+    predicted = true + np.random.default_rng(0).integers(0, 2, true.shape)
+    pooled, sizes = [], []
+    for rank in range(8):
+        sampler = DistributedSampler(true, num_replicas=8, rank=rank, shuffle=False)
+        for batch in BatchSampler(sampler, 32, drop_last=False):
+            ours, theirs = {*predicted[batch].ravel()}, {*true[batch].ravel()}
+            pooled.append(len(ours & theirs) / len(ours | theirs))
+            sizes.append(len(batch))
+    found = metrics.plan_metrics(predicted, true)
+    assert found["pooled_iou_pdpp"] == pytest.approx(np.average(pooled, weights=sizes))
+    assert found["pooled_iou_pdpp"] < found["pooled_iou_256"] - 0.01

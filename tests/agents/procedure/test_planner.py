@@ -199,11 +199,42 @@ def test_it_warns_where_new_videos_bring_new_steps_and_knows_its_data_however_ty
     assert "already finished" in cli(*TINY, "--data", "./data/").out
 
 
-def test_an_update_reads_nothing_back_from_the_device():
+@pytest.mark.parametrize("kind", ["crf", "diffusion"])
+def test_an_update_reads_nothing_back_from_the_device(kind):
     """On the meta device tensors have no values, so any read raises."""
-    config = PROCEDURE.configure({}, smoke=True)
+    config = PROCEDURE.configure({"model.kind": kind}, smoke=True)
     experiment = Experiment(config, torch.device("cpu"))
     batch = dr.nested.to_device(experiment.agent.prepare(next(experiment.batches)), "meta")
     metrics = ProcedureAgent(PROCEDURE.policy(config, experiment.spec).to("meta")).update(batch)
     assert metrics.keys() == {"loss/plan", "loss/task"}
     assert all(value.is_meta and not value.requires_grad for value in metrics.values())
+
+
+def test_diffusion_learns_and_keeps_known_steps_too(cli):
+    flags = "--steps 300 --batch-size 64 --model.hidden 64 --sampling.samples 8 --eval-every 0"
+    assert cli(*TINY[:2], *flags.split(), "--model.kind", "diffusion", "--dir", "run").status == 0
+    assert summary()["score"] > 0.65
+    planner = dr.load_policy("run")
+    found = planner.plan(planner.mean, planner.mean, task="make noodles", known={0: "stir"})
+    assert found.plans[0].steps == ("stir", "drain", "serve")
+
+
+def test_a_single_row_gets_sets_that_were_calibrated_on_single_rows(planner, held):
+    covered, sizes = [], []
+    for start, goal, plan in zip(held["start"], held["goal"], held["plan"], strict=True):
+        whole, single = (planner.plan(start, end).sets.plans for end in (goal, goal[1]))
+        covered.append(held["actions"][plan].tolist() in single)
+        sizes.append([whole.size, single.size])
+    assert 0.9 <= np.mean(covered) < 0.93
+    assert np.less(*np.mean(sizes, axis=0))
+
+
+def test_a_planner_with_context_takes_three_rows_or_a_videos_features(cli):
+    assert cli(*TINY, "--data", write_steps("data")).status == 0
+    planner, rows = dr.load_policy("run"), np.load("data/features.npz")["synthetic-000"]
+    np.save("video.npy", rows)
+    timed = planner.plan("0:06", 15, video="video.npy")
+    assert timed.plans == planner.plan(rows[:15], rows[7:22]).plans
+    assert timed.plans != planner.plan(rows[6:9], rows[13:16]).plans
+    with pytest.raises(dr.InputError, match="trained on features, so it has no encoder"):
+        planner.plan(*np.zeros((2, 8, 8, 3), np.uint8))

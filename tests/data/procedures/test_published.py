@@ -1,4 +1,5 @@
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -6,6 +7,9 @@ import numpy as np
 import pytest
 
 from deadreckon import InputError
+from deadreckon.agents.procedure.config import ProcedureConfig
+from deadreckon.agents.procedure.splits import load_splits
+from deadreckon.config.settings import restore
 from deadreckon.data import procedures
 
 ROWS = np.arange(10, dtype=np.float32)[:, None].repeat(4, axis=1)
@@ -104,3 +108,30 @@ def test_crosstask_gives_the_published_test_windows(public_data):
         published = json.loads((public_data / f"crosstask/test_plans_T{horizon}.json").read_text())
         assert len(tests) - len(published) == 8  # Videos that PDPP had no features for.
         assert {name: procedures.plans_of(tests[name], horizon) for name in published} == published
+
+
+@pytest.mark.parametrize(("layout", "kept", "dropped"), [(crosstask, 6, 5), (coin, 7, 6)])
+def test_a_video_whose_steps_overrun_is_dropped_as_pdpp_drops_it(layout, kept, dropped):
+    """The last step is from 5 to 6.2. CrossTask goes by starts, and COIN by the last end."""
+    layout()
+    file = max(Path().glob("[pf]*/*.npy"))
+    np.save(file, ROWS[:kept])
+    assert procedures.windows_of(procedures.read("."), 3).video.tolist() == [0, 1]
+    np.save(file, ROWS[:dropped])
+    with pytest.warns(UserWarning, match=r"Left out 1 videos whose steps overrun.*b\.$"):
+        assert procedures.windows_of(procedures.read("."), 3).video.tolist() == [0]
+    earlier = restore(ProcedureConfig(), {"data": "."})  # As a run that kept them stored it.
+    assert load_splits(earlier).test.start.shape == (1, 3, 4)
+
+
+@pytest.mark.parametrize("layout", [crosstask, coin, niv])
+def test_a_data_set_without_its_features_names_their_folder(layout, cli):
+    layout()
+    (folder,) = Path().glob("[pf]*")
+    shutil.rmtree(folder)
+    assert f"belong in {folder.resolve()}" in cli("train", "procedure", "--data", ".").err
+
+
+def test_published_layouts_keep_the_published_three_rows():
+    coin()
+    assert load_splits(ProcedureConfig(data=".")).test.start.shape == (1, 3, 4)

@@ -2,8 +2,10 @@ import random
 import re
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
+from scipy.io import savemat
 
 from deadreckon import InputError
 from deadreckon.data import procedures
@@ -66,6 +68,7 @@ SAVED = {
     "header case and spacing": CLEAN.replace(HEADER, " Video , TASK,Action ,Start,End, Split"),
     "unsorted": "\n".join([HEADER, *random.Random(0).sample(BODY, len(BODY))]),
     "two files joined": "\n".join([HEADER, *BODY[:4], HEADER, *BODY[4:]]),
+    "some extensions": CLEAN.replace("a,tea,pour", "a.MP4,tea,pour").replace("b,", "b.npy,"),
     "more columns": "".join(f"x,{line},\r\n" for line in CLEAN.splitlines()),
     "spaces and case in cells": CLEAN.replace(",", " , ").replace("test", "Test"),
     "decomposed accents": CLEAN.replace("é", "e\u0301"),
@@ -147,3 +150,87 @@ def test_a_repeated_row_counts_once_with_a_warning():
 def test_times_past_the_features_suggest_a_rate():
     with pytest.warns(UserWarning, match="row 3.*give the rate"):
         procedures.windows_of(procedures.read(write(), rate=10), 2)
+
+
+def test_times_that_leave_most_rows_unused_suggest_a_rate():
+    with pytest.warns(UserWarning, match="second half.*give the rate"):
+        procedures.windows_of(procedures.read(write(a=np.ones((360, 2)))), 2)
+
+
+def test_context_adds_rows_on_both_sides_and_repeats_those_at_the_edge():
+    windows = procedures.windows_of(procedures.read(write()), 3, context=2)
+    assert windows.start[:2, :, 0].tolist() == [[0, 0, 0, 1, 2, 3, 4], [0, 1, 2, 3, 4, 5, 6]]
+    assert windows.goal[:2, :, 0].tolist() == [[3, 4, 5, 6, 7, 8, 9], [7, 8, 9, 10, 11, 11, 11]]
+
+
+@pytest.mark.parametrize(
+    ("cell", "seconds"),
+    [("0:03", 3), ("00:01:02.5", 62.5), ('"1:02,500"', 62.5), ("75:00", 4500), ("1:00:00", 3600)],
+)
+def test_clock_times_are_seconds(cell, seconds):
+    data = procedures.read(write(f"video,action,start,end\na,boil,0.5,{cell}"), rate=2)
+    assert data.videos[0].steps[0][1:3] == (1, 2 * seconds)
+
+
+@pytest.mark.parametrize("cell", ["1:75", "0:00:03:12", "12:03:00 AM", "1:", "-0:03", "1:60:00"])
+def test_a_clock_time_that_could_be_misread_is_refused(cell):
+    with pytest.raises(InputError, match=r"row 2: the end is .* Write a time as"):
+        procedures.read(write(f"video,action,start,end\na,boil,0,{cell}"))
+
+
+@pytest.mark.parametrize(
+    ("cell", "found"),
+    [
+        ("one", "one.MOV"),
+        ("one.mov", "one.MOV"),
+        ("take.2", "videos/take.2.mp4"),
+        (r"videos\take.2.mp4", "videos/take.2.mp4"),
+        ("two.avi", "two.avi"),
+        ("two", "row 2: 'two' could mean two.avi or two.mp4"),
+        ("one.mp4", "row 2 has no video file"),
+    ],
+)
+def test_a_video_file_is_found_with_or_without_its_extension(cell, found):
+    Path("videos").mkdir()
+    for name in ("one.MOV", "videos/take.2.mp4", "two.avi", "two.mp4"):
+        Path(name).touch()
+    Path("steps.csv").write_text(f"video,action,start,end\n{cell},boil,0,1")
+    if found.startswith("row"):
+        with pytest.raises(InputError, match=found):
+            procedures.read(".")
+    else:
+        assert procedures.read(".").videos[0].file == Path(found)
+
+
+def test_features_come_before_videos_unless_those_are_asked_for():
+    for name in ("a.mp4", "b.mp4"):
+        Path(name).touch()
+    assert [procedures.read(write(), raw=raw).videos[0].file for raw in (False, True)] == [
+        None,
+        Path("a.mp4"),
+    ]
+
+
+def test_a_sheet_alone_says_where_videos_and_features_belong():
+    Path("steps.csv").write_text(CLEAN)
+    with pytest.raises(InputError, match=r"row 2.*Videos belong there, or features in features"):
+        procedures.read(".")
+
+
+def test_features_may_be_matlab_files_of_either_format():
+    expected = content(write())
+    rows = np.load("features.npz")["a"]
+    Path("features.npz").unlink()
+    Path("features").mkdir()
+    savemat("features/a.mat", {"X": rows, "labels": np.arange(12), "fps": 30, "by": "me"})
+    with h5py.File("features/b.mat", "w", userblock_size=512) as file:
+        file["features"], file["scores"] = rows.T, np.eye(12)
+    with Path("features/b.mat").open("r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\0\2IM")
+    assert content(".") == expected
+    savemat("features/a.mat", {"X": rows, "S": rows})
+    with pytest.raises(InputError, match=r"row 2.*Name the right matrix 'features'"):
+        content(".")
+    Path("features/a.mat").write_text("damaged")
+    with pytest.raises(InputError, match=r"row 2.*not MATLAB's"):
+        content(".")

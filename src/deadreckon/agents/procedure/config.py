@@ -101,7 +101,7 @@ class ProcedureConfig(TrainConfig):
     # Updates between checkpoints.
     save_every: Annotated[Count, FREE] = 250
     # Windows in a batch, on each rank.
-    batch_size: Count = 128
+    batch_size: Count = 64
     # Batches in an update.
     accumulate: Count = 1
     # AdamW's learning rate.
