@@ -1,9 +1,11 @@
 """Pretrained vision backbones, from frames to features."""
 
 from collections.abc import Iterable
+from pickle import UnpicklingError
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from deadreckon.errors import MALFORMED, InputError, require
@@ -40,7 +42,7 @@ class VisionEncoder(nn.Module):
                 (probed,) = self.eval()([_test_card()])
         except InputError:
             raise
-        except (OSError, ImportError, *MALFORMED) as error:
+        except (OSError, ImportError, SafetensorError, UnpicklingError, *MALFORMED) as error:
             reason = str(error).strip().partition("\n")[0]
             raise InputError(
                 f"Cannot load the vision encoder {self.name!r}: {reason} Give the Hugging Face "

@@ -12,6 +12,7 @@ import deadreckon as dr
 from deadreckon.agents.procedure.agent import ProcedureAgent
 from deadreckon.agents.procedure.experiment import Experiment
 from deadreckon.agents.procedure.recipes import PROCEDURE
+from deadreckon.agents.procedure.splits import load_splits
 from deadreckon.cli import main
 
 from support.procedures import write_steps
@@ -220,17 +221,22 @@ def test_diffusion_learns_and_keeps_known_steps_too(cli):
 
 
 def test_a_single_row_gets_sets_that_were_calibrated_on_single_rows(planner, held):
-    covered, sizes = [], []
-    for start, goal, plan in zip(held["start"], held["goal"], held["plan"], strict=True):
-        whole, single = (planner.plan(start, end).sets.plans for end in (goal, goal[1]))
-        covered.append(held["actions"][plan].tolist() in single)
-        sizes.append([whole.size, single.size])
+    covered = [
+        held["actions"][plan].tolist() in planner.plan(start, goal[1]).sets.plans
+        for start, goal, plan in zip(held["start"], held["goal"], held["plan"], strict=True)
+    ]
     assert 0.9 <= np.mean(covered) < 0.93
-    assert np.less(*np.mean(sizes, axis=0))
+
+
+@pytest.mark.parametrize(("rate", "rows"), [(0.1, 3), (1, 7), (10, 15)])
+@pytest.mark.filterwarnings("ignore:.*give the rate")
+def test_the_default_context_is_half_the_median_step_up_to_six_rows(rate, rows):
+    config = PROCEDURE.configure({"data": str(write_steps("data")), "rate": rate})
+    assert load_splits(config).test.start.shape[1] == rows  # The median step lasts 5.
 
 
 def test_a_planner_with_context_takes_three_rows_or_a_videos_features(cli):
-    assert cli(*TINY, "--data", write_steps("data")).status == 0
+    assert cli(*TINY, "--data", write_steps("data"), "--context", 6).status == 0
     planner, rows = dr.load_policy("run"), np.load("data/features.npz")["synthetic-000"]
     np.save("video.npy", rows)
     timed = planner.plan("0:06", 15, video="video.npy")

@@ -78,7 +78,7 @@ def test_frames_and_photographs_come_as_a_viewer_shows_them():
 
 def test_a_cut_off_file_is_as_long_as_what_is_left():
     file = film("a.mkv", g="1")
-    file.write_bytes(file.read_bytes()[: file.stat().st_size * 2 // 3])
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
     assert footage.duration(file) < 3
     with pytest.raises(InputError, match=r"a\.mkv: its frames stop at"):
         numbers(file, [4])

@@ -83,8 +83,8 @@ class ProcedureConfig(TrainConfig):
     # Feature rows in one unit of steps.csv's times, such as 30 for seconds at 30 rows a second.
     # With video files, the frames to take from each second.
     rate: Positive = 1.0
-    # Rows seen on each side of the three at the start and at the goal. The default is 6 for
-    # steps.csv, and otherwise 0, as in published results.
+    # Rows seen on each side of the three at the start and at the goal. The default for
+    # steps.csv is half the median step, up to 6. Otherwise it is 0, as in published results.
     context: Annotated[Annotated[int, Range(0, 100)] | None, Formerly(0)] = None
     # Keep the videos of CrossTask and COIN whose steps overrun their features. PDPP drops them.
     keep_overruns: Annotated[bool, Formerly(True)] = False

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ import torch
 from deadreckon.agents.procedure.config import ProcedureConfig
 from deadreckon.agents.procedure.extraction import with_features
 from deadreckon.data import procedures
-from deadreckon.data.procedures import PlanWindows
+from deadreckon.data.procedures import PlanWindows, Procedures
 from deadreckon.data.procedures.synthetic import synthetic
 from deadreckon.data.splitting import split
 from deadreckon.errors import InputError
@@ -17,7 +18,7 @@ from deadreckon.models.vision import DEFAULT_BACKBONE, VisionEncoder
 from deadreckon.runtime import nested
 from deadreckon.types import Record
 
-_CONTEXT = 6
+_MOST_CONTEXT = 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +55,7 @@ def load_splits(config: ProcedureConfig, device: torch.device | str = "cpu") -> 
         encoder = VisionEncoder(config.encoder or DEFAULT_BACKBONE).to(device)
         encoding = {"encoder": encoder.name, "fingerprint": encoder.fingerprint}
         data = with_features(data, encoder, config.rate)
-    usual = _CONTEXT if data.layout == "steps.csv" else 0
-    context = usual if config.context is None else config.context
+    context = _default_context(data, roles) if config.context is None else config.context
     windows, digest = procedures.windows_of(data, config.horizon, context), hashlib.sha256()
     for array in nested.leaves(windows):
         digest.update(np.ascontiguousarray(array).data)
@@ -76,3 +76,12 @@ def load_splits(config: ProcedureConfig, device: torch.device | str = "cpu") -> 
         raise InputError(f"{path} has no video left to train on, or none to test on.")
     names = np.array([video.name for video in data.videos])
     return Splits(train, validation, calibration, test, names, spec)
+
+
+def _default_context(data: Procedures, roles: np.ndarray) -> int:
+    """At most half a typical step, or the rows would show the middle that is to be planned."""
+    if data.layout != "steps.csv":
+        return 0
+    seen = itertools.compress(data.videos, np.isin(roles, ["train", "validation"]))
+    typical = np.median([step.end - step.start for video in seen for step in video.steps])
+    return min(_MOST_CONTEXT, int(typical // 2))
