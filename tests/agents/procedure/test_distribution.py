@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deadreckon.agents.procedure.distribution import Distribution, Pooling
+from deadreckon.agents.procedure.distribution import Distribution, Pooling, transition_prior
 
 
 @given(st.integers(0, 10**6), st.integers(1, 3), st.integers(2, 4), st.integers(2, 4))
@@ -40,6 +40,16 @@ def test_the_prior_settles_what_the_votes_leave_open():
     undecided[0, 0] = [1, 0, 0]
     assert Pooling(counts, 1, 1)(undecided).best(1).plans.tolist() == [[0, 2, 1]]
     assert Pooling(counts, 1, 0)(undecided).best(9).probabilities == pytest.approx(1 / 9)
+
+
+@pytest.mark.parametrize("prior", [0, 0.7, 1])
+def test_sparse_counts_give_what_the_whole_matrix_would(prior):
+    rng = np.random.default_rng(0)
+    counts, votes = rng.poisson(0.2, (12, 12)) * 4.5, rng.dirichlet(np.ones(12), (2, 4))
+    sparse = Pooling(counts, 1, prior)(votes)
+    dense = Distribution(votes, transition_prior(counts) ** prior)
+    np.testing.assert_allclose(sparse.marginals, dense.marginals)
+    np.testing.assert_allclose(sparse.best(50).probabilities, dense.best(50).probabilities)
 
 
 def test_chains_keep_their_shares_in_probabilities_samples_and_conditionals():

@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+from scipy.sparse import csr_array
 from torch import Tensor
 
 Counts = TypeVar("Counts", np.ndarray, Tensor)
@@ -11,6 +12,7 @@ Counts = TypeVar("Counts", np.ndarray, Tensor)
 WIDTH = 4_096
 """The widest beam: the most prefixes of plans that a search follows at once."""
 
+_UNSEEN = 2  # The prior is smoothed as if each action had been seen this many more times.
 _NORM = 4  # The p of the p-norm that bounds a maximum.
 
 
@@ -20,10 +22,31 @@ class Ranked(NamedTuple):
 
 
 class Links:
-    """Weights [A, A] and their power, which the distributions of all windows share."""
+    """Weights [A, A] for one action following another, which all windows share.
 
-    def __init__(self, weights: np.ndarray) -> None:
-        self.weights, self.powered = weights, weights**_NORM
+    Most pairs of a large vocabulary never occur, and their weights are those of a `background`
+    of rank one. Products then take time for the other pairs only.
+    """
+
+    def __init__(self, weights: np.ndarray, background: np.ndarray | None = None) -> None:
+        self.weights = weights
+        self._background = np.zeros_like(weights) if background is None else background
+        self._rows = self._background[:, 0].copy()
+        self._columns = self._background[0] / (self._rows[0] or 1)
+        self._excess = csr_array(weights - self._background)
+        self._transposed = self._excess.T.tocsr()
+
+    def forward(self, values: np.ndarray) -> np.ndarray:
+        """`values` [N, A] @ weights"""
+        return (self._transposed @ values.T).T + np.outer(values @ self._rows, self._columns)
+
+    def backward(self, values: np.ndarray) -> np.ndarray:
+        """`values` [N, A] @ weights.T"""
+        return (self._excess @ values.T).T + np.outer(values @ self._columns, self._rows)
+
+    @cached_property
+    def powered(self) -> "Links":
+        return Links(self.weights**_NORM, self._background**_NORM)
 
 
 class Distribution:
@@ -41,13 +64,13 @@ class Distribution:
     def __init__(
         self, votes: np.ndarray, links: np.ndarray | Links, shares: np.ndarray | None = None
     ) -> None:
-        self._shared = links if isinstance(links, Links) else Links(links)
-        self._votes, self._links = votes.astype(np.float64), self._shared.weights
+        self._links = links if isinstance(links, Links) else Links(links)
+        self._votes = votes.astype(np.float64)
         self.horizon, self.actions = votes.shape[1:]
         # [N, T, A]: the weight of all the ways to finish a plan from action a at step t.
         self._onward = self._votes.copy()
         for t in reversed(range(self.horizon - 1)):
-            self._onward[:, t] *= self._onward[:, t + 1] @ self._links.T
+            self._onward[:, t] *= self._links.backward(self._onward[:, t + 1])
         if shares is not None:
             scale = (shares / self._onward[:, 0].sum(1))[:, None]
             self._votes[:, 0] *= scale
@@ -59,7 +82,7 @@ class Distribution:
         if (known < 0).all():
             return self
         allowed = (known[:, None] < 0) | (known[:, None] == np.arange(self.actions))
-        return Distribution(self._votes * allowed, self._shared)
+        return Distribution(self._votes * allowed, self._links)
 
     def sample(self, uniform: np.ndarray) -> np.ndarray:
         """Plans [S, T] by ancestral sampling, from `uniform` [S, 1 + T] numbers in [0, 1)."""
@@ -71,19 +94,19 @@ class Distribution:
         chain = draw(self._onward[:, 0].sum(1), 0)
         steps = [draw(self._onward[chain, 0], 1)]
         for t in range(1, self.horizon):
-            steps.append(draw(self._links[steps[-1]] * self._onward[chain, t], 1 + t))
+            steps.append(draw(self._links.weights[steps[-1]] * self._onward[chain, t], 1 + t))
         return np.stack(steps, axis=1)
 
     def probability(self, plan: np.ndarray) -> float:
         voted = self._votes[:, np.arange(self.horizon), plan].prod(1).sum()
-        return float(voted * self._links[plan[:-1], plan[1:]].prod() / self._total)
+        return float(voted * self._links.weights[plan[:-1], plan[1:]].prod() / self._total)
 
     @cached_property
     def marginals(self) -> np.ndarray:
         """[T, A]: the probability of each action at each step."""
         before = np.ones_like(self._votes)
         for t in range(1, self.horizon):
-            before[:, t] = (before[:, t - 1] * self._votes[:, t - 1]) @ self._links
+            before[:, t] = self._links.forward(before[:, t - 1] * self._votes[:, t - 1])
         return (before * self._onward).sum(0) / self._total
 
     def best(self, count: int, floor: float = 0.0) -> Ranked:
@@ -118,7 +141,7 @@ class Distribution:
             peak = ceilings[:, t + 1].max(1, keepdims=True)
             # The floor keeps powers from underflowing, and can only loosen the bound.
             relative = (ceilings[:, t + 1] / peak.clip(1e-300)).clip(1e-30)
-            norms = (relative**_NORM @ self._shared.powered.T) ** (1 / _NORM)
+            norms = self._links.powered.backward(relative**_NORM) ** (1 / _NORM)
             ceilings[:, t] *= peak * norms * (1 + 1e-12)
         return ceilings
 
@@ -130,7 +153,7 @@ class Distribution:
             # The most that a plan with each prefix can have. At the last step, what it has.
             bound = weights @ self._ceilings[:, t]
             if t:
-                bound *= self._links[plans[:, -1]]
+                bound *= self._links.weights[plans[:, -1]]
             bound = bound.ravel()
             kept = np.flatnonzero(bound >= floor if floor else bound)
             found = len(kept)
@@ -146,7 +169,7 @@ class Distribution:
             parent, action = np.divmod(kept, self.actions)
             weights = weights[parent] * self._votes[:, t, action].T
             if t:
-                weights *= self._links[plans[parent, -1], action, None]
+                weights *= self._links.weights[plans[parent, -1], action, None]
             plans = np.column_stack([plans[parent], action])
         return Ranked(plans, bound[kept]), thinning
 
@@ -160,7 +183,7 @@ def transition_prior(counts: Counts) -> Counts:
 
     It is a ratio because the votes already know how common each action is.
     """
-    joint = counts + 2 / len(counts)  # As if each action had been seen twice more.
+    joint = counts + _UNSEEN / len(counts)
     return joint * joint.sum() / (joint.sum(1)[:, None] * joint.sum(0))
 
 
@@ -168,7 +191,9 @@ class Pooling:
     """Multiplies votes by the transition prior of `counts` [A, A], each raised to an exponent."""
 
     def __init__(self, counts: np.ndarray, sharpness: float, prior: float) -> None:
-        self._sharpness, self._links = sharpness, Links(transition_prior(counts) ** prior)
+        weights = transition_prior(counts) ** prior
+        background = weights / (1 + counts * len(counts) / _UNSEEN) ** prior
+        self._sharpness, self._links = sharpness, Links(weights, background)
 
     def __call__(self, votes: np.ndarray, shares: np.ndarray | None = None) -> Distribution:
         tempered = votes**self._sharpness
