@@ -8,14 +8,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from deadreckon.data.demos import video
 from deadreckon.errors import InputError
 
 if TYPE_CHECKING:
     from av import VideoFrame
     from PIL.Image import Image
 
-SUFFIXES = (*video.SUFFIXES, ".m4v", ".mpg", ".mpeg", ".mts", ".ts", ".wmv", ".flv", ".ogv")
+SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi"),
+    *(".mpg", ".mpeg", ".mts", ".ts", ".wmv", ".flv", ".ogv"),
+)
 
 _ROUNDING = 1e-3  # Seconds. Containers round their timestamps, the coarsest to milliseconds.
 
@@ -80,7 +82,9 @@ def read_picture(source: "Path | Image") -> np.ndarray:
 
 def _timeline(file: Path) -> tuple[list[float], float]:
     """When each frame starts, in the order of showing, and when the last one ends."""
-    with video.open_video(file) as (container, stream):
+    from deadreckon.data.demos.video import open_video  # Its package loads torch.
+
+    with open_video(file) as (container, stream):
         is_avi, spans = container.format.name == "avi", []
         for packet in container.demux(stream):
             stamp = packet.dts if is_avi or packet.pts is None else packet.pts
@@ -92,7 +96,9 @@ def _timeline(file: Path) -> tuple[list[float], float]:
 
 
 def _decoded(file: Path) -> Generator[_Shown, None, None]:
-    with video.open_video(file) as (container, stream):
+    from deadreckon.data.demos.video import open_video
+
+    with open_video(file) as (container, stream):
         # AVI stores only the order of decoding, so the timestamps of its frames come shuffled.
         starts = iter(_timeline(file)[0] if container.format.name == "avi" else ())
         aspect, end = float(stream.sample_aspect_ratio or 1), 0.0
