@@ -49,8 +49,8 @@ def most_frequent_plan(data, horizon):
     return plan_metrics(np.array(guesses), np.array([plan for _, plan in tests]))
 
 
-# Chosen on a fifth of the training videos, which then train with the rest.
-TUNED = """--steps 2000 --weight-decay 0.1 --ema 0.998 --validation-share 0
+# Chosen for diffusion on a fifth of the training videos, which then train with the rest.
+TUNED = """--steps 2000 --batch-size 128 --weight-decay 0.1 --ema 0.998 --validation-share 0
 --context 0"""
 KEYS = "success_rate", "accuracy", "iou", "coverage", "set_size"
 

@@ -73,6 +73,8 @@ def test_missing_or_damaged_weights_are_not_replaced_by_random_ones():
     file.write_bytes(b"damaged")
     with pytest.raises(InputError, match="Cannot load"):
         VisionEncoder("model")
+    with pytest.raises(InputError, match=r"no folder \./moved"):
+        VisionEncoder("./moved")
 
 
 @pytest.mark.download

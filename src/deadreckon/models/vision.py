@@ -1,6 +1,7 @@
 """Pretrained vision backbones, from frames to features."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from pickle import UnpicklingError
 
 import numpy as np
@@ -36,6 +37,8 @@ class VisionEncoder(nn.Module):
     def __init__(self, name: PathLike = DEFAULT_BACKBONE) -> None:
         super().__init__()
         self.name = str(name)
+        if (self.name.startswith(".") or Path(name).is_absolute()) and not Path(name).is_dir():
+            raise InputError(f"There is no folder {self.name}, which should hold a vision encoder.")
         try:
             with preserve_rng(), torch.no_grad():  # Layers that the file lacks are drawn at random.
                 self._load()

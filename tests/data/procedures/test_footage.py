@@ -76,6 +76,11 @@ def test_frames_and_photographs_come_as_a_viewer_shows_them():
         assert picture[:8].min() > 200 > 50 > picture[16:].max()
 
 
+def test_a_picture_of_16_bits_keeps_its_greys():
+    Image.fromarray(np.uint16([[0, 100 * 257, 65535]])).save("deep.png")
+    assert footage.read_picture(Path("deep.png"))[0, :, 1].tolist() == [0, 100, 255]
+
+
 def test_a_cut_off_file_is_as_long_as_what_is_left():
     file = film("a.mkv", g="1")
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])

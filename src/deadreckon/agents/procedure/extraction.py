@@ -18,6 +18,7 @@ from deadreckon.agents.procedure.progress import reporting
 from deadreckon.data.procedures import Procedures, footage
 from deadreckon.errors import InputError
 from deadreckon.models.vision import VisionEncoder
+from deadreckon.runtime.seeds import preserve_rng
 
 _BATCH = 16
 _SAMPLING = 1  # Part of every cache key. A change in how frames are chosen needs a new number.
@@ -27,7 +28,7 @@ def encode(encoder: VisionEncoder, frames: Iterable[np.ndarray]) -> np.ndarray:
     """[N, width], with only one batch of frames in memory."""
     remaining, rows = iter(frames), []
     while batch := list(itertools.islice(remaining, _BATCH)):
-        with torch.no_grad():
+        with torch.no_grad(), preserve_rng():  # A run must not depend on what was cached.
             rows.append(encoder(batch).cpu().numpy())
     return np.concatenate(rows)
 

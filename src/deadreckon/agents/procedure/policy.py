@@ -25,7 +25,8 @@ from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import generator
 from deadreckon.types import Spec
 
-_CHUNK = 200_000  # Votes computed at once: few enough to stay in a CPU's cache.
+_CHUNK = 200_000  # Numbers denoised at once: few enough to stay in a CPU's cache.
+_CRF_CHUNK = 64  # Problems at once.
 _TASKS = 8  # The likeliest tasks, over which the CRF's plans are mixed.
 _SHARPNESSES = 0.4, 0.55, 0.7, 0.85, 1.0
 _PRIORS = {"crf": (0.7, 0.85, 1.0), "diffusion": (0.0, 0.15, 0.3, 0.45, 0.6, 0.8)}
@@ -194,7 +195,7 @@ class ProcedurePlanner(nn.Module):
         rng = generator(self.config.seed, "plans")
         noise = rng.standard_normal(shape, dtype=np.float32)
         known = np.full((len(start), self.horizon), -1) if known is None else known
-        size = 64 if isinstance(self.model, CRF) else max(1, _CHUNK // noise.size)
+        size = _CRF_CHUNK if isinstance(self.model, CRF) else max(1, _CHUNK // noise.size)
         for first in range(0, len(start), size):
             chunk = nested.take((start, goal, task, known), slice(first, first + size))
             found = nested.to_numpy(

@@ -74,7 +74,10 @@ def read_picture(source: "Path | Image") -> np.ndarray:
 
     try:
         with Image.open(source) if isinstance(source, Path) else source.copy() as image:
-            return np.array(ImageOps.exif_transpose(image).convert("RGB"))
+            upright = ImageOps.exif_transpose(image)
+            if upright.mode.startswith("I;16"):  # Pillow would clip 16-bit grey, not scale it.
+                upright = Image.fromarray((np.array(upright) >> 8).astype(np.uint8))
+            return np.array(upright.convert("RGB"))
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         reason = getattr(error, "strerror", None) or "it is damaged, or not a picture"
         raise InputError(f"Cannot read {source}: {reason}.") from error
