@@ -1,7 +1,7 @@
 """The planner on CrossTask's real annotations, given the true task and both end steps.
 
 DATA holds crosstask_release/. No video features are read: each step gets three rows that spell
-out its task and action, and `deadreckon train procedure` runs on those.
+out its task and action, and `deadreckon train procedure` runs on those. Other flags go to it.
 """
 
 import argparse
@@ -60,7 +60,7 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--horizon", type=int, default=3)
     parser.add_argument("--tested", type=Path, help="JSON whose keys are the test videos to keep")
-    options = parser.parse_args()
+    options, extra = parser.parse_known_args()
     crosstask = procedures.read(options.data)
     if options.tested:
         tested = json.loads(options.tested.read_text())
@@ -73,5 +73,5 @@ if __name__ == "__main__":
         write_answers_as_features(crosstask, Path(scratch))
         for seed in options.seeds:
             flags = "--data", scratch, "--horizon", options.horizon, "--seed", seed
-            summary, cost = train("procedure", *flags, *TUNED.split())
+            summary, cost = train("procedure", *flags, *TUNED.split(), *extra)
             row(f"Seed {seed}", *(summary[key] for key in KEYS), cost.cpu_seconds)
