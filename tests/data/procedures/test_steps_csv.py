@@ -104,7 +104,7 @@ def test_task_and_split_are_optional_and_a_rate_turns_seconds_into_rows():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("b,soup", "c,soup", "row 6 has no features. Unknown video 'c'"),
+        ("b,soup", "c,soup", "row 6 has no features in features.npz. Unknown video 'c'"),
         ("4.9,7", "7,4.9", "row 4: the step ends before it starts"),
         ("4.9,7", "-1,7", "row 4: times must be finite and not negative"),
         ("4.9,7", "soon,7", "row 4: the start is 'soon'"),

@@ -37,7 +37,7 @@ def read_steps_csv(path: Path, rate: float, raw: bool = False) -> Procedures:
             f"{sheet.rows[0][0]}: there is no video file in {path.parent}. Videos belong there"
             + ("." if raw else f", or features in {path.parent / 'features'} or features.npz.")
         )
-    names = _Names(features or videos, "features" if features else "video file")
+    names = _Names(features or videos, path.parent, are_features=bool(features))
     steps: dict[str, dict[tuple[float, float, int], Step]] = defaultdict(dict)
     about: dict[str, tuple[int, str | None]] = {}
     for (where, row), (start, end), action, task in zip(
@@ -68,8 +68,11 @@ def read_steps_csv(path: Path, rate: float, raw: bool = False) -> Procedures:
 class _Names:
     """Finds the file that a cell means, with or without its extension or folder, in any case."""
 
-    def __init__(self, names: Collection[str], kind: str) -> None:
-        self._names, self._kind = names, kind
+    def __init__(self, names: Collection[str], folder: Path, are_features: bool) -> None:
+        self._names, self._are_features = names, are_features
+        archive = folder / "features.npz"
+        home = archive if archive.is_file() else folder / "features"
+        self._lack = f"no features in {home}" if are_features else f"no video file in {folder}"
         self._by_path: dict[str, list[str]] = defaultdict(list)
         self._by_base: dict[str, list[str]] = defaultdict(list)
         for name in sorted(names):
@@ -82,10 +85,10 @@ class _Names:
             return name
         name = name.replace("\\", "/").removeprefix("./").casefold()
         # a.mp4 may mean the features a.npy, but never the video a.mov.
-        name = _stem(name) if self._kind == "features" else name
+        name = _stem(name) if self._are_features else name
         found = self._by_path.get(name) or self._by_base.get(name)
         if not found:
-            raise InputError(f"{where} has no {self._kind}. {unknown('video', cell, self._names)}")
+            raise InputError(f"{where} has {self._lack}. {unknown('video', cell, self._names)}")
         if len(found) > 1:
             raise InputError(f"{where}: {cell!r} could mean {found[0]} or {found[1]}. Say which.")
         return found[0]
