@@ -78,7 +78,7 @@ def reading(folder, videos):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--kind", default="crf", help="the model to score with")
 parser.add_argument("--windows", type=int, default=6_400, help="to score")
-parser.add_argument("--steps", type=int, nargs="+", default=[10, 300], help="of training first")
+parser.add_argument("--steps", type=int, nargs="+", default=[100], help="of training first")
 options = parser.parse_args()
 torch.set_num_threads(1)
 
