@@ -190,10 +190,13 @@ def _own_globals() -> Iterator[None]:
     from deadreckon.runtime.seeds import preserve_rng
 
     threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    switches = torch.utils.deterministic
+    fills = switches.fill_uninitialized_memory  # type: ignore[attr-defined]
     try:
         with preserve_rng(), torch.enable_grad():
             yield
     finally:
         torch.set_num_threads(threads)
+        switches.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
         if deterministic != torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(deterministic)

@@ -16,6 +16,7 @@ import torch
 import deadreckon as dr
 from deadreckon.agents.offpolicy import recipes
 from deadreckon.config.settings import Formerly
+from deadreckon.run.folder import checkpoint_steps
 
 from support import toy_agent
 from support.own_code import Encoder, Walk, make_walk, train, walk
@@ -335,3 +336,16 @@ def test_an_analysis_explains_the_action_that_is_then_taken(agent):
             assert found.action in found.actions
         if not continuous:
             assert (found.probabilities[1], np.isnan(found.q_values[1])) == (0, True)
+
+
+def test_a_planner_with_other_weights_or_sampling_claims_no_calibration():
+    folder = dr.train_agent("procedure", smoke=True).folder
+    assert dr.load_policy(folder, conformal={"level": 0.5}).calibration.videos > 0
+    for change in ({"step": checkpoint_steps(folder)[-2]}, {"sampling": {"prior": 3}}):
+        assert dr.load_policy(folder, **change).calibration.videos == 0
+
+
+def test_a_resume_that_switches_graphs_on_says_that_it_is_inexact():
+    train()
+    with pytest.warns(dr.InexactResumeWarning, match="graphs was false and is now true"):
+        assert train(steps=100, graphs=True).summary["inexact"]

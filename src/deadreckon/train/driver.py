@@ -72,7 +72,7 @@ def train(
             fresh=fresh,
         ) as run:
             if run.restore(**experiment.parts()) and changes:
-                reason = f"the environment has changed: {'; '.join(changes)}"
+                reason = "; ".join(changes)
                 run.inexact.append(f"at step {run.step}, {reason}")
                 warnings.warn(
                     InexactResumeWarning(f"The resume is inexact, as {reason}."), stacklevel=3

@@ -13,6 +13,8 @@ from deadreckon.train.launch import earlier_config
 from deadreckon.train.results import SCORING, read_summary
 from deadreckon.types import Record
 
+_RANDOM = "graphs", "reanalyse_batch"  # These may change, but then draw other random numbers.
+
 
 def finished_summary(name: str, recipe: Recipe, config: TrainConfig, folder: Path) -> Record | None:
     """The summary, if this very run is done. Raises if the folder holds anything else."""
@@ -34,15 +36,21 @@ def finished_summary(name: str, recipe: Recipe, config: TrainConfig, folder: Pat
 
 
 def may_change(recipe: Recipe, now: Record, folder: Path) -> tuple[list[str], list[str]]:
-    """The settings in which this launch may differ from the last, and how its environment does.
+    """The settings in which this launch may differ from the last, and why it is then inexact.
 
     An environment's attributes are only a guess at its arguments, and may be such as a port. They
     make a resume inexact, but do not keep it from going on.
     """
     before = earlier_config(folder) or now
     free, attributes = recipe.may_change(before, now), f"{RESOLVED}.attributes"
-    changes = [each for each in differences(before, now, free) if each.startswith(attributes)]
-    return [*free, attributes], [each.removeprefix(f"{attributes}.") for each in changes]
+    changes = [
+        f"the environment has changed: {change.removeprefix(f'{attributes}.')}"
+        for change in differences(before, now, free)
+        if change.startswith(attributes)
+    ]
+    earlier = {"graphs": False} | {name: before[name] for name in _RANDOM if name in before}
+    changes += differences(earlier, {name: now.get(name, earlier[name]) for name in earlier}, ())
+    return [*free, attributes], changes
 
 
 def _check_same_environment(before: Record, config: OnlineConfig, folder: Path) -> None:

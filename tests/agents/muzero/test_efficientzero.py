@@ -180,7 +180,7 @@ def test_augmentation_moves_and_brightens_a_stack_as_a_whole(shape):
             {"env": "CartPole-v1", "model.network": "latent", "model.blocks": 0},
             "shift and intensity need images",
         ),
-        ({"reanalyse": 0.5}, "Choose reanalyse or reanalyse_every"),
+        ({"reanalyse": 0.5}, "add --reanalyse 0"),
         ({"reanalyse_every": 0}, "search_values_after needs reanalyse_every"),
         ({"model.kernel": 3}, "choose model.network latent"),
         ({"batch_size": 1}, "at least 2"),

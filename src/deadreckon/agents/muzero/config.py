@@ -146,7 +146,9 @@ class MuZeroConfig(OffPolicyConfig):
         if self.model.factory and self.encoder:
             raise InputError("Choose encoder or model. Your own model does its own encoding.")
         if self.reanalyse and self.reanalyse_every:
-            raise InputError("Choose reanalyse or reanalyse_every, and set the other to 0.")
+            raise InputError(
+                f"reanalyse is {self.reanalyse}. For reanalyse_every, add --reanalyse 0."
+            )
         if self.search_values_after is not None and not self.reanalyse_every:
             raise InputError("search_values_after needs reanalyse_every, whose values it uses.")
         if self.model.network == "efficientzero" and not self.model.factory:

@@ -118,9 +118,9 @@ class _Representation(nn.Sequential):
             _Residual(half, half),
             _Residual(half, channels, stride=2),
             _Residual(channels, channels),
-            nn.AvgPool2d(3, 2, padding=1),
+            _pool(),
             _Residual(channels, channels),
-            nn.AvgPool2d(3, 2, padding=1),
+            _pool(),
             *_blocks(channels, blocks),
         )
         self._shape = stack * frames, height, width, depth
@@ -132,11 +132,16 @@ class _Representation(nn.Sequential):
         return _flat(super().forward((pixels.float() * self._scale).permute(0, 3, 1, 2)))
 
 
+def _pool() -> nn.Module:
+    # Padded apart, as torch's CUDA gradient of a padded pool over channels-last maps can be wrong.
+    return nn.Sequential(nn.ZeroPad2d(1), nn.AvgPool2d(3, 2))
+
+
 class _Dynamics(nn.Module):
     def __init__(self, shape: tuple[int, int, int], blocks: int, actions: int) -> None:
         super().__init__()
         self._shape, self._actions, channels = shape, actions, shape[-1]
-        # The paper's 1x1 convolution of a constant plane, which is the same at every place.
+        # A 1x1 convolution of a constant plane, and its norm, with the same weights at every place.
         self.embedding = nn.Sequential(
             nn.Linear(1, _ACTION_CHANNELS), nn.LayerNorm(_ACTION_CHANNELS), nn.ReLU()
         )

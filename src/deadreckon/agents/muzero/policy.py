@@ -62,7 +62,7 @@ class Planner(nn.Module):
 
     @property
     def searches_on_device(self) -> bool:
-        return self._config.graphs and self.device.type != "cpu"
+        return self._config.graphs and self.device.type in ("cuda", "meta")
 
     def act(
         self, timestep: TimeStep, memory: Nested, rng: np.random.Generator

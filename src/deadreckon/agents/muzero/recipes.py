@@ -126,7 +126,7 @@ _EFFICIENTZERO_ATARI = {
     "search.least_spread": 0.01,
     "discount": 0.997**4,
     "return_steps": 5,
-    "stale_steps": 150_000,  # One reward fewer for each 30,000 steps of age.
+    "stale_steps": 0,
     "reanalyse": 0.0,
     "reanalyse_every": 200,
     "search_values_after": 30_000,

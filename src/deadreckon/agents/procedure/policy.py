@@ -68,12 +68,20 @@ class ProcedurePlanner(nn.Module):
         prior = config.sampling.prior
         self._prior = _FIRST_PRIOR[config.model.kind] if prior is None else prior
         self.register_buffer("exponents", torch.tensor([1.0, self._prior]))
-        self.calibration = Calibration(np.zeros((0, 1 + self.horizon)), np.zeros(0, np.int64))
+        self._uncalibrated = Calibration(np.zeros((0, 1 + self.horizon)), np.zeros(0, np.int64))
+        self.calibration = self._uncalibrated
         self.narrow_scores: dict[int, np.ndarray] = {}
         """The calibration windows' scores when only this many rows are given, as by a picture."""
         self._fingerprint = spec.get("fingerprint")
         self._encoders: list[VisionEncoder] = []  # In a list, to stay out of the saved weights.
         self.observer = Observer(self.width, context, config.rate, self._encoder)
+
+    def note_changes(self, names: list[str]) -> None:
+        """Sets are calibrated for the last weights, and for the way in which those were sampled."""
+        if any(
+            name in ("step", "seed") or name.startswith(("sampling.", "model.")) for name in names
+        ):
+            self.calibration, self.narrow_scores = self._uncalibrated, {}
 
     def get_extra_state(self) -> dict[str, np.ndarray]:
         """Not in buffers, whose size would have to be known before loading."""
