@@ -12,7 +12,7 @@ import torch
 
 import deadreckon as dr
 from deadreckon.agents.catalogue import CATALOGUE
-from deadreckon.run.folder import FORMAT
+from deadreckon.run.manifests import FORMAT
 
 from support.stored_outputs import TOLERANCE, agreeing, outputs, read_recording
 from support.stored_runs import FORMATS, behaviour, own_loop
