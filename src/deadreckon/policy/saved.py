@@ -125,8 +125,8 @@ def read_policy(
             module = recipe.policy(config, record["spec"])
         culprit = ", ".join(own_code) or "policy.json"
         fill(module, weights, f"The weights in {folder} do not fit {culprit}")
-    if hasattr(module, "note_changes"):  # Such as a calibration, which holds for one policy alone.
-        module.note_changes([*typed, *["step"] * isinstance(step, numbers.Integral)])
+    if note_changes := getattr(module, "note_changes", None):  # A calibration may no longer hold.
+        note_changes([*typed, *["step"] * isinstance(step, numbers.Integral)])
     return SavedPolicy(
         record["agent"], recipe, config, record["spec"], module.to(device).eval(), folder
     )
