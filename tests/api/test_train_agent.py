@@ -345,7 +345,8 @@ def test_a_planner_with_other_weights_or_sampling_claims_no_calibration():
         assert dr.load_policy(folder, **change).calibration.videos == 0
 
 
-def test_a_resume_that_switches_graphs_on_says_that_it_is_inexact():
+def test_a_resume_that_switches_graphs_on_says_that_it_is_inexact(cli):
     train()
     with pytest.warns(dr.InexactResumeWarning, match="graphs was false and is now true"):
         assert train(steps=100, graphs=True).summary["inexact"]
+    assert "A resume was inexact: graphs was false" in cli("show", "run").out

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import shlex
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from deadreckon import files
 from deadreckon.config.recipe import Recipe
 from deadreckon.config.settings import RESOLVED
 from deadreckon.config.training import AlreadyLoaded, OffPolicyConfig, TrainConfig
-from deadreckon.errors import InexactResumeWarning, RunError, Stopped
+from deadreckon.errors import RunError, Stopped
 from deadreckon.imports import Reference
 from deadreckon.policy.saved import save_policy
 from deadreckon.policy.trust import reach_of, reach_of_agent, remember
@@ -71,12 +70,8 @@ def train(
             trackers=trackers,
             fresh=fresh,
         ) as run:
-            if run.restore(**experiment.parts()) and changes:
-                reason = "; ".join(changes)
-                run.inexact.append(f"at step {run.step}, {reason}")
-                warnings.warn(
-                    InexactResumeWarning(f"The resume is inexact, as {reason}."), stacklevel=3
-                )
+            if run.restore(**experiment.parts()):
+                run._note_inexact(changes, f"The resume at step {run.step}")
             return Trained(run.folder, _Driver(run, experiment, config, stored).finish())
 
 
