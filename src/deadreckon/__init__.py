@@ -33,6 +33,7 @@ _HOMES = {
     "errors": ["CaptureWarning", "InexactResumeWarning", "InputError", "RunError", "Stopped"],
     "models.cost": ["model_cost"],
     "models.language": ["embed_tasks"],
+    "models.normalisers": ["ObservationNormaliser", "ReturnNormaliser"],
     "optim.averaging": ["EMA", "soft_update"],
     "optim.parameters": ["adamw", "frozen"],
     "optim.schedules": ["warmup_cosine"],
@@ -69,6 +70,7 @@ if TYPE_CHECKING:
     )
     from deadreckon.models.cost import model_cost
     from deadreckon.models.language import embed_tasks
+    from deadreckon.models.normalisers import ObservationNormaliser, ReturnNormaliser
     from deadreckon.optim.averaging import EMA, soft_update
     from deadreckon.optim.parameters import adamw, frozen
     from deadreckon.optim.schedules import warmup_cosine

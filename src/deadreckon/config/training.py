@@ -120,6 +120,10 @@ class OnlineConfig(TrainConfig):
             else self.env
         )
 
+    def updates_by(self, step: int) -> int:
+        """How many updates have been made after so many environment steps."""
+        return int(max(0, step - self.warmup) * self.updates_per_step)
+
     def check(self) -> None:
         if self.replay_size < 2 * self.envs:
             raise InputError(
@@ -141,6 +145,9 @@ class OffPolicyConfig(OnlineConfig):
     pretrained: Annotated[str | None, LOCATION] = None
     # Consecutive observations that the network sees. Replay holds each once.
     frame_stack: Annotated[Count, NETWORK] = 1
+    # Standardise the numbers of an observation by their running mean and deviation, instead of
+    # scaling them by their declared bounds. Your own encoder gets them raw either way.
+    normalise_observations: Annotated[bool, NETWORK, Formerly(False)] = True
     # The discount of future rewards, for each step.
     discount: Share = 0.99
     # Real rewards in a target, before the network's own estimate takes over.

@@ -40,9 +40,11 @@ class OwnEncoder(nn.Module):
         return self.module(shaped(self._space, observation))
 
 
-def build_encoder(name: str | None, space: spaces.Space, stack: int) -> Features | OwnEncoder:
+def build_encoder(
+    name: str | None, space: spaces.Space, stack: int, normalise: bool = False
+) -> Features | OwnEncoder:
     """A module from observations [B, stack, ...] to features [B, its `width`]."""
-    return OwnEncoder(name, space, stack) if name else Features(space, stack)
+    return OwnEncoder(name, space, stack) if name else Features(space, stack, normalise)
 
 
 def build_module(name: str, setting: str, *arguments: spaces.Space) -> nn.Module:

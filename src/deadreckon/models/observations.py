@@ -1,6 +1,9 @@
 """Observations from a Gymnasium space, as the flat features that a network starts from."""
 
+import functools
 import math
+import operator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -8,6 +11,7 @@ from gymnasium import spaces
 from torch import nn
 
 from deadreckon.errors import InputError
+from deadreckon.models.normalisers import ObservationNormaliser
 from deadreckon.runtime.nested import Nested
 
 _SMALLEST_IMAGE, _LARGE_IMAGE, _LARGEST_MAP = 5, 36, 12  # Sides, in pixels.
@@ -16,32 +20,49 @@ _SMALLEST_IMAGE, _LARGE_IMAGE, _LARGEST_MAP = 5, 36, 12  # Sides, in pixels.
 class Features(nn.Module):
     """A batch of observations [B, ...] as floats of about unit size, [B, width].
 
-    Discrete values become one-hot. A bounded number is scaled to [-1, 1], and an unbounded one is
-    squashed by a signed logarithm. Nothing is fitted, so a policy needs no statistics beside it.
-    Images (uint8 or bool) go through a small convolutional network: the only part with weights.
+    Discrete values become one-hot. Images (uint8 or bool) go through a small convolutional
+    network: the only part with weights. With `normalise`, the numbers of a Box are standardised by
+    what `update` has seen. Without, a bounded number is scaled to [-1, 1], and an unbounded one is
+    squashed by a signed logarithm.
 
     With a `stack` above 1, each array has that many consecutive observations: [B, stack, ...].
     """
 
     width: int
 
-    def __init__(self, space: spaces.Space, stack: int = 1) -> None:
+    def __init__(self, space: spaces.Space, stack: int = 1, normalise: bool = False) -> None:
         super().__init__()
         if not (found := _simple_spaces(space, ())):
             raise InputError(f"Cannot make network inputs from {space}, which is empty.")
         self._paths, simple = zip(*found, strict=True)
-        parts = [_encoder(each, stack) for each in simple]
+        parts = [_encoder(each, stack, normalise) for each in simple]
         self.parts = nn.ModuleList(parts)
         self.width = sum(part.width for part in parts)
 
     def forward(self, observation: Nested) -> torch.Tensor:
-        pieces = []
-        for path, part in zip(self._paths, self.parts, strict=True):
-            leaf = observation
-            for key in path:
-                leaf = leaf[key]
-            pieces.append(part(leaf))
+        pieces = [part(leaf) for part, leaf in self._leaves(observation)]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
+
+    def update(self, observation: Nested) -> None:
+        """Add single observations [B, ...] to the statistics."""
+        for part, leaf in self._leaves(observation):
+            if isinstance(part, _Standardised):
+                part.update(leaf.reshape(len(leaf), -1))
+
+    def _leaves(self, observation: Nested) -> Iterator[tuple[nn.Module, Nested]]:
+        for path, part in zip(self._paths, self.parts, strict=True):
+            yield part, functools.reduce(operator.getitem, path, observation)
+
+
+class _Standardised(ObservationNormaliser):
+    def __init__(self, size: int, stack: int) -> None:
+        super().__init__(size)
+        self._shape, self.width = (stack, size), stack * size
+
+    def forward(self, observation: torch.Tensor) -> torch.Tensor:
+        # asinh tames outliers. Unlike clipping, it tells apart states far beyond those seen so far.
+        frames = observation.reshape(observation.shape[0], *self._shape)
+        return super().forward(frames).asinh().flatten(1)
 
 
 class _Numbers(nn.Module):
@@ -137,10 +158,14 @@ def _simple_spaces(
     return [(path, space)]
 
 
-def _encoder(space: spaces.Space, stack: int) -> _Numbers | _Categories | _Image:
+def _encoder(
+    space: spaces.Space, stack: int, normalise: bool
+) -> _Standardised | _Numbers | _Categories | _Image:
     match space:
         case spaces.Box() if _is_image(space):
             return _Image(space, stack)
+        case spaces.Box() if normalise:
+            return _Standardised(math.prod(space.shape), stack)
         case spaces.Box():
             return _Numbers(space.low, space.high, stack)
         case spaces.MultiBinary():

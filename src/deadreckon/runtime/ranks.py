@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -71,6 +72,16 @@ def mean(values: T) -> T:
         return total.numpy() if total.ndim else total.item()
 
     return nested.apply(average, values)
+
+
+def gather(array: np.ndarray) -> np.ndarray:
+    """Every rank's array of one shape, as [ranks, ...]. Every rank must call it."""
+    if world_size() == 1:
+        return array[None]
+    ours = torch.tensor(array, device="cpu")
+    everyone = [torch.empty_like(ours) for _ in range(world_size())]
+    dist.all_gather(everyone, ours, group=open_channel(CONTROL))
+    return torch.stack(everyone).numpy()
 
 
 def anyone(*flags: bool) -> Sequence[bool]:

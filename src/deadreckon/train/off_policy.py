@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from deadreckon import imports
 from deadreckon.config.settings import ENCODER, marked
 from deadreckon.config.training import AlreadyLoaded, OffPolicyConfig
-from deadreckon.envs.batch import TimeStep
+from deadreckon.envs.batch import TimeStep, Transition
 from deadreckon.errors import InputError
+from deadreckon.models.normalisers import ReturnNormaliser, ReturnScale
+from deadreckon.models.observations import Features
 from deadreckon.optim.updater import Updater
 from deadreckon.policy.saved import fill, find_policy
 from deadreckon.replay.buffer import Replay, Windows
@@ -57,6 +59,10 @@ class OffPolicyAgent(nn.Module, abc.ABC, Generic[Network, Config, Batch]):
 
     def __init__(self, policy: Network, config: Config) -> None:
         super().__init__()
+        layers = list(policy.modules())
+        self._features = [layer for layer in layers if isinstance(layer, Features)]
+        scale = next((x for x in layers if isinstance(x, ReturnScale) and x.size), None)
+        self._returns = scale and ReturnNormaliser(config.discount, scale)
         self._window = config.return_steps  # The steps of replay that one example needs.
         self.policy, self.config = policy, config
         self._priorities: Priorities | None = None
@@ -73,6 +79,13 @@ class OffPolicyAgent(nn.Module, abc.ABC, Generic[Network, Config, Batch]):
     @abc.abstractmethod
     def loss(self, batch: Batch) -> Loss:
         """What an update minimises."""
+
+    def observe(self, transition: Transition) -> None:
+        """Add a step to the normalisers' statistics."""
+        for features in self._features:
+            features.update(transition.observation)
+        if self._returns:
+            self._returns.update(transition.reward, transition.terminated)
 
     def update(self, batch: Batch) -> Loss:
         """One gradient step. Its shapes are fixed, and it never waits for the device."""
@@ -110,7 +123,8 @@ class OffPolicyAgent(nn.Module, abc.ABC, Generic[Network, Config, Batch]):
         return self._upload_batch(tensors)[1]
 
     def parts(self) -> StateDict:
-        return {self._part: _Renamed(self, self._stored_as), "updater": self.updater}
+        parts = {self._part: _Renamed(self, self._stored_as), "updater": self.updater}
+        return {**parts, "returns": self._returns} if self._returns else parts
 
     @functools.cached_property
     def updater(self) -> Updater:

@@ -68,7 +68,7 @@ class Online:
         except BaseException:
             self.close()
             raise
-        if not self._updates_by(config.steps):
+        if not config.updates_by(config.steps):
             _log.warning("Nothing will be learned: the warm-up takes %d steps.", config.warmup)
         self.policy = self.agent.policy
         self._replay = Replay(config.replay_size, seed=config.seed)
@@ -108,7 +108,10 @@ class Online:
 
     def _collect(self, decision: Decision) -> Values:
         taken = self._envs.step(decision.action)
-        self._replay.add(*atari100k.for_learning(taken).for_replay, **decision.notes)
+        learned_from = atari100k.for_learning(taken)
+        self._replay.add(*learned_from.for_replay, **decision.notes)
+        if hasattr(self.agent, "observe"):
+            self.agent.observe(learned_from)
         values = dict(decision.metrics)
         if taken.returns:
             values["episode/return"] = fmean(taken.returns)
@@ -119,12 +122,9 @@ class Online:
 
     def _learn(self, step: int) -> Values:
         values: dict[str, object] = {}
-        for _ in range(self._updates_by(step) - self._updates_by(step - self.stride)):
+        for _ in range(self._config.updates_by(step) - self._config.updates_by(step - self.stride)):
             values |= self.agent.learn(self._replay)
         return values
-
-    def _updates_by(self, step: int) -> int:
-        return int(max(0, step - self._config.warmup) * self._config.updates_per_step)
 
 
 @contextlib.contextmanager

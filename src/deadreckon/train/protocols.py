@@ -37,7 +37,10 @@ class Decision:
 
 
 class OnlineAgent(Protocol):
-    """Learns from its own experience. It never sees a Run, a path or a logger."""
+    """Learns from its own experience. It never sees a Run, a path or a logger.
+
+    If it has a method `observe(transition)`, that is given each step as it enters replay.
+    """
 
     @property
     def policy(self) -> Any:

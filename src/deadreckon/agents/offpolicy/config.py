@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from deadreckon.config.settings import FREE, NETWORK, Count, Natural, Positive, Share
+from deadreckon.config.settings import FREE, NETWORK, Count, Formerly, Natural, Positive, Share
 from deadreckon.config.training import OffPolicyConfig
 
 
@@ -11,6 +11,8 @@ from deadreckon.config.training import OffPolicyConfig
 class ModelFreeConfig(OffPolicyConfig):
     # Learn from the sign of each reward, as is usual for Atari. Scores stay unclipped.
     clip_rewards: bool = False
+    # Learn values in units of the typical return so far. Scores stay in the reward's own units.
+    normalise_returns: Annotated[bool, NETWORK, Formerly(False)] = True
     # The width of each hidden layer.
     hidden: Annotated[tuple[Count, ...], NETWORK] = (256, 256)
     # Transitions in an update.
@@ -49,16 +51,16 @@ class DQNConfig(ModelFreeConfig):
     hidden: Annotated[tuple[Count, ...], NETWORK] = (128, 128)
     # Transitions in an update.
     batch_size: Count = 64
-    # Updates over which the learning rate falls to a tenth.
-    lr_updates: Count = 25_000
+    # Updates over which the learning rate falls to a tenth. The default is all of the run's.
+    lr_updates: Count | None = None
     # The largest gradient norm.
     clip: Positive = 10.0
     # Updates between copies to the target network.
     target_every: Count = 100
     # The chance of a random action, once it has fallen from 1.
     epsilon: Share = 0.05
-    # Environment steps over which it falls, after the warm-up.
-    epsilon_steps: Count = 20_000
+    # Environment steps over which it falls, after the warm-up. The default is a fifth of the run's.
+    epsilon_steps: Count | None = None
     # Replay transitions more often the larger their last error.
     prioritised: bool = False
     # How strongly, from 0 (uniformly) to 1 (in proportion).

@@ -3,17 +3,24 @@
 import functools
 import itertools
 from types import MappingProxyType
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from deadreckon.agents.offpolicy.config import DQNConfig
-from deadreckon.agents.offpolicy.transitions import Batch, tensor_transitions, transitions
+from deadreckon.agents.offpolicy.transitions import (
+    Batch,
+    return_scale,
+    tensor_transitions,
+    transitions,
+)
 from deadreckon.envs.actions import DISCRETE, DiscreteActions
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
 from deadreckon.models.encoders import build_encoder
+from deadreckon.models.normalisers import ReturnScale, share_statistics
 from deadreckon.models.precision import compute_in, convolutional_parts
 from deadreckon.optim.averaging import EMA
 from deadreckon.optim.parameters import adamw
@@ -36,6 +43,15 @@ def experiment(config: DQNConfig, device: torch.device) -> Online:
     return Online(config, device, functools.partial(build_agent, DQN, QNetwork))
 
 
+class _Head(nn.Linear):
+    def __init__(self, inputs: int, actions: int, scale: ReturnScale) -> None:
+        super().__init__(inputs, actions)
+        self.scale = scale
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.scale(super().forward(input))
+
+
 class QNetwork(nn.Module):
     """The policy: it takes the legal action of the highest value."""
 
@@ -46,7 +62,9 @@ class QNetwork(nn.Module):
             raise unfit_actions("dqn needs discrete actions", config.env, actions)
         self.actions = DiscreteActions(actions)
         self._stack, self.feed_forward = config.frame_stack, config.frame_stack == 1
-        encoder = build_encoder(config.encoder, observations, config.frame_stack)
+        encoder = build_encoder(
+            config.encoder, observations, config.frame_stack, config.normalise_observations
+        )
         compute_in(config.precision, *convolutional_parts(encoder))
         widths = [encoder.width, *config.hidden]
         self.values = nn.Sequential(encoder)
@@ -54,7 +72,11 @@ class QNetwork(nn.Module):
         for before, after in itertools.pairwise(widths):
             # The norm keeps bootstrapped values from running away, at high learning rates too.
             self.values.extend([nn.Linear(before, after), nn.LayerNorm(after), nn.ReLU()])
-        self.values.append(nn.Linear(widths[-1], sum(self.actions.branches)))
+        self.values.append(_Head(widths[-1], sum(self.actions.branches), return_scale(config)))
+
+    @property
+    def scale(self) -> ReturnScale:
+        return cast(_Head, self.values[-1]).scale
 
     def forward(self, observation: Nested) -> Tensor:
         return self.actions.to_env(self.actions.argmax(self.values(observation)))
@@ -107,7 +129,7 @@ class DQN(OffPolicyAgent[QNetwork, DQNConfig, Batch]):
             next_q = self.target.model(batch.next_observation).gather(1, choice).mean(1)
             target = batch.reward + batch.discount * next_q
         q = self.policy.values(batch.observation).gather(1, batch.action).mean(1)
-        error = q - target
+        error = self.policy.scale.inverse(q - target)
         loss = (batch.weight * error.square()).mean()
         return Loss(loss, {"loss": loss, "value": q.detach().mean()}, error.detach())
 
@@ -121,7 +143,8 @@ class DQN(OffPolicyAgent[QNetwork, DQNConfig, Batch]):
     ) -> Decision:
         config, actions = self.config, self.policy.actions
         schedule = config.epsilon if config.pretrained else 1, config.epsilon
-        epsilon = np.interp(step - config.warmup, (0, config.epsilon_steps), schedule)
+        length = config.epsilon_steps or config.steps / 5
+        epsilon = np.interp(step - config.warmup, (0, length), schedule)
         q, memory = self.policy.legal_values(timestep, memory)
         illegal, noise = q == -np.inf, rng.random(q.shape)
         scores = np.where(rng.random((len(q), 1)) < epsilon, noise - illegal, q)
@@ -133,12 +156,16 @@ class DQN(OffPolicyAgent[QNetwork, DQNConfig, Batch]):
 
     @functools.cached_property
     def target(self) -> EMA[nn.Sequential]:
-        return EMA(self.policy.values, decay=0, every=self.config.target_every)
+        target = EMA(self.policy.values, decay=0, every=self.config.target_every)
+        share_statistics(self.policy.values, target.model)
+        return target
 
     def _make_updater(self) -> Updater:
-        optimizer = adamw(self, self.config.lr, weight_decay=0)
-        schedule = TensorCosine(optimizer, self.config.lr_updates, floor=0.1)
-        return Updater(self, optimizer, clip=self.config.clip, schedule=schedule)
+        config = self.config
+        optimizer = adamw(self, config.lr, weight_decay=0)
+        updates = config.lr_updates or max(1, config.updates_by(config.steps))
+        schedule = TensorCosine(optimizer, updates, floor=0.1)
+        return Updater(self, optimizer, clip=config.clip, schedule=schedule)
 
     def _batch(self, replay: Replay, windows: Windows, weights: np.ndarray) -> Batch:
         # A state's mask is stored with the step out of it. Without one, all actions count.

@@ -115,5 +115,5 @@ DQN = Recipe(
             "epsilon_steps": 5_000,
         },
     },
-    smoke={**_SMOKE, "epsilon_steps": 100, "target_every": 10},
+    smoke={**_SMOKE, "lr_updates": 25_000, "epsilon_steps": 100, "target_every": 10},
 )

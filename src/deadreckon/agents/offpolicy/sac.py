@@ -10,11 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from deadreckon.agents.offpolicy.config import SACConfig
-from deadreckon.agents.offpolicy.transitions import Batch, tensor_transitions, transitions
+from deadreckon.agents.offpolicy.transitions import (
+    Batch,
+    return_scale,
+    tensor_transitions,
+    transitions,
+)
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
 from deadreckon.models.encoders import build_encoder
 from deadreckon.models.ensemble import MLPEnsemble
+from deadreckon.models.normalisers import ReturnScale, share_statistics
 from deadreckon.models.precision import compute_in, convolutional_parts
 from deadreckon.optim.averaging import EMA
 from deadreckon.optim.updater import Updater
@@ -41,13 +47,13 @@ def experiment(config: SACConfig, device: torch.device) -> Online:
 class Critics(nn.Module):
     """Two Q networks. They share the actor's encoder, which they alone train."""
 
-    def __init__(self, features: nn.Module, widths: list[int]) -> None:
+    def __init__(self, features: nn.Module, widths: list[int], scale: ReturnScale) -> None:
         super().__init__()
-        self.features, self.network = features, MLPEnsemble(2, widths)
+        self.features, self.network, self.scale = features, MLPEnsemble(2, widths), scale
 
     def forward(self, features: Tensor, action: Tensor, frozen: bool = False) -> Tensor:
         """Q values [2, B]. If `frozen`, only the inputs get a gradient."""
-        return self.network(torch.cat([features, action], 1), frozen).squeeze(2)
+        return self.scale(self.network(torch.cat([features, action], 1), frozen).squeeze(2))
 
 
 class ActorCritic(nn.Module):
@@ -64,10 +70,13 @@ class ActorCritic(nn.Module):
             raise unfit_actions("sac needs bounded continuous actions", config.env, actions)
         self._space, self.size, self._knows_values = actions, actions.low.size, True
         self._stack, self.feed_forward = config.frame_stack, config.frame_stack == 1
-        self.features = build_encoder(config.encoder, observations, config.frame_stack)
+        self.features = build_encoder(
+            config.encoder, observations, config.frame_stack, config.normalise_observations
+        )
         compute_in(config.precision, *convolutional_parts(self.features))
         self.network = MLPEnsemble(1, [self.features.width, *config.hidden, 2 * self.size])
-        self.critics = Critics(self.features, [self.features.width + self.size, *config.hidden, 1])
+        widths = [self.features.width + self.size, *config.hidden, 1]
+        self.critics = Critics(self.features, widths, return_scale(config))
         self.register_buffer("low", torch.tensor(actions.low).float(), persistent=False)
         self.register_buffer("high", torch.tensor(actions.high).float(), persistent=False)
 
@@ -134,20 +143,20 @@ class SAC(OffPolicyAgent[ActorCritic, SACConfig, Batch]):
 
     def loss(self, batch: Batch) -> Loss:
         """The critics', the actor's and the temperature's losses. Each trains its own weights."""
-        policy, target = self.policy, self.target.model
+        policy, target, scale = self.policy, self.target.model, self.policy.critics.scale
         with torch.no_grad():
             temperature = self.log_temperature.exp()
             next_features = policy.features(batch.next_observation)
             action, log_prob = policy.sample(next_features, torch.randn_like(batch.action))
             next_q = target(target.features(batch.next_observation), action).amin(0)
-            returns = batch.reward + batch.discount * (next_q - temperature * log_prob)
+            returns = batch.reward + batch.discount * (next_q - scale(temperature * log_prob))
         features = policy.features(batch.observation)
         q = policy.critics(features, batch.action)
-        critic_loss = (q - returns).square().mean()
+        critic_loss = scale.inverse(q - returns).square().mean()
 
         action, log_prob = policy.sample(features.detach(), torch.randn_like(batch.action))
         lower_q = torch.minimum(*policy.critics(features.detach(), action, frozen=True))
-        actor_loss = (temperature * log_prob - lower_q).mean()
+        actor_loss = (temperature * log_prob - scale.inverse(lower_q)).mean()
 
         # The temperature rises while the entropy is below its target.
         entropy = -log_prob.detach().mean() / policy.size
@@ -178,7 +187,9 @@ class SAC(OffPolicyAgent[ActorCritic, SACConfig, Batch]):
 
     @functools.cached_property
     def target(self) -> EMA[Critics]:
-        return EMA(self.policy.critics, decay=1 - self.config.tau)
+        target = EMA(self.policy.critics, decay=1 - self.config.tau)
+        share_statistics(self.policy.critics, target.model)
+        return target
 
     def _make_updater(self) -> Updater:
         fused = self.device.type in ("cpu", "cuda")

@@ -6,11 +6,21 @@ import numpy as np
 import torch
 
 from deadreckon.agents.offpolicy.config import ModelFreeConfig
+from deadreckon.models.normalisers import ReturnScale
 from deadreckon.ops.sequences import discount_powers
 from deadreckon.replay.buffer import Replay, Windows
 from deadreckon.replay.device import TensorReplay, TensorWindows
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
+
+# Actions differ by about a hundredth of a return. At this size, that stands above Adam's jitter.
+_TYPICAL_VALUE = 20.0
+
+
+def return_scale(config: ModelFreeConfig) -> ReturnScale:
+    """Clipped rewards have no units to undo."""
+    normalised = config.normalise_returns and not config.clip_rewards
+    return ReturnScale(_TYPICAL_VALUE if normalised else None)
 
 
 class Batch(NamedTuple):
