@@ -16,7 +16,9 @@ import deadreckon as dr
 from deadreckon.agents.catalogue import CATALOGUE, find_recipe
 from deadreckon.agents.procedure.policy import ProcedurePlanner
 from deadreckon.cli import COMMANDS, main
+from deadreckon.config.training import RLConfig
 from deadreckon.run.config import flatten
+from deadreckon.train.rl import RLExperiment
 
 LISTED = Path(__file__).with_name("public_api.txt")
 BY_FULL_NAME = [
@@ -28,6 +30,7 @@ BY_FULL_NAME = [
     *(f"train.settings:{name}" for name in ("Count", "Natural", "Positive", "NonNegative")),
     *(f"train.settings:{name}" for name in ("Share", "Fraction", "FREE", "LOCATION", "Formerly")),
 ]
+INTERNAL_BASES = RLConfig, RLExperiment  # Public classes inherit public members from these.
 POLICIES = "dqn", "lifelong", "video-action"
 
 
@@ -52,12 +55,14 @@ def described(name, value):
         yield f"{name}: {value.__base__.__name__}"
     elif inspect.isclass(value):
         yield name + arguments(value)
+        homes = [*(base for base in INTERNAL_BASES if issubclass(value, base)), value]
         if "__init__" in vars(value) and not dataclasses.is_dataclass(value):
-            assigned = re.findall(
-                r"self\.([a-z]\w*)(?=[^=\n(]* = )", inspect.getsource(value.__init__)
-            )
+            source = "".join(inspect.getsource(home.__init__) for home in homes)
+            assigned = re.findall(r"self\.([a-z]\w*)(?=[^=\n(]* = )", source)
             yield from (f"{name}.{member}" for member in sorted(set(assigned)))
-        for member, inner in sorted(vars(value).items()):
+        for member, inner in sorted(
+            {k: v for home in homes for k, v in vars(home).items()}.items()
+        ):
             if not member.startswith("_") and isinstance(inner, property):
                 yield f"{name}.{member}"
             elif not member.startswith("_") and inspect.isfunction(inner):

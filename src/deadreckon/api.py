@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from deadreckon import files
 from deadreckon.agents.catalogue import find_recipe, open_policy
 from deadreckon.config.settings import ENCODER, marked
-from deadreckon.config.training import OnlineConfig, TrainConfig
+from deadreckon.config.training import RLConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
 from deadreckon.imports import Reference
 from deadreckon.policy.trust import TO_EVALUATE
@@ -172,7 +172,7 @@ def _vector_size(launch: Launch, fresh: bool) -> int:
     from deadreckon.train.environment import maker_for
 
     config = launch.config
-    if not isinstance(config, OnlineConfig) or (not fresh and earlier_config(launch.folder)):
+    if not isinstance(config, RLConfig) or (not fresh and earlier_config(launch.folder)):
         return 0
     with contextlib.suppress(ImportError):  # Training will say what is wrong with the name.
         if not config.workers and names_an_object(config.env):

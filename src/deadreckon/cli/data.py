@@ -150,7 +150,7 @@ def _policy(
 ) -> tuple[Callable[["Episodes"], object], str, "EnvSource"]:
     """How a run's policy acts, and the name and the source of the environment for it."""
     from deadreckon.agents.catalogue import open_policy
-    from deadreckon.config.training import OnlineConfig
+    from deadreckon.config.training import RLConfig
     from deadreckon.train.environment import maker_for
 
     env, instruction = options.env, options.instruction
@@ -169,5 +169,5 @@ def _policy(
         asked = instruction or episode.instruction
         return actor.act(episode.observation, legal=episode.legal, instruction=asked)
 
-    own = isinstance(saved.config, OnlineConfig) and not options.env
+    own = isinstance(saved.config, RLConfig) and not options.env
     return act, env, maker_for(saved.config) if own else env

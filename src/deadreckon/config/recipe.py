@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from deadreckon.config.settings import FREE, OBJECT, RESOLVED, names_of, override, restore
-from deadreckon.config.training import OnlineConfig, TrainConfig
+from deadreckon.config.training import RLConfig, TrainConfig
 from deadreckon.imports import same_object
 from deadreckon.run.config import flatten, plain_config
 from deadreckon.types import Settings, Spec
@@ -60,7 +60,7 @@ class Recipe:
         """The defaults, then the values tuned for the subject, then smoke's, then `values`."""
         subject = override(self.defaults, values).subject
         config = self.base(subject, smoke=smoke)
-        if isinstance(config, OnlineConfig) and (smoke or "envs" in values):
+        if isinstance(config, RLConfig) and (smoke or "envs" in values):
             config = replace(config, eval_envs=None)  # A tuned value may not exceed those.
         return override(config, values)
 

@@ -84,7 +84,9 @@ class TrainConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnlineConfig(TrainConfig):
+class RLConfig(TrainConfig):
+    """For any agent that learns by acting in an environment."""
+
     # A Gymnasium id, module:factory, or module:id for one that importing your module registers.
     env: str = "CartPole-v1"
     # Environment steps to train for, on each rank. A larger value extends a finished run.
@@ -93,12 +95,6 @@ class OnlineConfig(TrainConfig):
     envs: Count = 8
     # Processes to spread them over, for slow simulators. It changes no result.
     workers: Annotated[Natural, FREE] = 0
-    # Environment steps before the first update.
-    warmup: Natural = 1_000
-    # Updates for each environment step.
-    updates_per_step: Positive = 0.25
-    # Environment steps that replay holds.
-    replay_size: Annotated[int, Range(2)] = 100_000
     # Episodes in each evaluation during training.
     eval_episodes: Annotated[Count, FREE] = 10
     # Episodes behind the final score.
@@ -120,6 +116,18 @@ class OnlineConfig(TrainConfig):
             else self.env
         )
 
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineConfig(RLConfig):
+    """For one that learns from replay."""
+
+    # Environment steps before the first update.
+    warmup: Natural = 1_000
+    # Updates for each environment step.
+    updates_per_step: Positive = 0.25
+    # Environment steps that replay holds.
+    replay_size: Annotated[int, Range(2)] = 100_000
+
     def updates_by(self, step: int) -> int:
         """How many updates have been made after so many environment steps."""
         return int(max(0, step - self.warmup) * self.updates_per_step)
@@ -136,29 +144,35 @@ class AlreadyLoaded(str):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicyConfig(OnlineConfig):
+class LearnerConfig(RLConfig):
+    """For one whose network and loss a user can change."""
+
     # Your own observation encoder, as module:name. It is called with the observation space.
     encoder: Annotated[str | None, ENCODER, OBJECT, NETWORK] = None
     # Your subclass of the agent, as module:name, for instance to add a term to its loss.
     learner: Annotated[str | None, LEARNER, OBJECT] = None
     # A run, policy folder or hf://OWNER/NAME whose network this run starts from.
     pretrained: Annotated[str | None, LOCATION] = None
-    # Consecutive observations that the network sees. Replay holds each once.
+    # Consecutive observations that the network sees.
     frame_stack: Annotated[Count, NETWORK] = 1
     # Standardise the numbers of an observation by their running mean and deviation, instead of
     # scaling them by their declared bounds. Your own encoder gets them raw either way.
     normalise_observations: Annotated[bool, NETWORK, Formerly(False)] = True
     # The discount of future rewards, for each step.
     discount: Share = 0.99
-    # Real rewards in a target, before the network's own estimate takes over.
-    return_steps: Count = 1
     # Examples in an update.
     batch_size: Count = 64
+    # What convolutional networks compute in. mixed is bf16 on a GPU that has it.
+    precision: Literal["fp32", "mixed", "bf16"] = "fp32"
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyConfig(LearnerConfig, OnlineConfig):
+    # Real rewards in a target, before the network's own estimate takes over.
+    return_steps: Count = 1
     # With --device cuda: keep replay and the search on the GPU, and run updates and searches as
     # CUDA graphs while the environments step. This has not yet run on a GPU.
     graphs: Annotated[bool, FREE] = False
-    # What convolutional networks compute in. mixed is bf16 on a GPU that has it.
-    precision: Literal["fp32", "mixed", "bf16"] = "fp32"
 
 
 ATARI_100K = {
@@ -176,12 +190,9 @@ ATARI_100K = {
 }
 """The protocol of the Atari 100k benchmark, which every agent follows in those games."""
 
-ONLINE_SMOKE = {
+RL_SMOKE = {
     "steps": 240,
     "envs": 2,
-    "warmup": 40,
-    "updates_per_step": 0.25,
-    "replay_size": 160,
     "log_every": 20,
     "eval_every": 120,
     "save_every": 40,
@@ -190,4 +201,7 @@ ONLINE_SMOKE = {
     "test_episodes": 3,
     "episode_limit": 30,
 }
-"""The part of `--smoke` that online agents share. Replay is small enough to wrap around."""
+"""The part of `--smoke` that agents which learn by acting share."""
+
+ONLINE_SMOKE = {**RL_SMOKE, "warmup": 40, "updates_per_step": 0.25, "replay_size": 160}
+"""The same for those with replay, which is small enough to wrap around."""

@@ -30,7 +30,7 @@ from deadreckon.config.settings import (
     override,
     restore,
 )
-from deadreckon.config.training import OnlineConfig, TrainConfig
+from deadreckon.config.training import RLConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
 from deadreckon.imports import Reference, is_lost, same_object
 from deadreckon.policy import hub
@@ -156,7 +156,7 @@ def _changed(stored: TrainConfig, typed: Settings) -> TrainConfig:
     for change in differences(plain_config(stored), plain_config(config), names_of(stored, OBJECT)):
         if any(change.startswith((f"{name} ", f"{name}.")) for name in fixed):
             raise InputError(f"The weights were trained for other settings: {change}.")
-    if isinstance(stored, OnlineConfig) and isinstance(config, OnlineConfig):
+    if isinstance(stored, RLConfig) and isinstance(config, RLConfig):
         again = is_lost(stored.env) and (isinstance(config.env, Reference) or ":" in config.env)
         if not (again or same_object(stored.env, config.env)):  # The arguments were for another.
             return override(override(stored, {"env_kwargs": {}}), typed)

@@ -11,7 +11,7 @@ import torch
 from deadreckon import files
 from deadreckon.config.recipe import Recipe
 from deadreckon.config.settings import RESOLVED
-from deadreckon.config.training import AlreadyLoaded, OffPolicyConfig, TrainConfig
+from deadreckon.config.training import AlreadyLoaded, LearnerConfig, TrainConfig
 from deadreckon.errors import RunError, Stopped
 from deadreckon.imports import Reference
 from deadreckon.policy.saved import save_policy
@@ -53,7 +53,7 @@ def train(
     torch.set_num_threads(config.threads)
     seed_all(config.seed, deterministic=device.type == "cuda")
     resumes = not fresh and ranks.on_main(lambda: folders.checkpoint_steps(folder))
-    if resumes and isinstance(config, OffPolicyConfig) and config.pretrained:
+    if resumes and isinstance(config, LearnerConfig) and config.pretrained:
         config = dataclasses.replace(config, pretrained=AlreadyLoaded(config.pretrained))
     # The experiment comes first, so that bad input leaves no folder behind.
     with contextlib.closing(recipe.experiment(config, device)) as experiment:

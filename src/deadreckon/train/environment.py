@@ -6,7 +6,7 @@ from typing import NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from deadreckon.config.training import OnlineConfig
+from deadreckon.config.training import RLConfig
 from deadreckon.envs import spaces
 from deadreckon.envs.actions import DISCRETE
 from deadreckon.envs.arguments import resolved_arguments
@@ -24,7 +24,7 @@ class Inspected(NamedTuple):
     arguments: Record
 
 
-def maker_for(config: OnlineConfig, env: str | None = None) -> EnvMaker:
+def maker_for(config: RLConfig, env: str | None = None) -> EnvMaker:
     return EnvMaker(env or config.env, config.env_kwargs, config.wrappers)
 
 

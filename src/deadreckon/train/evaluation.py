@@ -6,7 +6,7 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 
-from deadreckon.config.training import OnlineConfig
+from deadreckon.config.training import RLConfig
 from deadreckon.envs.atari_scores import SCALES, human_normalised
 from deadreckon.envs.episodes import Split
 from deadreckon.envs.making import EnvMaker
@@ -19,7 +19,7 @@ from deadreckon.train.rollouts import run_episodes
 from deadreckon.train.video import record_video
 
 
-def evaluate(policy: Policy, env: EnvMaker, config: OnlineConfig, split: Split) -> Outcome:
+def evaluate(policy: Policy, env: EnvMaker, config: RLConfig, split: Split) -> Outcome:
     """On validation or test starts, with the episodes, seed and video that `config` asks for."""
     count = config.test_episodes if split == "test" else config.eval_episodes
     options = {"seed": config.seed, "limit": config.episode_limit, "workers": config.workers}

@@ -10,7 +10,7 @@ from deadreckon import files
 from deadreckon.config import settings
 from deadreckon.config.recipe import Recipe
 from deadreckon.config.settings import NETWORK, dotted, names_of, override, restore
-from deadreckon.config.training import OffPolicyConfig, OnlineConfig, TrainConfig
+from deadreckon.config.training import LearnerConfig, RLConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
 from deadreckon.policy.trust import reach_of, require_trust
 from deadreckon.run.config import flatten, is_secret, plain_config
@@ -51,14 +51,14 @@ def plan_launch(
         network = names_of(before, NETWORK)  # It may have come from a pretrained run.
         shrunk = {key: value for key, value in shrunk.items() if key not in network}
         config = override(before, shrunk | typed)
-        same_env = {"env": config.env} if isinstance(config, OnlineConfig) else {}
+        same_env = {"env": config.env} if isinstance(config, RLConfig) else {}
         usual = recipe.configure(typed | same_env, smoke=smoke)
         note = _kept(config, settings.with_full_paths(usual))
         if not smoke and _is_smoke(stored, recipe):
             note = "This is a smoke run, and keeps its small settings."
             if not named:
                 raise InputError(f"{folder} holds a smoke run. Remove it, or add --fresh.")
-    elif isinstance(config, OffPolicyConfig) and config.pretrained:
+    elif isinstance(config, LearnerConfig) and config.pretrained:
         source = Path(config.pretrained)
         config = override(override(config, _network_of(source, recipe)), typed)
     config = settings.with_full_paths(config)

@@ -4,23 +4,15 @@ import abc
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from pathlib import Path
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deadreckon import imports
-from deadreckon.config.settings import ENCODER, marked
-from deadreckon.config.training import AlreadyLoaded, OffPolicyConfig
-from deadreckon.envs.batch import TimeStep, Transition
+from deadreckon.config.training import OffPolicyConfig
+from deadreckon.envs.batch import Transition
 from deadreckon.errors import InputError
-from deadreckon.models.normalisers import ReturnNormaliser, ReturnScale
-from deadreckon.models.observations import Features
-from deadreckon.optim.updater import Updater
-from deadreckon.policy.saved import fill, find_policy
 from deadreckon.replay.buffer import Replay, Windows
 from deadreckon.replay.device import (
     DevicePriorities,
@@ -29,13 +21,11 @@ from deadreckon.replay.device import (
     to_device_if_it_fits,
 )
 from deadreckon.replay.priorities import Priorities
-from deadreckon.run.weights import load_model
 from deadreckon.runtime import nested
 from deadreckon.runtime.graphs import CUDAGraph
 from deadreckon.runtime.modules import check_fit
-from deadreckon.runtime.nested import Nested
+from deadreckon.train.learner import Learner, build_learner
 from deadreckon.train.loss import Loss
-from deadreckon.train.protocols import Decision
 from deadreckon.types import Spec, StateDict, Values
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -43,10 +33,8 @@ Config = TypeVar("Config", bound=OffPolicyConfig)
 Batch = TypeVar("Batch")
 
 
-class OffPolicyAgent(nn.Module, abc.ABC, Generic[Network, Config, Batch]):
-    """An agent that learns from replay. It is a module, and all of its parameters are trained.
-
-    A subclass may override `loss`. Any module that it adds in `__init__` is trained and saved.
+class OffPolicyAgent(Learner[Network, Config, Batch]):
+    """An agent that learns from replay.
 
     Batches are made in NumPy, which is fastest for small networks on a CPU, or in tensors. With
     `config.graphs` they are made on the device, in one CUDA graph with the update.
@@ -58,27 +46,11 @@ class OffPolicyAgent(nn.Module, abc.ABC, Generic[Network, Config, Batch]):
     """How the names of weights begin here, and how they begin in that part."""
 
     def __init__(self, policy: Network, config: Config) -> None:
-        super().__init__()
-        layers = list(policy.modules())
-        self._features = [layer for layer in layers if isinstance(layer, Features)]
-        scale = next((x for x in layers if isinstance(x, ReturnScale) and x.size), None)
-        self._returns = scale and ReturnNormaliser(config.discount, scale)
+        super().__init__(policy, config)
         self._window = config.return_steps  # The steps of replay that one example needs.
-        self.policy, self.config = policy, config
         self._priorities: Priorities | None = None
-        self._has_modes = True
         self._batches_in_tensors = config.graphs
         self._tensor_replay: TensorReplay | None = None
-
-    @abc.abstractmethod
-    def explore(
-        self, timestep: TimeStep, memory: Nested, rng: np.random.Generator, step: int
-    ) -> Decision:
-        """Act for the sake of learning, in the stride that ends at environment step `step`."""
-
-    @abc.abstractmethod
-    def loss(self, batch: Batch) -> Loss:
-        """What an update minimises."""
 
     def observe(self, transition: Transition) -> None:
         """Add a step to the normalisers' statistics."""
@@ -86,20 +58,6 @@ class OffPolicyAgent(nn.Module, abc.ABC, Generic[Network, Config, Batch]):
             features.update(transition.observation)
         if self._returns:
             self._returns.update(transition.reward, transition.terminated)
-
-    def update(self, batch: Batch) -> Loss:
-        """One gradient step. Its shapes are fixed, and it never waits for the device."""
-        self._set_mode(training=True)
-        loss = self.loss(batch)
-        if not isinstance(loss, Loss):
-            raise InputError(
-                "loss must return a Loss, such as super().loss(batch).plus(name=term)."
-            )
-        self.updater(loss.total)
-        self._set_mode(training=False)
-        if self.updater.grad_norm is None:
-            return loss
-        return replace(loss, metrics=loss.metrics | {"grad_norm": self.updater.grad_norm})
 
     def learn(self, replay: Replay) -> Values:
         """Sample one batch, and update on it."""
@@ -125,18 +83,6 @@ class OffPolicyAgent(nn.Module, abc.ABC, Generic[Network, Config, Batch]):
     def parts(self) -> StateDict:
         parts = {self._part: _Renamed(self, self._stored_as), "updater": self.updater}
         return {**parts, "returns": self._returns} if self._returns else parts
-
-    @functools.cached_property
-    def updater(self) -> Updater:
-        """Made on first use, once a subclass has added its modules and all are on the device."""
-        return self._make_updater()
-
-    @functools.cached_property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
-
-    @abc.abstractmethod
-    def _make_updater(self) -> Updater: ...
 
     @abc.abstractmethod
     def _batch(self, replay: Replay, windows: Windows, weights: np.ndarray) -> Batch: ...
@@ -214,17 +160,6 @@ class OffPolicyAgent(nn.Module, abc.ABC, Generic[Network, Config, Batch]):
         name = f"{type(self).__name__}'s update"
         return CUDAGraph(work, self.device, name=name, on_replay=self._count_replayed_update)
 
-    def _set_mode(self, training: bool) -> None:
-        """Dropout and batch statistics apply in updates alone, and never in a frozen module."""
-        if self._has_modes:
-            self.train(training)
-            for module in self._frozen_modules:
-                module.eval()
-
-    @functools.cached_property
-    def _frozen_modules(self) -> list[nn.Module]:
-        return [m for m in self.modules() if {p.requires_grad for p in m.parameters()} == {False}]
-
 
 Agent = TypeVar("Agent", bound=OffPolicyAgent)
 
@@ -236,25 +171,13 @@ def build_agent(
     spec: Spec,
     device: torch.device,
 ) -> Agent:
-    """`base`, or the subclass of it that `config.learner` names, around a new network."""
-    kind = imports.resolve(config.learner, "learner") if config.learner else base
-    if not (isinstance(kind, type) and issubclass(kind, base)):
-        raise InputError(f"learner must be a subclass of {base.__name__}, and is {kind!r}.")
+    """`build_learner`, on a device that suits `config.graphs`."""
     if config.graphs and device.type == "mps":
         raise InputError("graphs needs a CUDA device, and mps is none.")
     if config.graphs and device.type == "cuda":
         # Deterministic algorithms would add a kernel to fill each new tensor, which none reads.
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    policy = network(config, spec)
-    if config.pretrained and not isinstance(config.pretrained, AlreadyLoaded):
-        folder, _ = find_policy(Path(config.pretrained))
-        weights = load_model(folder / "weights.safetensors").weights
-        fill(policy, weights, f"The network in {folder} does not fit {config.env}")
-    agent = kind(policy, config).to(device).eval()
-    # Most of our layers are the same in both modes, and switching costs a tenth of a small update.
-    batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in agent.modules())
-    agent._has_modes = bool(batch_norm or config.learner or marked(config, ENCODER))
-    return agent
+    return build_learner(base, network, config, spec, device)
 
 
 @contextlib.contextmanager

@@ -1,36 +1,26 @@
-"""The experiment of agents that learn by acting: collect, then make the updates owed."""
+"""The experiment of agents that learn from replay: collect, then make the updates owed."""
 
-import contextlib
-import dataclasses
 import logging
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from statistics import fmean
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from deadreckon.config.training import OffPolicyConfig, OnlineConfig
-from deadreckon.envs import atari100k, spaces
-from deadreckon.envs.atari_scores import SCALES
-from deadreckon.envs.batch import Envs
-from deadreckon.errors import RunError
+from deadreckon.envs.batch import Transition
 from deadreckon.replay.buffer import Replay, check_fits
-from deadreckon.runtime import nested, ranks
-from deadreckon.runtime.seeds import generator
-from deadreckon.train.environment import inspect_env, maker_for, spaces_of
-from deadreckon.train.evaluation import evaluate
-from deadreckon.train.media import optional
-from deadreckon.train.protocols import Decision, OnlineAgent, Outcome
+from deadreckon.runtime import nested
+from deadreckon.train.environment import spaces_of
+from deadreckon.train.protocols import OnlineAgent
+from deadreckon.train.rl import RLExperiment, naming_what_to_lower
 from deadreckon.types import Spec, StateDict, Values
 
 __all__ = ["Online", "spaces_of"]
 
 _log = logging.getLogger("deadreckon")
-_ALSO_VALIDATED = "success_rate", "human_normalised_score"
 
 
-class Online:
+class Online(RLExperiment[OnlineConfig, OnlineAgent]):
     """Steps are environment steps. `build` makes the agent from (config, spec, device).
 
     The agent is scored in `config.env`, and also trains there unless `train_env` names another.
@@ -43,47 +33,24 @@ class Online:
         build: Callable[[Any, Spec, torch.device], OnlineAgent],
         train_env: str | None = None,
     ) -> None:
-        self._config, self._maker = config, maker_for(config)
-        self.env_resolved = inspect_env(self._maker, config.workers).arguments
-        _warn_of_normalisers([wrapper["class"] for wrapper in self.env_resolved["wrappers"]])
-        if len(self._maker.lanes) > config.envs:
-            counts = len(self._maker.lanes), config.envs
-            _log.warning("The vector environment has %d copies, and envs takes %d.", *counts)
-        maker = maker_for(config, train_env) if train_env else self._maker
-        if config.env in SCALES:
-            cut = {"max_episode_steps": atari100k.LONGEST_TRAINING_GAME, **maker.kwargs}
-            maker = dataclasses.replace(maker, kwargs=cut)
-        self._overlaps = isinstance(config, OffPolicyConfig) and config.graphs
-        self._envs = Envs(maker, config.envs, seed=config.seed, workers=config.workers)
-        self.total, self.stride = config.steps, config.envs
+        super().__init__(config, device, build, train_env)
         try:
-            self.spec: Spec = {
-                "observation_space": spaces.describe(self._envs.observation_space),
-                "action_space": spaces.describe(self._envs.action_space),
-            }
             # Replay checks this too, but by then a folder would be bound to the bad setting.
             check_fits(config.replay_size, nested.take(self._envs.observation, 0))
-            with _naming_what_to_lower(config):
-                self.agent = build(config, self.spec, device)
         except BaseException:
             self.close()
             raise
         if not config.updates_by(config.steps):
             _log.warning("Nothing will be learned: the warm-up takes %d steps.", config.warmup)
-        self.policy = self.agent.policy
+        self._overlaps = isinstance(config, OffPolicyConfig) and config.graphs
         self._replay = Replay(config.replay_size, seed=config.seed)
-        self._rng = generator(config.seed, "explore", ranks.rank())
-        self._carried: StateDict = {"memory": None}
 
     def parts(self) -> StateDict:
-        ours = {"envs": self._envs, "replay": self._replay, "explore": self._rng}
-        return {**self.agent.parts(), **ours, "carried": self._carried}
+        return {**super().parts(), "replay": self._replay}
 
     def advance(self, step: int) -> Values:
-        with _naming_what_to_lower(self._config):
-            memory = self._carried["memory"]
-            decision = self.agent.explore(self._envs.timestep, memory, self._rng, step)
-            self._carried["memory"] = decision.memory
+        with naming_what_to_lower(self._config):
+            decision = self._explore(step)
             if not (self._overlaps and len(self._replay)):
                 return {**self._collect(decision), **self._learn(step)}
             # The updates are only queued, so the device works on them while the environments step.
@@ -91,64 +58,13 @@ class Online:
             learned = self._learn(step)
             return {**self._collect(decision), **learned}
 
-    def evaluate(self) -> Values:
-        with optional("validation score"), _naming_what_to_lower(self._config):
-            outcome = evaluate(self.policy, self._maker, self._config, "validation")
-            shown = {k: v for k, v in outcome.metrics.items() if k in _ALSO_VALIDATED}
-            return {"score": outcome.score, **shown}
-        return {}
-
-    def conclude(self, folder: Path) -> Outcome:
-        self._envs.close()  # A simulator may allow only so many copies at once.
-        with _naming_what_to_lower(self._config):
-            return evaluate(self.policy, self._maker, self._config, "test")
-
-    def close(self) -> None:
-        self._envs.close()
-
-    def _collect(self, decision: Decision) -> Values:
-        taken = self._envs.step(decision.action)
-        learned_from = atari100k.for_learning(taken)
-        self._replay.add(*learned_from.for_replay, **decision.notes)
+    def _store(self, transition: Transition, notes: Values) -> None:
+        self._replay.add(*transition.for_replay, **notes)
         if hasattr(self.agent, "observe"):
-            self.agent.observe(learned_from)
-        values = dict(decision.metrics)
-        if taken.returns:
-            values["episode/return"] = fmean(taken.returns)
-            values["episode/length"] = fmean(taken.lengths)
-        if taken.successes:
-            values["episode/success_rate"] = fmean(taken.successes)
-        return values
+            self.agent.observe(transition)
 
     def _learn(self, step: int) -> Values:
         values: dict[str, object] = {}
         for _ in range(self._config.updates_by(step) - self._config.updates_by(step - self.stride)):
             values |= self.agent.learn(self._replay)
         return values
-
-
-@contextlib.contextmanager
-def _naming_what_to_lower(config: OnlineConfig) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        applies = {
-            "batch_size": True,
-            "unroll": True,
-            "reanalyse_batch": getattr(config, "reanalyse_every", 0),
-            "replay_size": getattr(config, "graphs", False),
-            "envs": True,
-            "eval_envs": True,
-        }
-        values = {name: getattr(config, name, None) for name in applies if applies[name]}
-        named = ", ".join(f"{name} ({value})" for name, value in values.items() if value)
-        raise RunError(f"The device ran out of memory. Lower one of: {named}.") from error
-
-
-def _warn_of_normalisers(wrappers: list[str]) -> None:
-    for name in sorted({"NormalizeObservation", "NormalizeReward"}.intersection(wrappers)):
-        _log.warning(
-            "%s keeps statistics in each copy of the environment. They are no part of the policy, "
-            "and every evaluation starts them afresh, so its scores may mislead.",
-            name,
-        )

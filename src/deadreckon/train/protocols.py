@@ -32,15 +32,12 @@ class Decision:
 
     action: Nested
     memory: Nested = None
-    notes: Values = field(default_factory=dict)  # [B, ...] each, stored with the step in replay.
+    notes: Values = field(default_factory=dict)  # [B, ...] each, stored with the step.
     metrics: Values = field(default_factory=dict)
 
 
-class OnlineAgent(Protocol):
-    """Learns from its own experience. It never sees a Run, a path or a logger.
-
-    If it has a method `observe(transition)`, that is given each step as it enters replay.
-    """
+class RLAgent(Protocol):
+    """Learns from its own experience. It never sees a Run, a path or a logger."""
 
     @property
     def policy(self) -> Any:
@@ -51,11 +48,18 @@ class OnlineAgent(Protocol):
     ) -> Decision:
         """Act for the sake of learning, in the stride that ends at environment step `step`."""
 
-    def learn(self, replay: Replay) -> Values:
-        """Draw one batch and make one update."""
-
     def parts(self) -> StateDict:
         """Everything that learning changes, by name."""
+
+
+class OnlineAgent(RLAgent, Protocol):
+    """Learns from replay.
+
+    If it has a method `observe(transition)`, that is given each step as it enters replay.
+    """
+
+    def learn(self, replay: Replay) -> Values:
+        """Draw one batch and make one update."""
 
 
 class OfflineAgent(Protocol):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from deadreckon.config.recipe import Recipe
 from deadreckon.config.settings import RESOLVED
-from deadreckon.config.training import OnlineConfig, TrainConfig
+from deadreckon.config.training import RLConfig, TrainConfig
 from deadreckon.errors import InputError, RunError
 from deadreckon.imports import Reference
 from deadreckon.run import folder as folders
@@ -30,7 +30,7 @@ def finished_summary(name: str, recipe: Recipe, config: TrainConfig, folder: Pat
     if config.steps < min(steps, reached):
         change = f"steps was {steps} and is now {config.steps}, which the run has passed"
         raise folders.changed_settings(folder, [change])
-    if summary and RESOLVED in before and isinstance(config, OnlineConfig):
+    if summary and RESOLVED in before and isinstance(config, RLConfig):
         _check_same_environment(before, config, folder)
     return summary if all(before.get(name) == now.get(name) for name in SCORING) else None
 
@@ -53,7 +53,7 @@ def may_change(recipe: Recipe, now: Record, folder: Path) -> tuple[list[str], li
     return [*free, attributes], changes
 
 
-def _check_same_environment(before: Record, config: OnlineConfig, folder: Path) -> None:
+def _check_same_environment(before: Record, config: RLConfig, folder: Path) -> None:
     from deadreckon.train.environment import inspect_env, maker_for
 
     try:

@@ -1,0 +1,120 @@
+"""The shape of an agent: a network that is handed to it, a loss, and an update on tensors."""
+
+import abc
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from deadreckon import imports
+from deadreckon.config.settings import ENCODER, marked
+from deadreckon.config.training import AlreadyLoaded, LearnerConfig
+from deadreckon.envs.batch import TimeStep
+from deadreckon.errors import InputError
+from deadreckon.models.normalisers import ReturnNormaliser, ReturnScale
+from deadreckon.models.observations import Features
+from deadreckon.optim.updater import Updater
+from deadreckon.policy.saved import fill, find_policy
+from deadreckon.run.weights import load_model
+from deadreckon.runtime.nested import Nested
+from deadreckon.train.loss import Loss
+from deadreckon.train.protocols import Decision
+from deadreckon.types import Spec
+
+Network = TypeVar("Network", bound=nn.Module)
+Config = TypeVar("Config", bound=LearnerConfig)
+Batch = TypeVar("Batch")
+
+
+class Learner(nn.Module, abc.ABC, Generic[Network, Config, Batch]):
+    """An agent that is a module, all of whose parameters are trained.
+
+    A subclass may override `loss`. Any module that it adds in `__init__` is trained and saved.
+    """
+
+    def __init__(self, policy: Network, config: Config) -> None:
+        super().__init__()
+        layers = list(policy.modules())
+        self._features = [layer for layer in layers if isinstance(layer, Features)]
+        scale = next((x for x in layers if isinstance(x, ReturnScale) and x.size), None)
+        self._returns = scale and ReturnNormaliser(config.discount, scale)
+        self.policy, self.config = policy, config
+        self._has_modes = True
+
+    @abc.abstractmethod
+    def explore(
+        self, timestep: TimeStep, memory: Nested, rng: np.random.Generator, step: int
+    ) -> Decision:
+        """Act for the sake of learning, in the stride that ends at environment step `step`."""
+
+    @abc.abstractmethod
+    def loss(self, batch: Batch) -> Loss:
+        """What an update minimises."""
+
+    def update(self, batch: Batch) -> Loss:
+        """One gradient step. Its shapes are fixed, and it never waits for the device."""
+        self._set_mode(training=True)
+        loss = self.loss(batch)
+        if not isinstance(loss, Loss):
+            raise InputError(
+                "loss must return a Loss, such as super().loss(batch).plus(name=term)."
+            )
+        self.updater(loss.total)
+        self._set_mode(training=False)
+        if self.updater.grad_norm is None:
+            return loss
+        return replace(loss, metrics=loss.metrics | {"grad_norm": self.updater.grad_norm})
+
+    @functools.cached_property
+    def updater(self) -> Updater:
+        """Made on first use, once a subclass has added its modules and all are on the device."""
+        return self._make_updater()
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @abc.abstractmethod
+    def _make_updater(self) -> Updater: ...
+
+    def _set_mode(self, training: bool) -> None:
+        """Dropout and batch statistics apply in updates alone, and never in a frozen module."""
+        if self._has_modes:
+            self.train(training)
+            for module in self._frozen_modules:
+                module.eval()
+
+    @functools.cached_property
+    def _frozen_modules(self) -> list[nn.Module]:
+        return [m for m in self.modules() if {p.requires_grad for p in m.parameters()} == {False}]
+
+
+Agent = TypeVar("Agent", bound=Learner)
+
+
+def build_learner(
+    base: type[Agent],
+    network: Callable[[Config, Spec], nn.Module],
+    config: Config,
+    spec: Spec,
+    device: torch.device,
+) -> Agent:
+    """`base`, or the subclass of it that `config.learner` names, around a new network."""
+    kind = imports.resolve(config.learner, "learner") if config.learner else base
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise InputError(f"learner must be a subclass of {base.__name__}, and is {kind!r}.")
+    policy = network(config, spec)
+    if config.pretrained and not isinstance(config.pretrained, AlreadyLoaded):
+        folder, _ = find_policy(Path(config.pretrained))
+        weights = load_model(folder / "weights.safetensors").weights
+        fill(policy, weights, f"The network in {folder} does not fit {config.env}")
+    agent = kind(policy, config).to(device).eval()
+    # Most of our layers are the same in both modes, and switching costs a tenth of a small update.
+    batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in agent.modules())
+    agent._has_modes = bool(batch_norm or config.learner or marked(config, ENCODER))
+    return agent
