@@ -15,6 +15,7 @@ from deadreckon.models.normalisers import ObservationNormaliser
 from deadreckon.runtime.nested import Nested
 
 _SMALLEST_IMAGE, _LARGE_IMAGE, _LARGEST_MAP = 5, 36, 12  # Sides, in pixels.
+_OUTLIER = 4  # Deviations from the mean.
 
 
 class Features(nn.Module):
@@ -60,9 +61,10 @@ class _Standardised(ObservationNormaliser):
         self._shape, self.width = (stack, size), stack * size
 
     def forward(self, observation: torch.Tensor) -> torch.Tensor:
-        # asinh tames outliers. Unlike clipping, it tells apart states far beyond those seen so far.
+        # A logarithm tames outliers. Unlike clipping, it tells apart states beyond any seen so far.
         frames = observation.reshape(observation.shape[0], *self._shape)
-        return super().forward(frames).asinh().flatten(1)
+        scaled = super().forward(frames).flatten(1) / _OUTLIER
+        return scaled.abs().log1p() * scaled.sign() * _OUTLIER
 
 
 class _Numbers(nn.Module):
