@@ -10,7 +10,13 @@ from deadreckon.envs.making import make_env
 
 
 @pytest.mark.parametrize(
-    ("name", "package"), [("MetaWorld/push", "metaworld"), ("BabyAI/PickupLoc", "minigrid")]
+    ("name", "package"),
+    [
+        ("MetaWorld/push", "metaworld"),
+        ("MetaWorld/stick-push", "metaworld"),
+        ("BabyAI/PickupLoc", "minigrid"),
+        ("BabyAI/PutNextS5N2Carrying", "minigrid"),
+    ],
 )
 def test_an_expert_succeeds_from_starts_that_the_seed_alone_decides(name, package, capsys):
     pytest.importorskip(package)
@@ -23,6 +29,14 @@ def test_an_expert_succeeds_from_starts_that_the_seed_alone_decides(name, packag
     assert all(np.array_equal(first[key], again[key]) for key in first)
     assert not np.array_equal(first["action"], other["action"])
     assert capsys.readouterr().out == ""
+
+
+def test_every_babyai_level_is_there_whatever_its_version():
+    pytest.importorskip("minigrid")
+    make_env("BabyAI/Unlock").close()
+    theirs = {spec.id for spec in gym.registry.values() if spec.name.startswith("BabyAI-")}
+    ours = {spec.kwargs["level"] for spec in gym.registry.values() if spec.namespace == "BabyAI"}
+    assert ours == theirs
 
 
 def test_skipping_the_shaped_reward_changes_no_observation_and_no_success():

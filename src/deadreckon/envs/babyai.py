@@ -52,7 +52,10 @@ class BabyAI(gym.Env):
 
     def expert_action(self) -> int:
         """The bot keeps a plan, so ask it once at every step of the episode."""
-        self._bot = self._bot or _BOT(self._level)
+        if self._bot is None:
+            self._bot = _BOT(self._level)
+            if self._last_action is None and self._level.carrying:
+                del self._bot.stack[-2:]  # Its plan begins by fetching what it already holds.
         return int(self._bot.replan(self._last_action))
 
     def render(self) -> Any:
@@ -66,9 +69,7 @@ class BabyAI(gym.Env):
         return {"grid": raw["image"], "last_action": last}
 
 
-for _id in [name for name in gym.registry if name.startswith("BabyAI-") and name.endswith("-v0")]:
-    _name = _id.removeprefix("BabyAI-").removesuffix("-v0")
-    gym.register(f"BabyAI/{_name}", f"{__name__}:BabyAI", kwargs={"level": _id})
-    gym.register(
-        f"BabyAI/{_name}-pixels", f"{__name__}:BabyAI", kwargs={"level": _id, "pixels": True}
-    )
+for _spec in [spec for spec in gym.registry.values() if spec.name.startswith("BabyAI-")]:
+    _name, _entry = _spec.name.replace("BabyAI-", "BabyAI/"), f"{__name__}:BabyAI"
+    gym.register(_name, _entry, kwargs={"level": _spec.id})
+    gym.register(f"{_name}-pixels", _entry, kwargs={"level": _spec.id, "pixels": True})
