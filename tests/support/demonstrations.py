@@ -5,11 +5,15 @@ Use the tasks as "support.demonstrations:NAME-v0".
 
 import json
 import shutil
+from fractions import Fraction
 from pathlib import Path
 
+import av
 import gymnasium as gym
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from gymnasium import spaces
 
 from deadreckon.data import demos
@@ -42,6 +46,50 @@ def robomimic(path, lengths=(4, 6, 5), first=0, **attributes):
 def libero(path, instruction):
     problem = json.dumps({"language_instruction": instruction})
     return robomimic(path, problem_info=problem, macros_image_convention="opengl")
+
+
+def lerobot(folder, episodes, cameras=None, tasks=("wipe the tray",)):
+    """LeRobot 2.1 at 10 steps a second, from a dict of columns for each episode.
+
+    The video of the camera C is to be written to FOLDER/C-N.mp4.
+    """
+    for name in "meta", "data/chunk-000":
+        Path(folder, name).mkdir(parents=True)
+    for number, columns in enumerate(episodes):
+        steps = np.arange(len(next(iter(columns.values()))))
+        zeros = np.zeros_like(steps)
+        counters = {"frame_index": steps, "episode_index": zeros + number, "task_index": zeros}
+        table = {**counters, "timestamp": steps / 10, **columns}
+        table = pa.table({key: np.asarray(values).tolist() for key, values in table.items()})
+        pq.write_table(table, f"{folder}/data/chunk-000/episode_{number:06d}.parquet")
+    features = {key: {"dtype": "float64"} for key in episodes[0]}
+    features |= {key: {"dtype": "video", "info": info} for key, info in (cameras or {}).items()}
+    info = {"codebase_version": "v2.1", "fps": 10, "features": features}
+    info["video_path"] = "{video_key}-{episode_index}.mp4"
+    Path(folder, "meta/info.json").write_text(json.dumps(info))
+    lines = (json.dumps({"task_index": n, "task": text}) for n, text in enumerate(tasks))
+    Path(folder, "meta/tasks.jsonl").write_text("\n".join(lines))
+    return Path(folder)
+
+
+def encode(path, frames, codec="libx264", *, rate=10, times=None, pixels="yuv420p", **options):
+    """A video of RGB arrays or of PyAV's frames, evenly spaced or at `times`."""
+    quiet = "log-level=none:pools=none:frame-threads=1:" + options.pop("x265", "")
+    options |= {"x265-params": quiet} if codec == "libx265" else {"threads": "1"}
+    with av.open(str(path), "w") as file:
+        stream = file.add_stream(codec, rate=rate, options=options)
+        if times is not None:
+            stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
+        for number, frame in enumerate(frames):
+            if isinstance(frame, np.ndarray):
+                frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")
+            if not number:
+                stream.height, stream.width, stream.pix_fmt = frame.height, frame.width, pixels
+            if times is not None:
+                frame.pts, frame.time_base = round(times[number] * 1000), Fraction(1, 1000)
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    return Path(path)
 
 
 def shown(name, episodes=20):

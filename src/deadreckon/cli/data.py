@@ -77,7 +77,7 @@ def _describe(path: Path) -> Record:
             for name, field in found.fields.items()
         },
         "cameras": found.cameras,
-        "instructions": Counter(each.instruction for each in found if each.instruction),
+        "instructions": Counter(t for each in found for t in dict.fromkeys(each.instructions) if t),
         "splits": Counter(split for episode in found for split in episode.splits),
         "notes": found.notes,
     }

@@ -61,7 +61,8 @@ def test_a_published_lerobot_data_set_matches_its_files(public_data):
     found = demos.read(root)
     assert (found.format, len(found), found.steps) == ("LeRobot 2.0", 5, 2096)
     assert found.cameras == ["ego_view"]
-    assert "'observation.images.egoview' for any episode" in found.notes[0]
+    (note,) = found.notes
+    assert "'observation.images.egoview' for any episode" in note
     assert found[1].instruction.startswith("pick the sweet potato")
     table = pq.read_table(root / "data/chunk-000/episode_000001.parquet")
     assert found[1].read("action").tolist() == table["action"].to_pylist()

@@ -12,8 +12,8 @@ from deadreckon.errors import InputError
 
 Indices = Sequence[int] | np.ndarray
 
-_SMALLEST_IMAGE = 16  # Pixels a side. Smaller arrays of bytes are grids of symbols.
-_BLOCK_BYTES = 4_000_000
+SMALLEST_IMAGE = 16  # Pixels a side. Smaller arrays of bytes are grids of symbols.
+BLOCK_BYTES = 4_000_000
 
 
 class Field(NamedTuple):
@@ -26,7 +26,7 @@ class Field(NamedTuple):
     def is_image(self) -> bool:
         """Whether it is a camera's picture: uint8 [height, width, channels]."""
         pictorial = self.dtype == "uint8" and len(self.shape) == 3 and self.shape[2] in (1, 3, 4)
-        return pictorial and min(self.shape[:2]) >= _SMALLEST_IMAGE
+        return pictorial and min(self.shape[:2]) >= SMALLEST_IMAGE
 
     @property
     def bytes(self) -> int:
@@ -60,6 +60,9 @@ class Episode:
     instruction: str | None = None
     fps: float | None = None
     splits: tuple[str, ...] = ()  # The data set's own parts that list it, such as "train".
+    later_instructions: tuple[tuple[int, str], ...] = ()  # Each with the step at which it begins.
+    extras: frozenset[str] = frozenset()  # Fields that its format does not call observations.
+    turned: frozenset[str] = frozenset()  # Cameras that were stored upside down.
 
     def __len__(self) -> int:
         return self.length
@@ -70,6 +73,14 @@ class Episode:
     @property
     def fields(self) -> dict[str, Field]:
         return {name: column.field for name, column in self.columns.items()}
+
+    @property
+    def instructions(self) -> list[str | None]:
+        """The instruction at each step. `instruction` is the first."""
+        texts = [self.instruction] * self.length
+        for step, text in self.later_instructions:
+            texts[step:] = [text] * (self.length - step)
+        return texts
 
     def read(self, field: str, steps: int | slice | Indices = slice(None)) -> np.ndarray:
         """A field's values at a step, a slice or any array of steps. Only those are loaded."""
@@ -91,7 +102,7 @@ class Episode:
     def blocks(self, field: str) -> Iterator[np.ndarray]:
         """All of a field, a few megabytes at a time."""
         size = self.columns[field].field.bytes if field in self.columns else 1
-        count = max(1, _BLOCK_BYTES // max(1, size))
+        count = max(1, BLOCK_BYTES // max(1, size))
         for start in range(0, self.length, count):
             yield self.read(field, slice(start, start + count))
 
@@ -154,6 +165,15 @@ class Demonstrations(Sequence[Episode]):
                 else:
                     for _ in episode.blocks(name):
                         pass
+
+
+def changes(texts: Iterable[str | None]) -> tuple[str | None, tuple[tuple[int, str], ...]]:
+    """Each step's text as an `instruction` and `later_instructions`. A blank changes nothing."""
+    found: list[tuple[int, str]] = []
+    for step, text in enumerate(texts):
+        if text and not (found and text == found[-1][1]):
+            found.append((step, text))
+    return found[0][1] if found else None, tuple(found[1:])
 
 
 def fault(file: Path, episode: str, field: str, problem: str) -> InputError:

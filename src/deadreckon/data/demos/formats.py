@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from deadreckon import files
-from deadreckon.data.demos import limits, video
+from deadreckon.data.demos import cameras, limits, replay_buffer, video
 from deadreckon.data.demos.episodes import Demonstrations, is_present, listing
 from deadreckon.data.demos.lerobot import read_lerobot
 from deadreckon.data.demos.minari import read_minari
@@ -18,8 +18,9 @@ _log = logging.getLogger("deadreckon")
 def read(path: files.PathLike, *, warn: bool = True) -> Demonstrations:
     """Index the demonstrations at `path`. No array is loaded, and nothing there is written to.
 
-    It may be a robomimic or LIBERO file, a LeRobot or Minari folder, a video, or a folder of any
-    of those. What is absent is left out, and said in `notes` and, with `warn`, in the log.
+    It may be a robomimic or LIBERO file, a LeRobot or Minari folder, a zarr store, a video, or a
+    folder of any of those. What is absent is left out, and said in `notes` and, with `warn`, in
+    the log.
     """
     where = Path(path).expanduser()
     try:
@@ -28,16 +29,17 @@ def read(path: files.PathLike, *, warn: bool = True) -> Demonstrations:
         parts = _file(where) if where.is_file() else _folder(where, depth=3)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or where}: {error.strerror}.") from error
-    episodes = [episode for part in parts for episode in part.episodes]
+    for part in parts:
+        for episode in part.episodes:
+            limits.check_size(episode)
+    episodes = [episode for part in parts for episode in cameras.standardised(part.episodes)]
     notes = [note for part in parts for note in part.notes]
     if not episodes:
         raise InputError(
             f"{where} holds no demonstrations. {' '.join(notes)}".rstrip()
             + " Expected robomimic or LIBERO HDF5, a LeRobot folder (meta/info.json), a Minari "
-            "folder (data/main_data.hdf5), or videos."
+            "folder (data/main_data.hdf5), Diffusion Policy's zarr, or videos."
         )
-    for episode in episodes:
-        limits.check_size(episode)
     for note in notes if warn else ():
         _log.warning("%s", note)
     formats = dict.fromkeys(part.format for part in parts if part.episodes)
@@ -47,6 +49,8 @@ def read(path: files.PathLike, *, warn: bool = True) -> Demonstrations:
 def _file(path: Path) -> list[Demonstrations]:
     if not is_present(path):
         raise InputError(f"{path} is empty, or a Git LFS pointer: it was not downloaded.")
+    if replay_buffer.recognises(path):
+        return [replay_buffer.read_replay_buffer(path)]
     if path.name == "main_data.hdf5":
         return [read_minari(path.parent)]
     if path.suffix.lower() in video.SUFFIXES:
@@ -59,6 +63,8 @@ def _file(path: Path) -> list[Demonstrations]:
 def _folder(folder: Path, depth: int, previews: bool = False) -> list[Demonstrations]:
     if (folder / "meta" / "info.json").exists():
         return [read_lerobot(folder)]
+    if replay_buffer.recognises(folder):
+        return [replay_buffer.read_replay_buffer(folder)]
     if (folder / "data" / "chunk-000").exists():
         raise InputError(f"{folder} looks like LeRobot, but meta/info.json is missing.")
     if (folder / "main_data.hdf5").exists():
@@ -67,10 +73,12 @@ def _folder(folder: Path, depth: int, previews: bool = False) -> list[Demonstrat
         return [read_minari(folder / "data")]
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     tables = [path for path in entries if path.suffix.lower() in _HDF5 and not path.is_dir()]
+    stores = list(filter(replay_buffer.recognises, entries))
+    tables += filter(Path.is_file, stores)
     # Videos beside or below data files are previews of those, and not episodes of their own.
-    previews = previews or bool(tables)
+    previews = previews or bool(tables or stores)
     clips = [] if previews else [path for path in entries if path.suffix.lower() in video.SUFFIXES]
-    parts = [read_robomimic(path) for path in tables if is_present(path)]
+    parts = [part for path in filter(is_present, tables) for part in _file(path)]
     parts.append(video.read_videos(folder, list(filter(is_present, clips))))
     if absent := [path.name for path in tables + clips if not is_present(path)]:
         parts.append(Demonstrations("", [], [f"{folder}: not downloaded: {listing(absent)}."]))

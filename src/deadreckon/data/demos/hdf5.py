@@ -8,7 +8,7 @@ import math
 import os
 import re
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import PIL.Image
 
-from deadreckon.data.demos import limits
-from deadreckon.data.demos.episodes import Episode, Field, fault
+from deadreckon.data.demos import cameras, limits
+from deadreckon.data.demos.episodes import Column, Episode, Field, fault
+from deadreckon.data.demos.views import Joined
 from deadreckon.errors import InputError, require
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class File:
     @property
     def root(self) -> "h5py.File":
         if self._handle is None or self._process != os.getpid():
-            self._handle = require("h5py", "data").File(self._absolute, "r", locking=False)
+            self._handle = self._open()
             self._process = os.getpid()
             # HDF5's cache of the file's structure would otherwise grow with the data set.
             cache = self._handle.id.get_mdc_config()
@@ -58,6 +59,18 @@ class File:
                 oldest._handle = None
         return self._handle
 
+    def _open(self) -> "h5py.File":
+        """Within a process, HDF5 opens a file twice only with the same locking.
+
+        The default matches the user's own handle. No locking is for a handle that has none, a file
+        that another process writes, and a file system without locks.
+        """
+        h5py = require("h5py", "data")
+        try:
+            return h5py.File(self._absolute, "r")
+        except OSError:
+            return h5py.File(self._absolute, "r", locking=False)
+
     @contextlib.contextmanager
     def indexing(self) -> Iterator["h5py.File"]:
         """The root group, with damage reported by the file's name, and closed afterwards."""
@@ -67,7 +80,8 @@ class File:
         except InputError:
             raise
         except _DAMAGE as error:
-            raise InputError(f"{self.path} is damaged, cut short or not HDF5: {error}.") from error
+            why = "is damaged, cut short, still being written or not HDF5"
+            raise InputError(f"{self.path} {why}: {error}.") from error
         finally:
             self._handle = None
 
@@ -150,7 +164,9 @@ class Array:
         if self.encoded:
             values = [decode_image(row.tobytes(), self.field.shape) for row in values]
         values = np.asarray(values, self.field.dtype)
-        return np.ascontiguousarray(values[:, ::-1]) if self.upside_down else values
+        if self.upside_down:
+            values = np.flip(values, 1 + cameras.height_axis(self.field.shape))
+        return np.ascontiguousarray(values)
 
 
 def decode_image(content: bytes, shape: tuple[int, ...] | None = None) -> np.ndarray:
@@ -177,12 +193,24 @@ def numbered(group: "h5py.Group", stem: str) -> list[str]:
 
 
 def results(file: File, episode: str, group: "h5py.Group") -> dict[str, "h5py.Dataset"]:
-    """An episode's "action" and "reward", where it has them."""
+    """An episode's "action", or the parts of it as "action.NAME", and its "reward"."""
     found = {key: group[f"{key}s"] for key in ("action", "reward") if f"{key}s" in group}
+    if hasattr(found.get("action"), "keys") and (parts := file.arrays(found["action"])):
+        del found["action"]
+        # Minari numbers the items of a tuple, and HDF5 would list 10 before 2.
+        names = sorted(parts, key=lambda name: int(name) if name.isdecimal() else 0)
+        found = {f"action.{name}": parts[name] for name in names} | found
     for key, data in found.items():
         if hasattr(data, "keys") or not file.array(data).shape or data.dtype.kind not in "biuf":
             raise fault(file.path, episode, key, "is not one array of numbers")
     return found
+
+
+def with_action(columns: Mapping[str, Column], results: Iterable[str]) -> dict[str, Column]:
+    """`columns`, with any parts of the action among `results` joined."""
+    parts = {key: columns[key] for key in results if key.startswith("action.")}
+    others = {key: column for key, column in columns.items() if key not in parts}
+    return others | {"action": Joined([*parts.values()])} if parts else others
 
 
 def field_of(dataset: "h5py.Dataset") -> Field:

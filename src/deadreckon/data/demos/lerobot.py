@@ -4,8 +4,10 @@ The data files decide which episodes exist and how long they are. The metadata, 
 wrong, is asked only for what they cannot say: the tasks' text, and where each video is.
 """
 
+import contextlib
 import itertools
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -14,24 +16,27 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 
 from deadreckon import files
-from deadreckon.data.demos import limits, parquet, video
+from deadreckon.data.demos import alignment, limits, parquet, video
 from deadreckon.data.demos.episodes import (
     Column,
     Demonstrations,
     Episode,
     Field,
+    changes,
     fault,
     is_present,
     listing,
     reading,
     wrong_totals,
 )
+from deadreckon.data.demos.views import Joined
 from deadreckon.errors import InputError
 from deadreckon.types import Record
 
 _VERSIONS = ("2.0", "2.1", "3.0")
 _RESULTS = {"action": "action", "actions": "action", "next.reward": "reward"}
 _BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+_COUNTERS = ("episode_index", "frame_index", "task_index")
 _PLACE = re.compile(r"\{(\w+)(?::(0?\d{0,2}d?))?\}")  # In a path, as {episode_index:06d}.
 _LATEST = 1e8  # Seconds into a video.
 
@@ -66,6 +71,11 @@ class _Reader:
             raise InputError(f"{root} is LeRobot {version}. {', '.join(_VERSIONS)} can be read.")
         self._kinds = {k: v.get("dtype") for k, v in features.items() if isinstance(v, dict)}
         self._names = _field_names(self._kinds)
+        self._extras = _extras(self._names, self._kinds)
+        self._action_parts = [] if "action" in self._names.values() else _action_parts(self._kinds)
+        self._depths = {key for key in self._kinds if _is_depth(features[key])}
+        self._aligner = alignment.Aligner(self._fps)
+        self._flawed: dict[tuple[str, str], list[int]] = defaultdict(list)
         self._fields: dict[str, Field] = {}
         self._lacking: dict[str, list[int]] = defaultdict(list)
         self._homes: dict[int, Path] = {}
@@ -77,27 +87,52 @@ class _Reader:
             table = parquet.Table(path, file)
             if "episode_index" not in table.names:
                 raise InputError(f"{path}: the field 'episode_index' is missing.")
-            keys = [
-                key for key in ("episode_index", "frame_index", "task_index") if key in table.names
-            ]
+            keys = [key for key in _COUNTERS if key in table.names]
             rows = {key: parquet.per_row(path, file, key) for key in keys}
+            if "timestamp" in table.names and "video" in self._kinds.values():
+                with contextlib.suppress(InputError):  # Frames can go by their numbers instead.
+                    rows["timestamp"] = parquet.per_row(path, file, "timestamp")
         numbers = rows["episode_index"]
-        changes = (np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist()
-        for start, stop in itertools.pairwise([0, *changes, len(numbers)] if len(numbers) else []):
-            number, own = int(numbers[start]), {key: rows[key][start:stop] for key in keys}
-            frames = own.get("frame_index", np.zeros(1)).astype(float)
-            self._check_order(path, number, frames)
-            # Where an episode's first rows were cut away, its videos still begin with them.
-            late = float(frames[0]) / self._fps
-            columns = {
-                name: self._frames(key, number, late)
-                if self._kinds[key] == "video"
-                else self._column(key, number, table, start)
-                for key, name in self._names.items()
-            }
-            kept = {name: column for name, column in columns.items() if column}
-            instruction = self._instruction(number, own.get("task_index", [None])[0])
-            yield Episode(self._root, str(number), stop - start, kept, instruction, self._fps)
+        starts = (np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist()
+        for start, stop in itertools.pairwise([0, *starts, len(numbers)] if len(numbers) else []):
+            yield self._episode(table, start, {key: rows[key][start:stop] for key in rows})
+
+    def _episode(self, table: parquet.Table, start: int, own: dict[str, np.ndarray]) -> Episode:
+        """`own` has the episode's share of the bookkeeping columns."""
+        number, length = int(own["episode_index"][0]), len(own["episode_index"])
+        frames = own.get("frame_index", np.zeros(1)).astype(float)
+        self._check_order(table.path, number, frames)
+        columns = {
+            name: self._frames(key, number, self._timing(frames[0], length, own.get("timestamp")))
+            if self._kinds[key] == "video"
+            else self._column(key, number, table, start)
+            for key, name in self._names.items()
+        }
+        if parts := [self._column(key, number, table, start) for key in self._action_parts]:
+            columns["action"] = Joined(parts)
+        tasks = own["task_index"].tolist() if "task_index" in own else []
+        instruction, later = changes(map(self._tasks.get, tasks))
+        return Episode(
+            self._root,
+            str(number),
+            length,
+            {name: column for name, column in columns.items() if column},
+            instruction or self._listed_instruction(number),
+            self._fps,
+            later_instructions=later,
+            extras=self._extras,
+        )
+
+    def _timing(self, first: float, length: int, timestamps: np.ndarray | None) -> alignment.Rows:
+        # Where an episode's first rows were cut away, its videos still begin with them.
+        numbers = int(np.clip(first, 0, limits.MOST_STEPS)) + np.arange(length)
+        seconds = numbers / self._fps
+        if timestamps is not None and (np.diff(timestamps.astype(float)) > 0).all():
+            lead = float(timestamps[0]) - seconds[0]
+            # Some recorders stamp a step's end, or the time of day, and not the video's own time.
+            is_offset = abs(lead * self._fps - 1) < 0.01 or not 0 <= timestamps[0] < _LATEST
+            seconds = timestamps.astype(float) - (lead if is_offset else 0)
+        return alignment.Rows(numbers, seconds)
 
     def notes(self, episodes: list[Episode]) -> list[str]:
         lengths = {int(episode.name): episode.length for episode in episodes}
@@ -120,6 +155,10 @@ class _Reader:
                 "any episode" if len(numbers) == len(episodes) else f"episodes {listing(numbers)}"
             )
             notes.append(f"{self._root} has no video of {key!r} for {which}.")
+        for (key, flaw), numbers in self._flawed.items():
+            notes.append(f"{self._root}, episodes {listing(numbers)}: the video of {key!r} {flaw}.")
+        if parts := self._action_parts:
+            notes.append(f"{self._root} has its action in parts, joined as {', '.join(parts)}.")
         return notes
 
     def _check_order(self, path: Path, number: int, frames: np.ndarray) -> None:
@@ -133,8 +172,8 @@ class _Reader:
         if (steps > 1).any() and "video" in self._kinds.values():
             raise fault(path, str(number), "frame_index", "skips frames that the videos have")
 
-    def _instruction(self, number: int, task: float | None) -> str | None:
-        text = self._tasks.get(task) or self._listed.get(number, {}).get("tasks")
+    def _listed_instruction(self, number: int) -> str | None:
+        text = self._listed.get(number, {}).get("tasks")
         text = text[0] if isinstance(text, list) and text else text
         return (text.strip() or None) if isinstance(text, str) else None
 
@@ -147,30 +186,35 @@ class _Reader:
             self._fields[key] = Field(first.shape[1:], first.dtype.name)
         return parquet.Rows(table, key, self._fields[key], start)
 
-    def _frames(self, key: str, number: int, late: float) -> video.Frames | None:
-        path, start = self._locate(key, number)
+    def _frames(self, key: str, number: int, rows: alignment.Rows) -> video.Frames | None:
+        path, start, end = self._locate(key, number)
         if path is None or not is_present(path):
             self._lacking[key].append(number)
             return None
-        if start is None or not -1 < start + late < _LATEST:
+        if start is None or not -1 < start < _LATEST:
             raise fault(self._root, str(number), key, "has no usable time at which it begins")
         if key not in self._fields:
-            self._fields[key] = video.frame_field(path, str(number), key)
-        return video.Frames(path, self._fields[key], self._fps, start + late)
+            self._fields[key] = video.frame_field(path, str(number), key, key in self._depths)
+        end = end if end is not None and end > start else math.inf
+        with reading(path, str(number), key):
+            frames, flaw = self._aligner.frames(path, self._fields[key], rows, start, end)
+        if flaw:
+            self._flawed[key, flaw].append(number)
+        return frames
 
-    def _locate(self, key: str, number: int) -> tuple[Path | None, float | None]:
-        """An episode's video file, and the second at which it begins there."""
+    def _locate(self, key: str, number: int) -> tuple[Path | None, float | None, float | None]:
+        """An episode's video file, and the seconds at which it begins and ends there."""
         size = max(1, int(limits.number(self._info.get("chunks_size")) or 1000))
         places = {"video_key": key, "episode_index": number, "episode_chunk": number // size}
         if self.version != "3.0":
-            return self._video_path(places), 0
-        chunk, file, start = (
+            return self._video_path(places), 0, None
+        chunk, file, start, end = (
             limits.number(self._listed.get(number, {}).get(f"videos/{key}/{name}"))
-            for name in ("chunk_index", "file_index", "from_timestamp")
+            for name in ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
         )
         if chunk is None or file is None:
-            return None, None
-        return self._video_path(places | {"chunk_index": chunk, "file_index": file}), start
+            return None, None, None
+        return self._video_path(places | {"chunk_index": chunk, "file_index": file}), start, end
 
     def _video_path(self, places: dict[str, object]) -> Path:
         """Not by `str.format`, whose templates can reach attributes and ask for any width."""
@@ -211,7 +255,7 @@ class _Reader:
             limits.number(row.get("task_index")): row.get("task", row.get("__index_level_0__"))
             for row in rows
         }
-        return {n: text for n, text in texts.items() if n is not None and isinstance(text, str)}
+        return {n: t.strip() for n, t in texts.items() if n is not None and isinstance(t, str)}
 
 
 def _field_names(kinds: Mapping[str, object]) -> dict[str, str]:
@@ -225,6 +269,27 @@ def _field_names(kinds: Mapping[str, object]) -> dict[str, str]:
             short = key.removeprefix("observation.").removeprefix("images.")
             names[key] = key if short in (*names.values(), "action", "reward") else short
     return names
+
+
+def _extras(names: Mapping[str, str], kinds: Mapping[str, object]) -> frozenset[str]:
+    """Where a data set marks its observations by a prefix, the fields that lack it."""
+    marked = {key for key in names if key.startswith("observation")}
+    # Converters often leave the cameras or the state bare.
+    plain = {key for key in names if key == "state" or kinds[key] in ("video", "image")}
+    others = names.keys() - marked - plain - _RESULTS.keys() if marked else ()
+    return frozenset(names[key] for key in others)
+
+
+def _action_parts(kinds: Mapping[str, object]) -> list[str]:
+    """In the order in which the metadata lists them."""
+    numeric = (key for key in kinds if kinds[key] not in ("string", "language", "video", "image"))
+    return [key for key in numeric if key.startswith(("action.", "actions."))]
+
+
+def _is_depth(feature: Record) -> bool:
+    described = (feature.get(key) for key in ("info", "video_info"))
+    flags = "is_depth_map", "video.is_depth_map"
+    return any(each.get(flag) for each in described if isinstance(each, dict) for flag in flags)
 
 
 def _json_lines(path: Path) -> list[Record]:

@@ -9,6 +9,7 @@ from deadreckon.data.demos.episodes import (
     Demonstrations,
     Episode,
     Field,
+    changes,
     fault,
     is_present,
     reading,
@@ -51,19 +52,22 @@ def _episode(file: hdf5.File, source: Path, name: str, group: "h5py.Group") -> E
         if key not in group:
             raise fault(file.path, name, key, "is missing")
     observed, results = file.arrays(group["observations"]), hdf5.results(file, name, group)
-    length = len(results["action"])
+    length = len(next(iter(results.values())))
     # The observation after the last action has no action of its own, and is left out.
     hdf5.check_rows(file.path, name, {k: len(v) for k, v in observed.items()}, length + 1, "action")
     hdf5.check_rows(file.path, name, {k: len(v) for k, v in results.items()}, length, "action")
-    columns, instruction = {}, None
+    columns: dict[str, hdf5.Array] = {}
+    texts: list[str] = []
     for key, data in (observed | results).items():
         first = data[0] if len(data) and data.dtype.kind in "OSu" and data.ndim < 3 else None
         if isinstance(first, bytes | str):
-            instruction = instruction or hdf5.text(first)
+            texts = texts if any(texts) else [*map(hdf5.text, data[:length])]
         elif first is not None and first.tobytes().startswith(_JPEG):
             with reading(file.path, name, key):
                 field = Field(hdf5.decode_image(first.tobytes()).shape, "uint8")
             columns[key] = hdf5.Array(file, data.name, field, encoded=True)
         elif data.dtype.kind in "biuf":
             columns[key] = hdf5.Array(file, data.name, hdf5.field_of(data))
-    return Episode(source, name, length, columns, instruction)
+    instruction, later = changes(texts)
+    joined = hdf5.with_action(columns, results)
+    return Episode(source, name, length, joined, instruction, later_instructions=later)

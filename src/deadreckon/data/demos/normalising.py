@@ -10,7 +10,7 @@ from torch import nn
 from deadreckon.data.demos.episodes import Episode
 from deadreckon.errors import InputError
 
-_FLOOR = 0.01  # Of the widest number's scale, so that one which barely moves is not blown up.
+_FLOOR = 0.01  # Of the widest number's scale, for one that stands still.
 
 
 class Normaliser(nn.Module):
@@ -18,6 +18,7 @@ class Normaliser(nn.Module):
 
     centre: torch.Tensor
     scale: torch.Tensor
+    _jitter = 1e-5  # A spread below this, or below this share of the number itself, is no movement.
 
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
@@ -29,7 +30,8 @@ class Normaliser(nn.Module):
     ) -> Self:
         """Aim for mean 0 and deviation 1, or for the range -1 to 1, in one pass over the data.
 
-        Episodes without the field are passed over.
+        Each number has its own scale, whatever the units of its neighbours. One that stands still,
+        but for jitter, is not blown up. Episodes without the field are passed over.
         """
         count, (mean, squares) = 0, np.zeros((2, *self.centre.shape))
         low, high = mean + np.inf, mean - np.inf
@@ -51,7 +53,9 @@ class Normaliser(nn.Module):
         if to == "range":
             centre, scale = (high + low) / 2, (high - low) / 2
         self.centre.copy_(torch.as_tensor(centre))
-        self.scale.copy_(torch.as_tensor(np.maximum(scale, _FLOOR * scale.max() or 1.0)))
+        moves = scale > self._jitter * np.maximum(1, abs(centre))
+        floored = np.maximum(scale, _FLOOR * scale.max() or 1.0)
+        self.scale.copy_(torch.as_tensor(np.where(moves, scale, floored)))
         return self
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:

@@ -7,8 +7,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from deadreckon.data.demos import hdf5, limits
-from deadreckon.data.demos.episodes import Demonstrations, Episode, fault, listing, wrong_totals
+from deadreckon.data.demos import cameras, hdf5, limits
+from deadreckon.data.demos.episodes import (
+    Column,
+    Demonstrations,
+    Episode,
+    fault,
+    listing,
+    wrong_totals,
+)
 from deadreckon.errors import InputError
 from deadreckon.types import Json, Record
 
@@ -29,20 +36,33 @@ def read_robomimic(path: Path) -> Demonstrations:
         options = env.get("env_kwargs")
         rate = options.get("control_freq") if isinstance(options, dict) else None
         fps, splits = limits.frame_rate(rate or data.attrs.get("fps")), _splits(file)
-        episodes, rows = [], 0
+        episodes, rows, longer = [], 0, []
         for name in names:
-            group = data[name]
-            count, columns = _columns(file, name, group, late, flipped)
-            text = _json(group.attrs, "ep_meta").get("lang") or problem.get("language_instruction")
+            group, meta = data[name], _json(data[name].attrs, "ep_meta")
+            count, columns, has_final = _columns(file, name, group, late, flipped)
             rows += count
-            instruction, listed = _instruction(text), tuple(splits[name])
-            episodes.append(Episode(path, name, count - late, columns, instruction, fps, listed))
+            longer += [name] * has_final
+            episode = Episode(
+                path,
+                name,
+                count - late,
+                columns,
+                _instruction(meta.get("lang") or problem.get("language_instruction")),
+                fps,
+                tuple(splits[name]),
+                _later_instructions(meta.get("later_lang"), count - late),
+                turned=frozenset(k for k, c in columns.items() if getattr(c, "upside_down", False)),
+            )
+            episodes.append(episode)
         claims = {
             "steps": (limits.number(data.attrs.get("total")), rows),
             "episodes": (limits.number(data.attrs.get("num_demos")), len(names)),
         }
     hdf5.check_alike(episodes)
     notes = wrong_totals(path, claims)
+    if longer:
+        what = "the observation after the last action is left out"
+        notes.append(f"{path} has one observation more than actions in {listing(longer)}: {what}.")
     if empty := [episode.name for episode in episodes if episode.length < 1]:
         notes.append(f"{path}: left out for having no steps: {listing(empty)}.")
     kept = [episode for episode in episodes if episode.length > 0]
@@ -51,7 +71,8 @@ def read_robomimic(path: Path) -> Demonstrations:
 
 def _columns(
     file: hdf5.File, name: str, group: "h5py.Group", late: bool, flipped: bool
-) -> tuple[int, dict[str, hdf5.Array]]:
+) -> tuple[int, dict[str, Column], bool]:
+    """The number of rows, the columns, and whether the observations have one row more."""
     members = set(group.keys())
     if "obs" in members:
         found = file.arrays(group["obs"])
@@ -62,14 +83,19 @@ def _columns(
         raise fault(file.path, name, "obs", "is missing or empty")
     results = hdf5.results(file, name, group)
     rows = {key: data.shape[0] for key, data in (found | results).items()}
-    leader = "action" if "action" in rows else next(iter(rows))
-    hdf5.check_rows(file.path, name, rows, rows[leader], leader)
+    leader = next((key for key in results if key != "reward"), next(iter(rows)))
+    count = rows[leader]
+    # The observation after the last action has no action of its own, and is left out.
+    has_final = not late and all(rows[key] == count + 1 for key in found)
+    counted = {key: rows[key] for key in results} if has_final else rows
+    hdf5.check_rows(file.path, name, counted, count, leader)
     columns = {}
     for key, data in (found | results).items():
         field = hdf5.field_of(data)
-        upside_down = flipped and len(field.shape) == 3
-        columns[key] = hdf5.Array(file, data.name, field, late and key in results, upside_down)
-    return rows[leader], columns
+        is_picture = len(field.shape) == 3 or cameras.picture_shape(field.shape) is not None
+        skip, upside_down = late and key in results, flipped and is_picture
+        columns[key] = hdf5.Array(file, data.name, field, skip, upside_down)
+    return count, hdf5.with_action(columns, results), has_final
 
 
 def _splits(file: hdf5.File) -> defaultdict[str, list[str]]:
@@ -92,3 +118,13 @@ def _instruction(text: Json) -> str | None:
     """LIBERO's is sometimes a list of words, and sometimes in quotes."""
     words = " ".join(map(str, text)) if isinstance(text, list) else str(text or "")
     return words.strip().strip('"') or None
+
+
+def _later_instructions(listed: Json, length: int) -> tuple[tuple[int, str], ...]:
+    """The [step, text] pairs that `write` stores."""
+    pairs = []
+    for pair in listed if isinstance(listed, list) else ():
+        match pair:
+            case [int(step), str(text)] if 0 < step < length:
+                pairs.append((step, text))
+    return tuple(sorted(pairs))

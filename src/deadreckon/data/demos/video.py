@@ -1,96 +1,186 @@
-"""Frames of video files, decoded on demand."""
+"""Frames of video files, decoded on demand, and turned as a player shows them."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from deadreckon.data.demos.episodes import Demonstrations, Episode, Field, reading
+from deadreckon.data.demos import limits
+from deadreckon.data.demos.decoding import Decoder, MissingFrame
+from deadreckon.data.demos.episodes import Demonstrations, Episode, Field, fault, reading
 
 if TYPE_CHECKING:
+    from av import VideoFrame
     from av.container import InputContainer
     from av.video import VideoStream
 
-T = TypeVar("T")
+SUFFIXES = (".mp4", ".m4v", ".mkv", ".webm", ".mov", ".avi")
 
-SUFFIXES = (".mp4", ".mkv", ".webm", ".mov", ".avi")
+_EXACT = 1e-6  # Seconds, for times that were taken from the file itself.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Frames:
-    """A stretch of a video, with step N at `start + N / fps` seconds.
+    """A stretch of a video, with step N at `times[N]` or else at `start + N / fps` seconds.
 
-    The file is opened for each read, which costs a millisecond and leaves nothing for a fork.
+    The file is opened for each read, which leaves nothing for a fork. A uint16 field holds a
+    depth video's codes.
     """
 
     file: Path
     field: Field
     fps: float
     start: float = 0.0
+    times: np.ndarray | None = None
 
     def read(self, steps: np.ndarray) -> np.ndarray:
+        try:
+            return self._decode(steps, skips=True)
+        except MissingFrame:  # Some files mark frames as key frames that need earlier ones.
+            return self._decode(steps, skips=False)
+
+    def _decode(self, steps: np.ndarray, skips: bool) -> np.ndarray:
+        # Stored times are rounded, so an even step takes the frame within half a period of it.
+        times, slack = self.start + steps / self.fps, 0.5 / self.fps
+        if self.times is not None:
+            if (beyond := steps[steps >= len(self.times)]).size:
+                raise ValueError(f"the video ends before step {beyond[0]}")
+            times, slack = self.times[steps], _EXACT
+        pictures, done = np.empty((len(steps), *self.field.shape), self.field.dtype), 0
+        with open_video(self.file) as (container, stream):
+            try:
+                for frame in Decoder(container, stream, skips).frames(times, slack):
+                    if not done:
+                        convert = _Converter(self.field, _Turn.of(frame))
+                    pictures[done] = convert(frame)
+                    done += 1
+            except MissingFrame as error:
+                raise MissingFrame(f"the video {error} step {steps[done]}") from None
+        return pictures
+
+
+class _Turn(NamedTuple):
+    """The rotation or mirroring that a video's display matrix asks for, as a phone's does."""
+
+    transposes: bool = False
+    down: int = 1  # -1 reverses the rows, after any transposing.
+    across: int = 1
+
+    @classmethod
+    def of(cls, frame: "VideoFrame") -> "_Turn":
+        if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+            return cls()
+        (a, b, _), (c, d, _), _ = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3).tolist()
+        transposes = abs(b) > abs(a)
+        down, across = (b, c) if transposes else (d, a)
+        return cls(transposes, -1 if down < 0 else 1, -1 if across < 0 else 1)
+
+
+class _Converter:
+    """Decoded frames as the arrays of a field."""
+
+    def __init__(self, field: Field, turn: _Turn) -> None:
+        import av
         from av.video.reformatter import VideoReformatter
 
+        self._field, self._turn = field, turn
         # PyAV's shared converter has threads, which a forked worker would wait on for ever.
-        converter, (height, width, _) = VideoReformatter(), self.field.shape
-        frames, done = np.empty((len(steps), height, width, 3), np.uint8), 0
-        # Stored times are rounded, so a step takes the frame within half a period of it.
-        earliest = self.start + (steps - 0.5) / self.fps
-        with open_video(self.file) as (container, stream):
-            origin, unit = stream.start_time or 0, float(_known(stream.time_base))
-            if earliest[0] > 0:
-                container.seek(origin + int((earliest[0] + 0.5 / self.fps) / unit), stream=stream)
-            for frame in container.decode(stream):
-                while (_known(frame.pts) - origin) * unit > earliest[done]:
-                    picture = converter.reformat(frame, width, height, "rgb24", threads=1)
-                    frames[done] = picture.to_ndarray()
-                    done += 1
-                    if done == len(steps):
-                        return frames
-        raise ValueError(f"the video ends before step {steps[done]}")
+        self._reformatter = VideoReformatter()
+        self._options = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
+
+    def __call__(self, frame: "VideoFrame") -> np.ndarray:
+        transposes, down, across = self._turn
+        height, width = self._field.shape[1::-1] if transposes else self._field.shape[:2]
+        if self._field.dtype == "uint8":
+            rgb = self._reformatter.reformat(frame, width, height, "rgb24", **self._options)
+            picture = rgb.to_ndarray()
+        elif _is_deep(frame) and (frame.height, frame.width) == (height, width):
+            order = ">" if frame.format.is_big_endian else "<"
+            # The first plane as it is, since any conversion would rescale the codes.
+            codes = np.frombuffer(bytes(frame.planes[0]), order + "u2")
+            picture = codes.reshape(height, -1, 1)[:, :width]
+        else:
+            raise ValueError(f"it is not a depth video of {width} by {height}, as the first is")
+        return (picture.swapaxes(0, 1) if transposes else picture)[::down, ::across]
 
 
-def frame_field(file: Path, episode: str, camera: str) -> Field:
-    """The frames' true size, which metadata does not always give."""
-    with reading(file, episode, camera), open_video(file) as (_, stream):
-        return Field((stream.height, stream.width, 3), "uint8")
+def frame_field(file: Path, episode: str, camera: str, is_depth: bool = False) -> Field:
+    """The frames' true form, which metadata does not always give.
+
+    Grey of over 8 bits is depth, and so is the brightness of such colour if `is_depth` says so.
+    """
+    with reading(file, episode, camera), open_video(file) as (container, stream):
+        frame = Decoder(container, stream).first()
+        size = frame.height, frame.width
+        size = size[::-1] if _Turn.of(frame).transposes else size
+        if _is_deep(frame) and (is_depth or len(frame.format.components) == 1):
+            return Field((*size, 1), "uint16")
+        return Field((*size, 3), "uint8")
+
+
+def _is_deep(frame: "VideoFrame") -> bool:
+    return not frame.format.is_rgb and 8 < frame.format.components[0].bits <= 16
+
+
+def timeline(file: Path) -> np.ndarray:
+    """The time of every frame. It reads the whole file."""
+    with open_video(file) as (container, stream):
+        return Decoder(container, stream).timeline()
+
+
+def even_count(file: Path, fps: float) -> int | None:
+    """How many frames there are, if the header alone shows that they come evenly at `fps`."""
+    with open_video(file, header_only=True) as (container, stream):
+        count, rate = stream.frames, stream.average_rate
+        # AVI's header also counts the frames that a recorder dropped.
+        if container.format.name == "avi" or not (count and rate and rate == stream.base_rate):
+            return None
+        seconds = count / rate, (stream.duration or 0) * (stream.time_base or 0)
+        return count if all(abs(each * fps - count) < 0.25 for each in seconds) else None
+
+
+def on_show(stamps: np.ndarray, times: np.ndarray, fps: float) -> np.ndarray:
+    """For each time the nearest stamp or, with none in half a period, the one still on show."""
+    before = np.maximum(np.searchsorted(stamps, times, side="right") - 1, 0)
+    earlier, later = stamps[before], stamps[np.minimum(before + 1, len(stamps) - 1)]
+    return np.where(later - times < np.minimum(times - earlier, 0.5 / fps), later, earlier)
 
 
 def read_videos(source: Path, paths: Sequence[Path]) -> Demonstrations:
     """Each file as an episode with one camera, "video", and no actions."""
-    episodes = []
-    for path in paths:
-        with reading(path, path.name, "video"), open_video(path) as (container, stream):
-            fps = float(_known(stream.average_rate or stream.guessed_rate))
-            times = [packet.pts for packet in container.demux(stream) if packet.pts is not None]
-            ticks = _known(max(times, default=None)) - (stream.start_time or 0)
-            length = round(ticks * _known(stream.time_base) * fps) + 1
-            field = Field((stream.height, stream.width, 3), "uint8")
-        episodes.append(
-            Episode(source, path.name, length, {"video": Frames(path, field, fps)}, fps=fps)
-        )
-    return Demonstrations("videos", episodes)
+    return Demonstrations("videos", [_episode(source, path) for path in paths])
 
 
-def _known(timing: T | None) -> T:
-    if timing is None:
-        raise ValueError("its frames have no timestamps")
-    return timing
+def _episode(source: Path, path: Path) -> Episode:
+    field = frame_field(path, path.name, "video")
+    with reading(path, path.name, "video"), open_video(path) as (container, stream):
+        fps = limits.frame_rate(stream.average_rate or stream.guessed_rate)
+        stamps = Decoder(container, stream).timeline()
+        if not (fps and len(stamps)):
+            raise ValueError("its frames have no timestamps")
+    length = round((stamps[-1] - stamps[0]) * fps) + 1
+    if length > limits.MOST_STEPS:
+        raise fault(path, path.name, "video", f"claims {length} steps: too large")
+    if length != len(stamps):  # Steps are even in time, so a stall repeats a frame.
+        stamps = on_show(stamps, stamps[0] + np.arange(length) / fps, fps)
+    frames = Frames(path, field, fps, times=stamps)
+    return Episode(source, path.name, length, {"video": frames}, fps=fps)
 
 
 @contextlib.contextmanager
-def open_video(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
+def open_video(
+    path: Path, header_only: bool = False
+) -> Iterator[tuple["InputContainer", "VideoStream"]]:
+    """`header_only` saves the decoding with which FFmpeg probes a file, for a third of the cost."""
     import av
 
+    # From a file object and with no protocol allowed, so that a playlist can fetch nothing.
+    options = {"protocol_whitelist": "none"} | ({"skip_frame": "all"} if header_only else {})
     try:
-        # From a file object and with no protocol allowed, so that a playlist can fetch nothing.
-        with (
-            path.open("rb") as file,
-            av.open(file, "r", options={"protocol_whitelist": "none"}) as container,
-        ):
+        with path.open("rb") as file, av.open(file, "r", options=options) as container:
             if not container.streams.video:
                 raise ValueError("it has no video stream")
             if container.streams.video[0].codec_context is None:

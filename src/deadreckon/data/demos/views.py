@@ -1,13 +1,14 @@
 """Episodes that are not files of their own: held in memory, or another one seen differently."""
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from deadreckon.data.demos.episodes import Column, Episode, Field
+from deadreckon.data.demos.episodes import Column, Episode, Field, changes
 
 
 def in_memory(source: str, name: str, recorded: Mapping[str, Any], fps: float | None) -> Episode:
@@ -15,7 +16,9 @@ def in_memory(source: str, name: str, recorded: Mapping[str, Any], fps: float | 
     arrays = {key: np.asarray(each) for key, each in recorded.items() if key != "instruction"}
     columns = {key: _Array(Path(source), values) for key, values in arrays.items()}
     length = min(map(len, arrays.values()))
-    return Episode(Path(source), name, length, columns, recorded.get("instruction"), fps)
+    said = recorded.get("instruction")
+    first, later = changes(said if isinstance(said, list) else [said])
+    return Episode(Path(source), name, length, columns, first, fps, later_instructions=later)
 
 
 def at_rate(episode: Episode, fps: float) -> Episode:
@@ -28,7 +31,11 @@ def at_rate(episode: Episode, fps: float) -> Episode:
         for name, column in episode.columns.items()
     }
     length = int((episode.length - 1) / stride) + 1
-    return dataclasses.replace(episode, length=length, columns=columns, fps=fps)
+    texts = episode.instructions
+    _, later = changes(texts[round(step * stride)] for step in range(length))
+    return dataclasses.replace(
+        episode, length=length, columns=columns, fps=fps, later_instructions=later
+    )
 
 
 def in_colour(camera: Column) -> Column:
@@ -49,6 +56,19 @@ class Blank:
 
     def read(self, steps: np.ndarray) -> np.ndarray:
         return np.zeros((len(steps), *self.field.shape), self.field.dtype)
+
+
+class Joined:
+    """An action that was stored in parts, as one vector."""
+
+    def __init__(self, parts: Sequence[Column]) -> None:
+        self.file, self._parts = parts[0].file, parts
+        width = sum(math.prod(part.field.shape) for part in parts)
+        self.field = Field((width,), np.result_type(*(part.field.dtype for part in parts)).name)
+
+    def read(self, steps: np.ndarray) -> np.ndarray:
+        values = [part.read(steps).reshape(len(steps), -1) for part in self._parts]
+        return np.concatenate(values, axis=1, dtype=self.field.dtype)
 
 
 class _Array:

@@ -1,14 +1,19 @@
 """Histories, action chunks and future frames around each step."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import PIL.Image
 
-from deadreckon.data.demos.episodes import Episode, Field, Indices, fault
+from deadreckon.data.demos import frame_cache
+from deadreckon.data.demos.episodes import BLOCK_BYTES, Episode, Field, Indices, fault
 from deadreckon.errors import InputError
 from deadreckon.runtime import nested
+
+_VIDEO_BYTES = 64_000_000  # In one read. Each starts again from a key frame, so few are better.
+_log = logging.getLogger("deadreckon")
 
 
 class Window(NamedTuple):
@@ -33,6 +38,8 @@ class Windows:
         offsets: For each field, the steps wanted, counted from the window's own.
         image_size: (height, width) to resize every camera to.
         memory: Bytes to spend on keeping whole fields, smallest first. Others stay on the disk.
+        disk: Bytes of the user's cache folder to spend on the frames of videos beyond that, which
+            are then decoded only once.
     """
 
     def __init__(
@@ -42,6 +49,7 @@ class Windows:
         *,
         image_size: tuple[int, int] | None = None,
         memory: int = 64_000_000,
+        disk: int = 0,
     ) -> None:
         self._episodes, self._size = list(episodes), image_size
         self._offsets = {name: np.array(list(steps), int) for name, steps in offsets.items()}
@@ -56,6 +64,7 @@ class Windows:
         for name, field in sorted(self.fields.items(), key=lambda item: item[1].bytes):
             if (memory := memory - field.bytes * len(self)) >= 0:
                 self._held[name] = self._load(name)
+        self._cached = self._plan_cache(disk) if disk else {}
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -103,24 +112,60 @@ class Windows:
         field = self.fields[name]
         whole = np.zeros((len(self), *field.shape), field.dtype)
         for episode, row in zip(self._episodes, self.starts, strict=False):
-            for block in episode.blocks(name) if name in episode.columns else ():
-                whole[row : row + len(block)] = _resized(block, field)
-                row += len(block)
+            if name in episode.columns:
+                _read_into(whole[row : row + len(episode)], episode, name, np.arange(len(episode)))
         return whole
+
+    def _plan_cache(self, disk: int) -> dict[tuple[str, int], frame_cache.CachedFrames]:
+        """By field and episode, as many as fit."""
+        cached = {}
+        unheld = {name: field for name, field in self.fields.items() if name not in self._held}
+        for number, episode in enumerate(self._episodes):
+            for name, field in unheld.items():
+                column, size = episode.columns.get(name), field.bytes * len(episode)
+                if column and frame_cache.is_video(column) and size <= disk:
+                    cached[name, number] = frame_cache.CachedFrames(column, len(episode), field)
+                    disk -= size
+        if cached:
+            frame_cache.make_room(cached.values(), spare=disk)
+        return cached
 
     def _fetch(self, name: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
         field = self.fields[name]
         values = np.zeros((*steps.shape, *field.shape), field.dtype)
-        for number in np.unique(episodes):
-            if name in (episode := self._episodes[number]).columns:
+        for number in np.unique(episodes).tolist():
+            if name in self._episodes[number].columns:
                 here = episodes == number
-                found = _resized(episode.read(name, steps[here].ravel()), field)
+                distinct, places = np.unique(steps[here].ravel(), return_inverse=True)
+                found = self._read(name, number, distinct)[places]
                 values[here] = found.reshape(-1, *values.shape[1:])
         return values
 
+    def _read(self, name: str, number: int, steps: np.ndarray) -> np.ndarray:
+        def from_source(steps: np.ndarray) -> np.ndarray:
+            shape, dtype = self.fields[name]
+            values = np.empty((len(steps), *shape), dtype)
+            _read_into(values, self._episodes[number], name, steps)
+            return values
 
-def _resized(values: np.ndarray, field: Field) -> np.ndarray:
-    return values if values.shape[1:] == field.shape else resize(values, field.shape[:2])
+        if cached := self._cached.get((name, number)):
+            try:
+                return cached.read(steps, from_source)
+            except frame_cache.CacheError as error:
+                _log.warning("Cannot keep decoded frames in %s. Loading will be slower.", error)
+                self._cached = {}
+        return from_source(steps)
+
+
+def _read_into(values: np.ndarray, episode: Episode, name: str, steps: np.ndarray) -> None:
+    """Fill `values` with a field's steps, resized to fit, without holding many at full size."""
+    column = episode.columns[name]
+    most = _VIDEO_BYTES if frame_cache.is_video(column) else BLOCK_BYTES
+    count = max(1, most // max(1, column.field.bytes))
+    for start in range(0, len(steps), count):
+        block = episode.read(name, steps[start : start + count])
+        fits = block.shape[1:] == values.shape[1:]
+        values[start : start + count] = block if fits else resize(block, values.shape[1:3])
 
 
 def resize(frames: np.ndarray, size: Sequence[int]) -> np.ndarray:

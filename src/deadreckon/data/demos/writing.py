@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from deadreckon import files
-from deadreckon.data.demos.episodes import Field
+from deadreckon.data.demos.episodes import Field, changes
 from deadreckon.errors import InputError, require
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def write(
     """Write episodes as they come, to a file that appears only once it is whole.
 
     An episode has arrays [steps, ...] by name: observations, and perhaps "action" and "reward".
-    It may also have an "instruction".
+    It may also have an "instruction": a text, or a list with one for each step.
     """
     h5py = require("h5py", "data")
     with files.replacing(path) as scratch, h5py.File(scratch, "w") as file:
@@ -66,6 +66,11 @@ def _write_episode(group: "h5py.Group", episode: Mapping[str, Any], number: int)
     length = max(lengths.values())
     group["dones"] = (np.arange(length) == length - 1).astype(np.uint8)
     group.attrs["num_samples"] = length
-    if episode.get("instruction"):
-        group.attrs["ep_meta"] = json.dumps({"lang": episode["instruction"]})
+    said = episode.get("instruction")
+    if isinstance(said, list) and len(said) != length:
+        raise InputError(f"Episode {number} has {len(said)} instructions for {length} steps.")
+    first, later = changes(said if isinstance(said, list) else [said])
+    if first:
+        meta = {"lang": first, "later_lang": later} if later else {"lang": first}
+        group.attrs["ep_meta"] = json.dumps(meta)
     return length
