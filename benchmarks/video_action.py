@@ -1,6 +1,7 @@
 """What video-action diffusion learns, on fresh starts and held-out episodes."""
 
 import argparse
+import os
 import statistics
 import tempfile
 import time
@@ -50,24 +51,31 @@ def lerobot(seed, options):
     report("lerobot", seed, "--data", options.lerobot, "--steps", 600, "--lr-updates", 600)
 
 
-def loading(data, steps=60):
-    """The share of a step's wall time that goes on waiting for its batch."""
+def loading(data, steps=20):
+    """The share of a step's CPU time that goes on its batch, with no worker to hide it."""
     torch.set_num_threads(1)
-    header("Data", "Loading, ms", "Step, ms", "Share")
-    for name, values in ("In memory", {}), ("Decoded by one worker", {"cache": 0, "workers": 1}):
-        config = VIDEO_ACTION.configure({"data": [data], **values})
-        experiment, times = VIDEO_ACTION.experiment(config, torch.device("cpu")), []
-        for _ in range(steps):
-            began, batch, loaded = (
-                time.perf_counter(),
-                next(experiment.batches),
-                time.perf_counter(),
-            )
-            experiment.agent.learn(batch)
-            times.append((loaded - began, time.perf_counter() - began))
-        experiment.close()
-        load, step = (1e3 * statistics.fmean(part[10:]) for part in zip(*times, strict=True))
-        row(name, load, step, load / step)
+    header("Frames", "Start-up, s", "Loading, ms", "Step, ms", "Share")
+    ways = {
+        "In memory": {},
+        "In the disk cache": {"cache": 0},
+        "Decoded for each batch": {"cache": 0, "disk_cache": 0},
+    }
+    for name, values in ways.items():
+        with tempfile.TemporaryDirectory() as empty:
+            os.environ["DEADRECKON_CACHE"] = empty
+            config, began = VIDEO_ACTION.configure({"data": [data], **values}), time.process_time()
+            experiment, times = VIDEO_ACTION.experiment(config, torch.device("cpu")), []
+            experiment.agent.learn(next(experiment.batches))
+            start_up = time.process_time() - began
+            for _ in range(steps):
+                began = time.process_time()
+                batch = next(experiment.batches)
+                loaded = time.process_time()
+                experiment.agent.learn(batch)
+                times.append((loaded - began, time.process_time() - began))
+            experiment.close()
+        load, step = (1e3 * statistics.fmean(part) for part in zip(*times, strict=True))
+        row(name, start_up, load, step, load / step)
 
 
 CASES = {case.__name__: case for case in (default, co_training, meta_world, lerobot)}

@@ -52,7 +52,7 @@ class Status(NamedTuple):
     observation: Nested
     legal: np.ndarray | None
     length: int
-    instruction: str | None  # From the info of its reset.
+    instruction: str | None  # The latest that an info gave.
     score: float  # The return so far.
     success: bool | None  # Whether it has ever reported success. None if it reports neither.
 
@@ -81,6 +81,7 @@ class Episodes:
     """An environment with what it takes to return to this moment. `keys` decide its seeds."""
 
     legal: np.ndarray | None
+    instruction: str | None
     score: float
     length: int
     success: bool | None
@@ -129,6 +130,8 @@ class Episodes:
             raise RunError(f"The environment gave a reward of {reward}, which is not finite.")
         self.score, self.length = self.score + reward, self.length + 1
         self._observe(observation, info, ended=terminated or truncated)
+        if info and isinstance(instruction := info.get("instruction"), str) and instruction:
+            self.instruction = instruction
         if info and (success := success_in(info)) is not None:
             self.success = success or bool(self.success)
         if self._keeps_actions:
@@ -191,7 +194,7 @@ class Episodes:
         seed = episode_seed(self._split, *self._keys, self._number)
         observation, info = self._call("reset", seed=seed)
         self._observe(observation, info, ended=False)
-        self.instruction: str | None = info.get("instruction")
+        self.instruction = info.get("instruction")
 
     def _call(self, method: str, *arguments: object, **keywords: object) -> Any:
         try:

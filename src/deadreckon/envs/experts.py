@@ -67,10 +67,13 @@ def record(
 
 def _play(player: Episodes, act: Callable[[Episodes], Nested], limit: int) -> tuple[Nested, bool]:
     steps: list[dict[str, Nested]] = []
+    texts = []
     while len(steps) < limit:
+        texts.append(player.instruction)
         seen, action = named_fields(player.observation), act(player)
         result = player.step(action)
         steps.append({**seen, "action": np.asarray(action), "reward": np.float32(result.reward)})
         if result.terminated or result.truncated:
             break
-    return {**nested.stack(steps), "instruction": player.instruction}, player.success is False
+    instruction = texts if len(set(texts)) > 1 else texts[0]
+    return {**nested.stack(steps), "instruction": instruction}, player.success is False

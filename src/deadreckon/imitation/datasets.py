@@ -14,12 +14,13 @@ import numpy as np
 from deadreckon import files, stats
 from deadreckon.data import demos
 from deadreckon.data.demos import Episode, Field
+from deadreckon.data.demos.cameras import picture_shape, standardised
 from deadreckon.data.demos.episodes import listing
 from deadreckon.data.demos.views import Blank, in_memory
 from deadreckon.envs import spaces
 from deadreckon.envs.experts import expert_of, named_fields, record
 from deadreckon.envs.making import make_env
-from deadreckon.errors import InputError, require, unknown
+from deadreckon.errors import InputError, require
 from deadreckon.run.config import config_hash
 from deadreckon.runtime.nested import Nested
 
@@ -48,7 +49,8 @@ def expert_demonstrations(name: str, count: int) -> Sequence[Episode]:
         with make_env(name) as env:
             episodes = record(env, expert_of(env, name), count, seed=0)
             fps = env.metadata.get("render_fps")
-            return [in_memory(name, f"demo_{n}", each, fps) for n, each in enumerate(episodes)]
+            held = [in_memory(name, f"demo_{n}", each, fps) for n, each in enumerate(episodes)]
+            return standardised(held)
     require("h5py", "data")
     path = files.cache_folder("demonstrations") / f"{files.safe_name(name)}-{count}.hdf5"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -99,21 +101,6 @@ def error_interval(errors: Sequence[float]) -> tuple[float, float] | None:
         return None
     low, high = stats.mean_interval(errors)
     return max(0.0, low), high
-
-
-def choose_inputs(episodes: Sequence[Episode], asked: Sequence[str]) -> list[str]:
-    """The observation fields asked for, or else all that at least half of the episodes have."""
-    everything = demos.Demonstrations("", episodes)
-    present = [name for name in everything.fields if name not in ("action", "reward")]
-    for name in asked:
-        if name not in present:
-            raise unknown("input", name, present)
-    common = [name for name in present if 2 * len(everything.having(name)) >= len(episodes)]
-    if not (asked or common):
-        raise InputError(f"The episodes have no observation in common. They have {present}.")
-    if not asked and (rare := [name for name in present if name not in common]):
-        _log.warning("Most episodes lack %s, so that is not used. See --inputs.", listing(rare))
-    return list(dict.fromkeys(asked)) or common
 
 
 def complete(episodes: Sequence[Episode], fields: Sequence[str]) -> list[Episode]:
@@ -173,8 +160,8 @@ def _check_env(name: str, env: gym.Env, inputs: Mapping[str, Field], action: Fie
         raise InputError(f"{name} takes actions from {space}, and the data's have {action.shape}.")
     spaces.describe(env.observation_space)
     for key, value in matched(env.observation_space.sample(), inputs).items():
-        offered = Field(np.shape(value), np.asarray(value).dtype.name)
-        if offered.shape != inputs[key].shape and not (offered.is_image and inputs[key].is_image):
+        offered, wanted = np.shape(value), inputs[key]
+        if offered != wanted.shape and not (picture_shape(offered) and wanted.is_image):
             raise InputError(
-                f"{name} gives {key!r} of shape {offered.shape}, and the data {inputs[key].shape}."
+                f"{name} gives {key!r} of shape {offered}, and the data {wanted.shape}."
             )

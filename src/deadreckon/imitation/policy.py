@@ -11,8 +11,11 @@ from torch import Tensor, nn
 from deadreckon.data.demos import Episode, Field, Normaliser
 from deadreckon.envs import spaces
 from deadreckon.errors import InputError
-from deadreckon.imitation.datasets import recorded
+from deadreckon.imitation import live
+from deadreckon.imitation.datasets import matched, recorded
+from deadreckon.imitation.legacy import SharedFloorNormaliser
 from deadreckon.models.instructions import Instructions
+from deadreckon.runtime.nested import Nested
 from deadreckon.types import Record, Spec
 
 A = TypeVar("A", np.ndarray, Tensor)  # A batch is read as arrays, and then moved to a device.
@@ -27,6 +30,21 @@ def describe(observations: gym.Space, actions: gym.Space, inputs: Mapping[str, F
     }
 
 
+def describe_live(
+    episodes: Sequence[Episode], inputs: Mapping[str, Field], starts: Sequence[Nested]
+) -> Record:
+    """The part of a spec that fits live observations to these training episodes.
+
+    It warns if `starts`, the first observations of any environments, are unlike them.
+    """
+    ranges, named = live.measure_ranges(episodes, inputs), [matched(s, inputs) for s in starts]
+    watch = live.Ranges(ranges, inputs)
+    for start in named:
+        watch.check(start)
+    turned = live.upside_down(episodes, inputs, named[0] if named else None)
+    return {"ranges": ranges, "upside_down": turned}
+
+
 class ImitationPolicy(nn.Module):
     """A family adds its `network` and `act`.
 
@@ -34,21 +52,32 @@ class ImitationPolicy(nn.Module):
         language: The encoder of instructions.
         taught: The instructions of the demonstrations.
         is_image: Picks the inputs for an image encoder. The others are state, and are normalised.
+        legacy: Whether to fit the normalisation as runs with `legacy_data` do.
     """
 
     def __init__(
-        self, spec: Spec, language: str, taught: Sequence[str], is_image: Callable[[Field], bool]
+        self,
+        spec: Spec,
+        language: str,
+        taught: Sequence[str],
+        is_image: Callable[[Field], bool],
+        legacy: bool = False,
     ) -> None:
         super().__init__()
         self.inputs = {name: Field(tuple(s), dtype) for name, (s, dtype) in spec["inputs"].items()}
         self.images = [name for name, field in self.inputs.items() if is_image(field)]
-        self.state = {n: Normaliser(f.shape) for n, f in self.inputs.items() if not is_image(f)}
+        normaliser = SharedFloorNormaliser if legacy else Normaliser
+        self.state = {n: normaliser(f.shape) for n, f in self.inputs.items() if not is_image(f)}
         self.normalisers = nn.ModuleList(self.state.values())
         self.actions = spaces.rebuild(spec["action_space"])
         self.action_shape = self.actions.shape or ()
-        self.action_normaliser = Normaliser(self.action_shape)
+        self.action_normaliser = normaliser(self.action_shape)
         self.instructions = Instructions(language, **spec["instructions"])
         self._taught, self.needs_instruction = taught, len(taught) > 1 and language != "none"
+        self.ranges = live.Ranges(spec.get("ranges", {}), self.inputs)
+        self.cameras = [name for name, field in self.inputs.items() if field.is_image]
+        self.upside_down = frozenset(spec.get("upside_down", ()))
+        """The cameras whose live frames come upside down."""
 
     @property
     def device(self) -> torch.device:
@@ -62,6 +91,17 @@ class ImitationPolicy(nn.Module):
         if labelled and isinstance(self.actions, gym.spaces.Box):
             self.action_normaliser.fit(labelled, "action")
         self.instructions.fit()
+
+    def as_recorded(self, observations: Nested) -> dict[str, np.ndarray]:
+        """A batch of live observations, with the names and the kind of images that the data has."""
+        observation = matched(observations, self.inputs)
+        for name in self.cameras:
+            observation[name] = self.turned(name, live.pictures(observation[name], name))
+        return observation
+
+    def turned(self, camera: str, frames: np.ndarray) -> np.ndarray:
+        """Live frames [N, H, W, C] the way up that training saw them, and the reverse."""
+        return np.ascontiguousarray(frames[:, ::-1]) if camera in self.upside_down else frames
 
     def normalised_state(self, observation: Mapping[str, Tensor]) -> list[Tensor]:
         """Each state input [B, ...], flattened to [B, width]."""

@@ -18,6 +18,7 @@ _ENVIRONMENT = re.compile(
 _OPTIONAL = ("env_kwargs", "wrappers", "encoder", "learner", "pretrained", "model.factory")
 # The same for these, at the values that behave as the releases without them did.
 _ADDED: Settings = {"precision": "fp32"}
+_ADDED_TO_IMITATION: Settings = {"legacy_data": True}
 _ADDED_TO_MUZERO: Settings = {
     "model.network": "latent",
     "optimizer": "adamw",
@@ -107,6 +108,7 @@ def _picked(settings: Settings, names: Iterable[str]) -> str:
 def _settings(run: StoredRun, skip: Collection[str]) -> Settings:
     added = {
         **(_ADDED if "replay_size" in run.settings else {}),
+        **_ADDED_TO_IMITATION,
         **(_ADDED_TO_MUZERO if "search.rule" in run.settings else {}),
     }
 

@@ -16,17 +16,20 @@ from deadreckon.runtime.seeds import generator
 class Examples:
     """Steps of demonstrations, in the form that a policy learns from."""
 
-    def __init__(self, policy: Imitator, pairs: Sequence[tuple[Task, demos.Episode]]) -> None:
+    def __init__(
+        self, policy: Imitator, pairs: Sequence[tuple[Task, demos.Episode]], disk: int = 0
+    ) -> None:
         offsets = {**dict.fromkeys(policy.inputs, range(1 - policy.history, 1)), "action": range(1)}
         episodes = [episode for _, episode in pairs]
-        self.windows = demos.Windows(episodes, offsets, image_size=policy.image_size)
+        self.windows = demos.Windows(episodes, offsets, image_size=policy.image_size, disk=disk)
         numbers = policy.instructions.numbers
-        self._instructions = np.array([numbers[task.instruction(each)] for task, each in pairs])
+        texts = (text for task, episode in pairs for text in task.instructions(episode))
+        self._instructions = np.fromiter((numbers[text] for text in texts), int)
 
     def __getitem__(self, indices: np.ndarray) -> Batch[np.ndarray]:
         window = self.windows[indices]
         action = window.values.pop("action")[:, 0]
-        return Batch(window.values, self._instructions[window.episode], action)
+        return Batch(window.values, self._instructions[indices], action)
 
 
 class Curriculum:
@@ -39,7 +42,8 @@ class Curriculum:
         self, config: LifelongConfig, tasks: Sequence[Task], policy: Imitator, schedule: Schedule
     ) -> None:
         self._config, self._schedule, self._world = config, schedule, ranks.world_size()
-        self.examples = Examples(policy, [(task, each) for task in tasks for each in task.train])
+        pairs = [(task, episode) for task in tasks for episode in task.train]
+        self.examples = Examples(policy, pairs, disk=config.disk_cache * 10**6)
         self._counts = np.array([len(task.train) for task in tasks])
         self._firsts = self._counts.cumsum() - self._counts
 

@@ -13,9 +13,10 @@ from deadreckon.agents.lifelong.policy import Imitator
 from deadreckon.agents.lifelong.recipes import LIFELONG
 from deadreckon.agents.lifelong.tasks import Task
 from deadreckon.data import demos
+from deadreckon.envs.episodes import Episodes
 from deadreckon.errors import InputError
 from deadreckon.imitation import datasets
-from deadreckon.imitation.policy import describe
+from deadreckon.imitation.policy import describe, describe_live
 from deadreckon.models import instructions
 from deadreckon.policy.saved import SavedPolicy, read_pretrained
 from deadreckon.runtime.modules import check_fit
@@ -30,11 +31,16 @@ def build_policy(
     if config.pretrained:
         earlier = read_pretrained(Path(config.pretrained), "lifelong", LIFELONG)
     spec = _describe_spaces(config, tasks, inputs, envs) | _describe_tasks(config, tasks, earlier)
+    train = [episode for task in tasks for episode in task.train]
+    # An environment that recorded its own demonstrations needs no comparing with them.
+    foreign = envs.values() if config.data else ()
+    starts = [Episodes(env, "validation", (config.seed,)).observation for env in foreign]
+    spec |= describe_live(train, {name: train[0].fields[name] for name in inputs}, starts)
     policy = Imitator(config, spec)
     if earlier:
         _continue_from(earlier, policy, config)
     else:
-        policy.fit([episode for task in tasks for episode in task.train])
+        policy.fit(train)
     return policy, spec
 
 
@@ -64,7 +70,8 @@ def _describe_spaces(
 def _describe_tasks(
     config: LifelongConfig, tasks: Sequence[Task], earlier: SavedPolicy | None
 ) -> Record:
-    texts = [list(dict.fromkeys(map(task.instruction, task.episodes))) for task in tasks]
+    said = (itertools.chain(*map(task.instructions, task.episodes)) for task in tasks)
+    texts = [list(dict.fromkeys(own)) for own in said]
     before = earlier.spec["instructions"] if earlier else {}
     language = instructions.describe(config.model.language, itertools.chain(*texts), before)
     numbers = {text: number for number, text in enumerate(language["known"])}

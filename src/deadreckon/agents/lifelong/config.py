@@ -9,6 +9,7 @@ from deadreckon.config.settings import (
     FREE,
     LOCATION,
     Count,
+    Formerly,
     Fraction,
     Natural,
     NonNegative,
@@ -86,8 +87,11 @@ class LifelongConfig(TrainConfig):
     env: tuple[str, ...] | None = None
     # How --data is divided into tasks. auto goes by instruction if there is only one data set.
     task_by: Literal["auto", "source", "instruction"] = "auto"
-    # The observation fields to use. The default is all.
+    # The fields to observe. The default is all but labels, such as is_last, and depth maps.
     inputs: tuple[str, ...] = ()
+    # Use the data as runs of the first release do: labels are inputs too, cameras stay as stored,
+    # and later instructions and the data's own splits are ignored.
+    legacy_data: Annotated[bool, Formerly(True)] = False
     # The tasks to learn, by their numbers from 0, in this order.
     order: tuple[Natural, ...] = ()
     # Shuffle the order of the tasks with this seed.
@@ -120,6 +124,8 @@ class LifelongConfig(TrainConfig):
     retest_episodes: Count = 3
     # An episode that has not succeeded after this many steps has failed.
     episode_limit: Count = 200
+    # Megabytes of decoded video to keep in the user's cache folder, for data too large for memory.
+    disk_cache: Annotated[Natural, FREE] = 10_000
     # Processes that load batches ahead, for data that is too large to keep in memory.
     workers: Annotated[Natural, FREE] = 0
     # Steps between extra validations on all tasks so far. 0 turns them off.

@@ -77,10 +77,11 @@ class SuccessRate:
         listed = policy.tasks[task]
         episode = Episodes(env, split, (self._seed, derive_seed(listed["name"]), number))
         taught = list(policy.instructions.numbers)[listed["instructions"][0]]
-        instruction, memory = [episode.info.get("instruction") or taught], None
+        memory = None
         yield False
         while episode.length < self._config.episode_limit:
             observation, legal = nested.take((episode.observation, episode.legal), None)
+            instruction = [episode.instruction or taught]
             timestep = TimeStep(observation, np.array([episode.length == 0]), legal, instruction)
             action, memory = policy.act(timestep, memory)
             result = episode.step(action[0])

@@ -16,9 +16,8 @@ from deadreckon.agents.lifelong.packing import Packing
 from deadreckon.data.demos import resize
 from deadreckon.envs.batch import TimeStep
 from deadreckon.errors import InputError, unknown
-from deadreckon.imitation.datasets import matched
+from deadreckon.imitation.actor import ImitationActor
 from deadreckon.imitation.policy import A, ImitationPolicy
-from deadreckon.policy.actor import Actor
 from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
@@ -36,7 +35,7 @@ class Imitator(ImitationPolicy):
 
     def __init__(self, config: LifelongConfig, spec: Spec) -> None:
         taught = spec["instructions"]["known"]
-        super().__init__(spec, config.model.language, taught, is_picture)
+        super().__init__(spec, config.model.language, taught, is_picture, config.legacy_data)
         self.history, self.tasks = config.model.frames, spec["tasks"]
         self.image_size = spec["image_size"] and tuple(spec["image_size"])
         self.network = Network(config.model, self.inputs, self.instructions.width, self.actions)
@@ -74,7 +73,7 @@ class Imitator(ImitationPolicy):
         texts = self.or_default(timestep.instruction, len(timestep.first), required=masked)
         if masked:
             return self._restricted_to(texts).act(timestep, memory)
-        observation = matched(timestep.observation, self.inputs)
+        observation = self.as_recorded(timestep.observation)
         for name in self.images:
             if observation[name].shape[1:] != (shape := self.inputs[name].shape):
                 observation[name] = resize(observation[name], shape[:2])
@@ -117,7 +116,7 @@ class Imitator(ImitationPolicy):
         return self._restricted[fitting[0]]
 
 
-class TaskActor(Actor):
+class TaskActor(ImitationActor):
     """A saved lifelong policy. `act` takes `instruction=`."""
 
     def __init__(self, saved: SavedPolicy, seed: int = 0) -> None:

@@ -9,9 +9,9 @@ from statistics import median_low
 
 from deadreckon.agents.lifelong.config import LifelongConfig
 from deadreckon.data.demos import Demonstrations, Episode
-from deadreckon.data.splitting import split
 from deadreckon.errors import InputError
-from deadreckon.imitation import datasets
+from deadreckon.imitation import datasets, legacy, splits
+from deadreckon.imitation.inputs import choose_inputs
 from deadreckon.runtime.seeds import generator
 
 _CW10 = (
@@ -34,8 +34,9 @@ class Task(datasets.Splits):
     name: str
     env: str | None
 
-    def instruction(self, episode: Episode) -> str:
-        return (episode.instruction or "").strip() or self.name
+    def instructions(self, episode: Episode) -> list[str]:
+        """For each step."""
+        return [(text or "").strip() or self.name for text in episode.instructions]
 
 
 def load_tasks(config: LifelongConfig) -> tuple[list[Task], list[str]]:
@@ -44,11 +45,13 @@ def load_tasks(config: LifelongConfig) -> tuple[list[Task], list[str]]:
         names = config.env or SUITES[config.suite]
         groups = [(names[n], _collect(names[n], config)) for n in _order(config, len(names))]
         episodes = [episode for _, group in groups for episode in group]
-        inputs = datasets.choose_inputs(episodes, config.inputs)
+        inputs = choose_inputs(episodes, config.inputs, everything=True)  # An environment's own.
         return [_task(env, group, env, config) for env, group in groups], inputs
 
     episodes = datasets.read_all(config.data)
-    inputs = datasets.choose_inputs(episodes, config.inputs)
+    if config.legacy_data:
+        episodes = [*map(legacy.as_known, episodes)]
+    inputs = choose_inputs(episodes, config.inputs, everything=config.legacy_data)
     groups = _grouped(datasets.complete(episodes, ["action", *inputs]), config)
     envs: Sequence[str | None] = config.env or [None]
     if len(envs) not in (1, len(groups)):
@@ -78,7 +81,8 @@ def _order(config: LifelongConfig, count: int) -> list[int]:
 
 def _collect(env: str, config: LifelongConfig) -> list[Episode]:
     usual = 2_000 if env.startswith("BabyAI/") else 50
-    return [*datasets.expert_demonstrations(env, config.demonstrations or usual)]
+    episodes = datasets.expert_demonstrations(env, config.demonstrations or usual)
+    return [*map(legacy.as_known, episodes)] if config.legacy_data else [*episodes]
 
 
 def _grouped(episodes: list[Episode], config: LifelongConfig) -> list[tuple[str, list[Episode]]]:
@@ -100,14 +104,15 @@ def _grouped(episodes: list[Episode], config: LifelongConfig) -> list[tuple[str,
 
 
 def _task(name: str, episodes: list[Episode], env: str | None, config: LifelongConfig) -> Task:
-    parts = [episodes, [], []]
-    if env is None:
+    if env is not None:
+        parts = [splits.by_own_splits(episodes)[0], [], []]
+    else:
         if len(episodes) < len(_SHARES):
             raise InputError(
                 f"The task {name!r} has {len(episodes)} episodes. With no --env it needs three: "
                 "to train on, to validate and to test."
             )
-        parts = [[episodes[i] for i in part] for part in split(episodes, _SHARES, seed=config.seed)]
+        parts = splits.divide(episodes, _SHARES, config.seed)
     train, validation, test = parts
     kept = generator(config.seed, "episodes").permutation(len(train))[: config.demonstrations]
     return Task([train[i] for i in kept], validation, test, name, env)

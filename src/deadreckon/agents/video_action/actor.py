@@ -7,20 +7,22 @@ from numpy.typing import ArrayLike
 
 from deadreckon.agents.video_action.policy import Modality, WorldPolicy
 from deadreckon.data.demos import Field
+from deadreckon.data.demos.cameras import picture_shape
 from deadreckon.envs import spaces
 from deadreckon.errors import InputError
+from deadreckon.imitation import live
+from deadreckon.imitation.actor import ImitationActor
 from deadreckon.imitation.datasets import box_of
-from deadreckon.policy.actor import Actor
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
 
 
-class WorldActor(Actor):
+class WorldActor(ImitationActor):
     """`act` follows a chunk of actions for a few steps, and then plans again.
 
     The other methods leave the episode alone. Their `observation` is one, or a list of the most
     recent, oldest first. Frames come as uint8 [side, side, 3] in a dict by camera, and show the
-    moment after a whole chunk.
+    moment after a whole chunk, the same way up as observations.
     """
 
     module: WorldPolicy
@@ -62,9 +64,10 @@ class WorldActor(Actor):
         given = {}
         for name in cameras:
             frame = np.asarray(future.get(name))
-            if not Field(frame.shape, frame.dtype.name).is_image:
+            if picture_shape(frame.shape) is None:
                 raise InputError(f"The future needs {name!r}, as uint8 [height, width, channels].")
-            given[name] = self.module.fit_frames(frame[None])
+            frames = self.module.turned(name, live.pictures(frame[None], name))
+            given[name] = self.module.fit_frames(frames)
         return self._sample("actions", observation, given, instruction)
 
     def _sample(
@@ -76,10 +79,13 @@ class WorldActor(Actor):
         if not recent:
             raise InputError("The list of recent observations is empty.")
         padded = (recent[:1] * policy.config.history + recent)[-policy.config.history :]
-        steps = [spaces.as_arrays(self.observation_space, nested.to_numpy(o)) for o in padded]
+        steps = [self._arrays(nested.to_numpy(o)) for o in padded]
         history = nested.take(policy.fit_inputs(nested.stack(steps)), None)
         present = policy.present(history, None if text is None else [text])
-        return nested.take(policy.sample(wanted, present, self._rng, given), 0)
+        sampled = policy.sample(wanted, present, self._rng, given)
+        if wanted == "frame":
+            sampled = {name: policy.turned(name, frames) for name, frames in sampled.items()}
+        return nested.take(sampled, 0)
 
     def _require_actions(self) -> None:
         if not self.module.acts:

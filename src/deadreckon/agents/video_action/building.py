@@ -8,15 +8,16 @@ import numpy as np
 
 from deadreckon.agents.video_action.config import VideoActionConfig
 from deadreckon.agents.video_action.corpus import Corpus
-from deadreckon.agents.video_action.examples import Examples, instruction_of
+from deadreckon.agents.video_action.examples import Examples, instructions_of
 from deadreckon.agents.video_action.network import Network
 from deadreckon.agents.video_action.policy import WorldPolicy
 from deadreckon.agents.video_action.recipes import VIDEO_ACTION
 from deadreckon.data.demos import Episode, Field
+from deadreckon.envs.episodes import Episodes
 from deadreckon.envs.making import make_env
 from deadreckon.errors import InputError
 from deadreckon.imitation import datasets
-from deadreckon.imitation.policy import describe
+from deadreckon.imitation.policy import describe, describe_live
 from deadreckon.models import instructions
 from deadreckon.policy.saved import read_pretrained
 from deadreckon.runtime import nested
@@ -34,10 +35,12 @@ def build_policy(config: VideoActionConfig, corpus: Corpus) -> tuple[WorldPolicy
         earlier = read_pretrained(Path(config.pretrained), "video-action", VIDEO_ACTION)
     action, instructed = corpus.action or Field((1,), "float32"), True
     observations, actions = datasets.spaces_for(corpus.inputs, action, {})
+    starts = []
     if config.task:
         with make_env(config.task) as env:
             observations, actions = datasets.spaces_for(corpus.inputs, action, {config.task: env})
-            instructed = bool(env.reset(seed=0)[1].get("instruction"))
+            first = Episodes(env, "validation", (config.seed,))
+            instructed, starts = bool(first.instruction), [first.observation]
     before = earlier.spec["instructions"] if earlier else {}
     # Only training's words count: any other would have weights that nothing has trained.
     language = instructions.describe(config.model.language, _texts(corpus.train), before)
@@ -47,6 +50,7 @@ def build_policy(config: VideoActionConfig, corpus: Corpus) -> tuple[WorldPolicy
         "instructions": {**language, "known": _texts(corpus.episodes)},
         "tasks": [text for text in _texts(labelled or corpus.episodes) if text],
     }
+    spec |= describe_live(corpus.train, corpus.inputs, starts if config.data else [])
     policy = WorldPolicy(config, spec)
     if policy.needs_instruction and not instructed:
         raise InputError(
@@ -74,7 +78,7 @@ def fit_change(policy: WorldPolicy, examples: Examples) -> float:
 
 
 def _texts(episodes: Sequence[Episode]) -> list[str]:
-    return list(dict.fromkeys(map(instruction_of, episodes)))
+    return list(dict.fromkeys(text for episode in episodes for text in instructions_of(episode)))
 
 
 def _spread(indices: np.ndarray) -> np.ndarray:

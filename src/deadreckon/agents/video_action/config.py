@@ -9,6 +9,7 @@ from deadreckon.config.settings import (
     FREE,
     LOCATION,
     Count,
+    Formerly,
     Fraction,
     Natural,
     NonNegative,
@@ -73,8 +74,11 @@ class VideoActionConfig(TrainConfig):
     # The environment to score in, as id or module:id. With neither this nor --data, it is
     # deadreckon/PickAndPlace.
     env: str | None = None
-    # The cameras and robot state to use. The default is all.
+    # The cameras and robot state to use. The default is all but labels and depth maps.
     inputs: tuple[str, ...] = ()
+    # Use the data as runs of the first release do: labels are inputs too, cameras stay as stored,
+    # and later instructions and the data's own splits are ignored.
+    legacy_data: Annotated[bool, Formerly(True)] = False
     # The most episodes of --data to train on. Without it, those to record, a tenth to be held out:
     # by default 600, or 80 in Meta-World.
     demonstrations: Count | None = None
@@ -112,7 +116,9 @@ class VideoActionConfig(TrainConfig):
     precision: Literal["fp32", "bf16", "fp16", "mixed"] = "mixed"
     # Megabytes of resized data to keep in memory. What is larger is read as it is needed.
     cache: Annotated[Natural, FREE] = 2_000
-    # Processes that load batches ahead, for data that is larger than that.
+    # Megabytes of decoded video to keep in the user's cache folder, for data too large for memory.
+    disk_cache: Annotated[Natural, FREE] = 10_000
+    # Processes that load batches ahead, for data that is too large for memory.
     workers: Annotated[Natural, FREE] = 0
     # Episodes in each evaluation during training.
     eval_episodes: Annotated[Count, FREE] = 10

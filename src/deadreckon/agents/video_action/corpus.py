@@ -10,9 +10,9 @@ import numpy as np
 from deadreckon.agents.video_action.config import VideoActionConfig
 from deadreckon.data import demos
 from deadreckon.data.demos import Episode, Field, views
-from deadreckon.data.splitting import split
 from deadreckon.errors import InputError
-from deadreckon.imitation import datasets
+from deadreckon.imitation import datasets, legacy, splits
+from deadreckon.imitation.inputs import choose_inputs
 from deadreckon.runtime.seeds import generator
 
 _SHARES = 0.9, 0.05, 0.05
@@ -34,19 +34,24 @@ def load_corpus(config: VideoActionConfig) -> Corpus:
     if not config.data:
         usual = 80 if config.subject.startswith("MetaWorld/") else 600
         episodes = [*datasets.expert_demonstrations(config.subject, config.demonstrations or usual)]
+    videos = datasets.read_all(config.videos)
+    if config.legacy_data:
+        episodes, videos = ([*map(legacy.as_known, each)] for each in (episodes, videos))
     labelled = [episode for episode in episodes if "action" in episode.columns]
-    names = datasets.choose_inputs(labelled or episodes, config.inputs)
+    names = choose_inputs(
+        labelled or episodes, config.inputs, config.legacy_data or not config.data
+    )
     main = datasets.complete(labelled or episodes, names)
     inputs = {name: main[0].columns[name].field for name in names}
     action = main[0].columns["action"].field if labelled else None
     _check_usable(config, main, inputs, action)
 
     # The split comes first, so that a run on fewer demonstrations has the same test.
-    train, *held_out = split(main, _SHARES, seed=config.seed)
-    train = np.sort(generator(config.seed, "episodes").permutation(train)[: config.demonstrations])
-    parts = [[main[n] for n in part] for part in (train, *held_out)]
-    videos = [episode for episode in episodes if labelled and "action" not in episode.columns]
-    videos = _apart(videos + datasets.read_all(config.videos), [e for p in parts for e in p])
+    train, *held_out = splits.divide(main, _SHARES, config.seed)
+    kept = generator(config.seed, "episodes").permutation(len(train))[: config.demonstrations]
+    parts = [[train[n] for n in np.sort(kept)], *held_out]
+    unlabelled = [episode for episode in episodes if labelled and "action" not in episode.columns]
+    videos = _apart(unlabelled + videos, [episode for part in parts for episode in part])
 
     fps = config.fps or _usual_rate(main) or _usual_rate(videos)
     if config.fps and not _usual_rate(main):

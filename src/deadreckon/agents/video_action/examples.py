@@ -24,20 +24,29 @@ class Example(NamedTuple, Generic[A]):
 class Examples:
     """One `Example` for each step of `episodes`. An array of indices gives a batch."""
 
-    def __init__(self, policy: WorldPolicy, episodes: Sequence[demos.Episode], cache: int) -> None:
+    def __init__(
+        self,
+        policy: WorldPolicy,
+        episodes: Sequence[demos.Episode],
+        cache: int,
+        disk_cache: int = 0,
+    ) -> None:
         self._policy, chunk = policy, policy.config.chunk
         recent = [*range(1 - policy.config.history, 1)]
         offsets = {name: recent + [chunk] * (name in policy.images) for name in policy.inputs}
         if policy.acts:
             offsets["action"] = [*range(chunk)]
         size = policy.side, policy.side
-        self.windows = demos.Windows(episodes, offsets, image_size=size, memory=cache * 10**6)
+        self.windows = demos.Windows(
+            episodes, offsets, image_size=size, memory=cache * 10**6, disk=disk_cache * 10**6
+        )
         self.labelled = np.repeat([recorded(e, "action") for e in episodes], [*map(len, episodes)])
         """For each window, whether its episode has actions."""
         self._has_camera = np.array([[recorded(e, n) for n in policy.images] for e in episodes])
         self._has_state = np.array([all(recorded(e, n) for n in policy.state) for e in episodes])
-        numbers = [policy.instructions.numbers[instruction_of(episode)] for episode in episodes]
-        self._instructions = policy.instructions.table[numbers].numpy(force=True)
+        texts = (text for episode in episodes for text in instructions_of(episode))
+        self._numbers = np.fromiter((policy.instructions.numbers[text] for text in texts), int)
+        self._table = policy.instructions.table.numpy(force=True)
 
     def __len__(self) -> int:
         return len(self.windows)
@@ -47,7 +56,7 @@ class Examples:
         recent = {name: values[name][:, : policy.config.history] for name in policy.inputs}
         shape = len(indices), policy.config.chunk
         return Example(
-            present=Present(recent, self._instructions[episode], self._has_state[episode]),
+            present=Present(recent, self._table[self._numbers[indices]], self._has_state[episode]),
             actions=values["action"] if policy.acts else np.zeros((*shape, 1), np.float32),
             future={name: values[name][:, -1] for name in policy.images},
             has_action=valid["action"] if policy.acts else np.zeros(shape, bool),
@@ -55,8 +64,9 @@ class Examples:
         )
 
 
-def instruction_of(episode: demos.Episode) -> str:
-    return (episode.instruction or "").strip()
+def instructions_of(episode: demos.Episode) -> list[str]:
+    """For each step."""
+    return [(text or "").strip() for text in episode.instructions]
 
 
 class Mixture:

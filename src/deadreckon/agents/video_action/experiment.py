@@ -39,7 +39,7 @@ class Experiment(Offline):
         policy, spec = build_policy(config, self._corpus)
         self.spec = {**spec, "digest": datasets.digest(self._corpus)}
         _check_scorable(policy, self._corpus.test)
-        examples = Examples(policy, self._corpus.train, config.cache)
+        examples = Examples(policy, self._corpus.train, config.cache, config.disk_cache)
         motion = fit_change(policy, examples)
         mixture = Mixture(examples, config.video_share, config.batch_size * ranks.world_size())
         batches = Batches(

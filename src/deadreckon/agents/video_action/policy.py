@@ -19,7 +19,6 @@ from deadreckon.data import demos
 from deadreckon.data.demos.views import coloured
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
-from deadreckon.imitation.datasets import matched
 from deadreckon.imitation.policy import A, ImitationPolicy
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
@@ -41,7 +40,9 @@ class WorldPolicy(ImitationPolicy):
 
     def __init__(self, config: VideoActionConfig, spec: Spec) -> None:
         taught = [str(text) for text in spec["tasks"]]  # Plain video may have had others.
-        super().__init__(spec, config.model.language, taught, lambda field: field.is_image)
+        super().__init__(
+            spec, config.model.language, taught, lambda field: field.is_image, config.legacy_data
+        )
         self.config, self.side = config, config.model.shape.image_size
         self.acts: bool = spec["acts"]
         """False if it was trained on video alone. Its one action is then a placeholder."""
@@ -122,7 +123,7 @@ class WorldPolicy(ImitationPolicy):
 
     def fit_inputs(self, observations: Nested) -> dict[str, np.ndarray]:
         """A batch of an environment's observations, named and sized as training saw them."""
-        observation = matched(observations, self.inputs)
+        observation = self.as_recorded(observations)
         return observation | {name: self.fit_frames(observation[name]) for name in self.images}
 
     def fit_frames(self, frames: np.ndarray) -> np.ndarray:

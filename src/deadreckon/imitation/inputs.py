@@ -1,0 +1,59 @@
+"""Which fields of the demonstrations a policy observes."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from deadreckon.data.demos import Demonstrations, Episode, Field
+from deadreckon.data.demos.cameras import picture_shape
+from deadreckon.data.demos.episodes import listing
+from deadreckon.data.demos.labels import is_label
+from deadreckon.errors import InputError, unknown
+
+_log = logging.getLogger("deadreckon")
+
+
+def choose_inputs(
+    episodes: Sequence[Episode], asked: Sequence[str], everything: bool = False
+) -> list[str]:
+    """The fields asked for, or else the observations that at least half of the episodes have.
+
+    `everything` counts labels and depth maps as observations too. The choice is logged.
+    """
+    found = Demonstrations("", episodes)
+    present = {name: f for name, f in found.fields.items() if name not in ("action", "reward")}
+    for name in asked:
+        if name not in present:
+            raise unknown("input", name, list(present))
+    extras = frozenset().union(*(episode.extras for episode in episodes))
+    observed = [n for n, f in present.items() if everything or _is_observation(n, f, extras)]
+    common = [name for name in observed if 2 * len(found.having(name)) >= len(episodes)]
+    if not (asked or common):
+        raise InputError(
+            f"The episodes have no observation in common. They have {list(present)}. See --inputs."
+        )
+    chosen = list(dict.fromkeys(asked)) or common
+    _log.warning("Inputs: %s.", ", ".join(f"{n} {list(present[n].shape)}" for n in chosen))
+    if not asked and (others := [name for name in present if name not in observed]):
+        _log.warning("Not used, as labels or depth maps: %s. See --inputs.", listing(others, 20))
+    if not asked and (rare := [name for name in observed if name not in common]):
+        _log.warning("Most episodes lack %s, so that is not used. See --inputs.", listing(rare))
+    for episode in found.having("action", *chosen)[:1]:
+        for name in filter(lambda name: _repeats_action(episode, name), chosen):
+            _log.warning("The input %r equals the action, which a policy will only copy.", name)
+    return chosen
+
+
+def _is_observation(name: str, field: Field, extras: frozenset[str]) -> bool:
+    # No encoder takes a depth map, and as state it would be a weight for every pixel.
+    is_map = "depth" in name.lower() or field.dtype == "uint16"
+    is_depth = is_map and not field.is_image and picture_shape(field.shape) is not None
+    return not (name in extras or is_label(name) or is_depth)
+
+
+def _repeats_action(episode: Episode, name: str) -> bool:
+    if episode.columns[name].field.shape != episode.columns["action"].field.shape:
+        return False
+    action = episode.read("action")
+    return bool((action != action[0]).any()) and np.array_equal(episode.read(name), action)
