@@ -9,7 +9,7 @@ from deadreckon.cli.wording import number, printable, score_line, typed
 from deadreckon.run import folder as folders
 from deadreckon.run.config import plain_config
 from deadreckon.run.journal import read_rows
-from deadreckon.train.results import agent_of, read_summary
+from deadreckon.train.results import agent_of, read_pruned, read_summary
 from deadreckon.types import Record
 
 
@@ -25,7 +25,10 @@ def main(arguments: list[str]) -> None:
     agent = agent_of(state["config"])
     print(typed(options.dir) + (f" ({printable(agent)})" if agent else ""))
     status = "Finished" if state["finished"] else "Unfinished" if agent else "Logged"
+    status = "Stopped" if state["pruned"] else status
     print(f"{status} at step {state['step']:,}, after {state['seconds']:,.0f} s of training.")
+    if state["pruned"]:
+        print(f"Pruned by its sweep, for its validation scores up to step {state['pruned']:,}.")
     if state["summary"] and "score" in state["summary"]:
         print(score_line(state["summary"]))
     print(f"Checkpoints: {', '.join(map(str, state['checkpoints'])) or 'none'}.")
@@ -38,18 +41,20 @@ def main(arguments: list[str]) -> None:
         print("\nLatest metrics")
     for name, value in state["latest"].items():
         print(f"  {printable(name):<28} {printable(number(value))}")
-    if agent and not state["finished"]:
+    if agent and not state["finished"] and not state["pruned"]:
         print(f"\nTo continue: deadreckon resume {typed(options.dir)}")
 
 
 def _state(folder: Path) -> Record:
     launches = folders.read_provenance(folder)["launches"]
-    summary, checkpoints = read_summary(folder), folders.checkpoint_steps(folder)
+    pruned, checkpoints = read_pruned(folder), folders.checkpoint_steps(folder)
+    summary = None if pruned else read_summary(folder)
     latest = _latest(folder / "metrics.jsonl")
     seconds = _latest(folder / "timing.jsonl").get("seconds")
     return {
         "folder": folder,
         "finished": summary is not None,
+        "pruned": pruned,
         "step": max([latest.pop("step", 0), *checkpoints]),
         "seconds": seconds if isinstance(seconds, int | float) else 0,
         "checkpoints": checkpoints,

@@ -21,6 +21,7 @@ SCRATCH_VARIABLE = "DEADRECKON_SCRATCH"
 _FILES = (
     *("provenance.json", "config.json", "summary.json", "matrix.json", "calibration.npz", ".lock"),
     *("metrics.jsonl", "metrics.cut.jsonl", "metrics.csv", "timing.jsonl", "wandb.json"),
+    "pruned.json",
 )
 _FOLDERS = "checkpoints", "policy", "best", "media", "tensorboard"
 

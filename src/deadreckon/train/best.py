@@ -24,19 +24,28 @@ class Validator:
 
     def __init__(self, run: Path, experiment: Experiment, config: Settings) -> None:
         self._folder, self._experiment, self._config = run / "best", experiment, config
-        self.keeps_best = getattr(experiment, "keeps_best", True)
+        self._keeps_best = getattr(experiment, "keeps_best", True)
         self._sign = -1 if getattr(experiment, "lower_is_better", False) else 1
         self._best: float | None = None
+        self._latest: dict[int, Values] = {}  # One entry, under its step.
 
     def __call__(self, step: int) -> Values:
         """Validate the policy, and keep it if none was better."""
         with preserve_rng():
             measured = self._experiment.evaluate()
-        if self.keeps_best and "score" in measured:
+        self._latest = {step: measured}
+        if self._keeps_best and "score" in measured:
             self._best = self._earlier() if self._best is None else self._best
             if self._sign * (score := float(measured["score"])) >= self._best:
                 self._keep(step, score)
         return measured
+
+    def final(self, step: int) -> Values:
+        """What sweeps and reports choose on, for the summary. The last policy may be the best."""
+        measured = self._latest[step] if step in self._latest else self(step)
+        if "score" not in measured:
+            return {}
+        return {"validation_score": float(measured["score"]), "lower_is_better": self._sign < 0}
 
     def _keep(self, step: int, score: float) -> None:
         policy, spec = self._experiment.policy, self._experiment.spec

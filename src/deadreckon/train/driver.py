@@ -126,9 +126,7 @@ class _Driver:
         run, config = self._run, self._config
         self._save_policy()
         with self._naming_the_step():
-            validated = is_due(run.step, config.eval_every, self._experiment.stride)
-            if config.eval_every and self._validate.keeps_best and not validated:
-                self._validate(run.step)  # The last policy may be the best.
+            validation = self._validate.final(run.step) if config.eval_every else {}
             outcome = self._experiment.conclude(run.folder)
         self._save_policy()  # Again, because concluding may calibrate it.
         summary = {
@@ -139,6 +137,7 @@ class _Driver:
             "score": outcome.score,
             "interval": outcome.interval,
             "measure": outcome.measure,
+            **validation,
             **outcome.metrics,
             "inexact": run.inexact,
         }

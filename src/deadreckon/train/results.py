@@ -5,7 +5,7 @@ from pathlib import Path
 from deadreckon import files
 from deadreckon.errors import InputError
 from deadreckon.run.config import flatten
-from deadreckon.run.folder import read_config
+from deadreckon.run.folder import read_config, read_provenance
 from deadreckon.types import Record, Settings
 
 SCORING = "steps", "test_episodes", "episode_limit"
@@ -26,6 +26,20 @@ def read_summary(folder: Path) -> Record | None:
     config = read_config(folder)
     current = all(summary[name] == config.get(name) for name in SCORING if name in summary)
     return summary if current and "steps" in summary else None
+
+
+def mark_pruned(folder: Path, step: int) -> None:
+    """Record that a search gave up on this run, for its validation scores up to `step`."""
+    launches = len(read_provenance(folder)["launches"])
+    files.write_json(folder / "pruned.json", {"step": step, "launches": launches})
+
+
+def read_pruned(folder: Path) -> int | None:
+    """The step at which a search pruned the run. None if none did, or the run was resumed since."""
+    match (folder / "pruned.json").is_file() and files.read_json(folder / "pruned.json"):
+        case {"step": int(step), "launches": launches}:
+            return step if launches == len(read_provenance(folder)["launches"]) else None
+    return None
 
 
 def agent_of(config: Settings) -> str | None:
