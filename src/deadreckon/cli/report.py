@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from deadreckon.cli.wording import number, printable, typed
 from deadreckon.config.settings import FREE, names_of
 from deadreckon.config.training import OnlineConfig
 from deadreckon.errors import InputError, unknown
+from deadreckon.report.wording import some
 from deadreckon.train.results import SCORING
 
 if TYPE_CHECKING:
@@ -104,28 +105,36 @@ def _free_settings() -> dict[str | None, list[str]]:
 def _lines(study: "Study") -> Iterator[str]:
     for section in study.sections:
         heading = ": ".join(filter(None, [section.title, section.measure]))
-        yield from _block(heading, section.ranking, "seeds", section.notes)
+        yield from _block(heading, section.ranking, "seeds", section.notes, section.pruned)
     if study.overall:
         yield from _block("All environments", study.overall.ranking, "runs", study.overall.notes)
     for one in study.skipped:
         yield printable(f"Skipped {one.name}: {one.reason}")
 
 
-def _block(heading: str, ranking: "Ranking", counting: str, notes: list[str]) -> Iterator[str]:
-    """A table that compares each setting with the first."""
-    first = min(ranking.improvement, default=[None])[0]
-    rows = [["setting", counting, "IQM (95% interval)"]]
-    rows[0] += [] if first is None else ["P(above baseline)"]
-    for index, one in enumerate(ranking.standings):
-        rows.append([printable(one.label), str(len(one.scores)), _estimate(one.iqm)])
-        if first is not None:
-            chance = ranking.improvement.get((index, first))
-            rows[-1].append("baseline" if index == first else _estimate(chance, "{:.2f}"))
+def _block(
+    heading: str, ranking: "Ranking", counting: str, notes: list[str], pruned: Collection[str] = ()
+) -> Iterator[str]:
+    """A table in order of validation, which compares each setting with one baseline."""
+    baseline = min(ranking.improvement, default=[None])[0]
+    rows = [["setting", counting, *["validation"] * ranking.has_validation, "IQM (95% interval)"]]
+    rows[0] += [] if baseline is None else ["P(above baseline)"]
+    for one in ranking.in_order:
+        row, index = [printable(one.label), str(len(one.scores))], ranking.standings.index(one)
+        if ranking.has_validation:
+            row.append(number(one.merit.validation) if one.merit else "-")
+        row.append("pruned" if one.label in pruned else _estimate(one.iqm))
+        if baseline is not None:
+            chance = ranking.improvement.get((index, baseline))
+            row.append("baseline" if index == baseline else _estimate(chance, "{:.2f}"))
+        rows.append(row)
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     yield printable(heading)
     for row in rows:
         padded = (text + " " * (w - cell_len(text)) for text, w in zip(row, widths, strict=True))
         yield f"  {'   '.join(padded)}".rstrip()
+    if ranking.best:
+        yield printable(f"  Best on validation: {some([one.label for one in ranking.best])}.")
     yield from (f"  Note: {printable(note)}" for note in notes)
     yield ""
 

@@ -86,7 +86,7 @@ def _curves(chart: curves.Chart, title: str, colours: Mapping[str, str]) -> Figu
 
 
 def _scores(ranking: Ranking, title: str, measure: str, colours: Mapping[str, str]) -> Figure:
-    standings = ranking.standings
+    standings = ranking.in_order
     size = _WIDTH, 1.0 + 0.32 * len(standings)
     figure, axes = new_figure(title, label(measure, 60), "", size)
     for row, one in enumerate(standings):

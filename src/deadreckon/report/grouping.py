@@ -17,7 +17,11 @@ _ENVIRONMENT = re.compile(
 # Our agents' runs may lack these settings, which is the same as leaving them empty.
 _OPTIONAL = ("env_kwargs", "wrappers", "encoder", "learner", "pretrained", "model.factory")
 # The same for these, at the values that behave as the releases without them did.
-_ADDED: Settings = {"precision": "fp32"}
+_ADDED: Settings = {
+    "precision": "fp32",
+    "normalise_observations": False,
+    "normalise_returns": False,
+}
 _ADDED_TO_IMITATION: Settings = {"legacy_data": True}
 _ADDED_TO_MUZERO: Settings = {
     "model.network": "latent",

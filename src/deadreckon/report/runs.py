@@ -12,7 +12,7 @@ from deadreckon.errors import InputError
 from deadreckon.report.series import Series, read_columns, read_series
 from deadreckon.run.config import flatten, is_secret
 from deadreckon.run.folder import read_config, read_provenance
-from deadreckon.train.results import agent_of, read_summary
+from deadreckon.train.results import agent_of, read_pruned, read_summary
 from deadreckon.types import Record, Settings
 
 
@@ -29,11 +29,18 @@ class StoredRun:
     damaged_lines: int
     commit: str | None
     inexact: bool
+    pruned: bool
 
     @property
     def status(self) -> str:
         """A loop of one's own does not say when it has finished."""
+        if self.pruned:
+            return "pruned"
         return "finished" if self.summary else "unfinished" if self.agent else "logged"
+
+    @property
+    def is_partial(self) -> bool:
+        return self.status in ("unfinished", "pruned")
 
     @property
     def step(self) -> int:
@@ -121,7 +128,8 @@ def _reason(error: Exception, folder: Path) -> str:
 
 def _read(folder: Path, name: str) -> StoredRun:
     provenance, settings = read_provenance(folder), flatten(read_config(folder))
-    summary = read_summary(folder)
+    pruned = read_pruned(folder) is not None
+    summary = None if pruned else read_summary(folder)
     series, damaged = read_series(folder / "metrics.jsonl")
     if damaged and not series:
         raise InputError("No line of metrics.jsonl can be read.")
@@ -143,6 +151,7 @@ def _read(folder: Path, name: str) -> StoredRun:
         damaged_lines=damaged,
         commit=commit,
         inexact=any(launch.get("inexact") for launch in launches),
+        pruned=pruned,
     )
 
 

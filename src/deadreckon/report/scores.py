@@ -11,6 +11,7 @@ from deadreckon.config.files import read_settings
 from deadreckon.errors import InputError
 from deadreckon.report.runs import StoredRun
 from deadreckon.report.series import LARGEST
+from deadreckon.report.validation import ASIDES, Merit
 
 FEWEST_SEEDS = 3
 """For an interval. Two seeds would only ever give their own range."""
@@ -18,8 +19,7 @@ MOST_COMPARED = 12
 
 _GOOD = "score|return|reward|success|acc"
 _HELD_OUT = "(eval|test|val(?!ue))"
-_NOT_RESULTS = ("score", "seed", "steps")
-_ASIDES = re.compile(r"(^|[/_.])(std|var|min|max|sem|len|length|time)($|[/_.])", re.I)
+_NOT_RESULTS = ("score", "seed", "steps", "validation_score", "lower_is_better")
 _LIKELY_METRICS = ["^eval/score$", f"{_HELD_OUT}.*({_GOOD})", _GOOD, _HELD_OUT, "loss"]
 
 Scores = Mapping[str, Sequence[float]]  # For each environment, a score for each run.
@@ -38,6 +38,7 @@ class Standing:
     label: str
     scores: list[float]
     iqm: Estimate | None  # None without scores, or without a scale that they share.
+    merit: Merit | None  # None without a validation score.
 
 
 @dataclass(frozen=True)
@@ -45,19 +46,35 @@ class Ranking:
     standings: list[Standing]
     improvement: dict[tuple[int, int], Estimate]  # Of one standing over another, by position.
 
+    @property
+    def in_order(self) -> list[Standing]:
+        """The best on validation first. Those without a place follow as they were listed."""
+        return sorted(self.standings, key=_place)
 
-def rank(settings: Sequence[tuple[str, Scores]], *, one_scale: bool = True) -> Ranking:
+    @property
+    def has_validation(self) -> bool:
+        return any(one.merit and one.merit.validation is not None for one in self.standings)
+
+    @property
+    def best(self) -> list[Standing]:
+        """Those that share the first place. None where there was nothing to choose from."""
+        first = [one for one in self.standings if _place(one) == 1]
+        return first if len(self.standings) > 1 else []
+
+
+def rank(
+    settings: Sequence[tuple[str, Scores]],
+    merits: Sequence[Merit | None],
+    *,
+    one_scale: bool = True,
+) -> Ranking:
     """Compare settings that were all run on the same environments."""
     standings = [
-        Standing(name, [*itertools.chain(*scores.values())], _iqm(scores) if one_scale else None)
-        for name, scores in settings
+        Standing(name, [*itertools.chain(*each.values())], _iqm(each) if one_scale else None, merit)
+        for (name, each), merit in zip(settings, merits, strict=True)
     ]
-    heights = {
-        index: standing.iqm.value if standing.iqm else 0
-        for index, standing in enumerate(standings)
-        if standing.scores
-    }
-    compared = sorted(heights, key=heights.__getitem__, reverse=True)[:MOST_COMPARED]
+    scored = [index for index, standing in enumerate(standings) if standing.scores]
+    compared = sorted(scored, key=lambda index: _place(standings[index]))[:MOST_COMPARED]
     improvement = {}
     for first, second in itertools.combinations(sorted(compared), 2):
         pair = settings[first][1], settings[second][1]
@@ -73,14 +90,14 @@ def rank(settings: Sequence[tuple[str, Scores]], *, one_scale: bool = True) -> R
 def likely_metric(runs: Iterable[StoredRun]) -> str | None:
     """The metric that sounds most like a result."""
     names = list(dict.fromkeys(name for run in runs for name in run.series))
-    names = [name for name in names if not _ASIDES.search(name)] or names
+    names = [name for name in names if not ASIDES.search(name)] or names
     likely = (name for hint in _LIKELY_METRICS for name in names if re.search(hint, name, re.I))
     return next(likely, names[0] if names else None)
 
 
 def final_score(run: StoredRun, metric: str | None, guess: str | None) -> tuple[float, str] | None:
-    """A run's score, which may be NaN, and what it measures. An unfinished run has none."""
-    if run.status == "unfinished":
+    """A run's score, which may be NaN, and what it measures. A partial run has none."""
+    if run.is_partial:
         return None
     summary, name = run.summary or {}, metric or "score"
     if summary.get(name) in ("NaN", "Infinity", "-Infinity") or _is_number(summary.get(name)):
@@ -117,6 +134,10 @@ def read_scales(path: files.PathLike) -> dict[str, tuple[float, float]]:
             )
         scales[str(name)] = low, high
     return scales
+
+
+def _place(standing: Standing) -> float:
+    return standing.merit.place if standing.merit else math.inf
 
 
 def _is_number(value: object) -> bool:

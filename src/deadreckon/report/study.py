@@ -11,6 +11,7 @@ from deadreckon.report import scores
 from deadreckon.report.grouping import FOLDER, Group, differing, group_runs
 from deadreckon.report.runs import Skipped, StoredRun, read_runs
 from deadreckon.report.scores import FEWEST_SEEDS, MOST_COMPARED, Ranking
+from deadreckon.report.validation import Merit, merits_of
 from deadreckon.report.wording import counted, label, some
 
 _TRUSTY_SEEDS = 10
@@ -42,6 +43,11 @@ class Section:
     def other_results(self) -> list[dict[str, float]]:
         """For each group."""
         return [scores.other_results(group.runs) for group in self.groups]
+
+    @property
+    def pruned(self) -> list[str]:
+        """The labels of the settings that a sweep gave up on."""
+        return [group.label for group in self.groups if all(run.pruned for run in group.runs)]
 
     @property
     def differing(self) -> list[str]:
@@ -107,10 +113,12 @@ def _section(environment: str, groups: list[Group], metric: str | None) -> Secti
     values = {run: value for run, (value, _) in finals.items()}
     measures = list(dict.fromkeys(measure for _, measure in finals.values()))
     usable = {run: value for run, value in values.items() if math.isfinite(value)}
+    merits, notes = merits_of(groups)
     ranking = scores.rank(
-        [(g.label, {environment: [usable[r] for r in g.runs if r in usable]}) for g in groups]
+        [(g.label, {environment: [usable[r] for r in g.runs if r in usable]}) for g in groups],
+        merits,
     )
-    notes = [*_notes_on_seeds(ranking), *_notes_on_runs(runs, values), *_notes_on_groups(groups)]
+    notes += [*_notes_on_seeds(ranking), *_notes_on_runs(runs, values), *_notes_on_groups(groups)]
     if len(measures) > 1:
         notes.insert(
             0, f"These scores are not one measure, so compare with care: {some(measures)}."
@@ -127,13 +135,14 @@ def _notes_on_seeds(ranking: Ranking) -> Iterator[str]:
     if any(FEWEST_SEEDS <= len(one.scores) < _TRUSTY_SEEDS for one in scored):
         yield f"With under {_TRUSTY_SEEDS} seeds, bootstrap intervals tend to be too narrow."
     if len(scored) > MOST_COMPARED:
-        yield f"Only the {MOST_COMPARED} settings with the highest scores are compared in pairs."
+        yield f"Only the first {MOST_COMPARED} settings are compared in pairs."
 
 
 def _notes_on_runs(runs: list[StoredRun], values: Mapping[StoredRun, float]) -> Iterator[str]:
     kinds = {
         "Unfinished, so in the curves but not in the scores": lambda r: r.status == "unfinished",
-        "Without a score": lambda r: r.status != "unfinished" and r not in values,
+        "Pruned by a sweep, so in the curves but not in the scores": lambda r: r.pruned,
+        "Without a score": lambda r: not r.is_partial and r not in values,
         "Left out for a score that is not finite, which flatters the rest": lambda r: math.isnan(
             values.get(r, 0)
         ),
@@ -150,7 +159,7 @@ def _notes_on_runs(runs: list[StoredRun], values: Mapping[StoredRun, float]) -> 
 
 def _notes_on_groups(groups: list[Group]) -> Iterator[str]:
     def varies(group: Group, attribute: str) -> bool:
-        return len({getattr(r, attribute) for r in group.runs if r.status != "unfinished"}) > 1
+        return len({getattr(r, attribute) for r in group.runs if not r.is_partial}) > 1
 
     def is_own(group: Group) -> bool:
         return group.runs[0].agent is None
@@ -199,5 +208,19 @@ def _overall(
     if partial := [name for name in found if name not in complete]:
         notes.append(f"Left out for lack of a score on every environment: {some(partial)}.")
     if len(complete) > MOST_COMPARED:
-        notes.append(f"Only {MOST_COMPARED} settings are compared in pairs.")
-    return Overall(scores.rank(list(complete.items()), one_scale=bool(scales)), notes)
+        notes.append(f"Only the first {MOST_COMPARED} settings are compared in pairs.")
+    merits = _merits_overall(named, list(complete))
+    if any(merits) and len(merits) > 1:
+        notes.append("Settings are ranked by their mean place on validation in each environment.")
+    return Overall(scores.rank(list(complete.items()), merits, one_scale=bool(scales)), notes)
+
+
+def _merits_overall(sections: list[Section], labels: list[str]) -> list[Merit | None]:
+    places: dict[str, list[int]] = {name: [] for name in labels}
+    for section in sections:
+        for one in section.ranking.standings:
+            if one.merit and one.label in places:
+                places[one.label].append(one.merit.place)
+    totals = {name: sum(each) for name, each in places.items() if len(each) == len(sections)}
+    order = sorted(totals.values())
+    return [Merit(order.index(totals[n]) + 1, None) if n in totals else None for n in labels]

@@ -27,7 +27,9 @@ def as_json(study: Study) -> Record:
 def write_csv(study: Study, path: Path) -> None:
     names = list(dict.fromkeys(name for section in study.sections for name in section.differing))
     header = ["environment", "setting", "measure", "seeds", "iqm", "low", "high", "mean", "median"]
-    rows: list[list[object]] = [[*header, *(f"config.{name}" for name in names)]]
+    rows: list[list[object]] = [
+        [*header, *(f"config.{name}" for name in names), "validation", "rank"]
+    ]
     for section in study.sections:
         for group, one in zip(section.groups, section.ranking.standings, strict=True):
             numbers: list[object] = [None] * 5
@@ -35,7 +37,8 @@ def write_csv(study: Study, path: Path) -> None:
                 averages = statistics.fmean(one.scores), statistics.median(one.scores)
                 numbers = [one.iqm.value, *(one.iqm.interval or (None, None)), *averages]
             row = [section.environment, one.label, section.measure, len(one.scores), *numbers]
-            rows.append(row + [group.settings.get(name) for name in names])
+            row += [group.settings.get(name) for name in names]
+            rows.append([*row, one.merit and one.merit.validation, one.merit and one.merit.place])
     with (
         files.replacing(path) as scratch,
         scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
@@ -76,6 +79,8 @@ def _standing(standing: Standing) -> Record:
         "count": len(standing.scores),
         "iqm": iqm and iqm.value,
         "interval": iqm and iqm.interval,
+        "validation": standing.merit and standing.merit.validation,
+        "rank": standing.merit and standing.merit.place,
     }
 
 
