@@ -20,7 +20,7 @@ def planned(cli, monkeypatch):
 
     def plan(*flags):
         jobs = []
-        monkeypatch.setattr(local, "run_here", lambda todo, *_: jobs.extend(todo))
+        monkeypatch.setattr(local, "run_here", lambda take, *_: jobs.extend(iter(take, None)))
         assert not cli(*SWEEP, *flags).err
         return {
             job.folder.relative_to(Path("out").absolute()).as_posix(): plain_config(job.config)

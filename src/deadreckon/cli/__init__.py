@@ -17,7 +17,7 @@ COMMANDS = {
     "verify": "Check that a script, once stopped, resumes exactly",
     "eval": "Score a trained policy on fresh episodes",
     "show": "Say how far a run got, and with what result",
-    "sweep": "Train several seeds of every setting in a grid",
+    "sweep": "Train several seeds of every setting in a grid, or search ranges",
     "report": "Compare runs, in a table and a page that works offline",
     "export": "Write a trained policy as an ONNX model",
     "data": "Describe a data set, or collect demonstrations",

@@ -8,13 +8,16 @@ from pathlib import Path
 from deadreckon.agents.catalogue import CATALOGUE, find_recipe
 from deadreckon.cli.flags import typed_settings
 from deadreckon.cli.parsing import Parser, count
+from deadreckon.cli.trials import Search
 from deadreckon.cli.wording import number, printable, typed
 from deadreckon.config.recipe import Recipe
 from deadreckon.errors import RESUMABLE, InputError
 from deadreckon.sweep import cluster, grid, local
 from deadreckon.sweep.job import Ending, Job
+from deadreckon.sweep.space import Interval, read_space
 from deadreckon.train.launch import plan_launch
 from deadreckon.train.results import read_summary
+from deadreckon.types import Settings
 
 
 def main(arguments: list[str]) -> int:
@@ -24,9 +27,22 @@ def main(arguments: list[str]) -> int:
     options, flags = parser.parse_known_args(arguments)
     if not options.cluster and (options.resources or options.detach):
         parser.error("--resources and --detach need --cluster")
+    if options.trials and options.cluster:
+        parser.error("--trials runs on one machine, without --cluster. Submit it as one job")
+    if not options.trials and not options.prune:
+        parser.error("--no-prune needs --trials")
+    options.seeds = options.seeds or ([0] if options.trials else range(5))
     resources = cluster.read_resources(options.resources)
     recipe = find_recipe(options.agent)
-    jobs = _plan(recipe, options, flags)
+    space = read_space(options.grid, recipe.defaults)
+    _check(options, flags, space)
+    settings = typed_settings(options.agent, recipe.defaults, flags, options.config)
+    if options.trials:
+        return Search(recipe, space, settings, options, flags).run()
+    for name, axis in space.items():
+        if isinstance(axis, Interval):
+            raise InputError(f"{name}={axis} is a range. Add --trials N to search it.")
+    jobs = _plan(recipe, options, settings)
     todo = [job for job in jobs if not job.is_finished(recipe)]
     runs = f"{len(jobs)} run{'s' * (len(jobs) > 1)}"
     print(f"{runs} in {typed(options.dir)}: {len(jobs) - len(todo)} finished, {len(todo)} to do.")
@@ -44,9 +60,10 @@ def main(arguments: list[str]) -> int:
             return 0
         cluster.follow(todo, handles, tally.tell)
     elif todo:
-        at_once = min(len(todo), options.jobs or _room_for(todo))
+        at_once = min(len(todo), options.jobs or local.room_for([job.config for job in todo]))
         print(f"Training {at_once} at a time, with logs such as {typed(todo[0].log)}.", flush=True)
-        local.run_here(todo, at_once, tally.tell)
+        waiting = iter(todo)
+        local.run_here(lambda: next(waiting, None), at_once, tally.tell)
     return tally.conclude(options.dir)
 
 
@@ -57,8 +74,10 @@ def _parser() -> Parser:
     words = functools.partial(add, nargs="+", action="extend", default=[])
     add("agent", help="as for train")
     add("--dir", type=Path, required=True, help="runs go into DIR/NAME=VALUE/seed-N")
-    add("--seeds", type=int, nargs="+", default=range(5), metavar="N", help="default: 0 to 4")
-    words("--grid", metavar="NAME=A,B", help="values to try, in every combination")
+    add("--seeds", type=int, nargs="+", metavar="N", help="default: 0 to 4, or 0 with --trials")
+    words("--grid", metavar="NAME=A,B", help="values to try; with --trials also LOW..HIGH[:log]")
+    add("--trials", type=count, metavar="N", help="let Optuna choose N settings, not all of them")
+    add("--no-prune", dest="prune", action="store_false", help="train every trial to its end")
     add("--jobs", type=count, help="runs at once; default: what the cores allow, or 1 on a GPU")
     add("--config", type=Path, metavar="FILE", help="settings for every run")
     add("--smoke", action="store_true", help="shrink every run to seconds")
@@ -70,15 +89,9 @@ def _parser() -> Parser:
     return parser
 
 
-def _plan(recipe: Recipe, options: argparse.Namespace, flags: list[str]) -> list[Job]:
+def _plan(recipe: Recipe, options: argparse.Namespace, typed: Settings) -> list[Job]:
     """Every run, checked, with each setting's first seed before any setting's second."""
     axes = grid.read_grid(options.grid, recipe.defaults)
-    _check_flags(flags, axes)
-    if len(set(options.seeds)) < len(options.seeds):
-        raise InputError(f"A seed is listed twice: {' '.join(map(str, options.seeds))}.")
-    if options.dir.is_file() or (options.dir / "provenance.json").exists():
-        raise InputError(f"{options.dir} is a file or a run. A sweep needs a folder of its own.")
-    typed = typed_settings(options.agent, recipe.defaults, flags, options.config)
     notes: set[str] = set()
     jobs, cells = [], grid.cells(axes, len(options.seeds))
     for seed in options.seeds:
@@ -95,7 +108,11 @@ def _plan(recipe: Recipe, options: argparse.Namespace, flags: list[str]) -> list
     return jobs
 
 
-def _check_flags(flags: list[str], axes: Mapping[str, object]) -> None:
+def _check(options: argparse.Namespace, flags: list[str], axes: Mapping[str, object]) -> None:
+    if len(set(options.seeds)) < len(options.seeds):
+        raise InputError(f"A seed is listed twice: {' '.join(map(str, options.seeds))}.")
+    if options.dir.is_file() or (options.dir / "provenance.json").exists():
+        raise InputError(f"{options.dir} is a file or a run. A sweep needs a folder of its own.")
     for flag in (word.partition("=")[0] for word in flags if word.startswith("--")):
         name = flag[2:].replace("no-", "", 1).replace("-", "_")
         if name in axes:
@@ -104,12 +121,6 @@ def _check_flags(flags: list[str], axes: Mapping[str, object]) -> None:
             raise InputError("A sweep takes its seeds as --seeds 0 1 2.")
         if flag == "--fresh":
             raise InputError("A sweep continues what its folder holds. Choose another --dir.")
-
-
-def _room_for(jobs: list[Job]) -> int:
-    if any(job.config.device != "cpu" for job in jobs):
-        return 1
-    return max(1, local.usable_cores() // max(job.config.threads for job in jobs))
 
 
 class _Tally:
@@ -122,7 +133,9 @@ class _Tally:
         line = f"{self._finished + self._failed:>{len(str(self._total))}}/{self._total}"
         line += f"  {ending.state:<8}  {typed(ending.job.folder)}"
         if ending.state == "finished" and (summary := read_summary(ending.job.folder)):
-            line += f"  score {printable(number(summary.get('score')))}"
+            if (validation := summary.get("validation_score")) is not None:
+                line += f"  validation {printable(number(validation))}"
+            line += f"  test score {printable(number(summary.get('score')))}"
         elif ending.state == "failed":
             line += f"\n     {printable(ending.reason)}\n     Log: {typed(ending.job.log)}"
         print(line, flush=True)

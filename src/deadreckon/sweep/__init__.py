@@ -1,1 +1,1 @@
-"""Many runs from one command: seeds by a grid of settings, on this machine or a cluster."""
+"""Many runs from one command: seeds by a grid of settings, or trials that search ranges."""

@@ -82,7 +82,6 @@ class Requeueing:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._training: Training | None = None
-        self._stopping = False
 
     def __call__(self) -> Ending:
         training = self._training = Training(self._job)
@@ -102,9 +101,7 @@ class Requeueing:
         return require("submitit", "slurm").helpers.DelayedSubmission(Requeueing(self._job))
 
     def _stop(self) -> None:
-        """Ask only once: a second request would end a slow step without its save."""
-        if self._training and not self._stopping:
-            self._stopping = True
+        if self._training:
             self._training.stop()
 
 

@@ -26,7 +26,12 @@ MAX_RUNS = 10_000
 
 def read_grid(axes: Iterable[str], defaults: TrainConfig) -> dict[str, list[Json]]:
     """Words such as "lr=1e-3,3e-4", as each setting's values in that setting's own type."""
-    grid: dict[str, list[Json]] = {}
+    return {name: distinct(name, texts, defaults) for name, texts in read_axes(axes).items()}
+
+
+def read_axes(axes: Iterable[str]) -> dict[str, list[str]]:
+    """Each setting's values as they were typed."""
+    grid: dict[str, list[str]] = {}
     for axis in axes:
         typed, equals, listed = axis.partition("=")
         name = typed.strip().replace("-", "_")
@@ -40,17 +45,29 @@ def read_grid(axes: Iterable[str], defaults: TrainConfig) -> dict[str, list[Json
             raise InputError("Seeds are not an axis of the grid. Give them as --seeds 0 1 2.")
         if name in grid:
             raise InputError(f"{name} is in the grid twice. List all of its values once.")
-        values = [_value(defaults, name, text) for text in texts]
-        if any(values.count(value) > 1 for value in values):
-            raise InputError(f"The grid repeats a value of {name}: {listed}.")
-        grid[name] = values
+        grid[name] = texts
     return grid
+
+
+def read_values(name: str, texts: Iterable[str], defaults: TrainConfig) -> list[Json]:
+    return [_value(defaults, name, text) for text in texts]
+
+
+def distinct(name: str, texts: list[str], defaults: TrainConfig) -> list[Json]:
+    values = read_values(name, texts, defaults)
+    if any(values.count(value) > 1 for value in values):
+        raise InputError(f"The grid repeats a value of {name}: {','.join(texts)}.")
+    return values
+
+
+def check_size(runs: int) -> None:
+    if runs > MAX_RUNS:
+        raise InputError(f"That makes {runs:,} runs, and a sweep takes up to {MAX_RUNS:,}.")
 
 
 def cells(grid: Mapping[str, list[Json]], seeds: int) -> list[dict[str, Json]]:
     """Every combination of the grid's values."""
-    if (runs := seeds * math.prod(map(len, grid.values()))) > MAX_RUNS:
-        raise InputError(f"That makes {runs:,} runs, and a sweep takes up to {MAX_RUNS:,}.")
+    check_size(seeds * math.prod(map(len, grid.values())))
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
 
 

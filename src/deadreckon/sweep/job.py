@@ -43,6 +43,7 @@ class Ending:
     job: Job
     state: Literal["finished", "stopped", "failed"]
     reason: str = ""
+    killed: bool = False  # By a SIGKILL that was not ours.
 
 
 class Training:
@@ -64,9 +65,10 @@ class Training:
             )
 
     def stop(self) -> None:
-        """Ask it to save and end."""
-        self._asked_to_stop = True
-        self._process.terminate()
+        """Ask it to save and end. Only once, as a second request would cut the save short."""
+        if not self._asked_to_stop:
+            self._asked_to_stop = True
+            self._process.terminate()
 
     def kill(self) -> None:
         """End it now, with the workers that it started."""
@@ -88,7 +90,8 @@ class Training:
         if status in (RESUMABLE, -signal.SIGTERM) or (status < 0 and self._asked_to_stop):
             return Ending(self.job, "stopped")
         if status < 0:
-            return Ending(self.job, "failed", f"Ended by a signal ({signal.strsignal(-status)}).")
+            reason = f"Ended by a signal ({signal.strsignal(-status)})."
+            return Ending(self.job, "failed", reason, killed=-status == signal.SIGKILL)
         return Ending(self.job, "failed", self._last_words() or f"Exit status {status}.")
 
     def _last_words(self) -> str:

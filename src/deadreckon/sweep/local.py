@@ -1,11 +1,11 @@
 """Running a sweep's jobs on this machine, several at once."""
 
-import collections
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 
+from deadreckon.config.training import TrainConfig
 from deadreckon.run.signals import StopRequest, handling_stops
 from deadreckon.sweep.job import Ending, Job, Training
 
@@ -16,12 +16,24 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run_here(jobs: Iterable[Job], at_once: int, on_end: Callable[[Ending], None]) -> None:
-    """Run the jobs in order, and call `on_end` as each one ends.
+def room_for(configs: Collection[TrainConfig]) -> int:
+    """How many such runs this machine takes at once."""
+    if any(config.device != "cpu" for config in configs):
+        return 1
+    return max(1, usable_cores() // max(config.threads for config in configs))
+
+
+def run_here(
+    next_job: Callable[[], Job | None],
+    at_once: int,
+    on_end: Callable[[Ending], None],
+    should_stop: Callable[[Job], bool] = lambda job: False,
+) -> None:
+    """Run jobs until none runs and `next_job` has no more, and call `on_end` as each one ends.
 
     After a stop signal none starts, and those running save. A second Ctrl-C kills them.
     """
-    waiting, stop = collections.deque(jobs), StopRequest()
+    stop = StopRequest()
     running: list[Training] = []
 
     def collect(on_end: Callable[[Ending], None]) -> None:
@@ -44,12 +56,16 @@ def run_here(jobs: Iterable[Job], at_once: int, on_end: Callable[[Ending], None]
     with handling_stops(stop), contextlib.ExitStack() as ending_with:
         ending_with.callback(end_all, Training.kill)  # Those left when waiting is cut short.
         ending_with.callback(end_all, Training.stop)
-        while (waiting or running) and not stop.made:
-            if not waiting or len(running) >= at_once:
+        while not stop.made:
+            if len(running) < at_once and (job := next_job()):
+                try:
+                    running.append(Training(job))
+                except OSError as error:
+                    on_end(Ending(job, "failed", f"Cannot start: {error}."))
+            elif running:
                 collect(on_end)
-                continue
-            job = waiting.popleft()
-            try:
-                running.append(Training(job))
-            except OSError as error:
-                on_end(Ending(job, "failed", f"Cannot start: {error}."))
+                for training in running:
+                    if should_stop(training.job):
+                        training.stop()
+            else:
+                break
