@@ -10,11 +10,11 @@ from torch import nn
 
 import deadreckon as dr
 from deadreckon.agents.catalogue import CATALOGUE, find_recipe
-from deadreckon.config.training import OnlineConfig
+from deadreckon.config.training import RLConfig
 
 from support.own_code import Encoder, Model, Walk, train, walk
 
-ONLINE = [name for name in CATALOGUE if isinstance(find_recipe(name).defaults, OnlineConfig)]
+ONLINE = [name for name in CATALOGUE if isinstance(find_recipe(name).defaults, RLConfig)]
 Steered = walk(action_space=spaces.Box(-1, 1, (2,)))
 
 
@@ -130,7 +130,7 @@ def test_a_users_model_learns_to_pass_up_a_small_reward_for_a_larger_later_one()
 
 
 def filled(agent, **settings):
-    """An agent that has made a few updates, and its replay."""
+    """An agent that has made a few updates, and its replay or the rollout under way."""
     recipe = find_recipe(agent)
     config = recipe.configure({"env": env_for(agent), **settings}, smoke=True)
     dr.seed_all(0)
@@ -138,7 +138,8 @@ def filled(agent, **settings):
     for step in range(2, 100, 2):
         experiment.advance(step)
     experiment.close()
-    return experiment, experiment.parts()["replay"]
+    parts = experiment.parts()
+    return experiment, parts["replay"] if "replay" in parts else parts["rollout"].drain()
 
 
 @pytest.mark.parametrize("agent", ["muzero", "stochastic-muzero"])
@@ -168,7 +169,9 @@ def test_a_users_model_gets_the_loss_and_gradients_that_ours_would(agent):
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("agent", "base"), [("sac", "SAC"), ("dqn", "DQN"), ("muzero", "MuZero")])
+@pytest.mark.parametrize(
+    ("agent", "base"), [("sac", "SAC"), ("dqn", "DQN"), ("ppo", "PPO"), ("muzero", "MuZero")]
+)
 def test_a_subclass_adds_a_term_whose_own_weights_train_and_resume(agent, base):
     class Mine(getattr(dr.agents, base)):
         def __init__(self, policy, config):
@@ -194,6 +197,8 @@ def test_a_subclass_adds_a_term_whose_own_weights_train_and_resume(agent, base):
         *((name, {}) for name in ONLINE),
         ("dqn", {"prioritised": True, "env": "support.tiny_envs:Flash-v0"}),
         ("dqn", {"env": walk(action_space=spaces.MultiBinary(10))}),
+        ("ppo", {"env": walk(action_space=spaces.MultiBinary(10))}),
+        ("ppo", {"env": "support.tiny_envs:ContinuousFlash-v0", "frame_stack": 2}),
         ("muzero", {"env": walk(action_space=spaces.MultiBinary(10)), "encoder": Encoder}),
         ("efficientzero", {"env": "MinAtar/Breakout-v1", "model.blocks": 1}),
         ("stochastic-muzero", {"model": Model}),

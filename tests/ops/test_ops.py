@@ -108,3 +108,38 @@ def test_n_step_returns_stop_where_told_and_discount_the_bootstrap():
     rewards = np.array([[1.0, 2, 4]] * 3)
     returns = ops.n_step_returns(rewards, np.array([3, 1, 0]), np.array([8.0, 8, 8]), 0.5)
     assert returns.tolist() == [4, 5, 8]
+
+
+def test_gae_bootstraps_through_truncation_but_carries_nothing_across_an_episodes_end():
+    # Three environments, whose second step goes on, is truncated, and terminates.
+    rewards, values, next_values = (
+        np.repeat(np.float32(each)[:, None], 3, 1) for each in ([1, 2, 3], [2, 4, 1], [4, 12, 4])
+    )
+    terminated, truncated = np.zeros((2, 3, 3), bool)
+    truncated[1, 1] = terminated[1, 2] = True
+    found = ops.generalised_advantages(
+        rewards, values, next_values, terminated, truncated, 0.5, 0.5
+    )
+    # The TD errors are 1, 4 and 4, except for -2 at the termination. Each step passes on a quarter.
+    assert found.T.tolist() == [[2.25, 5, 4], [2, 4, 4], [0.5, -2, 4]]
+
+
+@pytest.mark.parametrize("gae_lambda", [0, 0.7, 1])
+def test_gae_is_the_weighted_mean_of_n_step_advantages(gae_lambda):
+    rewards, values = np.random.default_rng(0).normal(size=(2, 7))
+    rewards, never = rewards[:-1], np.zeros(6, bool)
+    n_step = [
+        sum(0.9**k * rewards[k] for k in range(n)) + 0.9**n * values[n] - values[0]
+        for n in range(1, 7)
+    ]
+    weights = [*((1 - gae_lambda) * gae_lambda**k for k in range(5)), gae_lambda**5]
+    found = ops.generalised_advantages(
+        rewards, values[:-1], values[1:], never, never, 0.9, gae_lambda
+    )
+    assert found[0] == pytest.approx(np.dot(weights, n_step), abs=1e-6)
+
+
+def test_gae_refuses_arrays_that_would_broadcast():
+    flat, column = np.zeros(3), np.zeros((3, 1))
+    with pytest.raises(dr.InputError, match="one shape"):
+        ops.generalised_advantages(flat, column, column, flat, flat, 0.9, 0.9)

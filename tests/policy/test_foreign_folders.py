@@ -18,11 +18,12 @@ from deadreckon.run.manifests import digest
 from support.stored_runs import FORMATS, own_loop
 
 STORED = FORMATS / "v1"
+LATER = {"ppo": FORMATS / "v2-0.2.0" / "ppo-continuous"}  # Agents that the first format lacks.
 STRANGE = [None, -1, 10**12, 0.5, "text", "../up", [], [[]], {}, {"$": "tensor", "value": 0}, True]
 
 
 def stored(name):
-    return shutil.copytree(STORED / name, "theirs")
+    return shutil.copytree(LATER.get(name, STORED / name), "theirs")
 
 
 def edit(path, change):

@@ -37,6 +37,10 @@ _MUZERO = (
     "--model.channels 2 --model.move-scale 1 --consistency-weight 0.1 "
     "--envs 8 --replay-size 128 --batch-size 32 --search.noise 1 --search.final-temperature 1"
 )
+_PPO = (  # It ends 16 steps short of a whole rollout.
+    "ppo --steps 1200 --envs 4 --rollout-size 76 --batch-size 38 --discount 0.5 --hidden 8 8 "
+    "--lr 0.02 --log-every 300 --eval-every 600 --eval-episodes 1 --test-episodes 2"
+)
 _LIFELONG = (
     "lifelong --steps 200 --demonstrations 8 --log-every 50 --eval-every 0 --lr 0.01 "
     "--model.hidden 8 --model.layers 1 --model.channels 2 --model.modes 2"
@@ -63,6 +67,8 @@ COMMANDS = {
         "--lr-updates 600 --lr 0.002 --target-every 25"
     ),
     "sac": f"sac {_OFF_POLICY} --env {_ENVS}:DictLamps-v0 --lr 0.002",
+    "ppo-discrete": f"{_PPO} --env {_ENVS}:MaskedLamps-v0 --frame-stack 2",
+    "ppo-continuous": f"{_PPO} --env {_ENVS}:DictLamps-v0 --lr 0.005",
     "lifelong-er": (
         f"{_LIFELONG} --method er --model.temporal transformer --model.history 2 "
         "--inputs image --model.channels 4 --lr 0.003 "

@@ -3,17 +3,19 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["DQN", "SAC", "Loss", "MuZero", "NetworkOutput"]
+__all__ = ["DQN", "PPO", "SAC", "Loss", "MuZero", "NetworkOutput"]
 
 if TYPE_CHECKING:
     from deadreckon.agents.muzero.agent import MuZero
     from deadreckon.agents.muzero.model import NetworkOutput
     from deadreckon.agents.offpolicy.dqn import DQN
     from deadreckon.agents.offpolicy.sac import SAC
+    from deadreckon.agents.ppo.agent import PPO
     from deadreckon.train.loss import Loss
 else:
     _HOMES = {
         "DQN": "agents.offpolicy.dqn",
+        "PPO": "agents.ppo.agent",
         "SAC": "agents.offpolicy.sac",
         "Loss": "train.loss",
         "MuZero": "agents.muzero.agent",

@@ -25,6 +25,7 @@ CATALOGUE = {
     "stochastic-muzero": "deadreckon.agents.muzero.recipes:STOCHASTIC_MUZERO",
     "sac": "deadreckon.agents.offpolicy.recipes:SAC",
     "dqn": "deadreckon.agents.offpolicy.recipes:DQN",
+    "ppo": "deadreckon.agents.ppo.recipes:PPO",
     "lifelong": "deadreckon.agents.lifelong.recipes:LIFELONG",
     "video-action": "deadreckon.agents.video_action.recipes:VIDEO_ACTION",
     "procedure": "deadreckon.agents.procedure.recipes:PROCEDURE",

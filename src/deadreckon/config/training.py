@@ -3,6 +3,7 @@
 The comment above a field is its help on the command line.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -173,6 +174,21 @@ class OffPolicyConfig(LearnerConfig, OnlineConfig):
     # With --device cuda: keep replay and the search on the GPU, and run updates and searches as
     # CUDA graphs while the environments step. This has not yet run on a GPU.
     graphs: Annotated[bool, FREE] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnPolicyConfig(LearnerConfig):
+    # Environment steps that are collected and then learned from, rounded up to a multiple of envs.
+    rollout_size: Annotated[int, Range(2)] = 2_048
+
+    @property
+    def rollout_length(self) -> int:
+        """The steps that each environment takes in a rollout."""
+        return math.ceil(self.rollout_size / self.envs)
+
+    def rollouts_by(self, step: int) -> int:
+        """How many rollouts are complete once the run has reached `step`."""
+        return math.ceil(step / self.envs) // self.rollout_length
 
 
 ATARI_100K = {

@@ -2,12 +2,13 @@
 
 from deadreckon.ops.actions import entropy, max_entropy, pad_actions, select_action
 from deadreckon.ops.measures import negative_cosine, top_k_accuracy
-from deadreckon.ops.sequences import n_step_returns, stack_observations
+from deadreckon.ops.sequences import generalised_advantages, n_step_returns, stack_observations
 from deadreckon.ops.support import Support, scale_value, unscale_value
 
 __all__ = [
     "Support",
     "entropy",
+    "generalised_advantages",
     "max_entropy",
     "n_step_returns",
     "negative_cosine",

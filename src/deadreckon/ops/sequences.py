@@ -1,4 +1,4 @@
-"""Targets made from a stretch of one episode."""
+"""Targets made from consecutive steps."""
 
 from typing import TypeVar
 
@@ -25,6 +25,36 @@ def n_step_returns(
     counted = np.where(ahead < steps[..., None], rewards, 0)
     returns = counted @ discount**ahead + discount**steps * bootstrap
     return returns.astype(np.float32)
+
+
+def generalised_advantages(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+    discount: float,
+    gae_lambda: float,
+) -> np.ndarray:
+    """GAE (Schulman et al., 2016): each step's TD error, plus the later ones of its episode.
+
+    Every array is [T, ...], in the order of time, and may hold several episodes. Add `values` to
+    the result for the lambda-returns.
+
+    Args:
+        next_values: The value of the state that each step led to. Where an episode ended, that is
+            its last state, and not the first of the next. It counts after truncation, where the
+            episode could have gone on, but not after termination.
+    """
+    shapes = [np.shape(each) for each in (rewards, values, next_values, terminated, truncated)]
+    if len(set(shapes)) > 1 or not shapes[0]:
+        raise InputError(f"GAE needs five arrays of one shape [T, ...], and got {shapes}.")
+    errors = rewards + discount * np.where(terminated, 0, next_values) - values
+    decay = discount * gae_lambda * ~np.logical_or(terminated, truncated)
+    advantages = errors.astype(np.float64)
+    for step in reversed(range(len(advantages) - 1)):
+        advantages[step] += decay[step] * advantages[step + 1]
+    return advantages.astype(np.float32)
 
 
 def discount_powers(discount: float, count: int, device: torch.device) -> torch.Tensor:

@@ -31,7 +31,7 @@ class Analysis:
     action: Nested  # The one that `act` takes.
     value: Nested  # The expected discounted return.
     actions: Nested = None  # [A, ...]: the actions that the next three are about.
-    probabilities: Nested = None  # [A]: the search's improved policy. DQN's is all on one action.
+    probabilities: Nested = None  # [A]: the actor's, or the search's. DQN's are all on one action.
     q_values: Nested = None  # [A]: NaN for an action that is illegal, or that was never visited.
     visits: Nested = None  # [A]
 

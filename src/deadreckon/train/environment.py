@@ -42,13 +42,13 @@ def spaces_of(spec: Spec) -> tuple[gym.Space, gym.Space]:
 def unfit_actions(need: str, env: str, actions: gym.Space) -> InputError:
     """The error for an agent that cannot take `actions`. `need` is such as "sac needs a Box"."""
     if isinstance(actions, DISCRETE):
-        advice = "Use dqn or muzero."
+        advice = "Use dqn, ppo or muzero."
     elif not (isinstance(actions, gym.spaces.Box) and np.issubdtype(actions.dtype, np.floating)):
-        advice = "Wrap it so that its actions are discrete, for dqn, or a Box of floats, for sac."
+        advice = "Wrap it so that its actions are discrete, or a Box of floats."
     elif actions.is_bounded():
-        advice = "Use sac or sampled-muzero."
+        advice = "Use sac, ppo or sampled-muzero."
     else:
-        advice = "Wrap it so that its actions have finite bounds, and use sac."
+        advice = "Use ppo, or wrap it so that its actions have finite bounds and use sac."
     return InputError(f"{need}, and {env} has {actions}. {advice}")
 
 

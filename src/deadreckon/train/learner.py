@@ -16,7 +16,6 @@ from deadreckon.config.settings import ENCODER, marked
 from deadreckon.config.training import AlreadyLoaded, LearnerConfig
 from deadreckon.envs.batch import TimeStep
 from deadreckon.errors import InputError
-from deadreckon.models.normalisers import ReturnNormaliser, ReturnScale
 from deadreckon.models.observations import Features
 from deadreckon.optim.updater import Updater
 from deadreckon.policy.saved import fill, find_policy
@@ -39,10 +38,7 @@ class Learner(nn.Module, abc.ABC, Generic[Network, Config, Batch]):
 
     def __init__(self, policy: Network, config: Config) -> None:
         super().__init__()
-        layers = list(policy.modules())
-        self._features = [layer for layer in layers if isinstance(layer, Features)]
-        scale = next((x for x in layers if isinstance(x, ReturnScale) and x.size), None)
-        self._returns = scale and ReturnNormaliser(config.discount, scale)
+        self._features = [layer for layer in policy.modules() if isinstance(layer, Features)]
         self.policy, self.config = policy, config
         self._has_modes = True
 

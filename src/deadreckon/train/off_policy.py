@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from deadreckon.config.training import OffPolicyConfig
 from deadreckon.envs.batch import Transition
 from deadreckon.errors import InputError
+from deadreckon.models.normalisers import ReturnNormaliser, ReturnScale
 from deadreckon.replay.buffer import Replay, Windows
 from deadreckon.replay.device import (
     DevicePriorities,
@@ -47,6 +48,8 @@ class OffPolicyAgent(Learner[Network, Config, Batch]):
 
     def __init__(self, policy: Network, config: Config) -> None:
         super().__init__(policy, config)
+        scale = next((x for x in policy.modules() if isinstance(x, ReturnScale) and x.size), None)
+        self._returns = scale and ReturnNormaliser(config.discount, scale)
         self._window = config.return_steps  # The steps of replay that one example needs.
         self._priorities: Priorities | None = None
         self._batches_in_tensors = config.graphs

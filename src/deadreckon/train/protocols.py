@@ -9,6 +9,7 @@ from torch import nn
 
 from deadreckon.envs.batch import TimeStep
 from deadreckon.replay.buffer import Replay
+from deadreckon.replay.rollout import Rollout
 from deadreckon.runtime.nested import Nested
 from deadreckon.types import Spec, StateDict, Values
 
@@ -60,6 +61,13 @@ class OnlineAgent(RLAgent, Protocol):
 
     def learn(self, replay: Replay) -> Values:
         """Draw one batch and make one update."""
+
+
+class OnPolicyAgent(RLAgent, Protocol):
+    """Learns from rollouts. Its policy does not change while it collects one."""
+
+    def learn(self, rollout: Rollout) -> Values:
+        """Make all of the updates that one rollout is used for."""
 
 
 class OfflineAgent(Protocol):

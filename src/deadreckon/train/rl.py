@@ -124,6 +124,7 @@ def naming_what_to_lower(config: RLConfig) -> Iterator[None]:
             "unroll": True,
             "reanalyse_batch": getattr(config, "reanalyse_every", 0),
             "replay_size": getattr(config, "graphs", False),
+            "rollout_size": True,
             "envs": True,
             "eval_envs": True,
         }
