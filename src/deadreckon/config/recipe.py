@@ -34,6 +34,7 @@ class Recipe:
         policy: (config, spec) -> the untrained policy module that saved weights go into.
         tuned: For a config's `subject`, the values that replace the defaults.
         families: The same for every id in a namespace, such as "ALE". `tuned` overrides them.
+        paced: (steps) -> the defaults that follow a run's length. Tuned values override them.
         smoke: Values for a run of seconds that passes through every phase and saves five times.
         assess: (saved policy, episodes=, seed=, video=) -> the outcome that `eval` prints.
         deploy: (saved policy, seed=) -> what `load_policy` returns.
@@ -55,11 +56,14 @@ class Recipe:
     deploy: Callable[..., Any] = field(default=lazy("deadreckon.policy.actor:Actor"))
     extendable: bool = True
     policy_in: Mapping[str, str] = field(default_factory=lambda: {"": "policy."})
+    paced: Callable[[int], Settings] = field(default=lambda steps: {})
 
     def configure(self, values: Settings, *, smoke: bool = False) -> TrainConfig:
         """The defaults, then the values tuned for the subject, then smoke's, then `values`."""
         subject = override(self.defaults, values).subject
-        config = self.base(subject, smoke=smoke)
+        steps = override(self.base(subject, smoke=smoke), values).steps
+        defaults = override(self.defaults, self.paced(max(1, steps)))
+        config = replace(self, defaults=defaults).base(subject, smoke=smoke)
         if isinstance(config, RLConfig) and (smoke or "envs" in values):
             config = replace(config, eval_envs=None)  # A tuned value may not exceed those.
         return override(config, values)

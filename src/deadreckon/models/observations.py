@@ -93,17 +93,19 @@ class _Numbers(nn.Module):
 class _Categories(nn.Module):
     shift: torch.Tensor
 
-    def __init__(self, counts: np.ndarray, starts: np.ndarray, stack: int) -> None:
+    def __init__(self, counts: np.ndarray, starts: np.ndarray, stack: int, normalise: bool) -> None:
         super().__init__()
         counts, starts = (np.tile(a.ravel(), stack).astype(np.int64) for a in (counts, starts))
         self.width = int(counts.sum())
+        # Normalised, the features have a mean square of 1, as standardised numbers do.
+        self._hot = math.sqrt(counts.mean()) if normalise else 1.0
         shift = torch.tensor(counts.cumsum() - counts - starts)
         self.register_buffer("shift", shift, persistent=False)
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         places = values.reshape(values.shape[0], self.shift.shape[0]).long() + self.shift
         blank = torch.zeros(values.shape[0], self.width, device=places.device)
-        return blank.scatter(1, places, 1.0)
+        return blank.scatter(1, places, self._hot)
 
 
 class _Image(nn.Module):
@@ -173,7 +175,7 @@ def _encoder(
         case spaces.MultiBinary():
             return _Numbers(np.zeros(space.shape), np.ones(space.shape), stack)
         case spaces.Discrete():
-            return _Categories(np.array(space.n), np.array(space.start), stack)
+            return _Categories(np.array(space.n), np.array(space.start), stack, normalise)
         case spaces.MultiDiscrete():
-            return _Categories(space.nvec, space.start, stack)
+            return _Categories(space.nvec, space.start, stack, normalise)
     raise InputError(f"Cannot make network inputs from observations of the kind {space}.")

@@ -23,24 +23,45 @@ def unscale_value(scaled: torch.Tensor | float) -> torch.Tensor:
 
 
 class Support(nn.Module):
-    """Bins from -limit to limit, evenly spaced after `scale_value`."""
+    """Bins from -limit to limit, evenly spaced after `scale_value`.
+
+    MuZero interpolates and averages on that scale, which undervalues a chance of a large return:
+    one of 100, a third of the time, decodes to 15. An `unbiased` support does both in the values'
+    own units, as DreamerV3 does, so that it decodes to 33. Its `centres` are in those units.
+    """
 
     centres: torch.Tensor
 
-    def __init__(self, limit: float, bins: int) -> None:
+    def __init__(self, limit: float, bins: int, *, unbiased: bool = False) -> None:
         super().__init__()
         if not limit > 0 or bins < 2:
             raise InputError(f"A support needs a limit above 0 and 2 bins, not {limit} and {bins}.")
+        self.limit, self.unbiased = limit, unbiased
         self._edge = float(scale_value(torch.tensor(float(limit))))
         centres = torch.linspace(-self._edge, self._edge, bins)
+        if unbiased:
+            centres = unscale_value(centres)
         self.register_buffer("centres", centres, persistent=False)
 
     def encode(self, value: torch.Tensor | float) -> torch.Tensor:
         """Values [...] as two-hot weights [..., bins]. Those beyond the limit are clipped."""
+        bins = len(self.centres)
+        if self.unbiased:
+            places = torch.arange(bins, device=self.centres.device)
+            return (1 - (self._place(torch.as_tensor(value))[..., None] - places).abs()).clamp(
+                min=0
+            )
         scaled = scale_value(value).clamp(-self._edge, self._edge).unsqueeze(-1)
-        spacing = 2 * self._edge / (len(self.centres) - 1)
+        spacing = 2 * self._edge / (bins - 1)
         return (1 - (scaled - self.centres).abs() / spacing).clamp(min=0)
 
     def decode(self, probabilities: torch.Tensor) -> torch.Tensor:
         """The values [...] that distributions [..., bins] stand for."""
-        return unscale_value(probabilities @ self.centres.to(probabilities.dtype))
+        mean = probabilities @ self.centres.to(probabilities.dtype)
+        return mean if self.unbiased else unscale_value(mean)
+
+    def _place(self, value: torch.Tensor) -> torch.Tensor:
+        """The number of the bin below each value, plus its share of the way to the next."""
+        below = torch.bucketize(value.contiguous(), self.centres[1:-1])
+        low, high = self.centres[below], self.centres[below + 1]
+        return below + ((value - low) / (high - low)).clamp(0, 1)

@@ -30,6 +30,10 @@ _ADDED_TO_MUZERO: Settings = {
     "search.least_spread": 1e-8,
     "search_values_after": None,
     "search_values_age": 5_000,
+    "model.unbiased": False,
+    "hold_steps": None,
+    "longest_hold": 50,
+    **dict.fromkeys(["trace_exponent", "hold", "uniform_mix", "model.ema"], 0),
     **dict.fromkeys(["reanalyse_every", "shift", "intensity", "least_weight", "entropy_weight"], 0),
 }
 FOLDER = "(folder)"  # The setting that stands for whatever else tells runs apart.

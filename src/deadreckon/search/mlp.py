@@ -40,10 +40,10 @@ class CompiledMLP:
         next = norm(state + dynamics_out(relu(dynamics_in(state) + action(a))))
         reward, value, policy = each head on its third of relu(trunk(next))
 
-    Rewards and values are logits over the `centres` of an `ops.Support`. The last `outcomes`
-    actions are chance's: it moves after each of the others, which pay, and only its move discounts.
-    With a `prefix`, the reward head reads that LSTM and gives the sum of the rewards so far, which
-    starts over every `horizon` steps.
+    Rewards and values are logits over the `centres` of an `ops.Support`, `unbiased` or not.
+    The last `outcomes` actions are chance's: it moves after each of the others, which pay, and only
+    its move discounts. With a `prefix`, the reward head reads that LSTM and gives the sum of the
+    rewards so far, which starts over every `horizon` steps.
     """
 
     action: nn.Embedding
@@ -59,6 +59,7 @@ class CompiledMLP:
     outcomes: int = 0
     prefix: nn.LSTMCell | None = None
     horizon: int = 1
+    unbiased: bool = False
 
     def simulate(self, tree: Tree, root: Root) -> None:
         """Run every simulation, on as many threads as torch may use and the batch can feed."""
@@ -77,7 +78,7 @@ class CompiledMLP:
         arrays.append(_NO_LAYER if self.prefix is None else _pack_gates(self.prefix))
         arrays += map(host, (self.action.weight, self.norm.weight, self.norm.bias, self.centres))
         network = _Network._make(
-            [*arrays, f32(self.discount), actions - self.outcomes, self.horizon]
+            [*arrays, f32(self.discount), actions - self.outcomes, self.horizon, self.unbiased]
         )
 
         def grow(thread: int) -> int:
@@ -133,6 +134,7 @@ class _Network(NamedTuple):
     discount: float
     decisions: int  # The actions from here on are chance's.
     horizon: int
+    unbiased: bool
 
 
 @compiled(cache=True, nogil=True)
@@ -200,14 +202,14 @@ def _simulate(
     linear(hidden, net.reward, out, rows)
     for r in range(rows):
         node = tree.nodes[start + r, new]
-        node.reward = _scalar(out[r], net.centres)
+        node.reward = _scalar(out[r], net.centres, net.unbiased)
         if len(net.gates):
             node.reward = _carry(node.reward, carried[node.parent, r], carried[new, r], net.horizon)
     linear(hidden[:, head:], net.value, out, rows)
     linear(hidden[:, 2 * head :], net.policy, state, rows)
 
     for r in range(rows):
-        node, value = tree.nodes[start + r, new], _scalar(out[r], net.centres)
+        node, value = tree.nodes[start + r, new], _scalar(out[r], net.centres, net.unbiased)
         chance = node.action < net.decisions < legal.shape[1]
         node.reward = node.reward if node.action < net.decisions else f32(0)
         node.discount = f32(1) if chance else net.discount
@@ -246,11 +248,13 @@ def _tanh(x: float) -> float:
 
 
 @kernel
-def _scalar(logits: np.ndarray, centres: np.ndarray) -> float:
+def _scalar(logits: np.ndarray, centres: np.ndarray, unbiased: bool) -> float:
     """`ops.Support.decode` of the softmax. NaN if any logit is not finite."""
-    scaled, slope = softmax_mean(logits, centres), 1 + 2 * EPSILON
-    root = 2 * scaled / (slope + math.sqrt(slope**2 + 4 * EPSILON * abs(scaled)))
-    return f32(root * (abs(root) + 2)) if _finite(logits, len(centres)) else f32(np.nan)
+    if not _finite(logits, len(centres)):
+        return f32(np.nan)
+    mean, slope = softmax_mean(logits, centres), 1 + 2 * EPSILON
+    root = 2 * mean / (slope + math.sqrt(slope**2 + 4 * EPSILON * abs(mean)))
+    return mean if unbiased else f32(root * (abs(root) + 2))
 
 
 @kernel

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,6 +32,8 @@ from deadreckon.train.protocols import Experiment
 from deadreckon.train.results import SCORING
 from deadreckon.train.resuming import finished_summary, may_change
 from deadreckon.types import Record
+
+_log = logging.getLogger("deadreckon")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,6 +142,7 @@ class _Driver:
             "measure": outcome.measure,
             **validation,
             **outcome.metrics,
+            **({"warnings": outcome.warnings} if outcome.warnings else {}),
             "inexact": run.inexact,
         }
         summary = plain_config(summary)
@@ -149,6 +153,8 @@ class _Driver:
         for name, item in media.made(outcome.media):
             with media.optional(name):
                 run.log({name: item})
+        for warning in outcome.warnings:
+            _log.warning("%s", warning)
         return summary
 
     def _save_policy(self) -> None:

@@ -1,6 +1,6 @@
 """Policy, agent and experiment: the three things that an algorithm provides."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -92,6 +92,10 @@ class Outcome:
     # Videos and pictures, or functions that return one or None. Those are called once the result
     # is safe, and their failure is only a warning.
     media: Values = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()  # What casts doubt on the score. They are said at the end.
+
+    def warning(self, text: str) -> "Outcome":
+        return replace(self, warnings=(*self.warnings, text))
 
 
 class Experiment(Protocol):

@@ -22,6 +22,7 @@ from deadreckon.train.environment import inspect_env, maker_for
 from deadreckon.train.evaluation import evaluate
 from deadreckon.train.media import optional
 from deadreckon.train.protocols import Decision, Outcome, RLAgent
+from deadreckon.train.random_play import beside_random_play
 from deadreckon.types import Spec, StateDict, Values
 
 Config = TypeVar("Config", bound=RLConfig)
@@ -88,7 +89,10 @@ class RLExperiment(abc.ABC, Generic[Config, Agent]):
     def conclude(self, folder: Path) -> Outcome:
         self._envs.close()  # A simulator may allow only so many copies at once.
         with naming_what_to_lower(self._config):
-            return evaluate(self.policy, self._maker, self._config, "test")
+            outcome = evaluate(self.policy, self._maker, self._config, "test")
+        with optional("score of random play"):
+            return beside_random_play(outcome, self._envs.action_space, self._maker, self._config)
+        return outcome
 
     def close(self) -> None:
         self._envs.close()
@@ -122,7 +126,7 @@ def naming_what_to_lower(config: RLConfig) -> Iterator[None]:
         applies = {
             "batch_size": True,
             "unroll": True,
-            "reanalyse_batch": getattr(config, "reanalyse_every", 0),
+            "reanalyse_batch": getattr(config, "reanalyses_in_bulk", False),
             "replay_size": getattr(config, "graphs", False),
             "rollout_size": True,
             "envs": True,

@@ -62,8 +62,16 @@ class Listed:
         log_probs = policy.log_softmax(-1)
         return log_probs if candidates is None else log_probs.gather(-1, candidates)
 
+    def log_odds(self, policy: Tensor, action: Tensor) -> Tensor:
+        """Of actions [...] against the likeliest, as the mean over an action's dimensions."""
+        policy = policy[..., : self.policy_width]
+        return policy.gather(-1, action[..., None]).squeeze(-1) - policy.amax(-1)
+
     def random(self, rng: Draws, shape: tuple[int, ...]) -> Nested:
         return rng.integers(self.policy_width, size=shape)
+
+    def allows(self, legal: np.ndarray, action: np.ndarray) -> np.ndarray:
+        return np.take_along_axis(legal, action.reshape(len(action), -1), 1).all(1)
 
     def to_env(self, action: np.ndarray) -> np.ndarray:
         return self._coding.to_env(action.reshape(len(action), -1))
@@ -97,6 +105,10 @@ class Branched(Listed):
     def log_prob(self, policy: Tensor, candidates: Nested) -> Tensor:
         parts = [part.log_softmax(-1) for part in policy.split(self._coding.branches, -1)]
         return torch.cat(parts, -1).gather(-1, candidates.flatten(-2)).view_as(candidates).sum(-1)
+
+    def log_odds(self, policy: Tensor, action: Tensor) -> Tensor:
+        best = torch.stack([part.amax(-1) for part in policy.split(self._coding.branches, -1)], -1)
+        return (policy.gather(-1, action) - best).mean(-1)
 
     def random(self, rng: Draws, shape: tuple[int, ...]) -> Nested:
         branches, offsets = self._coding.branches, self._coding.offsets
@@ -146,6 +158,10 @@ class Continuous:
         """Up to what the policy cannot change."""
         mean, log_std = self._gaussian(policy)
         return -(((candidates - mean) / log_std.exp()).square() / 2 + log_std).sum(-1)
+
+    def log_odds(self, policy: Tensor, action: Tensor) -> Tensor:
+        mean, log_std = self._gaussian(policy)
+        return -((action[..., None, :] - mean) / log_std.exp()).square().mean((-2, -1)) / 2
 
     def random(self, rng: Draws, shape: tuple[int, ...]) -> Nested:
         return rng.standard_normal((*shape, self._size), np.float32)

@@ -1,5 +1,6 @@
 """MuZero's training: collect by noisy search, then fit the unrolled model to what happened."""
 
+from collections.abc import Callable
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -10,18 +11,22 @@ from torch.nn import functional
 
 from deadreckon import ops
 from deadreckon.agents.muzero.config import MuZeroConfig
+from deadreckon.agents.muzero.holding import HeldActions
 from deadreckon.agents.muzero.model import Unrolled, cross_entropy, mlp
 from deadreckon.agents.muzero.policy import Planner
 from deadreckon.agents.muzero.reanalysis import Reanalysis
 from deadreckon.agents.muzero.targets import (
+    Targets,
     bootstrap_rows,
     make_targets,
+    mixed_with_uniform,
     return_horizons,
     running_sums,
     tensor_horizons,
     tensor_targets,
+    traced_targets,
 )
-from deadreckon.envs.batch import TimeStep
+from deadreckon.envs.batch import TimeStep, Transition
 from deadreckon.envs.history import recent_observations
 from deadreckon.errors import InputError
 from deadreckon.models.augmentation import augment
@@ -30,7 +35,7 @@ from deadreckon.optim.tensor_schedule import TensorCosine
 from deadreckon.optim.tensor_warmup import TensorWarmup
 from deadreckon.optim.updater import Updater
 from deadreckon.replay.buffer import Replay, Windows
-from deadreckon.replay.device import TensorReplay
+from deadreckon.replay.device import TensorReplay, TensorWindows
 from deadreckon.runtime import nested, ranks
 from deadreckon.runtime.draws import TensorGenerator
 from deadreckon.runtime.nested import Nested
@@ -63,6 +68,7 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
     _stored_as = MappingProxyType(
         {
             "policy.model.": "model.",
+            "policy.averaged.": "averaged.",
             "projector.": "project.",
             "predictor.": "anticipate.",
             "chance_encoder.": "encode.",
@@ -83,11 +89,14 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
             self._priorities = self._new_priorities(
                 config.priority_exponent, config.priority_correction
             )
-        self._reanalysis = Reanalysis(policy, config) if config.reanalyse_every else None
+        self._reanalysis = Reanalysis(policy, config) if config.reanalyses_in_bulk else None
+        self._holds = HeldActions(policy.actions, config) if config.hold else None
         self._augments = bool(config.shift or config.intensity)
         if self._augments and len(policy.observation_space.shape or ()) < 2:
             raise InputError(f"shift and intensity need images, not {policy.observation_space}.")
-        self._batches_in_tensors |= bool(self._reanalysis or self._augments or config.least_weight)
+        self._batches_in_tensors |= any(
+            (self._reanalysis, self._augments, config.least_weight, config.trace_exponent)
+        )
 
     def unroll(self, batch: Batch) -> tuple[Unrolled, Tensor]:
         """The model's predictions, and the latent states [B, K, L] that were really reached."""
@@ -118,16 +127,19 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         distance = 1 + ops.negative_cosine(
             self.predictor(self.projector(predicted.latent)), observed
         )
+        policy = batch.policy
+        if config.uniform_mix and batch.candidates is None:
+            policy = mixed_with_uniform(policy, config.uniform_mix)
         losses = {
             "reward": model.scalar_loss(predicted.reward, reward, known[:, :-1]),
             "value": model.scalar_loss(predicted.value, batch.value, known),
-            "policy": cross_entropy(log_probs, batch.policy, acted),
+            "policy": cross_entropy(log_probs, policy, acted),
             "consistency": (distance * acted[:, :-1]).sum(),
         }
         metrics = {}
         if predicted.chance:
             (value, logits, codes), real = predicted.chance, batch.acted[:, :-1]
-            codes, after_reward = codes.detach(), batch.value[:, :-1] - reward
+            codes, after_reward = codes.detach(), self.policy.discount * batch.value[:, 1:]
             losses["afterstate"] = model.scalar_loss(value, after_reward, known[:, :-1])
             losses["chance"] = cross_entropy(logits.log_softmax(-1), codes, acted[:, :-1])
             metrics["model/chance_accuracy"] = (_agree(logits, codes) * real).sum() / real.sum()
@@ -143,23 +155,37 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
             metrics["model/value_error"], metrics["model/reward_error"] = errors.mean(1)
             metrics["model/policy_accuracy"] = _agree(log_probs[:, 0], batch.policy[:, 0]).mean()
             metrics["model/policy_entropy"] = ops.entropy(log_probs[:, 0].softmax(-1)).mean()
-        return Loss(total, metrics | {f"loss/{k}": loss for k, loss in losses.items()}, errors[0])
+        return Loss(
+            total,
+            metrics | {f"loss/{k}": loss for k, loss in losses.items()},
+            model.scale.inverse(errors[0]),
+        )
+
+    def update(self, batch: Batch) -> Loss:
+        loss = super().update(batch)
+        if self.policy.ema:
+            self.policy.ema.update()
+        return loss
 
     def explore(
         self, timestep: TimeStep, memory: Nested, rng: np.random.Generator, step: int
     ) -> Decision:
-        search, actions = self.config.search, self.policy.actions
+        config, search, actions = self.config, self.config.search, self.policy.actions
         temperatures = search.temperature, search.final_temperature
-        temperature = float(np.interp(step, (0, search.temperature_steps), temperatures))
-        frames = recent_observations(timestep, memory, self.config.frame_stack)
+        cooling = search.temperature_steps or config.steps / 2
+        temperature = float(np.interp(step, (0, cooling), temperatures))
+        frames = recent_observations(timestep, memory, config.frame_stack)
         legal = actions.legal(timestep.legal)
         plan = self.policy.plan(frames, legal, rng, search.noise, temperature)
-        notes = {"move": plan.action, "policy": plan.policy, "candidates": plan.candidates}
+        action = plan.action
+        if self._holds:
+            action = self._holds.replace(action, timestep.first, legal, rng, step)
+        notes = {"move": action, "policy": plan.policy, "candidates": plan.candidates}
         if (self.config.reanalyse or self._reanalysis) and actions.discrete:
             everything = np.ones((len(plan.value), actions.policy_width), bool)
             notes["legal"] = everything if legal is None else legal
         return Decision(
-            action=actions.to_env(plan.action),
+            action=actions.to_env(action),
             memory=frames,
             notes={name: note for name, note in notes.items() if note is not None},
             metrics={
@@ -168,23 +194,33 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
             },
         )
 
+    def observe(self, transition: Transition) -> None:
+        super().observe(transition)
+        if self._holds:
+            self._holds.observe(transition.reward, transition.terminated)
+
     def parts(self) -> StateDict:
-        optional = {"priorities": self._priorities, "reanalysis": self._reanalysis}
+        optional = {
+            "priorities": self._priorities,
+            "reanalysis": self._reanalysis,
+            "holds": self._holds,
+        }
         present = {name: part for name, part in optional.items() if part is not None}
         return {**super().parts(), "learn": self._rng, **present}
 
     def _make_updater(self) -> Updater:
         config = self.config
         optimizer: torch.optim.Optimizer
+        updates = config.lr_updates or max(1, config.updates_by(config.steps))
         if config.optimizer == "sgd":
             fused = self.device.type in ("cpu", "cuda")
             optimizer = torch.optim.SGD(
                 self.parameters(), config.lr, 0.9, weight_decay=config.weight_decay, fused=fused
             )
-            schedule: TensorCosine = TensorWarmup(optimizer, config.lr_updates // 100)
+            schedule: TensorCosine = TensorWarmup(optimizer, updates // 100)
         else:
             optimizer = adamw(self, config.lr, config.weight_decay)
-            schedule = TensorCosine(optimizer, config.lr_updates, floor=0.1)
+            schedule = TensorCosine(optimizer, updates, floor=0.1)
         return Updater(self, optimizer, clip=config.clip, schedule=schedule)
 
     def _before_batch(self, replay: TensorReplay) -> Values:
@@ -234,12 +270,7 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
             return replay.observations(rows.flatten(), config.frame_stack)
 
         horizons = tensor_horizons(replay.stop - starts, config.return_steps, config.stale_steps)
-        ends = windows.rows.gather(1, horizons[:, None] + torch.arange(states, device=self.device))
-        if self._reanalysis:
-            bootstrap = self._reanalysis[ends].value
-        else:
-            bootstrap = self.policy.model.initial_inference(frames(ends)).value.view_as(ends)
-        targets = tensor_targets(windows, horizons, bootstrap, self.policy.discount)
+        targets = self._targets(windows, horizons, frames)
 
         notes = nested.take(windows.notes, np.s_[:, :states])
         search = notes["policy"], notes.get("candidates")
@@ -270,6 +301,25 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
             observations = [augment(each, config.shift, config.intensity) for each in observations]
         weight = weights.clamp(min=config.least_weight)[:, None]
         return Batch(observations[0], observations[1], action, *search, weight, *targets)
+
+    def _targets(
+        self, windows: TensorWindows, horizons: Tensor, frames: Callable[[Tensor], Nested]
+    ) -> Targets[Tensor]:
+        """V-trace targets, or n-step returns. `frames` gives the observations at some rows."""
+        policy, rows, states = self.policy, windows.rows, self.config.unroll + 1
+        if exponent := self.config.trace_exponent:
+            value, _, logits, _ = policy.model.initial_inference(frames(rows))
+            logits = logits.unflatten(0, rows.shape)[:, :-1]
+            traces = (exponent * policy.actions.log_odds(logits, windows.notes["move"])).exp()
+            return traced_targets(
+                windows, horizons, value.view_as(rows), traces, policy.discount, states
+            )
+        ends = rows.gather(1, horizons[:, None] + torch.arange(states, device=self.device))
+        if self._reanalysis:
+            bootstrap = self._reanalysis[ends].value
+        else:
+            bootstrap = policy.model.initial_inference(frames(ends)).value.view_as(ends)
+        return tensor_targets(windows, horizons, bootstrap, policy.discount)
 
 
 def _where(mask: Tensor, chosen: Nested, otherwise: Nested) -> Nested:

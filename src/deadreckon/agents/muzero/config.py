@@ -12,6 +12,7 @@ from deadreckon.config.settings import (
     NETWORK,
     OBJECT,
     Count,
+    Formerly,
     Natural,
     NonNegative,
     Positive,
@@ -29,13 +30,16 @@ class ModelConfig:
     # Numbers in an MLP's latent state.
     latent: Count = 64
     # Width of the hidden layers of an MLP's representation and dynamics.
-    hidden: Count = 64
+    hidden: Count = 128
     # Width of the hidden layer of each head: reward, value and policy.
-    head: Count = 32
-    # The largest return, in either direction, that the model can predict.
-    value_limit: Positive = 400.0
+    head: Count = 48
+    # The largest return, in either direction, that the model can predict. By default, the range
+    # follows the returns seen so far.
+    value_limit: Positive | None = None
     # Bins that values and rewards are spread over.
-    bins: Annotated[int, Range(2)] = 41
+    bins: Annotated[int, Range(2)] = 63
+    # Decode the bins by their mean. MuZero takes it on a square-root scale, which shuns risks.
+    unbiased: Annotated[bool, Formerly(False)] = True
     # Residual blocks of a convolutional model, for images and boards. 0 is an MLP.
     blocks: Natural = 0
     # For boards: an MLP's first layer becomes a convolution of this side. 0 keeps it dense.
@@ -45,8 +49,8 @@ class ModelConfig:
     # Channels of those convolutions, or features of each line.
     channels: Count = 16
     # The deviation of a discrete action's first embedding. At 1 or more, the embedding gates the
-    # dynamics' hidden units, which suits games where actions do very different things.
-    move_scale: Positive = 0.3
+    # dynamics' hidden units, so that an action can do different things in different states.
+    move_scale: Positive = 1.0
     # Predict the sum of rewards so far with an LSTM, as EfficientZero does, instead of each one.
     value_prefix: bool = False
     # Width of the SimSiam heads before the consistency loss. 0 compares latent states directly.
@@ -56,6 +60,8 @@ class ModelConfig:
     # efficientzero is that paper's network, for images. It takes channels, blocks, head and
     # projection from here, and hidden is the width of its LSTM.
     network: Literal["latent", "efficientzero"] = "latent"
+    # Searches use a moving average of the weights, which keeps this share at each update.
+    ema: Annotated[Share, Formerly(0.0)] = 0.98
     # Your own model, as module:name. It is called with the observation and the action space.
     factory: Annotated[str | None, ENCODER, OBJECT] = None
 
@@ -67,42 +73,62 @@ class SearchConfig:
     # PUCT trains the policy towards the visits. Gumbel needs far fewer simulations.
     rule: Literal["puct", "gumbel"] = "puct"
     # Nodes added to the tree for each action taken.
-    simulations: Count = 25
+    simulations: Count = 16
     # Actions drawn from the policy at each node, as Sampled MuZero does. 0 considers all.
     samples: Natural = 0
     # While collecting: PUCT's share of Dirichlet noise, or the scale of Gumbel's.
     noise: Share = 0.25
     # PUCT scales Q among a node's children, or over the whole tree.
-    scaling: Literal["siblings", "min-max"] = "min-max"
+    scaling: Literal["siblings", "min-max"] = "siblings"
     # PUCT draws its action from the visits at this temperature, at the start of collecting.
     temperature: NonNegative = 1.0
     # The temperature that it falls to.
     final_temperature: NonNegative = 0.25
-    # Environment steps over which it falls.
-    temperature_steps: Count = 50_000
+    # Environment steps over which it falls. The default is half of the run's.
+    temperature_steps: Count | None = None
     # Root actions that enter Gumbel's sequential halving.
     considered: Count = 16
     # Gumbel's weight of Q against the prior.
-    value_scale: Positive = 0.1
+    value_scale: Positive = 0.03
     # Gumbel scales Q to [0, 1] as if actions differed by at least this, so as not to chase noise.
     least_spread: Positive = 1e-8
 
 
 @dataclass(frozen=True)
 class MuZeroConfig(OffPolicyConfig):
+    # Environment steps to train for, on each rank. A larger value extends a finished run.
+    steps: Annotated[Count, FREE] = 200_000
+    # Environments stepped side by side.
+    envs: Count = 32
+    # Environment steps that replay holds.
+    replay_size: Annotated[int, Range(2)] = 50_000
+    # Windows of replay in an update.
+    batch_size: Count = 128
     # The discount of future rewards, for each step.
-    discount: Share = 0.997
+    discount: Share = 0.995
     # Steps that the model is unrolled for in training.
-    unroll: Count = 5
+    unroll: Count = 3
     # Real rewards in a value target, before the network's own estimate takes over.
-    return_steps: Count = 30
+    return_steps: Count = 5
     # The n-step horizon shrinks with a sample's age, and reaches 1 after this many environment
     # steps. 0 keeps it whole.
     stale_steps: Natural = 0
+    # V-trace: a return counts each step by how likely today's policy is to take its action, as a
+    # share of the likeliest action's probability, to this power. 0 counts all steps alike.
+    trace_exponent: Annotated[NonNegative, Formerly(0.0)] = 0.5
+    # The share of steps on which a random action is held instead, just after the warm-up.
+    hold: Annotated[Share, Formerly(0.0)] = 0.15
+    # Environment steps over which that share falls to 0. The default is all of the run's.
+    hold_steps: Count | None = None
+    # The most steps that one action is held for.
+    longest_hold: Count = 50
+    # The share of a policy target that is spread evenly, so that no action is written off for good.
+    uniform_mix: Annotated[Share, Formerly(0.0)] = 0.04
     # The share of each batch whose policy targets come from a new search.
     reanalyse: Share = 0.0
-    # Instead, search all of replay again every so many updates. 0 never does.
-    reanalyse_every: Natural = 0
+    # Instead, search all of replay again every so many updates. 0 never does. By default, that is
+    # whenever the batches since the last pass add up to twice the size of replay.
+    reanalyse_every: Annotated[Natural | None, Formerly(0)] = None
     # The states that such a pass searches at once.
     reanalyse_batch: Annotated[Count, FREE] = 1_024
     # After so many updates, the values of those searches replace n-step returns as targets.
@@ -122,9 +148,9 @@ class MuZeroConfig(OffPolicyConfig):
     # sgd has a momentum of 0.9, and a constant rate after a warm-up of 1% of lr_updates.
     optimizer: Literal["adamw", "sgd"] = "adamw"
     # The peak learning rate.
-    lr: Positive = 3e-3
-    # Updates over which AdamW's learning rate falls to a tenth of that.
-    lr_updates: Count = 25_000
+    lr: Positive = 2e-3
+    # Updates over which AdamW's learning rate falls to a tenth of that. The default is the run's.
+    lr_updates: Count | None = None
     # The optimizer's weight decay.
     weight_decay: NonNegative = 1e-4
     # The largest gradient norm.
@@ -139,6 +165,10 @@ class MuZeroConfig(OffPolicyConfig):
     model: Annotated[ModelConfig, NETWORK] = ModelConfig()
     search: SearchConfig = SearchConfig()
 
+    @property
+    def reanalyses_in_bulk(self) -> bool:
+        return self.reanalyse_every != 0 and not self.reanalyse
+
     def check(self) -> None:
         super().check()
         if self.model.codes and (self.model.value_prefix or self.search.samples):
@@ -149,7 +179,7 @@ class MuZeroConfig(OffPolicyConfig):
             raise InputError(
                 f"reanalyse is {self.reanalyse}. For reanalyse_every, add --reanalyse 0."
             )
-        if self.search_values_after is not None and not self.reanalyse_every:
+        if self.search_values_after is not None and not self.reanalyses_in_bulk:
             raise InputError("search_values_after needs reanalyse_every, whose values it uses.")
         if self.model.network == "efficientzero" and not self.model.factory:
             self._check_efficientzero()

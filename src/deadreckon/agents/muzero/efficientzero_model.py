@@ -9,12 +9,18 @@ from torch import Tensor, nn
 
 from deadreckon.agents.muzero.actions import Actions
 from deadreckon.agents.muzero.config import MuZeroConfig
-from deadreckon.agents.muzero.model import Chance, Model, NetworkOutput, PrefixState, Unrolled
+from deadreckon.agents.muzero.model import (
+    Chance,
+    Model,
+    NetworkOutput,
+    PrefixState,
+    Unrolled,
+    value_range,
+)
 from deadreckon.agents.muzero.networks import zero_layer
 from deadreckon.errors import InputError
 from deadreckon.models.observations import image_axes
 from deadreckon.models.precision import compute_in
-from deadreckon.ops import Support
 
 _DOWNSAMPLING = 16
 _ACTION_CHANNELS, _HEAD_CHANNELS = 16, 16
@@ -50,7 +56,7 @@ class EfficientZeroModel(Model):
         )
         self.value = _head(features, size.head, size.bins)
         self.policy = _head(features, size.head, actions.policy_width)
-        self.support = Support(size.value_limit, size.bins)
+        self.support, self.scale = value_range(size)
         compute_in(config.precision, self.representation, self.dynamics, self.trunk)
 
     def encode(self, observation: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from deadreckon import viz
-from deadreckon.agents.muzero.agent import MuZero
+from deadreckon.agents.muzero.agent import Batch, MuZero
 from deadreckon.agents.muzero.config import MuZeroConfig
 from deadreckon.agents.muzero.policy import Planner
 from deadreckon.games import openspiel
@@ -21,7 +21,7 @@ from deadreckon.train.protocols import Outcome
 from deadreckon.train.rollouts import run_episodes
 from deadreckon.types import Spec, Values
 
-_CHANCE_WINDOWS = 512
+_WINDOWS = 512  # Of replay, that are looked at when a run ends.
 
 
 class MuZeroExperiment(Online):
@@ -38,6 +38,8 @@ class MuZeroExperiment(Online):
 
     def conclude(self, folder: Path) -> Outcome:
         outcome = super().conclude(folder)
+        if self._config.model.value_limit and self.policy.model.binned:
+            outcome = self._warn_of_clipping(outcome, self._config.model.value_limit)
         games = self._games() if self._players == 2 else {}
         pictures = self._chance_pictures() if self._config.model.codes else {}
         metrics, media = {**outcome.metrics, **games}, {**outcome.media, **pictures}
@@ -45,6 +47,22 @@ class MuZeroExperiment(Online):
 
     def _build(self, config: MuZeroConfig, spec: Spec, device: torch.device) -> MuZero:
         return build_agent(MuZero, Planner, config, {**spec, "players": self._players}, device)
+
+    def _warn_of_clipping(self, outcome: Outcome, limit: float) -> Outcome:
+        batch = self._examples()
+        sizes = torch.maximum(batch.value[:, :-1].abs(), batch.reward.abs())[batch.acted[:, :-1]]
+        # Rounding may carry a target just past a bound that no return passes.
+        if not (share := float((sizes > 1.0001 * limit).float().mean())):
+            return outcome
+        return outcome.warning(
+            f"model.value_limit is {limit:g}, and clips {share:.1%} of the targets, which reach "
+            f"{float(sizes.max()):.4g}. The agent cannot tell those returns apart. Raise it, or "
+            "leave it out, and the range follows the returns."
+        )
+
+    def _examples(self) -> Batch:
+        count = -(-_WINDOWS // self._config.batch_size)
+        return nested.concatenate([self.agent.sample(self._replay) for _ in range(count)])
 
     def _games(self) -> Values:
         config, tally = self._config, {}
@@ -70,8 +88,7 @@ class MuZeroExperiment(Online):
         @torch.no_grad()
         def steps() -> tuple[torch.Tensor, torch.Tensor]:
             """The chance logits and the codes of some real steps."""
-            count = -(-_CHANCE_WINDOWS // self._config.batch_size)
-            batch = nested.concatenate([self.agent.sample(self._replay) for _ in range(count)])
+            batch = self._examples()
             chance = self.agent.unroll(batch)[0].chance
             assert chance
             return nested.take((chance.chance_logits, chance.codes), batch.acted[:, :-1])

@@ -13,10 +13,10 @@ from deadreckon.agents.muzero.model import (
     NetworkOutput,
     PrefixState,
     Unrolled,
+    value_range,
 )
 from deadreckon.agents.muzero.networks import build_networks, zero_layer
 from deadreckon.models.precision import compute_in, convolutional_parts
-from deadreckon.ops import Support
 from deadreckon.runtime.nested import Nested
 from deadreckon.search.mlp import CompiledMLP
 
@@ -25,15 +25,15 @@ class LatentModel(Model):
     def __init__(self, config: MuZeroConfig, observations: gym.Space, actions: Actions) -> None:
         super().__init__()
         size, self._horizon, self._width = config.model, config.unroll, actions.policy_width
-        networks = build_networks(size, observations, config.frame_stack, config.encoder)
+        networks = build_networks(config, observations)
         self.representation, self.dynamics, self.latent_size, hidden = networks
         self.embedding = actions.embedding(hidden, size.codes, size.move_scale)
         self.trunk = nn.Linear(self.latent_size, 3 * size.head)  # The heads' hidden layers, as one.
         self.prefix = nn.LSTMCell(size.head, size.head) if size.value_prefix else None
         widths = size.bins, size.bins, actions.policy_width + size.codes
         self.reward, self.value, self.policy = (zero_layer(size.head, width) for width in widths)
-        self.support, self.value_prefix = Support(size.value_limit, size.bins), size.value_prefix
-        self._codes = size.codes
+        self.support, self.scale = value_range(size)
+        self.value_prefix, self._codes = size.value_prefix, size.codes
         compute_in(config.precision, *convolutional_parts(self.representation, self.dynamics))
         self.compilable = isinstance(self.dynamics.inward, nn.Linear) and not actions.sampled
 
@@ -92,12 +92,12 @@ class LatentModel(Model):
             return None
         layers = self.embedding, dynamics.inward, dynamics.outward, dynamics.norm, self.trunk
         heads = self.reward, self.value, self.policy
-        variants = self._codes, self.prefix, self._horizon
+        variants = self._codes, self.prefix, self._horizon, self.support.unbiased
         return CompiledMLP(*layers, *heads, self.support.centres, discount, *variants)  # type: ignore[arg-type]
 
     def _features(self, latent: Tensor) -> tuple[Tensor, ...]:
         """The hidden layers of the reward, value and policy heads."""
-        return self.trunk(latent).relu().chunk(3, dim=-1)
+        return self.trunk(latent).relu_().chunk(3, dim=-1)
 
     def _heads(self, path: Tensor, rewards: bool = True) -> tuple[Tensor, Tensor, Tensor]:
         """Logits for states [B, T, L]. A value prefix sums the rewards along them."""

@@ -11,10 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from deadreckon.agents.muzero.config import ModelConfig
+from deadreckon.models.normalisers import HEADROOM, ReturnScale
 from deadreckon.ops import Support
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
 from deadreckon.search.mlp import CompiledMLP
+
+_TYPICAL_VALUE = 50.0  # On the support, where about a quarter of the bins then lie below it.
 
 
 class NetworkOutput(NamedTuple):
@@ -79,6 +83,9 @@ class Model(nn.Module, abc.ABC):
 
     latent_size: int
     support: Support
+    scale: ReturnScale
+    binned = True
+    """Whether values and rewards are distributions over the `support`."""
     value_prefix = False
     """Whether `unroll` predicts the sum of the rewards so far, instead of each one."""
 
@@ -98,10 +105,11 @@ class Model(nn.Module, abc.ABC):
 
     def scalar(self, prediction: Tensor) -> Tensor:
         """The values or rewards [...] that an unrolled prediction [..., bins] stands for."""
-        return self.support.decode(prediction.softmax(-1))
+        return self.scale(self.support.decode(prediction.softmax(-1)))
 
     def scalar_loss(self, prediction: Tensor, target: Tensor, weight: Tensor) -> Tensor:
-        return cross_entropy(prediction.log_softmax(-1), self.support.encode(target), weight)
+        two_hot = self.support.encode(self.scale.inverse(target))
+        return cross_entropy(prediction.log_softmax(-1), two_hot, weight)
 
     def consistency_heads(self, width: int) -> tuple[nn.Module, nn.Module]:
         """SimSiam's projector and predictor, for latent states [B, K, L]."""
@@ -114,6 +122,13 @@ class Model(nn.Module, abc.ABC):
     def latent(self, state: Nested) -> Tensor:
         """A state as one vector, [B, L]."""
         return torch.cat([leaf.reshape(len(leaf), -1).float() for leaf in nested.leaves(state)], 1)
+
+
+def value_range(config: ModelConfig) -> tuple[Support, ReturnScale]:
+    """Bins up to `value_limit` in the reward's own units, or else in units that follow returns."""
+    limit = config.value_limit or 1.2 * HEADROOM * _TYPICAL_VALUE
+    scale = ReturnScale(None if config.value_limit else _TYPICAL_VALUE)
+    return Support(limit, config.bins, unbiased=config.unbiased), scale
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:

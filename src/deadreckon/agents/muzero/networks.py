@@ -10,7 +10,7 @@ import gymnasium as gym
 import torch
 from torch import nn
 
-from deadreckon.agents.muzero.config import ModelConfig
+from deadreckon.agents.muzero.config import ModelConfig, MuZeroConfig
 from deadreckon.errors import InputError
 from deadreckon.models.encoders import build_encoder
 from deadreckon.models.observations import image_axes
@@ -26,7 +26,7 @@ class Dynamics(nn.Module):
         self.inward, self.outward, self.norm = inward, outward, nn.LayerNorm(latent)
 
     def forward(self, state: torch.Tensor, action: torch.Tensor) -> torch.Tensor:
-        return self.norm(state + self.outward((self.inward(state) + action).relu()))
+        return self.norm(state + self.outward((self.inward(state) + action).relu_()))
 
 
 class Networks(NamedTuple):
@@ -36,10 +36,9 @@ class Networks(NamedTuple):
     hidden: int  # Numbers in the embedding of an action.
 
 
-def build_networks(
-    config: ModelConfig, space: gym.Space, stack: int, encoder: str | None = None
-) -> Networks:
+def build_networks(settings: MuZeroConfig, space: gym.Space) -> Networks:
     """An `encoder` takes the place of `blocks`, `kernel` and `lines`."""
+    config, stack, encoder = settings.model, settings.frame_stack, settings.encoder
     if config.blocks and not encoder:
         return _convolutional(config, space, stack)
     latent, hidden = config.latent, config.hidden
@@ -53,10 +52,10 @@ def build_networks(
         first = nn.Sequential(planes, found, nn.Flatten())
         width = config.channels * math.prod(side + config.kernel % 2 - 1 for side in planes.sides)
     else:
-        features = build_encoder(encoder, space, stack)
+        features = build_encoder(encoder, space, stack, settings.normalise_observations)
         first, width = nn.Sequential(features, nn.Linear(features.width, hidden)), hidden
     representation = nn.Sequential(
-        *first, nn.ReLU(), nn.Linear(width, latent), nn.LayerNorm(latent)
+        *first, nn.ReLU(inplace=True), nn.Linear(width, latent), nn.LayerNorm(latent)
     )
     dynamics = Dynamics(nn.Linear(latent, hidden), nn.Linear(hidden, latent), latent)
     return Networks(representation, dynamics, latent, hidden)

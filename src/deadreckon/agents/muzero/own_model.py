@@ -1,14 +1,22 @@
 """A user's planning model, which needs only the two inferences."""
 
+from dataclasses import replace
+
 import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
 
-from deadreckon import ops
 from deadreckon.agents.muzero.actions import Actions
 from deadreckon.agents.muzero.config import MuZeroConfig
-from deadreckon.agents.muzero.model import Afterstates, Chance, Model, NetworkOutput, Unrolled
+from deadreckon.agents.muzero.model import (
+    Afterstates,
+    Chance,
+    Model,
+    NetworkOutput,
+    Unrolled,
+    value_range,
+)
 from deadreckon.errors import InputError
 from deadreckon.models import encoders
 from deadreckon.models.encoders import TRIAL_BATCH
@@ -20,7 +28,7 @@ class OwnModel(Model):
     """`model(observation_space, action_space)`, checked on one batch.
 
     Values and rewards that it gives as one number are trained by their squared error. Logits
-    are trained by cross-entropy, over bins up to `value_limit`.
+    are trained by cross-entropy, over bins up to `value_limit`, or that follow the returns.
     """
 
     def __init__(self, config: MuZeroConfig, observations: gym.Space, actions: Actions) -> None:
@@ -36,7 +44,11 @@ class OwnModel(Model):
         self._bins = second.value.shape[-1]
         _check(name, first, second, self._bins, actions.policy_width + self._codes)
         self.latent_size = self.latent(first.state).shape[1]
-        self.support = ops.Support(config.model.value_limit, max(self._bins, 2))
+        self.binned = self._bins > 1
+        limit = config.model.value_limit if self.binned else 1.0  # Numbers need no support.
+        self.support, self.scale = value_range(
+            replace(config.model, value_limit=limit, bins=max(self._bins, 2))
+        )
 
     def initial_inference(self, observation: Nested) -> NetworkOutput:
         value, _, policy, state = self._initial(observation)
@@ -69,10 +81,10 @@ class OwnModel(Model):
         )
 
     def scalar(self, prediction: Tensor) -> Tensor:
-        return super().scalar(prediction) if self._bins > 1 else prediction.squeeze(-1)
+        return super().scalar(prediction) if self.binned else prediction.squeeze(-1)
 
     def scalar_loss(self, prediction: Tensor, target: Tensor, weight: Tensor) -> Tensor:
-        if self._bins > 1:
+        if self.binned:
             return super().scalar_loss(prediction, target, weight)
         # Divided by the target's scale, which leaves the mean as the best prediction.
         error = (prediction.squeeze(-1) - target).square()

@@ -17,6 +17,8 @@ from deadreckon.agents.muzero.model import Model
 from deadreckon.agents.muzero.own_model import OwnModel
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
+from deadreckon.models.normalisers import share_statistics
+from deadreckon.optim.averaging import EMA
 from deadreckon.policy.actor import Analysis
 from deadreckon.policy.export import Graph
 from deadreckon.runtime import nested
@@ -53,8 +55,17 @@ class Planner(nn.Module):
         self.actions = actions_for(actions, config)
         kind = OwnModel if config.model.factory else _NETWORKS[config.model.network]
         self.model: Model = kind(config, self.observation_space, self.actions)
+        self.ema = EMA(self.model, config.model.ema) if config.model.ema else None
+        if self.ema:
+            self.averaged = self.ema.model
+            share_statistics(self.model, self.averaged)
         self.discount = config.discount * (-1 if spec["players"] == 2 else 1)
         """Negative where two take turns: what is good for the next to move is bad for this one."""
+
+    @property
+    def searched(self) -> Model:
+        """The model that searches use: `model`, or its moving average."""
+        return self.ema.model if self.ema else self.model
 
     @property
     def device(self) -> torch.device:
@@ -97,8 +108,8 @@ class Planner(nn.Module):
         if self.searches_on_device:
             return self._plan_through_device(frames, legal, rng, noise, temperature)
         root, mask = self._root(nested.to_device(frames, self.device), legal, rng)
-        if compiled := self.model.compiled(self.discount):
-            root = root._replace(state=self.model.latent(root.state))
+        if compiled := self.searched.compiled(self.discount):
+            root = root._replace(state=self.searched.latent(root.state))
         run = self._rule(search.puct, search.gumbel, temperature)
         found = run(root, compiled or partial(self._step, rng), legal=mask, noise=noise, rng=rng)
         return self._plan(found, *nested.to_numpy((root.actions, root.value)))
@@ -112,7 +123,7 @@ class Planner(nn.Module):
 
     def graphs(self, observation: Nested) -> dict[str, Graph]:
         """The two inferences, for export. `observation` is a batch to trace and check them on."""
-        model, stack = self.model, self._config.frame_stack
+        model, stack = self.searched, self._config.frame_stack
         if stack > 1:
             observation = nested.apply(
                 lambda leaf: torch.stack([leaf.roll(k, 0) for k in range(stack)], 1), observation
@@ -169,14 +180,14 @@ class Planner(nn.Module):
         return plan
 
     def _root(self, frames: Nested, legal: Nested, rng: Draws) -> tuple[search.Root, Nested]:
-        """The root of a search, and the mask of its edges."""
-        value, _, logits, state = self.model.initial_inference(frames)
+        """The root of a search, and the mask of its edges. A search is in the support's units."""
+        value, _, logits, state = self.searched.initial_inference(frames)
         logits, legal, candidates = self.actions.propose(logits, legal, rng)
         if codes := self._config.model.codes:
             ours = logits.new_ones(len(value), logits.shape[1] - codes, dtype=torch.bool)
             ours = ours if legal is None else torch.as_tensor(legal, device=logits.device)
             legal = torch.cat([ours, ours.new_zeros(len(value), codes)], 1)
-        return search.Root(logits, value, state, candidates), legal
+        return search.Root(logits, self.searched.scale.inverse(value), state, candidates), legal
 
     def _rule(
         self, puct: Callable[..., F], gumbel: Callable[..., F], temperature: float | Tensor
@@ -196,10 +207,14 @@ class Planner(nn.Module):
     def _plan(self, found: F, candidates: Nested, network_value: Nested) -> Plan:
         width = found.policy.shape[1] - self._config.model.codes
         policy, visits, q = (each[:, :width] for each in (found.policy, found.visits, found.q))
-        return Plan(found.action, policy, found.value, candidates, visits, q, network_value)
+        unit = self.searched.scale.unit
+        unit = unit if isinstance(q, Tensor) else unit.numpy(force=True)
+        value, q, network_value = found.value * unit, q * unit, network_value * unit
+        return Plan(found.action, policy, value, candidates, visits, q, network_value)
 
     def _step(self, rng: Draws, state: Nested, action: Tensor) -> search.Step:
-        value, reward, logits, state = self.model.recurrent_inference(state, action)
+        value, reward, logits, state = self.searched.recurrent_inference(state, action)
+        value, reward = map(self.searched.scale.inverse, (value, reward))
         logits, legal, candidates = self.actions.propose(logits, None, rng)
         step = search.Step(reward, self.discount, logits, value, state, legal, None, candidates)
         if not self._config.model.codes:

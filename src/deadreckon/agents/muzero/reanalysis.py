@@ -45,7 +45,7 @@ class Reanalysis:
         held, metrics = replay.host.rows, {}
         if self._columns is None:
             self._columns = self._allocate(replay)
-        if updates % self._config.reanalyse_every == 0 and updates != self._last_pass:
+        if self._is_due(updates, len(held)):
             self._search(replay, self._columns, updates)
             # If a search failed, this is NaN, which keeps its targets out of every checkpoint.
             metrics["reanalysis/value"] = self._columns.search_value.sum() / len(held)
@@ -65,6 +65,12 @@ class Reanalysis:
             columns, device = Reanalysed(**state["columns"]), self._policy.device
             self._columns = nested.apply(lambda column: column.to(device, copy=True), columns)
 
+    def _is_due(self, updates: int, rows: int) -> bool:
+        if every := self._config.reanalyse_every:
+            return updates % every == 0 and updates != self._last_pass
+        # Passes then take the same share of the time, however large replay has grown.
+        return (updates - self._last_pass) * self._config.batch_size >= 2 * rows
+
     def _allocate(self, replay: TensorReplay) -> Reanalysed:
         step = replay.windows(replay.start[None], 1)
         search = step.notes["policy"], step.notes.get("candidates")
@@ -76,11 +82,12 @@ class Reanalysis:
 
     def _evaluate(self, replay: TensorReplay, columns: Reanalysed, new: range) -> None:
         for piece, slots in pieces(new, replay.host.capacity, self._config.reanalyse_batch):
-            rows = torch.arange(piece.start, piece.stop, device=replay.device)
-            frames = replay.observations(rows, self._config.frame_stack)
-            columns.value[slots] = self._policy.model.initial_inference(frames).value
             columns.searched[slots].zero_()
             columns.trusted[slots].zero_()
+            if not self._config.trace_exponent:  # V-trace takes its values from the network.
+                rows = torch.arange(piece.start, piece.stop, device=replay.device)
+                frames = replay.observations(rows, self._config.frame_stack)
+                columns.value[slots] = self._policy.searched.initial_inference(frames).value
 
     def _search(self, replay: TensorReplay, columns: Reanalysed, updates: int) -> None:
         config, held = self._config, replay.host.rows

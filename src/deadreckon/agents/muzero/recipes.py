@@ -1,5 +1,6 @@
 """The MuZero family in the catalogue: one agent, and the choices that make each member."""
 
+import math
 from collections.abc import Mapping
 
 from deadreckon.agents.muzero.config import MuZeroConfig
@@ -9,34 +10,45 @@ from deadreckon.config.training import ATARI_100K, ONLINE_SMOKE
 from deadreckon.types import Settings
 
 
+def _paced(steps: int) -> Settings:
+    """A short run updates more often, so that it still makes enough updates to learn."""
+    return {
+        "updates_per_step": min(0.5, max(0.04, round(17.8 / steps**0.5, 3))),
+        "log_every": math.ceil(steps / 100),
+        "eval_every": math.ceil(steps / 10),
+        "save_every": min(20_000, math.ceil(steps / 10)),
+    }
+
+
 def _budget(steps: int, envs: int, updates: int, warmup: int = 1_000) -> Settings:
-    """A run's length, with the schedules that should end when it does."""
     return {
         "steps": steps,
         "envs": envs,
         "warmup": warmup,
         "replay_size": min(steps, 200_000),
         "updates_per_step": updates / (steps - warmup),
-        "lr_updates": updates,
         "search.temperature_steps": steps * 2 // 3,
-        "log_every": steps // 50,
         "eval_every": steps // 3,
-        "save_every": steps // 5,
     }
 
 
-_GUMBEL = {"search.rule": "gumbel", "search.noise": 1.0, "search.simulations": 16}
-# Where copies cost nothing, many at once spread the fixed cost of each search.
-_LIGHT = {"eval_envs": 50}
-_CARTPOLE = {
-    **_LIGHT,
-    **_budget(9_000, 8, 1_800, warmup=400),
-    "consistency_weight": 40.0,
-    "eval_episodes": 5,
+_GUMBEL = {"search.rule": "gumbel", "search.noise": 1.0, "search.simulations": 8}
+# The papers' way to learn, from which the recipes for games and for Atari start.
+_PLAIN = {
+    "normalise_observations": False,
+    "trace_exponent": 0.0,
+    "hold": 0.0,
+    "uniform_mix": 0.0,
+    "reanalyse_every": 0,
+    "model.ema": 0.0,
+    "model.unbiased": False,
+    "search.value_scale": 0.1,
+    "lr": 3e-3,
 }
-_PUCT_CARTPOLE = {**_CARTPOLE, "search.simulations": 40}
-_WIDE = {"model.latent": 128, "model.hidden": 128, "model.head": 64, "batch_size": 128}
+_WIDE = {"model.latent": 128, "model.hidden": 128, "model.head": 64}
 _BOARD = {
+    **_PLAIN,
+    "search.simulations": 16,
     **_WIDE,
     "discount": 1.0,
     "consistency_weight": 1.0,
@@ -75,6 +87,7 @@ _CONNECT_FOUR = {
 # Chance all but drowns the difference between two moves. So each search only nudges the policy,
 # which adds up the evidence of many games.
 _2048 = {
+    **_PLAIN,
     **_WIDE,
     **_GUMBEL,
     **_PATTERNS,
@@ -93,27 +106,24 @@ _2048 = {
     "search.value_scale": 0.02,
     "search.noise": 0.3,
 }
-_PENDULUM = {
-    **_LIGHT,
-    **_budget(16_000, 16, 3_000),
-    "discount": 0.97,
-    "return_steps": 5,
-    "consistency_weight": 20.0,
+_MINATAR = {**_WIDE, "steps": 500_000, "updates_per_step": 0.06, "discount": 0.99}
+_ATARI = {
+    "model.blocks": 1,
+    "model.channels": 32,
+    "frame_stack": 4,
+    "envs": 8,
+    "updates_per_step": 0.25,
+    "batch_size": 64,
+    "lr": 1e-3,
 }
-_MINATAR = {
-    **_WIDE,
-    **_budget(50_000, 32, 5_500),
-    "discount": 0.99,
-    "unroll": 3,
-    "batch_size": 96,
-    "search.simulations": 40,
-    "return_steps": 5,
-    "model.value_limit": 50.0,
-}
-_ATARI = {"model.blocks": 1, "model.channels": 32, "frame_stack": 4, "return_steps": 5, "lr": 1e-3}
 # The network and the recipe of EfficientZero V2. docs/muzero.md says where this departs from them.
 _EFFICIENTZERO_ATARI = {
+    **_PLAIN,
     **_GUMBEL,
+    "envs": 8,
+    "unroll": 5,
+    "search.simulations": 16,
+    "model.head": 32,
     "model.network": "efficientzero",
     "model.blocks": 1,
     "model.channels": 64,
@@ -126,8 +136,6 @@ _EFFICIENTZERO_ATARI = {
     "search.least_spread": 0.01,
     "discount": 0.997**4,
     "return_steps": 5,
-    "stale_steps": 0,
-    "reanalyse": 0.0,
     "reanalyse_every": 200,
     "search_values_after": 30_000,
     "shift": 4,
@@ -159,6 +167,10 @@ _SMOKE = {
     "return_steps": 3,
     "updates_per_step": 0.1,
     "search.simulations": 4,
+    # Fixed, so that an extended run ends as an unbroken one does.
+    "lr_updates": 25_000,
+    "hold_steps": 400,
+    "search.temperature_steps": 50_000,
 }
 
 
@@ -167,12 +179,18 @@ def _member(
 ) -> Recipe:
     return Recipe(
         summary=summary,
-        defaults=override(MuZeroConfig(), choices),
+        defaults=override(MuZeroConfig(), {**_paced(MuZeroConfig.steps), **choices}),
         experiment=lazy("deadreckon.agents.muzero.experiment:MuZeroExperiment"),
         policy=lazy("deadreckon.agents.muzero.policy:Planner"),
-        policy_in={"model.": "networks.model."},
+        policy_in={"model.": "networks.model.", "averaged.": "networks.averaged."},
+        paced=_paced,
         tuned=tuned,
-        families={"MinAtar": _MINATAR, "ALE": _ATARI, "Atari100k": {**ATARI_100K, **atari_100k}},
+        families={
+            "OpenSpiel": {"hold": 0.0},
+            "MinAtar": _MINATAR,
+            "ALE": _ATARI,
+            "Atari100k": {**ATARI_100K, **atari_100k},
+        },
         smoke=_SMOKE,
     )
 
@@ -180,30 +198,35 @@ def _member(
 MUZERO = _member(
     "Plans by tree search in a learned model. For discrete actions.",
     {},
-    {"CartPole-v1": _PUCT_CARTPOLE, "OpenSpiel/2048": _2048},
+    {"OpenSpiel/2048": _2048},
 )
 EFFICIENTZERO = _member(
-    "MuZero that needs fewer steps: a value prefix, SimSiam consistency and reanalysis.",
-    {"model.value_prefix": True, "model.projection": 64, "reanalyse": 0.25, "stale_steps": 100_000},
-    {"CartPole-v1": _PUCT_CARTPOLE, **_EFFICIENTZERO_GAMES},
+    "MuZero with a value prefix and SimSiam consistency, and Gumbel's search as in its V2.",
+    {**_GUMBEL, "model.value_prefix": True, "model.projection": 64},
+    _EFFICIENTZERO_GAMES,
     _EFFICIENTZERO_ATARI,
 )
 GUMBEL_MUZERO = _member(
     "MuZero that improves with very few simulations, by sequential halving.",
     _GUMBEL,
     {
-        "CartPole-v1": _CARTPOLE,
         "OpenSpiel/tic_tac_toe": _TIC_TAC_TOE,
         "OpenSpiel/connect_four": _CONNECT_FOUR,
     },
 )
 SAMPLED_MUZERO = _member(
     "MuZero for continuous or very many actions, which it samples at each node.",
-    {**_GUMBEL, "env": "Pendulum-v1", "search.samples": 8},
-    {"Pendulum-v1": _PENDULUM},
+    {
+        **_GUMBEL,
+        "env": "Pendulum-v1",
+        "search.samples": 6,
+        "search.simulations": 6,
+        "search.value_scale": 0.06,
+    },
+    {},
 )
 STOCHASTIC_MUZERO = _member(
     "MuZero for environments with chance, whose outcomes it learns and searches over.",
-    {"env": "OpenSpiel/2048", "model.codes": 4},
+    {**_GUMBEL, "env": "OpenSpiel/2048", "model.codes": 4, "search.simulations": 4},
     {"OpenSpiel/2048": _2048},
 )

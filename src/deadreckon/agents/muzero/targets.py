@@ -80,6 +80,40 @@ def tensor_targets(
     return Targets(windows.reward[:, : states - 1], value, acted, known=acted | terminated)
 
 
+def traced_targets(
+    windows: TensorWindows,
+    horizons: Tensor,
+    values: Tensor,
+    traces: Tensor,
+    discount: float,
+    states: int,
+) -> Targets[Tensor]:
+    """V-trace targets, from the value [B, T + 1] of each state and the trace [B, T] of each step.
+
+    A state's target is its own value plus the TD errors that follow, each times the discounts and
+    the traces up to it. With traces of 1, that sum is the n-step return.
+    """
+    length, terminated = windows.length[:, None], windows.terminated[:, None]
+    place = torch.arange(values.shape[1], device=values.device)
+    values = values.masked_fill(terminated & (place >= length), 0)
+    errors = (windows.reward + discount * values[:, 1:] - values[:, :-1]) * (place[:-1] < length)
+    ahead = errors.shape[1] - states + 1
+    traces = traces.unfold(1, ahead, 1) * (place[:ahead] < horizons[:, None, None])
+    errors = (errors.unfold(1, ahead, 1) * traces).unbind(-1)
+    total = errors[-1]
+    for error, decay in zip(errors[-2::-1], (discount * traces).unbind(-1)[-2::-1], strict=True):
+        total = error.addcmul(decay, total)
+    acted = place[:states] < length
+    reward = windows.reward[:, : states - 1]
+    return Targets(reward, values[:, :states] + total, acted, known=acted | terminated)
+
+
+def mixed_with_uniform(policy: Tensor, share: float) -> Tensor:
+    """Spread a `share` of each policy [..., W] evenly. What has no weight may be illegal."""
+    possible = (policy > 0).float()
+    return policy.lerp(possible / possible.sum(-1, keepdim=True).clamp(min=1), share)
+
+
 def running_sums(rewards: Tensor) -> Tensor:
     """The value prefix [B, K]. Deterministic algorithms refuse a cumsum of floats on CUDA."""
     if rewards.is_cpu:
