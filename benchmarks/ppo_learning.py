@@ -1,6 +1,6 @@
 """PPO's final scores on held-out episodes, each from `deadreckon train ppo` with its defaults.
 
-Validation is off, which changes no weight. The first three tasks take about 35 CPU-minutes.
+Validation is off, which changes no weight. The first three tasks take about 32 CPU-minutes.
 """
 
 import argparse
