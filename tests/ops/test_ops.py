@@ -80,9 +80,9 @@ def test_stacks_slide_one_frame_for_each_unrolled_step(shape):
     assert torch.equal(targets[:, 2], torch.cat([frames[:, 3], frames[:, 4]], 1))
 
 
-@given(st.floats(-300, 300, width=32), st.integers(2, 601))
-def test_two_hot_and_scaling_give_back_any_scalar_in_range(number, bins):
-    value, support = torch.tensor(number), ops.Support(300, bins)
+@given(st.floats(-300, 300, width=32), st.integers(2, 601), st.booleans())
+def test_two_hot_and_scaling_give_back_any_scalar_in_range(number, bins, unbiased):
+    value, support = torch.tensor(number), ops.Support(300, bins, unbiased=unbiased)
     weights = support.encode(value)
     assert weights.sum() == pytest.approx(1, abs=1e-4)
     assert (weights > 1e-4).sum() <= 2
@@ -94,6 +94,14 @@ def test_scaling_is_the_published_formula_and_the_support_clips():
     assert ops.scale_value(torch.tensor([-8.0, 99.0])).tolist() == pytest.approx([-2.008, 9.099])
     support = ops.Support(10, 5)
     assert support.decode(support.encode(torch.tensor(1e6))) == pytest.approx(10)
+
+
+@pytest.mark.parametrize(("unbiased", "worth"), [(False, 15), (True, 33)])
+def test_only_an_unbiased_support_values_a_gamble_at_its_mean(unbiased, worth):
+    support = ops.Support(300, 41, unbiased=unbiased)
+    gamble = support.encode(torch.tensor([0.0, 0, 100])).mean(0)
+    assert support.decode(gamble) == pytest.approx(worth, abs=0.5)
+    assert support.decode(support.encode(torch.tensor(-1e6))) == pytest.approx(-300)
 
 
 def test_top_k_takes_indices_or_one_hot_and_ignores_batching():

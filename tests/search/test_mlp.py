@@ -16,7 +16,7 @@ from deadreckon.agents.muzero.recipes import MUZERO
 from deadreckon.envs.spaces import describe
 from deadreckon.search import mlp
 
-ODD = ModelConfig(latent=19, hidden=33, head=7, bins=50)
+ODD = ModelConfig(latent=19, hidden=33, head=7, bins=50, unbiased=False)
 
 
 @torch.no_grad()
@@ -82,7 +82,14 @@ def test_layers_that_do_not_fit_the_roots_are_refused():
         search.puct(root, model.compiled(0.9))
 
 
-@pytest.mark.parametrize("values", [{"model.codes": 3}, {"model.value_prefix": True, "unroll": 3}])
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"model.codes": 3},
+        {"model.codes": 3, "search.chance_baseline": False},
+        {"model.value_prefix": True, "unroll": 3},
+    ],
+)
 def test_chance_and_the_value_prefix_are_compiled_as_in_the_agents_general_path(values):
     config = MUZERO.configure({"search.simulations": 40, **values})
     spaces = {"observation_space": describe(gym.spaces.Box(-1, 1, (3,)))}
@@ -95,7 +102,7 @@ def test_chance_and_the_value_prefix_are_compiled_as_in_the_agents_general_path(
     for parameter in planner.parameters():
         parameter.data.add_(torch.randn_like(parameter), alpha=0.1)
     fast = planner.plan(states, None, None)
-    planner.model.compilable = False
+    planner.searched.compilable = False
     general = planner.plan(states, None, None)
     assert (fast.policy == general.policy).all()
     np.testing.assert_allclose(fast.value, general.value, rtol=1e-3, atol=1e-3)

@@ -44,6 +44,9 @@ class CompiledMLP:
     The last `outcomes` actions are chance's: it moves after each of the others, which pay, and only
     its move discounts. With a `prefix`, the reward head reads that LSTM and gives the sum of the
     rewards so far, which starts over every `horizon` steps.
+
+    With a `baseline`, chance's move pays the afterstate's value less the discounted value of where
+    it leads. That is 0 on average, and takes out the luck of which outcomes the search has seen.
     """
 
     action: nn.Embedding
@@ -60,6 +63,7 @@ class CompiledMLP:
     prefix: nn.LSTMCell | None = None
     horizon: int = 1
     unbiased: bool = False
+    baseline: bool = False
 
     def simulate(self, tree: Tree, root: Root) -> None:
         """Run every simulation, on as many threads as torch may use and the batch can feed."""
@@ -77,9 +81,8 @@ class CompiledMLP:
         arrays = [dense.pack(host(layer.weight), host(layer.bias)) for layer in layers]
         arrays.append(_NO_LAYER if self.prefix is None else _pack_gates(self.prefix))
         arrays += map(host, (self.action.weight, self.norm.weight, self.norm.bias, self.centres))
-        network = _Network._make(
-            [*arrays, f32(self.discount), actions - self.outcomes, self.horizon, self.unbiased]
-        )
+        variants = actions - self.outcomes, self.horizon, self.unbiased, self.baseline
+        network = _Network._make([*arrays, f32(self.discount), *variants])
 
         def grow(thread: int) -> int:
             first, last = thread * batch // threads, (thread + 1) * batch // threads
@@ -135,6 +138,7 @@ class _Network(NamedTuple):
     decisions: int  # The actions from here on are chance's.
     horizon: int
     unbiased: bool
+    baseline: bool
 
 
 @compiled(cache=True, nogil=True)
@@ -211,7 +215,9 @@ def _simulate(
     for r in range(rows):
         node, value = tree.nodes[start + r, new], _scalar(out[r], net.centres, net.unbiased)
         chance = node.action < net.decisions < legal.shape[1]
-        node.reward = node.reward if node.action < net.decisions else f32(0)
+        if node.action >= net.decisions:
+            luck = net.discount * value - tree.nodes[start + r, node.parent].raw_value
+            node.reward = -luck if net.baseline else f32(0)
         node.discount = f32(1) if chance else net.discount
         edges = tree.edges[start + r, new]
         if open_node(node, edges, state[r], legal[int(chance)], value, chance) != OK:

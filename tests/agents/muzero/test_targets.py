@@ -1,16 +1,29 @@
 import numpy as np
 import pytest
+import torch
 
 import deadreckon as dr
-from deadreckon.agents.muzero.targets import bootstrap_rows, make_targets, return_horizons
+from deadreckon.agents.muzero.targets import (
+    bootstrap_rows,
+    make_targets,
+    mixed_with_uniform,
+    return_horizons,
+    traced_targets,
+)
+from deadreckon.replay.device import TensorReplay
 
 
-def targets_of(ending, discount=0.5, horizon=2, unroll=4):
+def episode(ending):
     """An episode through states 0 to 3 with rewards 1, 2, 4, where state s is valued at 100 s."""
     replay = dr.Replay(16)
     for state, reward in enumerate([1.0, 2.0, 4.0]):
         flags = ([state == 2 and ending == kind] for kind in ("terminated", "truncated"))
         replay.add(np.array([state]), [0], [reward], np.array([state + 1]), *flags)
+    return replay
+
+
+def targets_of(ending, discount=0.5, horizon=2, unroll=4):
+    replay = episode(ending)
     windows, horizons = replay.windows(np.array([0]), unroll + 3), np.array([horizon])
     values = 100.0 * replay.observations(bootstrap_rows(windows, unroll, horizons))
     return make_targets(windows, horizons, values, discount)
@@ -40,3 +53,34 @@ def test_older_experience_trusts_fewer_of_its_rewards():
     ages = np.array([0, 500, 1000, 9000])
     assert return_horizons(ages, 10, stale=1000).tolist() == [10, 5, 1, 1]
     assert return_horizons(ages, 10, stale=0).tolist() == [10] * 4
+
+
+def traced(ending, traces, discount=0.5, horizon=2):
+    replay = TensorReplay(episode(ending), torch.device("cpu"))
+    windows = replay.windows(torch.tensor([0]), 7)
+    values = 100.0 * replay.observations(windows.rows[0], 1).T
+    traces = torch.tensor([[*traces, 1, 1, 1, 1.0]])
+    return traced_targets(windows, torch.tensor([horizon]), values, traces, discount, states=5)
+
+
+@pytest.mark.parametrize("ending", ["terminated", "truncated", "still running"])
+@pytest.mark.parametrize("discount", [0.5, -1.0])
+@pytest.mark.parametrize("horizon", [1, 2, 3])
+def test_traces_of_one_give_the_n_step_return(ending, discount, horizon):
+    ours, plain = (
+        traced(ending, [1, 1, 1], discount, horizon),
+        targets_of(ending, discount, horizon),
+    )
+    assert ours.known.tolist() == plain.known.tolist()
+    assert ours.value[ours.known].tolist() == plain.value[plain.known].tolist()
+
+
+def test_a_return_stops_before_an_action_that_the_policy_would_not_take():
+    assert traced("terminated", [1, 0, 1]).value[0, :3].tolist() == [1 + 50, 100, 4]
+    halfway = [(1 + 50 + 1 + 1 + 50) / 2, (100 + 2 + 2) / 2, 4]
+    assert traced("terminated", [1, 0.5, 1]).value[0, :3].tolist() == halfway
+
+
+def test_a_uniform_mix_gives_nothing_to_an_action_without_weight():
+    mixed = mixed_with_uniform(torch.tensor([[0.9, 0.1, 0], [0, 0, 0]]), 0.5)
+    torch.testing.assert_close(mixed, torch.tensor([[0.7, 0.3, 0], [0, 0, 0]]))

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from deadreckon import ops
+from deadreckon.agents.muzero.chance import encoded_codes, nearest_codes
 from deadreckon.agents.muzero.config import MuZeroConfig
 from deadreckon.agents.muzero.holding import HeldActions
 from deadreckon.agents.muzero.model import Unrolled, cross_entropy, mlp
@@ -82,7 +82,8 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         heads = policy.model.consistency_heads(width) if width else (nn.Identity(), nn.Identity())
         self.projector, self.predictor = heads
         # Names what chance did, from the states before and after.
-        self.chance_encoder = mlp(2 * latent, config.model.hidden, codes) if codes else None
+        encodes = codes and config.model.code_choice == "encoder"
+        self.chance_encoder = mlp(2 * latent, config.model.hidden, codes) if encodes else None
         self._window += config.unroll
         self._rng = generator(config.seed, "muzero", ranks.rank())
         if config.priority_exponent:
@@ -100,20 +101,19 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
 
     def unroll(self, batch: Batch) -> tuple[Unrolled, Tensor]:
         """The model's predictions, and the latent states [B, K, L] that were really reached."""
-        model = self.policy.model
+        model, shape = self.policy.model, batch.reward.shape
         with torch.no_grad():
-            observed = model.encode(batch.next_observations).unflatten(0, batch.reward.shape)
+            states = model.state(batch.next_observations)
+        observed = model.latent(states).unflatten(0, shape)
 
         def chance(root: Tensor) -> Tensor:
-            # Straight-through Gumbel-softmax, so that the other losses train the chance encoder.
-            before = torch.cat([root.detach()[:, None], observed[:, :-1]], dim=1)
-            logits = self.get_submodule("chance_encoder")(torch.cat([before, observed], dim=-1))
-            return functional.gumbel_softmax(logits, hard=True)
+            if self.chance_encoder is not None:
+                return encoded_codes(self.chance_encoder, root, observed)
+            return self._nearest_codes(batch, states).unflatten(0, shape)
 
-        stochastic = self.chance_encoder is not None
-        return model.unroll(
-            batch.observation, batch.action, chance if stochastic else None
-        ), observed
+        stochastic = self.config.model.codes
+        predicted = model.unroll(batch.observation, batch.action, chance if stochastic else None)
+        return predicted, observed
 
     def loss(self, batch: Batch) -> Loss:
         """Reward, value, policy and consistency losses, as means over the unrolled steps."""
@@ -143,6 +143,8 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
             losses["afterstate"] = model.scalar_loss(value, after_reward, known[:, :-1])
             losses["chance"] = cross_entropy(logits.log_softmax(-1), codes, acted[:, :-1])
             metrics["model/chance_accuracy"] = (_agree(logits, codes) * real).sum() / real.sum()
+            shares = (codes * real[..., None]).sum((0, 1)) / real.sum()
+            metrics["model/codes_used"] = ops.entropy(shares).exp()
         weights = {"value": config.value_weight, "consistency": config.consistency_weight}
         if config.entropy_weight:
             entropy = ops.entropy(log_probs.softmax(-1))
@@ -177,7 +179,7 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         frames = recent_observations(timestep, memory, config.frame_stack)
         legal = actions.legal(timestep.legal)
         plan = self.policy.plan(frames, legal, rng, search.noise, temperature)
-        action = plan.action
+        action = self.policy.tempered(plan, temperature)
         if self._holds:
             action = self._holds.replace(action, timestep.first, legal, rng, step)
         notes = {"move": action, "policy": plan.policy, "candidates": plan.candidates}
@@ -207,6 +209,19 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         }
         present = {name: part for name, part in optional.items() if part is not None}
         return {**super().parts(), "learn": self._rng, **present}
+
+    @torch.no_grad()
+    def _nearest_codes(self, batch: Batch, reached: Nested) -> Tensor:
+        """[B * K, codes], from the real states [B * K, ...] after each step."""
+        model, first = self.policy.model, self.policy.actions.policy_width
+
+        def preceding(root: Tensor, later: Tensor) -> Tensor:
+            path = later.unflatten(0, batch.reward.shape)
+            return torch.cat([root[:, None], path[:, :-1]], dim=1).flatten(0, 1)
+
+        before = nested.apply(preceding, model.state(batch.observation), reached)
+        codes = range(first, first + self.config.model.codes)
+        return nearest_codes(model, before, batch.action.flatten(), model.latent(reached), codes)
 
     def _make_updater(self) -> Updater:
         config = self.config

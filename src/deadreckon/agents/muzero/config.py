@@ -57,6 +57,9 @@ class ModelConfig:
     projection: Natural = 0
     # Chance outcomes to learn after each action, as Stochastic MuZero does. 0 assumes none.
     codes: Natural = 0
+    # What names the outcome of a real step: the code whose prediction came nearest, or as in the
+    # paper an encoder, which may fall back on a single code.
+    code_choice: Annotated[Literal["nearest", "encoder"], Formerly("encoder")] = "nearest"
     # efficientzero is that paper's network, for images. It takes channels, blocks, head and
     # projection from here, and hidden is the width of its LSTM.
     network: Literal["latent", "efficientzero"] = "latent"
@@ -86,12 +89,18 @@ class SearchConfig:
     final_temperature: NonNegative = 0.25
     # Environment steps over which it falls. The default is half of the run's.
     temperature_steps: Count | None = None
+    # The temperature also scales a continuous action's distance from the policy's mean. Evaluation
+    # uses the final one.
+    shrink: Annotated[bool, Formerly(False)] = True
     # Root actions that enter Gumbel's sequential halving.
     considered: Count = 16
     # Gumbel's weight of Q against the prior.
     value_scale: Positive = 0.03
     # Gumbel scales Q to [0, 1] as if actions differed by at least this, so as not to chase noise.
     least_spread: Positive = 1e-8
+    # With model.codes: an afterstate's value is a baseline for its outcomes, so that a search which
+    # has visited only some of them is not misled by their luck.
+    chance_baseline: Annotated[bool, Formerly(False)] = True
 
 
 @dataclass(frozen=True)

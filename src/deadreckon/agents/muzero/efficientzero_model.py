@@ -59,16 +59,15 @@ class EfficientZeroModel(Model):
         self.support, self.scale = value_range(size)
         compute_in(config.precision, self.representation, self.dynamics, self.trunk)
 
-    def encode(self, observation: Tensor) -> Tensor:
-        return self.representation(observation)
+    def state(self, observation: Tensor) -> PrefixState:
+        return PrefixState.first(self.representation(observation), self.prefix.hidden_size)
 
     def latent(self, state: PrefixState) -> Tensor:
         return state.latent
 
     def initial_inference(self, observation: Tensor) -> NetworkOutput:
-        latent = self.encode(observation)
-        value, policy = self._predict(latent)
-        state = PrefixState.first(latent, self.prefix.hidden_size)
+        state = self.state(observation)
+        value, policy = self._predict(state.latent)
         return NetworkOutput(self.scalar(value), None, policy, state)
 
     def recurrent_inference(self, state: PrefixState, action: Tensor) -> NetworkOutput:
@@ -81,7 +80,7 @@ class EfficientZeroModel(Model):
 
     def unroll(self, observation: Tensor, actions: Tensor, chance: Chance | None) -> Unrolled:
         """The heads run once on all the steps, which share their batch statistics."""
-        latents = [self.encode(observation)]
+        latents = [self.representation(observation)]
         for action in actions.unbind(1):
             latent = self.dynamics(latents[-1], action)
             latents.append((latent + latent.detach()) / 2)  # The same, with half the gradient.

@@ -34,20 +34,26 @@ class LatentModel(Model):
         self.reward, self.value, self.policy = (zero_layer(size.head, width) for width in widths)
         self.support, self.scale = value_range(size)
         self.value_prefix, self._codes = size.value_prefix, size.codes
+        self._baseline = config.search.chance_baseline
         compute_in(config.precision, *convolutional_parts(self.representation, self.dynamics))
         self.compilable = isinstance(self.dynamics.inward, nn.Linear) and not actions.sampled
 
-    def encode(self, observation: Nested) -> Tensor:
-        return self.representation(observation)
+    def state(self, observation: Nested) -> Nested:
+        latent = self.representation(observation)
+        return latent if self.prefix is None else PrefixState.first(latent, self.prefix.hidden_size)
+
+    def outcomes(self, state: Nested, action: Tensor, codes: range) -> Tensor:
+        if not isinstance(self.dynamics.inward, nn.Linear):
+            return super().outcomes(state, action, codes)
+        after = self.dynamics(state, self.embedding(action))
+        return self.dynamics(after[:, None], self.embedding.get_parameter("weight")[codes.start :])
 
     def latent(self, state: Nested) -> Tensor:
         return state if self.prefix is None else state.latent
 
     def initial_inference(self, observation: Nested) -> NetworkOutput:
-        state: Nested = self.encode(observation)
-        _, value, policy = self._features(state)
-        if self.prefix is not None:
-            state = PrefixState.first(state, self.prefix.hidden_size)
+        state = self.state(observation)
+        _, value, policy = self._features(self.latent(state))
         return NetworkOutput(self.scalar(self.value(value)), None, self.policy(policy), state)
 
     def recurrent_inference(self, state: Nested, action: Tensor) -> NetworkOutput:
@@ -63,7 +69,7 @@ class LatentModel(Model):
 
     def unroll(self, observation: Nested, actions: Tensor, chance: Chance | None) -> Unrolled:
         """The heads run once on all the steps, which is much faster than once on each."""
-        latent = root = self.encode(observation)
+        latent = root = self.representation(observation)
         codes = chance(root) if chance else None
         latents, afterstates = [], []
         for step, action in enumerate(self.embedding(actions).unbind(1)):
@@ -92,7 +98,7 @@ class LatentModel(Model):
             return None
         layers = self.embedding, dynamics.inward, dynamics.outward, dynamics.norm, self.trunk
         heads = self.reward, self.value, self.policy
-        variants = self._codes, self.prefix, self._horizon, self.support.unbiased
+        variants = self._codes, self.prefix, self._horizon, self.support.unbiased, self._baseline
         return CompiledMLP(*layers, *heads, self.support.centres, discount, *variants)  # type: ignore[arg-type]
 
     def _features(self, latent: Tensor) -> tuple[Tensor, ...]:

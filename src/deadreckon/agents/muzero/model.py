@@ -99,9 +99,15 @@ class Model(nn.Module, abc.ABC):
     def unroll(self, observation: Nested, actions: Tensor, chance: Chance | None) -> Unrolled:
         """The two inferences along actions [B, K, ...], for training."""
 
-    def encode(self, observation: Nested) -> Tensor:
-        """The latent states [B, L] that the consistency loss compares."""
-        return self.latent(self.initial_inference(observation).state)
+    def state(self, observation: Nested) -> Nested:
+        """The state of `initial_inference` alone."""
+        return self.initial_inference(observation).state
+
+    def outcomes(self, state: Nested, action: Tensor, codes: range) -> Tensor:
+        """The latent states [B, codes, L] that each of chance's answers to an action leads to."""
+        after = self.recurrent_inference(state, action).state
+        steps = [self.recurrent_inference(after, torch.full_like(action, code)) for code in codes]
+        return torch.stack([self.latent(step.state) for step in steps], dim=1)
 
     def scalar(self, prediction: Tensor) -> Tensor:
         """The values or rewards [...] that an unrolled prediction [..., bins] stands for."""

@@ -45,6 +45,14 @@ class Plan(NamedTuple, Generic[A]):
     visits: A  # [B, W]
     q: A  # [B, W]
     network_value: A  # [B]: the model's own value of the root.
+    prior: A  # [B, ...]: the policy head's output there.
+
+
+class _Node(NamedTuple):
+    """What the search keeps of a state."""
+
+    state: Nested
+    value: Tensor
 
 
 class Planner(nn.Module):
@@ -80,14 +88,23 @@ class Planner(nn.Module):
     ) -> tuple[np.ndarray, Nested]:
         frames = recent_observations(timestep, memory, self._config.frame_stack)
         plan = self.plan(frames, self.actions.legal(timestep.legal), rng)
-        return self.actions.to_env(plan.action), frames
+        return self.actions.to_env(self.tempered(plan)), frames
+
+    def tempered(self, plan: Plan[np.ndarray], temperature: float | None = None) -> np.ndarray:
+        """The action to take. The best of a few continuous samples jitters, so it is drawn in."""
+        search = self._config.search
+        if self.actions.discrete or not search.shrink:
+            return plan.action
+        share = search.final_temperature if temperature is None else temperature
+        mean = plan.prior[:, : plan.action.shape[1]]
+        return mean + np.float32(min(1, share)) * (plan.action - mean)
 
     def analyse(self, timestep: TimeStep, memory: Nested, rng: np.random.Generator) -> Analysis:
         frames = recent_observations(timestep, memory, self._config.frame_stack)
         plan = self.plan(frames, self.actions.legal(timestep.legal), rng)
         edges = np.indices(plan.policy.shape)[1] if plan.candidates is None else plan.candidates
         return Analysis(
-            action=self.actions.to_env(plan.action),
+            action=self.actions.to_env(self.tempered(plan)),
             value=plan.value,
             actions=np.stack([*map(self.actions.to_env, edges)]),
             probabilities=plan.policy,
@@ -107,12 +124,12 @@ class Planner(nn.Module):
         """Search from observations [B, stack, ...], with a mask as `actions.legal` gives it."""
         if self.searches_on_device:
             return self._plan_through_device(frames, legal, rng, noise, temperature)
-        root, mask = self._root(nested.to_device(frames, self.device), legal, rng)
+        root, mask, prior = self._root(nested.to_device(frames, self.device), legal, rng)
         if compiled := self.searched.compiled(self.discount):
-            root = root._replace(state=self.searched.latent(root.state))
+            root = root._replace(state=self.searched.latent(root.state.state))
         run = self._rule(search.puct, search.gumbel, temperature)
         found = run(root, compiled or partial(self._step, rng), legal=mask, noise=noise, rng=rng)
-        return self._plan(found, *nested.to_numpy((root.actions, root.value)))
+        return self._plan(found, *nested.to_numpy((root.actions, root.value, prior)))
 
     def plan_in_tensors(self, frames: Nested, legal: Tensor | None, noise: float) -> Plan[Tensor]:
         """`plan` with torch's random numbers. If it `searches_on_device`, it never waits."""
@@ -154,10 +171,10 @@ class Planner(nn.Module):
         self, frames: Nested, legal: Tensor | None, noise: float, temperature: float | Tensor
     ) -> Plan[Tensor]:
         rng = TensorGenerator(self.device)
-        root, mask = self._root(frames, legal, rng)
+        root, mask, prior = self._root(frames, legal, rng)
         run = self._rule(search.puct_on_device, search.gumbel_on_device, temperature)
         found = run(root, partial(self._step, rng), legal=mask, noise=noise)
-        return self._plan(found, root.actions, root.value)
+        return self._plan(found, root.actions, root.value, prior)
 
     def _plan_through_device(
         self,
@@ -179,15 +196,18 @@ class Planner(nn.Module):
             raise NotFiniteError("The model's output for a state in the search is not finite.")
         return plan
 
-    def _root(self, frames: Nested, legal: Nested, rng: Draws) -> tuple[search.Root, Nested]:
-        """The root of a search, and the mask of its edges. A search is in the support's units."""
-        value, _, logits, state = self.searched.initial_inference(frames)
-        logits, legal, candidates = self.actions.propose(logits, legal, rng)
+    def _root(
+        self, frames: Nested, legal: Nested, rng: Draws
+    ) -> tuple[search.Root, Nested, Tensor]:
+        """A search's root, in the support's units, with its mask and the policy head's output."""
+        value, _, prior, state = self.searched.initial_inference(frames)
+        logits, legal, candidates = self.actions.propose(prior, legal, rng)
         if codes := self._config.model.codes:
             ours = logits.new_ones(len(value), logits.shape[1] - codes, dtype=torch.bool)
             ours = ours if legal is None else torch.as_tensor(legal, device=logits.device)
             legal = torch.cat([ours, ours.new_zeros(len(value), codes)], 1)
-        return search.Root(logits, self.searched.scale.inverse(value), state, candidates), legal
+        value = self.searched.scale.inverse(value)
+        return search.Root(logits, value, _Node(state, value), candidates), legal, prior
 
     def _rule(
         self, puct: Callable[..., F], gumbel: Callable[..., F], temperature: float | Tensor
@@ -204,19 +224,20 @@ class Planner(nn.Module):
             )
         return partial(run, simulations=settings.simulations)
 
-    def _plan(self, found: F, candidates: Nested, network_value: Nested) -> Plan:
+    def _plan(self, found: F, candidates: Nested, network_value: Nested, prior: Nested) -> Plan:
         width = found.policy.shape[1] - self._config.model.codes
         policy, visits, q = (each[:, :width] for each in (found.policy, found.visits, found.q))
         unit = self.searched.scale.unit
         unit = unit if isinstance(q, Tensor) else unit.numpy(force=True)
         value, q, network_value = found.value * unit, q * unit, network_value * unit
-        return Plan(found.action, policy, value, candidates, visits, q, network_value)
+        return Plan(found.action, policy, value, candidates, visits, q, network_value, prior)
 
-    def _step(self, rng: Draws, state: Nested, action: Tensor) -> search.Step:
-        value, reward, logits, state = self.searched.recurrent_inference(state, action)
+    def _step(self, rng: Draws, parent: _Node, action: Tensor) -> search.Step:
+        value, reward, logits, state = self.searched.recurrent_inference(parent.state, action)
         value, reward = map(self.searched.scale.inverse, (value, reward))
         logits, legal, candidates = self.actions.propose(logits, None, rng)
-        step = search.Step(reward, self.discount, logits, value, state, legal, None, candidates)
+        node = _Node(state, value)
+        step = search.Step(reward, self.discount, logits, value, node, legal, None, candidates)
         if not self._config.model.codes:
             return step
         # The agent's action earns the expected reward and leads to an afterstate. Only chance's
@@ -224,4 +245,6 @@ class Planner(nn.Module):
         width = self.actions.policy_width
         chance, ours = action < width, torch.arange(logits.shape[1], device=action.device) < width
         discount, legal = torch.where(chance, 1.0, self.discount), ours != chance[:, None]
-        return step._replace(reward=reward * chance, discount=discount, legal=legal, chance=chance)
+        luck = (self.discount * value - parent.value) * self._config.search.chance_baseline
+        reward = torch.where(chance, reward, -luck)
+        return step._replace(reward=reward, discount=discount, legal=legal, chance=chance)

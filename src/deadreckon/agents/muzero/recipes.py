@@ -201,8 +201,8 @@ MUZERO = _member(
     {"OpenSpiel/2048": _2048},
 )
 EFFICIENTZERO = _member(
-    "MuZero with a value prefix and SimSiam consistency, and Gumbel's search as in its V2.",
-    {**_GUMBEL, "model.value_prefix": True, "model.projection": 64},
+    "MuZero with a value prefix and a consistency loss. For Atari 100k, the recipe of its V2.",
+    {"model.value_prefix": True},
     _EFFICIENTZERO_GAMES,
     _EFFICIENTZERO_ATARI,
 )

@@ -28,7 +28,7 @@ class SACConfig(ModelFreeConfig):
     # Environments stepped side by side.
     envs: Count = 4
     # Updates for each environment step.
-    updates_per_step: Positive = 0.5
+    updates_per_step: Positive = 0.25
     # Environment steps that replay holds.
     replay_size: Count = 300_000
     # The share of the way that the target critics move to the critics in each update.

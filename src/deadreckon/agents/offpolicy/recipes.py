@@ -3,13 +3,21 @@
 from deadreckon.agents.offpolicy.config import DQNConfig, SACConfig
 from deadreckon.config.recipe import Recipe, lazy
 from deadreckon.config.training import ATARI_100K, ONLINE_SMOKE
+from deadreckon.types import Settings
 
 _SMOKE = {**ONLINE_SMOKE, "batch_size": 16, "hidden": (32, 32)}
 _SMALL = {"hidden": (64, 64), "batch_size": 128}
 
+
+def _sac_paced(steps: int) -> Settings:
+    """A short run updates more often, so that it still makes enough updates to learn."""
+    return {"updates_per_step": min(0.5, max(0.25, round(12_500 / steps, 3)))}
+
+
 SAC = Recipe(
     summary="Soft actor-critic. For continuous actions.",
     defaults=SACConfig(),
+    paced=_sac_paced,
     experiment=lazy("deadreckon.agents.offpolicy.sac:experiment"),
     policy=lazy("deadreckon.agents.offpolicy.sac:ActorCritic"),
     policy_in={"": "model.policy.", "critics.": "model.critics."},
