@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 .PHONY: demo test lint install
 
 demo: .venv/.core  ## Train MuZero on CartPole-v1 and leave a video
-	$(BIN)/deadreckon train muzero
+	$(BIN)/deadreckon train muzero --steps 10000
 
 test: .venv/.dev  ## Run the tests
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal

@@ -1,28 +1,57 @@
-"""`deadreckon train muzero` on five seeds, beside LightZero on the easier CartPole-v0.
+"""CPU time until CartPole-v0 is first solved: `muzero` with its defaults, beside LightZero's.
 
-Each figure covers a whole command: start-up, training, evaluation, and for us a video.
-LightZero takes about ten minutes; --alone leaves it out.
+One rule stops both: three greedy episodes, played every 100 updates, score 195 on average.
+Times include start-up. LightZero takes about twenty minutes; --alone leaves it out.
 """
 
 import argparse
+import statistics
+import sys
 import tempfile
 
-from harness import HERE, header, measure, peer_python, row, train
+from harness import HERE, header, measure, peer_python, row
+
+EPISODES, UPDATES, SOLVED = 3, 100, 195
+OURS = f"""
+import os, sys
+import deadreckon as dr
+from deadreckon.agents.catalogue import find_recipe
+from deadreckon.agents.muzero.experiment import MuZeroExperiment
+
+def evaluate(self, scored=MuZeroExperiment.evaluate):
+    if (found := scored(self))["score"] >= {SOLVED}:
+        os._exit(0)
+    return found
+
+MuZeroExperiment.evaluate = evaluate
+every = round({UPDATES} / find_recipe("muzero").defaults.updates_per_step)
+dr.train_agent(
+    "muzero", env="CartPole-v0", seed=int(sys.argv[1]), eval_every=every, eval_episodes={EPISODES}
+)
+sys.exit("It was never solved.")
+"""
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
 parser.add_argument("--alone", action="store_true")
 options = parser.parse_args()
 
-with tempfile.TemporaryDirectory() as scratch:
-    header("Run", "Score", "CPU-s", "Peak MB", "LightZero's time over ours")
-    peer = None
-    if not options.alone:
-        script = HERE / "peers" / "lightzero_cartpole.py"
-        peer = measure(peer_python("lightzero"), script, 0, cwd=scratch)
-        row("LightZero, seed 0", "stops at 200", peer.cpu_seconds, peer.megabytes, "")
+commands = {"Ours": (sys.executable, "-c", OURS)}
+if not options.alone:
+    script = HERE / "peers" / "lightzero_cartpole.py"
+    commands["LightZero"] = peer_python("lightzero"), script, EPISODES, UPDATES, SOLVED
+
+with tempfile.TemporaryDirectory() as cache:
+
+    def seconds(command, seed):
+        with tempfile.TemporaryDirectory() as scratch:
+            return measure(*command, seed, cwd=scratch, env={"NUMBA_CACHE_DIR": cache}).cpu_seconds
+
+    first = seconds(commands["Ours"], options.seeds[0])
+    print(f"Our very first run, which compiles the search: {first:.1f} CPU-s")
+    header("Seed", *(f"{name}, CPU-s" for name in commands))
+    times = []
     for seed in options.seeds:
-        # The cache starts empty, so the first seed pays for compiling the search.
-        summary, ours = train("muzero", "--seed", seed, env={"NUMBA_CACHE_DIR": scratch})
-        ratio = f"{peer.cpu_seconds / ours.cpu_seconds:.1f}x" if peer else ""
-        row(f"Seed {seed}", summary["score"], ours.cpu_seconds, ours.megabytes, ratio)
+        times.append([seconds(command, seed) for command in commands.values()])
+        row(seed, *times[-1])
+    row("Median", *map(statistics.median, zip(*times, strict=True)))

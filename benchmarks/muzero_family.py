@@ -1,4 +1,7 @@
-"""What each member of the MuZero family learns with its tuned settings, on test starts."""
+"""What each member of the MuZero family learns, on test starts.
+
+Only the games have settings of their own. Easy tasks get fewer steps than the default.
+"""
 
 import argparse
 import tempfile
@@ -8,22 +11,31 @@ import pyspiel
 from harness import header, row, train
 
 import deadreckon as dr
-from deadreckon.train.rollouts import run_episodes
 
+CLASSIC = {
+    "cartpole": "--env CartPole-v1 --steps 20000",
+    "mountain-car": "--env MountainCar-v0 --steps 150000",
+    "taxi": "--env Taxi-v4 --steps 200000",
+    "lunar-lander": "--env LunarLander-v3",
+}
 CASES = {
-    "efficientzero": "efficientzero",
-    "gumbel": "gumbel-muzero",
-    "gumbel-4": "gumbel-muzero --search.simulations 4",
+    **{
+        f"{agent}-{task}": f"{agent} {flags}"
+        for agent in ("muzero", "efficientzero")
+        for task, flags in CLASSIC.items()
+    },
+    "sampled-pendulum": "sampled-muzero --env Pendulum-v1 --steps 50000",
+    "sampled-lunar-lander": "sampled-muzero --env LunarLanderContinuous-v3",
+    "stochastic-frozen-lake": "stochastic-muzero --env FrozenLake-v1",
     "tic-tac-toe": "gumbel-muzero --env OpenSpiel/tic_tac_toe",
     "connect-four": "gumbel-muzero --env OpenSpiel/connect_four",
-    "sampled": "sampled-muzero",
-    "stochastic-2048": "stochastic-muzero",
+    "stochastic-2048": "stochastic-muzero --env OpenSpiel/2048",
     "muzero-2048": "muzero --env OpenSpiel/2048",
-    "efficientzero-breakout": "efficientzero --env MinAtar/Breakout-v1",
-    "dqn-breakout": "dqn --env MinAtar/Breakout-v1 --steps 50000",
-    # The same, with its schedules fitted to so short a run, and with more updates than the above.
-    "fitted-dqn-breakout": "dqn --env MinAtar/Breakout-v1 --steps 50000 --warmup 1000 "
-    "--epsilon-steps 8000 --updates-per-step 0.2 --lr-updates 9800",
+    **{
+        f"{agent}-{game.lower()}": f"{agent} --env MinAtar/{game}-v1 --steps 500000"
+        for game in ("Breakout", "SpaceInvaders")
+        for agent in ("efficientzero", "dqn")
+    },
 }
 TIC_TAC_TOE = pyspiel.load_game("tic_tac_toe")
 SOLVED = {}
@@ -57,34 +69,29 @@ def losses_at_tic_tac_toe(policy, side, error_rate, games=200):
     return lost
 
 
-class RandomPlay:
-    def act(self, situation, memory, rng):
-        return (rng.random(situation.legal.shape) + situation.legal).argmax(1), None
-
-
 def notes(case, summary, folder):
     if case == "tic-tac-toe":
         policy = dr.load_policy(folder)
         lost = [losses_at_tic_tac_toe(policy, side, rate) for rate in (0, 0.3) for side in (0, 1)]
         return f"losses as X and O: {lost[:2]} to perfect play, {lost[2:]} to erring play"
-    if case.endswith("2048"):
-        random = run_episodes(
-            RandomPlay(), "OpenSpiel/2048", 500, split="test", seed=0, limit=10_000
-        )
-        return f"{summary['score'] / random.returns.mean():.2f}x random play"
     return "; ".join(f"{key} {value}" for key, value in summary.items() if "against" in key)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4, 5])
     options = parser.parse_args()
-    header("Case", "Seed", "Steps", "Score", "CPU-s", "")
+    header("Case", "Seed", "Steps", "Score", "Random play", "CPU-s", "")
     for case in options.cases:
         for seed in options.seeds:
             with tempfile.TemporaryDirectory() as folder:
                 flags = *CASES[case].split(), "--seed", seed, "--eval-every", 0, "--no-video"
                 summary, cost = train(*flags, folder=folder)
-                cells = summary["steps"], summary["score"], cost.cpu_seconds
+                cells = (
+                    summary["steps"],
+                    summary["score"],
+                    summary["random_score"],
+                    cost.cpu_seconds,
+                )
                 row(case, seed, *cells, notes(case, summary, folder))

@@ -1,4 +1,7 @@
-"""LightZero's MuZero on CartPole-v0 with its shipped config, until it scores 200 on 3 episodes."""
+"""LightZero's MuZero on CartPole-v0 with its shipped config, until an evaluation is good enough.
+
+Arguments: an evaluation's episodes, the updates between evaluations, the score to reach, the seed.
+"""
 
 import sys
 
@@ -7,8 +10,10 @@ if __name__ == "__main__":
     from lzero.entry import train_muzero
     from zoo.classic_control.cartpole.config import cartpole_muzero_config as shipped
 
+    episodes, updates, solved, seed = map(int, sys.argv[1:])
     torch.set_num_threads(1)
-    shipped.main_config.policy.cuda = False
+    config = shipped.main_config
+    config.policy.update(cuda=False, eval_freq=updates, evaluator_env_num=episodes)
+    config.env.update(stop_value=solved, evaluator_env_num=episodes, n_evaluator_episode=episodes)
     shipped.create_config.env_manager.type = "base"  # In this process, like ours.
-    configs = [shipped.main_config, shipped.create_config]
-    train_muzero(configs, seed=int(sys.argv[1]), max_env_step=shipped.max_env_step)
+    train_muzero([config, shipped.create_config], seed=seed, max_env_step=shipped.max_env_step)

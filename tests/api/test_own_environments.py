@@ -431,8 +431,8 @@ def test_an_evaluation_opens_no_more_copies_than_training(eval_every, most):
 
 
 def test_a_tuned_number_of_evaluation_copies_yields_to_the_envs_that_are_asked_for():
-    configure = find_recipe("muzero").configure
-    assert (configure({}).eval_envs, configure({"envs": 2}).eval_envs) == (50, None)
+    configure, game = find_recipe("muzero").configure, {"env": "Atari100k/Pong"}
+    assert (configure(game).eval_envs, configure(game | {"envs": 2}).eval_envs) == (32, None)
 
 
 def test_a_rig_that_exists_once_trains_without_validation_and_is_scored(caplog):

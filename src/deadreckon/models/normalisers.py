@@ -87,7 +87,7 @@ class ReturnScale(nn.Module):
         """Values or their errors in the network's own units, in which a loss is to be taken."""
         return value if self.size is None else value / self.unit
 
-    def update(self, returns: np.ndarray) -> None:
+    def update(self, returns: np.ndarray, rewards: np.ndarray) -> None:
         sizes = np.abs(returns)
         rows = ranks.gather(np.array([len(sizes), sizes.sum(), sizes @ sizes, sizes.max()]))
         before, (added, total, squares, _) = int(self.count), rows.sum(0)
@@ -99,6 +99,30 @@ class ReturnScale(nn.Module):
             # The mean size, weighted by size. Unlike a deviation, it does not shrink when rewards
             # are rare or are all alike.
             _store(self, unit=max(square / mean, peak / HEADROOM) / self.size)
+
+
+class FlooredReturnScale(ReturnScale):
+    """Its unit is never less than the mean size of a reward, not counting those of 0.
+
+    Where one reward makes the whole return, a network need not grow outputs as large as `size`.
+    """
+
+    reward_count: Tensor
+    reward_mean: Tensor
+
+    def __init__(self, size: float) -> None:
+        super().__init__(size)
+        self.register_buffer("reward_count", torch.tensor(0))
+        self.register_buffer("reward_mean", torch.tensor(0.0))
+
+    def update(self, returns: np.ndarray, rewards: np.ndarray) -> None:
+        super().update(returns, rewards)
+        added, total = ranks.gather(np.array([np.count_nonzero(rewards), abs(rewards).sum()])).sum(
+            0
+        )
+        count = int(self.reward_count) + added
+        mean = ((count - added) * float(self.reward_mean) + total) / max(1, count)
+        _store(self, reward_count=count, reward_mean=mean, unit=max(float(self.unit), mean))
 
 
 class ReturnNormaliser:
@@ -138,7 +162,7 @@ class ReturnNormaliser:
                 f"and have the shapes {rewards.shape} and {ended.shape}."
             )
         returns = self._discount * returns + rewards
-        self._layer.update(returns)
+        self._layer.update(returns, rewards)
         self._returns = np.where(ended, 0, returns)
 
     def state_dict(self) -> StateDict:

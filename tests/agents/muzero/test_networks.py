@@ -3,14 +3,15 @@ import pytest
 import torch
 
 import deadreckon as dr
-from deadreckon.agents.muzero.config import ModelConfig
+from deadreckon.agents.muzero.config import ModelConfig, MuZeroConfig
 from deadreckon.agents.muzero.networks import build_networks
 
 
 def line_features(board):
     dr.seed_all(0)
     space = gym.spaces.Box(0, 1, board.shape)
-    first = build_networks(ModelConfig(lines=True, channels=5), space, 1).representation[:2]
+    config = MuZeroConfig(model=ModelConfig(lines=True, channels=5))
+    first = build_networks(config, space).representation[:2]
     return first(board[None, None]).view(2, len(board), 5)
 
 

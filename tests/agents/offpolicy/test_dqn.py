@@ -26,7 +26,7 @@ def test_values_bootstrap_through_truncation_and_not_termination(env, worth):
 
 @pytest.mark.parametrize("settings", [{"return_steps": 1}, {"epsilon": 0.01, "prioritised": True}])
 def test_a_late_reward_is_preferred_to_a_small_one_now(settings):
-    agent, _, score = learn("Corridor", 200, discount=0.9, replay_size=600, **settings)
+    agent, _, score = learn("Corridor", 300, discount=0.9, replay_size=1000, **settings)
     expected = [[0.1, 0.81], [0.1, 0.9], [0.1, 1]]
     assert agent.policy.values(torch.arange(3)).detach().numpy() == pytest.approx(
         np.array(expected), abs=0.07

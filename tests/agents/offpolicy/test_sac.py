@@ -29,7 +29,7 @@ gym.register("Unbounded-v0", Steered, kwargs={"bound": np.inf})
 
 
 def test_it_aims_within_lopsided_bounds_and_steers_its_entropy():
-    agent, metrics, score = learn("Aim", 400, temperature=0.02)
+    agent, metrics, score = learn("Aim", 400, temperature=0.1)
     assert score > -0.05  # The middle of the range misses by 0.2.
     assert metrics["entropy"].item() == pytest.approx(-1, abs=0.35)
 

@@ -71,7 +71,7 @@ class Listed:
         return rng.integers(self.policy_width, size=shape)
 
     def allows(self, legal: np.ndarray, action: np.ndarray) -> np.ndarray:
-        return np.take_along_axis(legal, action.reshape(len(action), -1), 1).all(1)
+        return np.take_along_axis(legal, action.reshape(len(action), -1), 1).min(1)
 
     def to_env(self, action: np.ndarray) -> np.ndarray:
         return self._coding.to_env(action.reshape(len(action), -1))

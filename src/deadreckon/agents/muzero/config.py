@@ -106,7 +106,7 @@ class SearchConfig:
 @dataclass(frozen=True)
 class MuZeroConfig(OffPolicyConfig):
     # Environment steps to train for, on each rank. A larger value extends a finished run.
-    steps: Annotated[Count, FREE] = 200_000
+    steps: Annotated[Count, FREE] = 400_000
     # Environments stepped side by side.
     envs: Count = 32
     # Environment steps that replay holds.

@@ -103,6 +103,10 @@ class Model(nn.Module, abc.ABC):
         """The state of `initial_inference` alone."""
         return self.initial_inference(observation).state
 
+    def encode(self, observation: Nested) -> Tensor:
+        """The latent states [B, L] that the consistency loss compares."""
+        return self.latent(self.state(observation))
+
     def outcomes(self, state: Nested, action: Tensor, codes: range) -> Tensor:
         """The latent states [B, codes, L] that each of chance's answers to an action leads to."""
         after = self.recurrent_inference(state, action).state

@@ -227,8 +227,8 @@ class Planner(nn.Module):
     def _plan(self, found: F, candidates: Nested, network_value: Nested, prior: Nested) -> Plan:
         width = found.policy.shape[1] - self._config.model.codes
         policy, visits, q = (each[:, :width] for each in (found.policy, found.visits, found.q))
-        unit = self.searched.scale.unit
-        unit = unit if isinstance(q, Tensor) else unit.numpy(force=True)
+        scale = self.searched.scale
+        unit: Nested = scale.unit if isinstance(q, Tensor) else scale.unit.numpy(force=True)
         value, q, network_value = found.value * unit, q * unit, network_value * unit
         return Plan(found.action, policy, value, candidates, visits, q, network_value, prior)
 

@@ -112,6 +112,7 @@ _ATARI = {
     "model.channels": 32,
     "frame_stack": 4,
     "envs": 8,
+    "replay_size": 120_000,
     "updates_per_step": 0.25,
     "batch_size": 64,
     "lr": 1e-3,
@@ -227,6 +228,21 @@ SAMPLED_MUZERO = _member(
 )
 STOCHASTIC_MUZERO = _member(
     "MuZero for environments with chance, whose outcomes it learns and searches over.",
-    {**_GUMBEL, "env": "OpenSpiel/2048", "model.codes": 4, "search.simulations": 4},
+    {
+        **_GUMBEL,
+        "env": "OpenSpiel/2048",
+        "model.codes": 4,
+        # Where the codes miss part of an outcome, the next action betrays it, and a longer unroll
+        # would credit that action with chance's doing.
+        "unroll": 1,
+        "batch_size": 256,
+        # Telling actions apart through the noise takes many tries of each, with short returns.
+        "replay_size": 150_000,
+        "uniform_mix": 0.1,
+        "trace_exponent": 1.0,
+        "return_steps": 3,
+        "search.simulations": 12,
+        "search.value_scale": 0.06,
+    },
     {"OpenSpiel/2048": _2048},
 )

@@ -99,10 +99,10 @@ def traced_targets(
     errors = (windows.reward + discount * values[:, 1:] - values[:, :-1]) * (place[:-1] < length)
     ahead = errors.shape[1] - states + 1
     traces = traces.unfold(1, ahead, 1) * (place[:ahead] < horizons[:, None, None])
-    errors = (errors.unfold(1, ahead, 1) * traces).unbind(-1)
-    total = errors[-1]
-    for error, decay in zip(errors[-2::-1], (discount * traces).unbind(-1)[-2::-1], strict=True):
-        total = error.addcmul(decay, total)
+    errors, decays = errors.unfold(1, ahead, 1) * traces, discount * traces
+    total = errors[..., -1]
+    for step in reversed(range(ahead - 1)):
+        total = errors[..., step].addcmul(decays[..., step], total)
     acted = place[:states] < length
     reward = windows.reward[:, : states - 1]
     return Targets(reward, values[:, :states] + total, acted, known=acted | terminated)

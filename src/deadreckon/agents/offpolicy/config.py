@@ -33,7 +33,7 @@ class SACConfig(ModelFreeConfig):
     replay_size: Count = 300_000
     # The share of the way that the target critics move to the critics in each update.
     tau: Share = 0.01
-    # The entropy bonus's weight at the start. It is learned from there.
+    # The entropy bonus's first weight, against normalised returns. It is learned from there.
     temperature: Positive = 0.2
     # The entropy that the temperature steers to, in nats for each action scaled to [-1, 1].
     target_entropy: float = -1.0

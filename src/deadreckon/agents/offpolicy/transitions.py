@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from deadreckon.agents.offpolicy.config import ModelFreeConfig
-from deadreckon.models.normalisers import ReturnScale
+from deadreckon.models.normalisers import FlooredReturnScale, ReturnScale
 from deadreckon.ops.sequences import discount_powers
 from deadreckon.replay.buffer import Replay, Windows
 from deadreckon.replay.device import TensorReplay, TensorWindows
@@ -20,7 +20,7 @@ _TYPICAL_VALUE = 20.0
 def return_scale(config: ModelFreeConfig) -> ReturnScale:
     """Clipped rewards have no units to undo."""
     normalised = config.normalise_returns and not config.clip_rewards
-    return ReturnScale(_TYPICAL_VALUE if normalised else None)
+    return FlooredReturnScale(_TYPICAL_VALUE) if normalised else ReturnScale(None)
 
 
 class Batch(NamedTuple):
