@@ -179,7 +179,8 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         frames = recent_observations(timestep, memory, config.frame_stack)
         legal = actions.legal(timestep.legal)
         plan = self.policy.plan(frames, legal, rng, search.noise, temperature)
-        action = self.policy.tempered(plan, temperature)
+        # Some environments still take the samples whole, or the model would forget what they do.
+        action = self.policy.shrunk(plan, np.linspace(temperature, 1, len(plan.action))[:, None])
         if self._holds:
             action = self._holds.replace(action, timestep.first, legal, rng, step)
         notes = {"move": action, "policy": plan.policy, "candidates": plan.candidates}

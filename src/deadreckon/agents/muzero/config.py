@@ -89,8 +89,8 @@ class SearchConfig:
     final_temperature: NonNegative = 0.25
     # Environment steps over which it falls. The default is half of the run's.
     temperature_steps: Count | None = None
-    # The temperature also scales a continuous action's distance from the policy's mean. Evaluation
-    # uses the final one.
+    # A continuous action keeps only a share of its distance from the policy's mean: in evaluation
+    # the final temperature, and while collecting from the temperature up to 1, by environment.
     shrink: Annotated[bool, Formerly(False)] = True
     # Root actions that enter Gumbel's sequential halving.
     considered: Count = 16

@@ -88,23 +88,26 @@ class Planner(nn.Module):
     ) -> tuple[np.ndarray, Nested]:
         frames = recent_observations(timestep, memory, self._config.frame_stack)
         plan = self.plan(frames, self.actions.legal(timestep.legal), rng)
-        return self.actions.to_env(self.tempered(plan)), frames
+        return self.actions.to_env(self.shrunk(plan)), frames
 
-    def tempered(self, plan: Plan[np.ndarray], temperature: float | None = None) -> np.ndarray:
-        """The action to take. The best of a few continuous samples jitters, so it is drawn in."""
+    def shrunk(self, plan: Plan[np.ndarray], shares: np.ndarray | None = None) -> np.ndarray:
+        """The action to take. The best of a few continuous samples jitters, so it is drawn in.
+
+        It keeps `shares` [B, 1] of its distance from the policy's mean, or the final temperature's.
+        """
         search = self._config.search
         if self.actions.discrete or not search.shrink:
             return plan.action
-        share = search.final_temperature if temperature is None else temperature
+        kept = np.minimum(1, search.final_temperature if shares is None else shares)
         mean = plan.prior[:, : plan.action.shape[1]]
-        return mean + np.float32(min(1, share)) * (plan.action - mean)
+        return mean + kept.astype(np.float32) * (plan.action - mean)
 
     def analyse(self, timestep: TimeStep, memory: Nested, rng: np.random.Generator) -> Analysis:
         frames = recent_observations(timestep, memory, self._config.frame_stack)
         plan = self.plan(frames, self.actions.legal(timestep.legal), rng)
         edges = np.indices(plan.policy.shape)[1] if plan.candidates is None else plan.candidates
         return Analysis(
-            action=self.actions.to_env(self.tempered(plan)),
+            action=self.actions.to_env(self.shrunk(plan)),
             value=plan.value,
             actions=np.stack([*map(self.actions.to_env, edges)]),
             probabilities=plan.policy,

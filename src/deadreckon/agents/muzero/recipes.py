@@ -220,6 +220,7 @@ SAMPLED_MUZERO = _member(
     {
         **_GUMBEL,
         "env": "Pendulum-v1",
+        "replay_size": 100_000,
         "search.samples": 6,
         "search.simulations": 6,
         "search.value_scale": 0.06,
