@@ -66,3 +66,32 @@ def test_a_short_run_updates_more_often_unless_told_otherwise():
     assert short.updates_per_step > 4 * long.updates_per_step
     assert (short.eval_every, long.eval_every) == (1_000, 20_000)
     assert configure({"steps": 10_000, "updates_per_step": 0.01}).updates_per_step == 0.01
+
+
+def test_random_play_can_be_left_out():
+    assert "random_score" not in corridor("dqn", random_episodes=0)
+
+
+@pytest.mark.parametrize(("factor", "clipped", "kept"), [(1, 0, 1), (0.001, 0, 0), (1, 1, 0)])
+def test_a_pretrained_run_keeps_the_statistics_of_the_same_rewards_alone(factor, clipped, kept):
+    def train(folder, factor, **settings):
+        settings |= {**BRIEF, **QUIET, "test_episodes": 1, "env_kwargs": {"factor": factor}}
+        env = partial(rescaled, "CartPole-v1")
+        return dr.train_agent("dqn", env=env, folder=folder, **settings).policy.module.scale
+
+    train("first", 1, clip_rewards=bool(clipped))
+    scale = train("second", factor, pretrained="first")
+    assert (scale.count, scale.unit) == (120 * (1 + kept), pytest.approx(factor, rel=0.3))
+
+
+def test_averaged_weights_count_each_observation_once():
+    result = dr.train_agent("muzero", test_episodes=1, **BRIEF, **QUIET)
+    assert result.policy.module.searched.representation[0].parts[0].count == BRIEF["steps"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "bulk"),
+    [({}, 1), ({"reanalyse": 0}, 0), ({"reanalyse_every": 0}, 0), ({"reanalyse_every": 9}, 1)],
+)
+def test_replay_is_reanalysed_in_bulk_unless_reanalysis_is_turned_off(settings, bulk):
+    assert find_recipe("efficientzero").configure(settings).reanalyses_in_bulk == bulk

@@ -266,6 +266,12 @@ def test_a_smoke_run_does_not_pass_for_the_real_one(cli):
         _ = smoke.policy
 
 
+def test_a_smoke_run_can_be_repeated_after_the_smoke_values_have_changed(monkeypatch):
+    first = dr.train_agent("dqn", smoke=True, video=False)
+    monkeypatch.setitem(recipes.DQN.smoke, "lr_updates", 7)
+    assert dr.train_agent("dqn", smoke=True, video=False).summary == first.summary
+
+
 def test_a_run_keeps_its_settings_when_the_defaults_improve(cli, monkeypatch):
     tuned = {"steps": 80, "warmup": 16, "test_episodes": 2, "lr": 0.01, "video": False}
     monkeypatch.setitem(recipes.DQN.tuned, "CartPole-v1", tuned)

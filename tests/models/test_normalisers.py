@@ -24,8 +24,8 @@ def test_it_starts_as_the_identity_and_zeroes_a_number_that_never_varies():
     normalise, batch = dr.ObservationNormaliser(2), torch.tensor([[0.1, 1], [0.1, 3]])
     assert torch.equal(normalise(batch), batch)
     for _ in range(50):
-        normalise.update(batch)
-    assert normalise(batch).tolist() == [[0, -1], [0, 1]]
+        normalise.update(np.array([[0.1, 1], [0.1, 3]]))  # float64, which float32 rounds.
+    assert normalise(batch + torch.tensor([7, 0])).tolist() == [[0, -1], [0, 1]]
 
 
 @pytest.mark.parametrize(
@@ -91,3 +91,12 @@ def test_both_resume_exactly_as_parts_of_a_run():
         return observations(torch.ones(3)).tolist(), returns(1.0)
 
     assert train("parts", 4) != train("whole", 8) == train("parts", 8)
+
+
+def test_an_average_that_shares_the_normaliser_never_lags_behind_it():
+    model = torch.nn.Sequential(dr.ObservationNormaliser(1), torch.nn.Linear(1, 1))
+    average, batch = dr.EMA(model, share=(dr.ObservationNormaliser,)), torch.tensor([[5.0], [9]])
+    model[0].update(batch)
+    average.update()
+    assert torch.equal(average.model(batch), model(batch))
+    assert average.model[1] is not model[1]

@@ -100,6 +100,8 @@ class RLConfig(TrainConfig):
     eval_episodes: Annotated[Count, FREE] = 10
     # Episodes behind the final score.
     test_episodes: Annotated[Count, FREE] = 100
+    # Episodes of random actions that it is compared with, at most. 0 plays none.
+    random_episodes: Annotated[Natural, FREE] = 20
     # Evaluation cuts an episode after this many steps, as some environments never do.
     episode_limit: Annotated[Count, FREE] = 10_000
     # Environments that an evaluation steps side by side. The default is as many as in training.

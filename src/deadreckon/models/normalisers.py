@@ -49,6 +49,7 @@ class ObservationNormaliser(nn.Module):
         batch, shape = _finite(observations, "An observation"), tuple(self.mean.shape)
         if batch.shape[1:] != shape or not batch.size:
             raise InputError(f"Expected a batch of observations {shape}, not {batch.shape}.")
+        batch = _doubles(torch.tensor(batch).to(self.mean.dtype))  # As `forward` will see it.
         # Rows of (count, mean, variance): what is known so far, and each rank's batch.
         ours = np.broadcast_arrays(len(batch), batch.mean(0), batch.var(0))
         known = int(self.count), _doubles(self.mean), _doubles(self.std) ** 2
@@ -173,11 +174,8 @@ class ReturnNormaliser:
         self._layer.load_state_dict(state["statistics"])
 
 
-def share_statistics(source: nn.Module, copy: nn.Module) -> None:
-    """Give a target network the source's own normalisers, so that its units never lag."""
-    for name, layer in source.named_modules():
-        if isinstance(layer, ObservationNormaliser | ReturnScale):
-            copy.set_submodule(name, layer)
+STATISTICS = ObservationNormaliser, ReturnScale
+"""A target network shares these layers with its source, so that its units never lag."""
 
 
 def _doubles(values: ArrayLike | Tensor) -> np.ndarray:

@@ -44,9 +44,18 @@ class EMA(Generic[M]):
         decay: The share of the average that each update keeps.
         start: Until this many calls of `update`, copy instead of averaging.
         every: Act on only every this-many-th call.
+        share: Types of layer that the copy uses in common with the source, such as normalisers.
     """
 
-    def __init__(self, source: M, decay: float = 0.995, *, start: int = 0, every: int = 1) -> None:
+    def __init__(
+        self,
+        source: M,
+        decay: float = 0.995,
+        *,
+        start: int = 0,
+        every: int = 1,
+        share: tuple[type[nn.Module], ...] = (),
+    ) -> None:
         if not 0 <= decay <= 1 or start < 0 or every < 1:
             raise InputError("An EMA needs a decay from 0 to 1, start >= 0 and every >= 1.")
         inner = unwrap(source)
@@ -54,6 +63,9 @@ class EMA(Generic[M]):
             raise InputError("The model has lazy layers. Call it once before making its EMA.")
         self.model = cast(M, duplicate(inner).requires_grad_(False).eval())
         _check_independent(self.model, inner)
+        for name, layer in inner.named_modules(remove_duplicate=False):
+            if name and isinstance(layer, share):
+                self.model.set_submodule(uncompiled(name), layer)
         self.decay, self.start, self.every = decay, start, every
         self.calls = 0
         self._wide: dict[str, torch.Tensor] = {}
@@ -103,7 +115,8 @@ class _Pairing:
         self._norms = [norm for _, layer in layers for norm in _spectral_norms(layer)]
         vectors = {id(vector) for _, both in self._norms for vector in both}
         self._vectors = [(ours[name], theirs[name]) for name in map(distinct.pop, vectors)]
-        self._pairs = [(name, *ours[name], *theirs[name]) for name in distinct.values()]
+        apart = [name for name in distinct.values() if ours[name][0] is not theirs[name][0]]
+        self._pairs = [(name, *ours[name], *theirs[name]) for name in apart]
         self._fixed = {
             name
             for name, tensor in tensors[1].items()

@@ -32,7 +32,7 @@ _ADDED_TO_MUZERO: Settings = {
     "search_values_age": 5_000,
     "model.unbiased": False,
     "search.chance_baseline": False,
-    "search.shrink": False,
+    "search.shrink": 1,
     "model.code_choice": "encoder",
     "hold_steps": None,
     "longest_hold": 50,

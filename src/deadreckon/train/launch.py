@@ -9,7 +9,7 @@ from typing import NamedTuple
 from deadreckon import files
 from deadreckon.config import settings
 from deadreckon.config.recipe import Recipe
-from deadreckon.config.settings import NETWORK, dotted, names_of, override, restore
+from deadreckon.config.settings import FREE, NETWORK, dotted, names_of, override, restore
 from deadreckon.config.training import LearnerConfig, RLConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
 from deadreckon.policy.trust import reach_of, require_trust
@@ -50,11 +50,13 @@ def plan_launch(
         shrunk = dotted(before, recipe.smoke if smoke else {})
         network = names_of(before, NETWORK)  # It may have come from a pretrained run.
         shrunk = {key: value for key, value in shrunk.items() if key not in network}
+        if was_smoke := _is_smoke(stored, recipe):  # It may have had another release's values.
+            shrunk = {key: shrunk[key] for key in names_of(before, FREE) if key in shrunk}
         config = override(before, shrunk | typed)
         same_env = {"env": config.env} if isinstance(config, RLConfig) else {}
         usual = recipe.configure(typed | same_env, smoke=smoke)
         note = _kept(config, settings.with_full_paths(usual))
-        if not smoke and _is_smoke(stored, recipe):
+        if was_smoke and not smoke:
             note = "This is a smoke run, and keeps its small settings."
             if not named:
                 raise InputError(f"{folder} holds a smoke run. Remove it, or add --fresh.")

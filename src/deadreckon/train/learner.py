@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -16,9 +16,11 @@ from deadreckon.config.settings import ENCODER, marked
 from deadreckon.config.training import AlreadyLoaded, LearnerConfig
 from deadreckon.envs.batch import TimeStep
 from deadreckon.errors import InputError
+from deadreckon.models.normalisers import STATISTICS, ReturnScale
 from deadreckon.models.observations import Features
 from deadreckon.optim.updater import Updater
 from deadreckon.policy.saved import fill, find_policy
+from deadreckon.run.config import plain_config
 from deadreckon.run.weights import load_model
 from deadreckon.runtime.nested import Nested
 from deadreckon.train.loss import Loss
@@ -38,7 +40,7 @@ class Learner(nn.Module, abc.ABC, Generic[Network, Config, Batch]):
 
     def __init__(self, policy: Network, config: Config) -> None:
         super().__init__()
-        self._features = [layer for layer in policy.modules() if isinstance(layer, Features)]
+        self._features = list(_encoders(policy))
         self.policy, self.config = policy, config
         self._has_modes = True
 
@@ -90,6 +92,15 @@ class Learner(nn.Module, abc.ABC, Generic[Network, Config, Batch]):
         return [m for m in self.modules() if {p.requires_grad for p in m.parameters()} == {False}]
 
 
+def _encoders(policy: nn.Module) -> Iterable[Features]:
+    """Those with statistics, once each: an averaged copy of an encoder shares the original's."""
+    found = {}
+    for layer in policy.modules():
+        if isinstance(layer, Features):
+            found[tuple(part for part in layer.parts if isinstance(part, STATISTICS))] = layer
+    return found.values()
+
+
 Agent = TypeVar("Agent", bound=Learner)
 
 
@@ -106,11 +117,25 @@ def build_learner(
         raise InputError(f"learner must be a subclass of {base.__name__}, and is {kind!r}.")
     policy = network(config, spec)
     if config.pretrained and not isinstance(config.pretrained, AlreadyLoaded):
-        folder, _ = find_policy(Path(config.pretrained))
-        weights = load_model(folder / "weights.safetensors").weights
-        fill(policy, weights, f"The network in {folder} does not fit {config.env}")
+        _load_pretrained(policy, Path(config.pretrained), config)
     agent = kind(policy, config).to(device).eval()
     # Most of our layers are the same in both modes, and switching costs a tenth of a small update.
     batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in agent.modules())
     agent._has_modes = bool(batch_norm or config.learner or marked(config, ENCODER))
     return agent
+
+
+def _load_pretrained(policy: nn.Module, path: Path, config: LearnerConfig) -> None:
+    """The statistics of returns start afresh, unless they are of the same rewards."""
+    folder, record = find_policy(path)
+    weights = load_model(folder / "weights.safetensors").weights
+    now = plain_config(config)
+    same = all(
+        record["config"].get(name) == now[name] for name in ("env", "env_kwargs", "wrappers")
+    )
+    for name, layer in policy.named_modules(remove_duplicate=False):
+        if isinstance(layer, ReturnScale):
+            fresh = layer.state_dict(prefix=f"{name}.")
+            saved = {key: weights.pop(key) for key in list(weights) if key.startswith(f"{name}.")}
+            weights |= saved if same and saved.keys() == fresh.keys() else fresh
+    fill(policy, weights, f"The network in {folder} does not fit {config.env} with these settings")

@@ -14,8 +14,6 @@ from deadreckon.runtime.nested import Nested
 from deadreckon.train.evaluation import evaluate
 from deadreckon.train.protocols import Outcome
 
-_MOST_EPISODES = 20
-
 
 class RandomPolicy:
     """Draws uniformly among the legal actions."""
@@ -40,7 +38,9 @@ def beside_random_play(
     outcome: Outcome, actions: gym.Space, env: EnvMaker, config: RLConfig
 ) -> Outcome:
     """Add random play's score on the first test starts, and a warning if it is as good."""
-    brief = dataclasses.replace(config, test_episodes=min(config.test_episodes, _MOST_EPISODES))
+    if not (episodes := min(config.test_episodes, config.random_episodes)):
+        return outcome
+    brief = dataclasses.replace(config, test_episodes=episodes)
     random = evaluate(RandomPolicy(actions), env, brief, "test")
     outcome = dataclasses.replace(
         outcome, metrics={**outcome.metrics, "random_score": random.score}

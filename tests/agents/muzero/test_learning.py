@@ -1,6 +1,7 @@
 """The family on environments whose true values are known."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -117,3 +118,23 @@ def test_images_and_boards_train_and_a_game_is_scored_against_both_opponents(cli
     summary = json.loads(Path("run/summary.json").read_text())
     games = [sum(value.values()) for name, value in summary.items() if name.startswith("against")]
     assert games == [2, 2] * ("connect_four" in flags)
+
+
+def test_codes_tell_the_outcomes_of_a_gamble_apart_and_the_baseline_cancels_their_luck():
+    changes = {"steps": 2400, "discount": 1.0, "return_steps": 1, "model.codes": 4}
+    experiment = trained("stochastic-muzero", "planning_envs:Gamble", batch_size=128, **changes)
+    batch = experiment.agent.sample(experiment.parts()["replay"])
+    codes = experiment.agent.unroll(batch)[0].chance.codes[:, 0].argmax(1)
+    reached = batch.next_observations.view(128, -1)[:, 0]
+    gambled = (batch.observation[:, 0] == 0) & (batch.action[:, 0] == 1)
+    usual, lucky = (codes[gambled & (reached == state)] for state in (1, 2))
+    assert (usual == lucky.mode().values).float().mean() < 0.15
+
+    planner = experiment.policy
+    planner._config = replace(
+        planner._config, search=replace(planner._config.search, simulations=4)
+    )
+    plan, model = planner.plan(np.array([0]), None, np.random.default_rng(0)), planner.searched
+    after = model.recurrent_inference(model.state(torch.tensor([0])), torch.tensor([1]))
+    assert plan.visits.tolist() == [[2, 2]]  # Each action, and its likeliest outcome.
+    assert plan.q[0, 1] == pytest.approx((after.reward + after.value).item(), abs=1e-3)

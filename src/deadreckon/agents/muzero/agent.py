@@ -180,7 +180,8 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         legal = actions.legal(timestep.legal)
         plan = self.policy.plan(frames, legal, rng, search.noise, temperature)
         # Some environments still take the samples whole, or the model would forget what they do.
-        action = self.policy.shrunk(plan, np.linspace(temperature, 1, len(plan.action))[:, None])
+        kept = np.linspace(np.clip(temperature, search.shrink, 1), 1, len(plan.action))
+        action = self.policy.shrunk(plan, kept[:, None])
         if self._holds:
             action = self._holds.replace(action, timestep.first, legal, rng, step)
         notes = {"move": action, "policy": plan.policy, "candidates": plan.candidates}
@@ -260,7 +261,7 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
 
         notes = {name: note[:, : unroll + 1] for name, note in windows.notes.items()}
         # Reanalysis: the first windows' policy targets come from a search with today's model.
-        chosen = np.nonzero(targets.acted[: round(config.reanalyse * len(rows))])
+        chosen = np.nonzero(targets.acted[: round((config.reanalyse or 0) * len(rows))])
         if len(chosen[0]):
             legal = notes["legal"][chosen] if "legal" in notes else None
             plan = self.policy.plan(frames(rows[chosen]), legal, self._rng, config.search.noise)
@@ -297,7 +298,7 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
             )
             value = torch.where(stored.trusted & targets.acted, stored.search_value, targets.value)
             targets = targets._replace(value=value)
-        elif count := round(config.reanalyse * len(rows)):
+        elif count := round((config.reanalyse or 0) * len(rows)):
             # Shapes are fixed, so states past a window's end are searched too, and then ignored.
             acted = targets.acted[:count].flatten()
             legal = (

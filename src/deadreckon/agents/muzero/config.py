@@ -89,9 +89,9 @@ class SearchConfig:
     final_temperature: NonNegative = 0.25
     # Environment steps over which it falls. The default is half of the run's.
     temperature_steps: Count | None = None
-    # A continuous action keeps only a share of its distance from the policy's mean: in evaluation
-    # the final temperature, and while collecting from the temperature up to 1, by environment.
-    shrink: Annotated[bool, Formerly(False)] = True
+    # The share of a continuous action's distance from the policy's mean that evaluation keeps.
+    # While collecting, environments keep from this or the temperature up to all of it.
+    shrink: Annotated[Share, Formerly(1.0)] = 0.25
     # Root actions that enter Gumbel's sequential halving.
     considered: Count = 16
     # Gumbel's weight of Q against the prior.
@@ -131,12 +131,12 @@ class MuZeroConfig(OffPolicyConfig):
     hold_steps: Count | None = None
     # The most steps that one action is held for.
     longest_hold: Count = 50
-    # The share of a policy target that is spread evenly, so that no action is written off for good.
+    # The share of a policy target that is spread evenly over the actions that have any weight.
     uniform_mix: Annotated[Share, Formerly(0.0)] = 0.04
-    # The share of each batch whose policy targets come from a new search.
-    reanalyse: Share = 0.0
-    # Instead, search all of replay again every so many updates. 0 never does. By default, that is
-    # whenever the batches since the last pass add up to twice the size of replay.
+    # The share of each batch whose policy targets come from a new search. 0 turns reanalysis off.
+    reanalyse: Share | None = None
+    # Instead, search all of replay again every so many updates. If neither is set, that is whenever
+    # the batches since the last pass add up to twice the size of replay.
     reanalyse_every: Annotated[Natural | None, Formerly(0)] = None
     # The states that such a pass searches at once.
     reanalyse_batch: Annotated[Count, FREE] = 1_024
@@ -176,7 +176,7 @@ class MuZeroConfig(OffPolicyConfig):
 
     @property
     def reanalyses_in_bulk(self) -> bool:
-        return self.reanalyse_every != 0 and not self.reanalyse
+        return self.reanalyse is None if self.reanalyse_every is None else self.reanalyse_every > 0
 
     def check(self) -> None:
         super().check()

@@ -17,7 +17,7 @@ from deadreckon.agents.muzero.model import Model
 from deadreckon.agents.muzero.own_model import OwnModel
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
-from deadreckon.models.normalisers import share_statistics
+from deadreckon.models.normalisers import STATISTICS
 from deadreckon.optim.averaging import EMA
 from deadreckon.policy.actor import Analysis
 from deadreckon.policy.export import Graph
@@ -63,10 +63,9 @@ class Planner(nn.Module):
         self.actions = actions_for(actions, config)
         kind = OwnModel if config.model.factory else _NETWORKS[config.model.network]
         self.model: Model = kind(config, self.observation_space, self.actions)
-        self.ema = EMA(self.model, config.model.ema) if config.model.ema else None
+        self.ema = EMA(self.model, config.model.ema, share=STATISTICS) if config.model.ema else None
         if self.ema:
             self.averaged = self.ema.model
-            share_statistics(self.model, self.averaged)
         self.discount = config.discount * (-1 if spec["players"] == 2 else 1)
         """Negative where two take turns: what is good for the next to move is bad for this one."""
 
@@ -90,17 +89,18 @@ class Planner(nn.Module):
         plan = self.plan(frames, self.actions.legal(timestep.legal), rng)
         return self.actions.to_env(self.shrunk(plan)), frames
 
-    def shrunk(self, plan: Plan[np.ndarray], shares: np.ndarray | None = None) -> np.ndarray:
+    def shrunk(self, plan: Plan[np.ndarray], kept: np.ndarray | None = None) -> np.ndarray:
         """The action to take. The best of a few continuous samples jitters, so it is drawn in.
 
-        It keeps `shares` [B, 1] of its distance from the policy's mean, or the final temperature's.
+        It keeps the share `kept` [B, 1], or else `search.shrink`, of its distance from the mean.
         """
-        search = self._config.search
-        if self.actions.discrete or not search.shrink:
+        shrink = self._config.search.shrink
+        if self.actions.discrete or shrink == 1:
             return plan.action
-        kept = np.minimum(1, search.final_temperature if shares is None else shares)
         mean = plan.prior[:, : plan.action.shape[1]]
-        return mean + kept.astype(np.float32) * (plan.action - mean)
+        return mean + np.asarray(shrink if kept is None else kept, np.float32) * (
+            plan.action - mean
+        )
 
     def analyse(self, timestep: TimeStep, memory: Nested, rng: np.random.Generator) -> Analysis:
         frames = recent_observations(timestep, memory, self._config.frame_stack)

@@ -20,7 +20,7 @@ from deadreckon.envs.actions import DISCRETE, DiscreteActions
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
 from deadreckon.models.encoders import build_encoder
-from deadreckon.models.normalisers import ReturnScale, share_statistics
+from deadreckon.models.normalisers import STATISTICS, ReturnScale
 from deadreckon.models.precision import compute_in, convolutional_parts
 from deadreckon.optim.averaging import EMA
 from deadreckon.optim.parameters import adamw
@@ -156,9 +156,7 @@ class DQN(OffPolicyAgent[QNetwork, DQNConfig, Batch]):
 
     @functools.cached_property
     def target(self) -> EMA[nn.Sequential]:
-        target = EMA(self.policy.values, decay=0, every=self.config.target_every)
-        share_statistics(self.policy.values, target.model)
-        return target
+        return EMA(self.policy.values, decay=0, every=self.config.target_every, share=STATISTICS)
 
     def _make_updater(self) -> Updater:
         config = self.config

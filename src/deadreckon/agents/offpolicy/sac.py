@@ -20,7 +20,7 @@ from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
 from deadreckon.models.encoders import build_encoder
 from deadreckon.models.ensemble import MLPEnsemble
-from deadreckon.models.normalisers import ReturnScale, share_statistics
+from deadreckon.models.normalisers import STATISTICS, ReturnScale
 from deadreckon.models.precision import compute_in, convolutional_parts
 from deadreckon.optim.averaging import EMA
 from deadreckon.optim.updater import Updater
@@ -187,9 +187,7 @@ class SAC(OffPolicyAgent[ActorCritic, SACConfig, Batch]):
 
     @functools.cached_property
     def target(self) -> EMA[Critics]:
-        target = EMA(self.policy.critics, decay=1 - self.config.tau)
-        share_statistics(self.policy.critics, target.model)
-        return target
+        return EMA(self.policy.critics, decay=1 - self.config.tau, share=STATISTICS)
 
     def _make_updater(self) -> Updater:
         fused = self.device.type in ("cpu", "cuda")

@@ -129,7 +129,7 @@ class PPO(Learner[ActorCritic, PPOConfig, Batch]):
         newest = nested.apply(lambda frames: _flat(frames)[:, -1], rollout.notes["frames"])
         for features in self._features:
             features.update(newest)
-        self.policy.scale.update(returns.numpy(force=True).astype(np.float64))
+        self.policy.scale.update(returns.numpy(force=True).astype(np.float64), rollout.reward)
 
     def _flat_tensors(self, arrays: Nested) -> Nested:
         return nested.to_device(nested.apply(_flat, arrays), self.device)
