@@ -146,6 +146,7 @@ def test_drawing_searching_and_updating_read_nothing_back(case):
 @pytest.mark.parametrize("case", ["sac", "dqn", "efficientzero", "two players", "continuous"])
 def test_a_batch_made_in_tensors_is_the_one_made_in_numpy(case):
     plain = {"reanalyse": 0, "reanalyse_every": 0, "stale_steps": 30, "return_steps": 4}
+    plain |= {"trace_exponent": 0}  # V-trace is only in tensors.
     settings = plain if "unroll" in CASES[case][1] else {"clip_rewards": True}
     with experiment(case, graphs=False, replay_size=40, warmup=45, **settings) as run:
         for step in range(1, 51):
@@ -194,6 +195,8 @@ def test_updates_are_queued_before_the_step_that_they_overlap():
 def test_a_run_that_is_stopped_between_passes_resumes_exactly(case, graphs):
     agent, own = CASES[case]
     quiet = {"eval_every": 0, "test_episodes": 1, "video": False, "log_every": 1}
+    if agent == "dqn":
+        quiet |= {"lr_updates": 18, "epsilon_steps": 4}
     settings = {**own, **TINY, **quiet, "graphs": graphs}
     for folder, steps in ("whole", 20), ("stopped", 12), ("stopped", 20):
         dr.train_agent(agent, **settings | {"steps": steps}, folder=folder)
@@ -233,8 +236,8 @@ def test_convolutions_compute_in_bfloat16_and_all_else_stays_float32(case):
         types = {nn.Conv2d: set(), nn.Linear: set()}
         last = [m for m in run.policy.modules() if isinstance(m, nn.Linear)][-1]
         first = next(m for m in run.policy.modules() if isinstance(m, nn.Conv2d))
-        for layer in (first, last):
-            layer.register_forward_hook(lambda m, _, output: types[type(m)].add(output.dtype))
+        for layer, seen in zip((first, last), types.values(), strict=True):
+            layer.register_forward_hook(lambda _, __, output, seen=seen: seen.add(output.dtype))
         for step in range(1, 5):
             run.advance(step)
     assert types == {nn.Conv2d: {torch.bfloat16}, nn.Linear: {torch.float32}}

@@ -214,6 +214,7 @@ def test_every_step_of_a_vector_environment_is_a_real_transition(make, as_factor
 def test_a_vector_environment_sets_the_number_of_copies_and_resumes_exactly(mode):
     make = partial(gym.make_vec, "CartPole-v1", 3, mode, max_episode_steps=9)
     quick = {"warmup": 30, "test_episodes": 4, "video": False, "hidden": (8,), "env": make}
+    quick |= {"lr_updates": 20, "epsilon_steps": 50}
     whole = dr.train_agent("dqn", steps=120, folder="whole", **quick)
     dr.train_agent("dqn", steps=66, folder="run", **quick)
     assert dr.train_agent("dqn", steps=120, folder="run", **quick).summary == whole.summary
@@ -326,6 +327,7 @@ def test_several_discrete_actions_are_learned(agent, space, least):
     settings |= {"epsilon_steps": 4800} if agent == "dqn" else {"unroll": 1, "model.value_limit": 1}
     if space.shape == (3,):
         settings |= {"consistency_weight": 0, "search.simulations": 16, "model.move_scale": 1.5}
+        settings |= {"search.value_scale": 0.1}
     settings |= {"eval_every": 0, "save_every": 4800}
     assert train(agent, partial(Copy, space), **settings).score >= least
 

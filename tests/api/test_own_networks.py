@@ -129,6 +129,10 @@ def test_a_users_model_learns_to_pass_up_a_small_reward_for_a_larger_later_one()
     assert result.policy.analyse(2).q_values == pytest.approx([0.1, 1], abs=0.3)
 
 
+def trainable(module):
+    return [weights for weights in module.parameters() if weights.requires_grad]
+
+
 def filled(agent, **settings):
     """An agent that has made a few updates, and its replay or the rollout under way."""
     recipe = find_recipe(agent)
@@ -160,7 +164,8 @@ def test_a_users_model_gets_the_loss_and_gradients_that_ours_would(agent):
 
     config = find_recipe(agent).configure({"env": Walk, "model": lambda *_: Same()}, smoke=True)
     planner = find_recipe(agent).policy(config, experiment.spec)
-    batch, weights, found = ours.sample(replay), list(ours.parameters()), []
+    planner.model.scale = model.scale
+    batch, weights, found = ours.sample(replay), trainable(ours), []
     for policy in (ours.policy, planner):
         ours.policy = policy
         torch.manual_seed(0)
@@ -212,7 +217,7 @@ def test_an_update_runs_on_the_meta_device_so_it_reads_nothing_back(agent, setti
     for _ in range(2):
         loss = on_meta.update(batch)
     assert all(value.is_meta for value in [loss.total, *loss.metrics.values()])
-    assert all(weights.grad is not None for weights in on_meta.policy.parameters())
+    assert all(weights.grad is not None for weights in trainable(on_meta.policy))
 
 
 def test_metrics_are_read_only_for_a_row_and_no_checkpoint_holds_a_loss_that_is_not_finite():

@@ -174,7 +174,7 @@ def test_settings_change_how_a_policy_acts_but_not_what_its_weights_mean(cli):
         json.loads(typed.splitlines()[-1])["score"]
         == dr.evaluate("run", search={"simulations": 1}).score
     )
-    with pytest.raises(dr.InputError, match=r"model\.value_limit was 400"):
+    with pytest.raises(dr.InputError, match=r"model\.value_limit was null"):
         dr.load_policy("run", settings={"model.value_limit": 3})
 
 
@@ -274,6 +274,7 @@ def test_a_smoke_run_can_be_repeated_after_the_smoke_values_have_changed(monkeyp
 
 def test_a_run_keeps_its_settings_when_the_defaults_improve(cli, monkeypatch):
     tuned = {"steps": 80, "warmup": 16, "test_episodes": 2, "lr": 0.01, "video": False}
+    tuned |= {"lr_updates": 30, "epsilon_steps": 50}
     monkeypatch.setitem(recipes.DQN.tuned, "CartPole-v1", tuned)
     whole = dr.train_agent("dqn", steps=160, folder="whole")
     dr.train_agent("dqn")
@@ -308,13 +309,13 @@ def test_a_setting_that_a_run_lacks_behaves_as_in_its_release(monkeypatch):
 )
 def test_a_run_starts_from_the_network_of_another_and_then_needs_it_no_more(agent, settings):
     env = "Pendulum-v1" if agent == "sac" else "CartPole-v1"
-    source = weights(train(agent, env, folder="source", **settings).policy)
+    source = train(agent, env, folder="source", **settings).policy
     warm = train(agent, env, pretrained="source", seed=1, steps=40)  # All of it is warm-up.
-    assert torch.equal(weights(warm.policy), source)
+    assert all(map(torch.equal, warm.policy.module.parameters(), source.module.parameters()))
     whole = train(agent, env, pretrained="source", seed=1, folder="whole")
     shutil.rmtree("source")
     assert torch.equal(weights(train(agent, env).policy), weights(whole.policy))
-    assert not torch.equal(weights(whole.policy), source)
+    assert not all(map(torch.equal, whole.policy.module.parameters(), source.module.parameters()))
 
 
 def test_a_stored_actor_without_critics_acts_has_no_value_and_can_start_a_run():
@@ -330,7 +331,7 @@ def test_an_analysis_explains_the_action_that_is_then_taken(agent):
     env = walk(
         action_space=gym.spaces.Box(2, 3, (1,)) if continuous else gym.spaces.Discrete(3, start=4)
     )
-    quick = {"steps": 600, "lr": 0.02, "discount": 0, "frame_stack": 2}
+    quick = {"steps": 800, "lr": 0.02, "discount": 0, "frame_stack": 2}
     policy = train(agent, partial(env, pay=2.0), **quick).policy
     legal = None if continuous else [1, 0, 1]
     for observation in np.random.default_rng(0).uniform(-1, 1, (3, 2)):

@@ -68,7 +68,7 @@ def test_repeating_a_finished_run_changes_nothing_and_fresh_takes_the_next_folde
         ended = cli(*words)
         assert (ended.status, "already finished" in ended.out) == (0, True)
     for flags, message in [
-        (("--lr", 1), "lr was 0.003 and is now 1.0"),
+        (("--lr", 1), "lr was 0.002 and is now 1.0"),
         (("--steps", 9), "passed"),
     ]:
         ended = cli(*SMOKE, *flags)
@@ -202,4 +202,5 @@ def test_help_and_list_load_no_numerical_library(words):
 
 def test_list_gives_each_agent_its_default_and_tuned_environments(cli):
     muzero = json.loads(cli("list", "--json").out)[0]
-    assert (muzero["agent"], muzero["env"], muzero["tuned"][0]) == ("muzero", *["CartPole-v1"] * 2)
+    assert (muzero["agent"], muzero["env"]) == ("muzero", "CartPole-v1")
+    assert "OpenSpiel/2048" in muzero["tuned"]

@@ -13,12 +13,12 @@ def from_file(name, content, *flags):
 
 
 def test_flags_beat_the_file_which_beats_tuned_values_which_beat_defaults():
-    tuned = MUZERO.tuned["CartPole-v1"]
+    tuned = MUZERO.tuned["OpenSpiel/2048"]
     config = from_file("a.yaml", "env: Acrobot-v1\nwarmup: 1\nsteps: 2", "--steps", "3")
-    assert (config.lr_updates, config.warmup, config.steps) == (MUZERO.defaults.lr_updates, 1, 3)
-    config = from_file("a.yaml", "env: Acrobot-v1\nwarmup: 1", "--env", "CartPole-v1")
-    assert (config.lr_updates, config.warmup) == (tuned["lr_updates"], 1)
-    assert tuned["lr_updates"] != MUZERO.defaults.lr_updates
+    assert (config.lr, config.warmup, config.steps) == (MUZERO.defaults.lr, 1, 3)
+    config = from_file("a.yaml", "env: Acrobot-v1\nwarmup: 1", "--env", "OpenSpiel/2048")
+    assert (config.lr, config.warmup) == (tuned["lr"], 1)
+    assert tuned["lr"] != MUZERO.defaults.lr
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -86,10 +86,10 @@ def test_onnxruntime_unrolls_a_planning_model_as_torch_does(cli, agent, actions,
     observation = torch.rand(3, *[2] * ("frame_stack" in settings), 2)
     action = torch.randn(3, 2) if actions.shape else torch.arange(3)
     _, _, *state = run("m.onnx", observation.numpy())
-    wanted = planner.model.initial_inference(observation)
+    wanted = planner.searched.initial_inference(observation)
     for _ in range(3):
         value, reward, logits, *state = run("m.recurrent.onnx", *state, action.numpy())
-        wanted = planner.model.recurrent_inference(wanted.state, action)
+        wanted = planner.searched.recurrent_inference(wanted.state, action)
         for found, each in zip((value, reward, logits), wanted, strict=False):
             assert found.std() > 0
             np.testing.assert_allclose(found, each.detach(), atol=1e-3)

@@ -47,7 +47,7 @@ class ObservationNormaliser(nn.Module):
     def update(self, observations: ArrayLike | Tensor) -> None:
         """Take in a batch [B, *shape]."""
         batch, shape = _finite(observations, "An observation"), tuple(self.mean.shape)
-        if batch.shape[1:] != shape or not batch.size:
+        if batch.shape[1:] != shape or not len(batch):
             raise InputError(f"Expected a batch of observations {shape}, not {batch.shape}.")
         batch = _doubles(torch.tensor(batch).to(self.mean.dtype))  # As `forward` will see it.
         # Rows of (count, mean, variance): what is known so far, and each rank's batch.

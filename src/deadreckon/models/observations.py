@@ -168,7 +168,7 @@ def _encoder(
     match space:
         case spaces.Box() if _is_image(space):
             return _Image(space, stack)
-        case spaces.Box() if normalise:
+        case spaces.Box() if normalise and math.prod(space.shape):
             return _Standardised(math.prod(space.shape), stack)
         case spaces.Box():
             return _Numbers(space.low, space.high, stack)

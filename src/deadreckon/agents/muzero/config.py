@@ -95,7 +95,7 @@ class SearchConfig:
     # Root actions that enter Gumbel's sequential halving.
     considered: Count = 16
     # Gumbel's weight of Q against the prior.
-    value_scale: Positive = 0.03
+    value_scale: Positive = 0.06
     # Gumbel scales Q to [0, 1] as if actions differed by at least this, so as not to chase noise.
     least_spread: Positive = 1e-8
     # With model.codes: an afterstate's value is a baseline for its outcomes, so that a search which

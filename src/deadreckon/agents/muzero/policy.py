@@ -106,10 +106,11 @@ class Planner(nn.Module):
         frames = recent_observations(timestep, memory, self._config.frame_stack)
         plan = self.plan(frames, self.actions.legal(timestep.legal), rng)
         edges = np.indices(plan.policy.shape)[1] if plan.candidates is None else plan.candidates
+        taken = [self.shrunk(plan._replace(action=edge)) for edge in edges.swapaxes(0, 1)]
         return Analysis(
             action=self.actions.to_env(self.shrunk(plan)),
             value=plan.value,
-            actions=np.stack([*map(self.actions.to_env, edges)]),
+            actions=np.stack([*map(self.actions.to_env, taken)], axis=1),
             probabilities=plan.policy,
             q_values=np.where(plan.visits > 0, plan.q, np.nan),
             visits=plan.visits,

@@ -223,7 +223,6 @@ SAMPLED_MUZERO = _member(
         "replay_size": 100_000,
         "search.samples": 6,
         "search.simulations": 6,
-        "search.value_scale": 0.06,
     },
     {},
 )
@@ -243,7 +242,6 @@ STOCHASTIC_MUZERO = _member(
         "trace_exponent": 1.0,
         "return_steps": 3,
         "search.simulations": 12,
-        "search.value_scale": 0.06,
     },
     {"OpenSpiel/2048": _2048},
 )
