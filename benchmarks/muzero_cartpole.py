@@ -1,7 +1,8 @@
 """CPU time until CartPole-v0 is first solved: `muzero` with its defaults, beside LightZero's.
 
 One rule stops both: three greedy episodes, played every 100 updates, score 195 on average.
-Times include start-up. LightZero takes about twenty minutes; --alone leaves it out.
+Times include start-up. LightZero may need ten minutes a seed, so it is stopped at --limit
+CPU-seconds, and its time is then only a lower bound. --alone leaves it out.
 """
 
 import argparse
@@ -33,13 +34,15 @@ sys.exit("It was never solved.")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
+parser.add_argument("--limit", type=int, default=180)
 parser.add_argument("--alone", action="store_true")
 options = parser.parse_args()
 
 commands = {"Ours": (sys.executable, "-c", OURS)}
 if not options.alone:
     script = HERE / "peers" / "lightzero_cartpole.py"
-    commands["LightZero"] = peer_python("lightzero"), script, EPISODES, UPDATES, SOLVED
+    rule = EPISODES, UPDATES, SOLVED, options.limit
+    commands["LightZero"] = peer_python("lightzero"), script, *rule
 
 with tempfile.TemporaryDirectory() as cache:
 
@@ -47,11 +50,14 @@ with tempfile.TemporaryDirectory() as cache:
         with tempfile.TemporaryDirectory() as scratch:
             return measure(*command, seed, cwd=scratch, env={"NUMBA_CACHE_DIR": cache}).cpu_seconds
 
+    def shown(taken):
+        return taken if taken < options.limit else f"over {options.limit}"
+
     first = seconds(commands["Ours"], options.seeds[0])
     print(f"Our very first run, which compiles the search: {first:.1f} CPU-s")
     header("Seed", *(f"{name}, CPU-s" for name in commands))
     times = []
     for seed in options.seeds:
         times.append([seconds(command, seed) for command in commands.values()])
-        row(seed, *times[-1])
-    row("Median", *map(statistics.median, zip(*times, strict=True)))
+        row(seed, *map(shown, times[-1]))
+    row("Median", *(shown(statistics.median(side)) for side in zip(*times, strict=True)))

@@ -1,16 +1,22 @@
 """LightZero's MuZero on CartPole-v0 with its shipped config, until an evaluation is good enough.
 
-Arguments: an evaluation's episodes, the updates between evaluations, the score to reach, the seed.
+Arguments: an evaluation's episodes, the updates between evaluations, the score to reach, the
+CPU-seconds after which it gives up, and the seed.
 """
 
+import os
+import signal
 import sys
 
 if __name__ == "__main__":
+    episodes, updates, solved, limit, seed = map(int, sys.argv[1:])
+    signal.signal(signal.SIGPROF, lambda *_: os._exit(0))
+    signal.setitimer(signal.ITIMER_PROF, limit)
+
     import torch
     from lzero.entry import train_muzero
     from zoo.classic_control.cartpole.config import cartpole_muzero_config as shipped
 
-    episodes, updates, solved, seed = map(int, sys.argv[1:])
     torch.set_num_threads(1)
     config = shipped.main_config
     config.policy.update(cuda=False, eval_freq=updates, evaluator_env_num=episodes)

@@ -17,8 +17,8 @@ def test_flags_beat_the_file_which_beats_tuned_values_which_beat_defaults():
     config = from_file("a.yaml", "env: Acrobot-v1\nwarmup: 1\nsteps: 2", "--steps", "3")
     assert (config.lr, config.warmup, config.steps) == (MUZERO.defaults.lr, 1, 3)
     config = from_file("a.yaml", "env: Acrobot-v1\nwarmup: 1", "--env", "OpenSpiel/2048")
-    assert (config.lr, config.warmup) == (tuned["lr"], 1)
-    assert tuned["lr"] != MUZERO.defaults.lr
+    assert (config.discount, config.warmup) == (tuned["discount"], 1)
+    assert tuned["discount"] != MUZERO.defaults.discount
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -69,10 +69,12 @@ def test_a_model_that_acts_otherwise_is_not_written(cli, monkeypatch):
     [
         ("efficientzero", spaces.Discrete(3), {"frame_stack": 2}),
         ("sampled-muzero", spaces.Box(-1, 1, (2,)), {}),
+        ("stochastic-muzero", spaces.Discrete(2), {"model.network": "board"}),
     ],
 )
 def test_onnxruntime_unrolls_a_planning_model_as_torch_does(cli, agent, actions, settings):
-    planner = fresh_policy("policy", agent, VECTOR, actions, **settings)
+    seen = spaces.Box(0, 1, (3, 3, 4)) if "model.network" in settings else VECTOR
+    planner = fresh_policy("policy", agent, seen, actions, **settings)
     for weights in planner.parameters():
         weights.data.add_(torch.randn_like(weights), alpha=0.1)
     dr.save_model("policy/weights.safetensors", planner)
@@ -83,7 +85,7 @@ def test_onnxruntime_unrolls_a_planning_model_as_torch_does(cli, agent, actions,
         names = [each.name for each in session.get_inputs()]
         return session.run(None, dict(zip(names, inputs, strict=True)))
 
-    observation = torch.rand(3, *[2] * ("frame_stack" in settings), 2)
+    observation = torch.rand(3, *[2] * ("frame_stack" in settings), *seen.shape)
     action = torch.randn(3, 2) if actions.shape else torch.arange(3)
     _, _, *state = run("m.onnx", observation.numpy())
     wanted = planner.searched.initial_inference(observation)

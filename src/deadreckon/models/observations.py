@@ -168,8 +168,8 @@ def _encoder(
     match space:
         case spaces.Box() if _is_image(space):
             return _Image(space, stack)
-        case spaces.Box() if normalise and math.prod(space.shape):
-            return _Standardised(math.prod(space.shape), stack)
+        case spaces.Box() if normalise and space.low.size:
+            return _Standardised(space.low.size, stack)
         case spaces.Box():
             return _Numbers(space.low, space.high, stack)
         case spaces.MultiBinary():

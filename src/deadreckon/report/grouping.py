@@ -30,6 +30,7 @@ _ADDED_TO_MUZERO: Settings = {
     "search.least_spread": 1e-8,
     "search_values_after": None,
     "search_values_age": 5_000,
+    "model.pooling": False,
     "model.unbiased": False,
     "search.chance_baseline": False,
     "search.shrink": 1,

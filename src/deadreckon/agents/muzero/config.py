@@ -46,6 +46,9 @@ class ModelConfig:
     kernel: Natural = 0
     # For square boards: that layer instead reads each row and each column, with the same weights.
     lines: bool = False
+    # For small images, if none of those three is chosen: two convolutions come before the MLP, with
+    # max pooling between them, so that what is learned in one place holds nearby.
+    pooling: bool = False
     # Channels of those convolutions, or features of each line.
     channels: Count = 16
     # The deviation of a discrete action's first embedding. At 1 or more, the embedding gates the
@@ -61,8 +64,10 @@ class ModelConfig:
     # paper an encoder, which may fall back on a single code.
     code_choice: Annotated[Literal["nearest", "encoder"], Formerly("encoder")] = "nearest"
     # efficientzero is that paper's network, for images. It takes channels, blocks, head and
-    # projection from here, and hidden is the width of its LSTM.
-    network: Literal["latent", "efficientzero"] = "latent"
+    # projection from here, and hidden is the width of its LSTM. board is for square boards whose
+    # pieces move along rows and columns. It takes hidden, channels and head, and gives way to
+    # latent if an encoder, blocks, kernel, lines or value_prefix is chosen.
+    network: Literal["latent", "efficientzero", "board"] = "latent"
     # Searches use a moving average of the weights, which keeps this share at each update.
     ema: Annotated[Share, Formerly(0.0)] = 0.98
     # Your own model, as module:name. It is called with the observation and the action space.
@@ -177,6 +182,13 @@ class MuZeroConfig(OffPolicyConfig):
     @property
     def reanalyses_in_bulk(self) -> bool:
         return self.reanalyse is None if self.reanalyse_every is None else self.reanalyse_every > 0
+
+    @property
+    def network(self) -> str:
+        """`model.network`, unless that is board and parts of the latent network are chosen."""
+        model = self.model
+        parts = self.encoder, model.blocks, model.kernel, model.lines, model.value_prefix
+        return "latent" if model.network == "board" and any(parts) else model.network
 
     def check(self) -> None:
         super().check()

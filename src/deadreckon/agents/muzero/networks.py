@@ -37,20 +37,22 @@ class Networks(NamedTuple):
 
 
 def build_networks(settings: MuZeroConfig, space: gym.Space) -> Networks:
-    """An `encoder` takes the place of `blocks`, `kernel` and `lines`."""
+    """An `encoder` takes the place of `blocks`, `kernel`, `lines` and `pooling`."""
     config, stack, encoder = settings.model, settings.frame_stack, settings.encoder
     if config.blocks and not encoder:
         return _convolutional(config, space, stack)
     latent, hidden = config.latent, config.hidden
     if config.lines and not encoder:
-        planes = _Planes(space, stack)
+        planes = Planes(space, stack)
         first = nn.Sequential(planes, _Lines(planes, config.channels))
         width = config.channels * sum(planes.sides)
     elif config.kernel and not encoder:
-        planes, padding = _Planes(space, stack), (config.kernel - 1) // 2
+        planes, padding = Planes(space, stack), (config.kernel - 1) // 2
         found = nn.Conv2d(planes.channels, config.channels, config.kernel, padding=padding)
         first = nn.Sequential(planes, found, nn.Flatten())
         width = config.channels * math.prod(side + config.kernel % 2 - 1 for side in planes.sides)
+    elif config.pooling and not encoder:
+        first, width = _pooled(Planes(space, stack), config.channels, hidden), hidden
     else:
         features = build_encoder(encoder, space, stack, settings.normalise_observations)
         first, width = nn.Sequential(features, nn.Linear(features.width, hidden)), hidden
@@ -69,8 +71,23 @@ def zero_layer(inputs: int, outputs: int) -> nn.Linear:
     return layer
 
 
+def _pooled(planes: "Planes", channels: int, outputs: int) -> nn.Sequential:
+    width = 2 * channels * math.prod((side + 1) // 2 for side in planes.sides)
+    return nn.Sequential(
+        planes,
+        _conv(planes.channels, channels),
+        nn.MaxPool2d(2, ceil_mode=True),
+        nn.ReLU(),
+        _conv(channels, 2 * channels),
+        nn.Flatten(),
+        nn.LayerNorm(width),
+        nn.ReLU(),
+        nn.Linear(width, outputs),
+    )
+
+
 def _convolutional(config: ModelConfig, space: gym.Space, stack: int) -> Networks:
-    planes, width = _Planes(space, stack), config.channels
+    planes, width = Planes(space, stack), config.channels
     sides, layers = planes.sides, [planes, _conv(planes.channels, width)]
     while max(sides) > _LARGEST_MAP:
         layers += [nn.ReLU(), _conv(width, width, stride=2)]
@@ -90,14 +107,15 @@ def _convolutional(config: ModelConfig, space: gym.Space, stack: int) -> Network
     return Networks(nn.Sequential(*layers), dynamics, latent, latent)
 
 
-class _Planes(nn.Module):
+class Planes(nn.Module):
     """Stacked observations as float planes [B, channels, height, width]."""
 
     def __init__(self, space: gym.Space, stack: int) -> None:
         super().__init__()
         if not isinstance(space, gym.spaces.Box) or len(space.shape) < 2:
             raise InputError(
-                f"model.blocks, .kernel and .lines need images or boards, not {space}."
+                "model.blocks, .kernel, .lines, .pooling and the board network need images or "
+                f"boards, not {space}."
             )
         frames, *self.sides, depth = image_axes(space.shape)
         self._shape, self.channels = (stack * frames, *self.sides, depth), stack * frames * depth
@@ -107,15 +125,21 @@ class _Planes(nn.Module):
         frames = observation.reshape(-1, *self._shape).permute(0, 1, 4, 2, 3)
         return frames.flatten(1, 2).float() * self._scale
 
+    def square_side(self) -> int:
+        height, width = self.sides
+        if height != width:
+            raise InputError(
+                "model.lines and the board network need a square board, "
+                f"not one of {height} by {width}."
+            )
+        return width
+
 
 class _Lines(nn.Linear):
     """The same layer on each row and each column of a board."""
 
-    def __init__(self, planes: _Planes, features: int) -> None:
-        height, width = planes.sides
-        if height != width:
-            raise InputError(f"model.lines needs a square board, not one of {height} by {width}.")
-        super().__init__(planes.channels * width, features)
+    def __init__(self, planes: Planes, features: int) -> None:
+        super().__init__(planes.channels * planes.square_side(), features)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         lines = torch.cat([input.permute(0, 2, 3, 1), input.permute(0, 3, 2, 1)], dim=1)

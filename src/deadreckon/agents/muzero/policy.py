@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from deadreckon import search
 from deadreckon.agents.muzero.actions import Draws, actions_for
+from deadreckon.agents.muzero.board_model import BoardModel
 from deadreckon.agents.muzero.config import MuZeroConfig
 from deadreckon.agents.muzero.efficientzero_model import EfficientZeroModel
 from deadreckon.agents.muzero.latent_model import LatentModel
@@ -32,7 +33,11 @@ from deadreckon.types import Spec
 A = TypeVar("A", np.ndarray, Tensor)
 F = TypeVar("F", search.Found, search.FoundOnDevice)
 
-_NETWORKS = {"latent": LatentModel, "efficientzero": EfficientZeroModel}
+_NETWORKS: dict[str, Callable[..., Model]] = {
+    "latent": LatentModel,
+    "efficientzero": EfficientZeroModel,
+    "board": BoardModel,
+}
 
 
 class Plan(NamedTuple, Generic[A]):
@@ -61,7 +66,7 @@ class Planner(nn.Module):
         self.observation_space, actions = spaces_of(spec)
         self._config = config
         self.actions = actions_for(actions, config)
-        kind = OwnModel if config.model.factory else _NETWORKS[config.model.network]
+        kind = OwnModel if config.model.factory else _NETWORKS[config.network]
         self.model: Model = kind(config, self.observation_space, self.actions)
         self.ema = EMA(self.model, config.model.ema, share=STATISTICS) if config.model.ema else None
         if self.ema:

@@ -33,7 +33,7 @@ def _budget(steps: int, envs: int, updates: int, warmup: int = 1_000) -> Setting
 
 
 _GUMBEL = {"search.rule": "gumbel", "search.noise": 1.0, "search.simulations": 8}
-# The papers' way to learn, from which the recipes for games and for Atari start.
+# The papers' way to learn, from which the recipes for two players and for Atari start.
 _PLAIN = {
     "normalise_observations": False,
     "trace_exponent": 0.0,
@@ -62,8 +62,6 @@ _BOARD = {
 # A value is that of the play in replay. So replay is short, and the play nearly greedy: random
 # openings do the exploring.
 _FRESH = {"replay_size": 30_000, "search.noise": 0.7}
-# Where local patterns take long to learn, updates are better spent on one step than on several.
-_PATTERNS = {"unroll": 1, "model.move_scale": 1.5, "search.value_scale": 0.05}
 _TIC_TAC_TOE = {
     **_BOARD,
     **_budget(600_000, 128, 16_000),
@@ -74,39 +72,64 @@ _TIC_TAC_TOE = {
 }
 _CONNECT_FOUR = {
     **_BOARD,
-    **_PATTERNS,
     **_budget(800_000, 128, 16_000),
     "replay_size": 60_000,
+    "unroll": 1,  # Local patterns take long to learn, so updates are better spent on one step.
     "return_steps": 2,
+    "model.move_scale": 1.5,
+    "search.value_scale": 0.05,
     "lr": 1.5e-3,
     "consistency_weight": 0.0,
     "model.kernel": 4,
     "model.channels": 24,
     "search.simulations": 7,  # One for each column, as the model is trained one step deep.
 }
-# Chance all but drowns the difference between two moves. So each search only nudges the policy,
-# which adds up the evidence of many games.
+# Chance does the exploring, so the play is nearly greedy and returns need no correction.
 _2048 = {
-    **_PLAIN,
+    **_GUMBEL,
+    "steps": 800_000,
+    "envs": 128,
+    "updates_per_step": 0.015,
+    "batch_size": 128,
+    "replay_size": 50_000,
+    "reanalyse_every": 0,
+    "discount": 0.997,
+    "unroll": 1,
+    "return_steps": 5,
+    "trace_exponent": 0.0,
+    "uniform_mix": 0.0,
+    "consistency_weight": 20.0,  # One wrong cell hardly turns a whole board's direction.
+    "model.network": "board",
+    "model.channels": 96,
+    "model.head": 64,
+    "model.move_scale": 0.5,
+    "search.simulations": 12,
+    "search.value_scale": 0.1,
+    "search.noise": 0.1,
+}
+# Random steps seldom carry a paddle far enough. Short holds do, and so does a nearly greedy search
+# in the newest weights, whose errors change from update to update but agree along a path.
+_MINATAR = {
     **_WIDE,
     **_GUMBEL,
-    **_PATTERNS,
-    **_budget(800_000, 128, 6_500),
+    "steps": 500_000,
+    "updates_per_step": 0.06,
     "replay_size": 100_000,
-    "discount": 0.97,
-    "return_steps": 10,
-    "batch_size": 160,
-    "consistency_weight": 0.3,
-    "model.value_limit": 800.0,
-    "model.bins": 31,
-    "model.lines": True,
-    "model.channels": 96,
-    "model.hidden": 256,
-    "search.simulations": 4,
-    "search.value_scale": 0.02,
-    "search.noise": 0.3,
+    "batch_size": 64,
+    "lr": 1e-3,
+    "discount": 0.99,
+    "unroll": 2,
+    "return_steps": 3,
+    "consistency_weight": 0.5,
+    "hold": 0.08,
+    "longest_hold": 10,
+    "uniform_mix": 0.1,
+    "model.ema": 0.0,
+    "model.pooling": True,
+    "search.simulations": 6,
+    "search.value_scale": 0.1,
+    "search.noise": 0.2,
 }
-_MINATAR = {**_WIDE, "steps": 500_000, "updates_per_step": 0.06, "discount": 0.99}
 _ATARI = {
     "model.blocks": 1,
     "model.channels": 32,
@@ -243,5 +266,5 @@ STOCHASTIC_MUZERO = _member(
         "return_steps": 3,
         "search.simulations": 12,
     },
-    {"OpenSpiel/2048": _2048},
+    {"OpenSpiel/2048": {**_2048, "model.codes": 16}},
 )
