@@ -30,7 +30,6 @@ CASES = {
     "tic-tac-toe": "gumbel-muzero --env OpenSpiel/tic_tac_toe",
     "connect-four": "gumbel-muzero --env OpenSpiel/connect_four",
     "stochastic-2048": "stochastic-muzero --env OpenSpiel/2048",
-    "muzero-2048": "muzero --env OpenSpiel/2048",
     **{
         f"{agent}-{game.lower()}": f"{agent} --env MinAtar/{game}-v1 --steps 500000"
         for game in ("Breakout", "SpaceInvaders")
