@@ -43,7 +43,8 @@ def peer(name):
 def grow_from_tables(tree, numbers, logits, legal):
     scratch, chosen = np.empty(legal.shape[1], np.float32), np.empty((2, len(legal)), np.int64)
     for done in range(len(numbers)):
-        kernels.advance(tree, done, numbers[done], logits[done], legal, scratch, chosen)
+        following = chosen[: 2 * (done + 1 < len(numbers))]
+        kernels.advance(tree, done, numbers[done], logits[done], legal, scratch, following)
 
 
 def tree_alone(actions, roots, simulations=cases.SIMULATIONS):

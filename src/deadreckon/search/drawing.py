@@ -28,7 +28,7 @@ def draw(
     children = defaultdict(list)
     for n in sorted(visits, key=lambda n: -visits[n])[:most]:  # A parent outranks its children.
         children[int(nodes[n]["parent"])].append(n)
-    visits[0] = len(nodes) - 1
+    visits[0] = int(found.visits[root].sum())
     places = _lay_out(children)
 
     depth, leaves = (max(place[axis] for place in places.values()) + 1 for axis in (0, 1))

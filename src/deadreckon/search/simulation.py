@@ -1,5 +1,6 @@
 """Growing a tree with a model written in Python. Everything is checked before a kernel sees it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -35,22 +36,31 @@ def raise_for(status: int, where: str) -> None:
         raise NotFiniteError(f"The model's output for {where} is not finite.")
     if status == kernels.NO_LEGAL_ACTION:
         raise InputError(f"There is no legal action in {where}, though its discount is not 0.")
+    if status == kernels.OUT_OF_RANGE:
+        raise InputError(f"solve needs returns from -1 to 1, and {where} has a larger one.")
 
 
 @torch.no_grad()
-def simulate(tree: Tree, root: Root, step: StepFunction) -> None:
+def simulate(
+    tree: Tree,
+    root: Root,
+    step: StepFunction,
+    states: "Store",
+    simulations: int,
+    advance: Callable[..., int],
+) -> None:
     """Run every simulation, each with one call of `step` for the whole batch."""
     batch, size, width = tree.edges.shape
-    states = Store("state", root.state, size, batch)
     sampled = None if root.actions is None else Store("actions", root.actions, size, batch)
     like = next(filter(torch.is_tensor, [*states.leaves, root.prior_logits]), None)
     scratch, numbers = np.empty(width, np.float32), np.zeros((4, batch), np.float32)
     all_legal = np.ones((batch, width), bool)
-    chosen = np.empty((size, 2, batch), np.int64)  # A row each, as `step` may keep its actions.
-    kernels.advance(tree, 0, numbers, np.empty_like(all_legal, "f4"), all_legal, scratch, chosen[0])
-    for new in range(1, size):
-        parents: np.ndarray = chosen[new - 1, 0]
-        action: Array = chosen[new - 1, 1]
+    # A row for each simulation, as `step` may keep its actions.
+    chosen = [*np.empty((simulations, 2, batch), np.int64), np.empty((0, 0), np.int64)]
+    advance(tree, 0, numbers, np.empty_like(all_legal, "f4"), all_legal, scratch, chosen[0])
+    for new in range(1, simulations + 1):
+        parents: np.ndarray = chosen[new - 1][0]
+        action: Array = chosen[new - 1][1]
         if sampled:
             action = sampled.take(parents)[np.arange(batch), action]
         elif like is not None:
@@ -70,7 +80,7 @@ def simulate(tree: Tree, root: Root, step: StepFunction) -> None:
         legal = all_legal
         if result.legal is not None:
             legal = checked("Step.legal", result.legal, (batch, width), bool)
-        status = kernels.advance(tree, new, numbers, logits, legal, scratch, chosen[new])
+        status = advance(tree, new, numbers, logits, legal, scratch, chosen[new])
         raise_for(status, "a state below the root")
 
 
@@ -115,13 +125,22 @@ class Store:
         nested.apply(write, self._rows, self._arrays(batch))
 
     def take(self, rows: Array) -> Nested:
+        taken = self._gather(rows)
+        return taken.tolist() if self._objects else taken
+
+    def copy_from(self, other: "Store", rows: np.ndarray, first: int) -> None:
+        """Fill the nodes from `first` on with some `rows` of another store."""
+        taken = nested.leaves(other._gather(rows))
+        for own, leaf in zip(nested.leaves(self._rows), taken, strict=True):
+            own[first * self._batch :] = leaf
+
+    def _gather(self, rows: Array) -> Nested:
         def gather(leaf: Array) -> Array:
             if isinstance(leaf, np.ndarray):
                 return leaf.take(rows, axis=0)
             return leaf.index_select(0, torch.as_tensor(rows, device=leaf.device))
 
-        taken = nested.apply(gather, self._rows)
-        return taken.tolist() if self._objects else taken
+        return nested.apply(gather, self._rows)
 
     def _arrays(self, batch: Nested) -> Nested:
         return np.fromiter(batch, object) if self._objects else batch

@@ -1,7 +1,8 @@
 """The tree as arrays of records, and the compiled steps of one simulation.
 
-Root b owns nodes[b] and edges[b]. Node 0 is the root, and simulation n adds node n. Sizes are
-data, not types, so nothing compiles again for a new batch size or number of actions.
+Root b owns nodes[b] and edges[b]. Node 0 is the root, and simulation n adds node n. Nodes that
+are reused from an earlier search come after those. Sizes are data, not types, so nothing compiles
+again for a new batch size or number of actions.
 """
 
 import functools
@@ -42,10 +43,10 @@ EDGE = np.dtype(
 )
 ILLEGAL = -1.0
 PUCT_SIBLINGS, PUCT_MIN_MAX, GUMBEL = range(3)
-OK, NOT_FINITE, NO_LEGAL_ACTION = range(3)
+OK, NOT_FINITE, NO_LEGAL_ACTION, OUT_OF_RANGE = range(4)
 
 f32: Any = np.float32
-_INF, _TINY, _LOWEST_LOGIT = f32(np.inf), f32(1e-8), f32(-1e30)
+_INF, _TINY, LOWEST_LOGIT = f32(np.inf), f32(1e-8), f32(-1e30)
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
 
@@ -97,13 +98,13 @@ def open_node(
     for a in range(len(edges)):
         if legal[a]:
             finite &= logits[a] < _INF
-            largest = max(largest, max(logits[a], _LOWEST_LOGIT))
+            largest = max(largest, max(logits[a], LOWEST_LOGIT))
     total = f32(0)
     for a in range(len(edges)):
         edge = edges[a]
         edge.q, edge.visits, edge.child = 0, 0, 0
         if legal[a]:
-            edge.logit = max(logits[a], _LOWEST_LOGIT) - largest
+            edge.logit = max(logits[a], LOWEST_LOGIT) - largest
             edge.prior = math.exp(edge.logit)
             total += edge.prior
         else:
@@ -271,9 +272,9 @@ def advance(
     """In every tree, finish simulation `done`, if any, and start the next while it is in cache.
 
     `numbers` [4, B] is reward, discount, value and chance. `chosen` [2, B] gets the next parents,
-    as rows of [N * B], and actions.
+    as rows of [N * B], and actions. It is empty after the last simulation.
     """
-    batch, size = tree.nodes.shape
+    batch = len(tree.nodes)
     for b in range(batch):
         if done:
             node, edges = tree.nodes[b, done], tree.edges[b, done]
@@ -282,7 +283,7 @@ def advance(
             if status != OK:
                 return status
             back_up(tree, b, done)
-        if done + 1 < size:
+        if chosen.size:
             descend(tree, b, done + 1, scratch)
             chosen[0, b] = tree.nodes[b, done + 1].parent * batch + b
             chosen[1, b] = tree.nodes[b, done + 1].action
