@@ -16,6 +16,7 @@ _MODULES = {
     "agents": "agents",
     "demos": "data.demos",
     "diffusion": "diffusion",
+    "games": "games",
     "nested": "runtime.nested",
     "ops": "ops",
     "ranks": "runtime.ranks",
@@ -54,7 +55,7 @@ _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 __all__ = sorted([*_MODULES, *_HOME_OF])
 
 if TYPE_CHECKING:
-    from deadreckon import agents, diffusion, ops, search, stats, viz
+    from deadreckon import agents, diffusion, games, ops, search, stats, viz
     from deadreckon.api import evaluate, load_policy, train_agent
     from deadreckon.data import demos
     from deadreckon.data.batches import Batches

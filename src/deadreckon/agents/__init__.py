@@ -3,9 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["DQN", "PPO", "SAC", "Loss", "MuZero", "NetworkOutput"]
+__all__ = ["DQN", "PPO", "SAC", "AlphaZero", "Loss", "MuZero", "NetworkOutput"]
 
 if TYPE_CHECKING:
+    from deadreckon.agents.alphazero.agent import AlphaZero
     from deadreckon.agents.muzero.agent import MuZero
     from deadreckon.agents.muzero.model import NetworkOutput
     from deadreckon.agents.offpolicy.dqn import DQN
@@ -17,6 +18,7 @@ else:
         "DQN": "agents.offpolicy.dqn",
         "PPO": "agents.ppo.agent",
         "SAC": "agents.offpolicy.sac",
+        "AlphaZero": "agents.alphazero.agent",
         "Loss": "train.loss",
         "MuZero": "agents.muzero.agent",
         "NetworkOutput": "agents.muzero.model",

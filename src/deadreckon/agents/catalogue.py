@@ -23,6 +23,7 @@ CATALOGUE = {
     "gumbel-muzero": "deadreckon.agents.muzero.recipes:GUMBEL_MUZERO",
     "sampled-muzero": "deadreckon.agents.muzero.recipes:SAMPLED_MUZERO",
     "stochastic-muzero": "deadreckon.agents.muzero.recipes:STOCHASTIC_MUZERO",
+    "alphazero": "deadreckon.agents.alphazero.recipes:ALPHAZERO",
     "sac": "deadreckon.agents.offpolicy.recipes:SAC",
     "dqn": "deadreckon.agents.offpolicy.recipes:DQN",
     "ppo": "deadreckon.agents.ppo.recipes:PPO",

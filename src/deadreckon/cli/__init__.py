@@ -19,6 +19,8 @@ COMMANDS = {
     "show": "Say how far a run got, and with what result",
     "sweep": "Train several seeds of every setting in a grid, or search ranges",
     "report": "Compare runs, in a table and a page that works offline",
+    "arena": "Let runs and bots meet in a game for two, and rate them",
+    "play": "Play a game against a trained agent, in the terminal",
     "export": "Write a trained policy as an ONNX model",
     "data": "Describe a data set, or collect demonstrations",
     "plan": "Rank the plans between a start and a goal, with conformal sets",

@@ -35,6 +35,7 @@ class Recipe:
         tuned: For a config's `subject`, the values that replace the defaults.
         families: The same for every id in a namespace, such as "ALE". `tuned` overrides them.
         paced: (steps) -> the defaults that follow a run's length. Tuned values override them.
+        length: (config) -> the steps of a new run, if they follow its environment.
         smoke: Values for a run of seconds that passes through every phase and saves five times.
         assess: (saved policy, episodes=, seed=, video=) -> the outcome that `eval` prints.
         deploy: (saved policy, seed=) -> what `load_policy` returns.
@@ -57,6 +58,7 @@ class Recipe:
     extendable: bool = True
     policy_in: Mapping[str, str] = field(default_factory=lambda: {"": "policy."})
     paced: Callable[[int], Settings] = field(default=lambda steps: {})
+    length: Callable[[Any], int] | None = None
 
     def configure(self, values: Settings, *, smoke: bool = False) -> TrainConfig:
         """The defaults, then the values tuned for the subject, then smoke's, then `values`."""

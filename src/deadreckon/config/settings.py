@@ -188,10 +188,14 @@ def _marks(hint: object) -> Iterator[object]:
     yield from getattr(hint, "__metadata__", ())
 
 
+_METHODS = "reset", "legal", "new_initial_state"  # Of environments, our games and OpenSpiel's.
+
+
 def _referred_to(value: object) -> object:
     if isinstance(value, list | tuple):
         return [*map(_referred_to, value)]
-    return refer_to(value) if callable(value) or hasattr(value, "reset") else value
+    acts = callable(value) or any(hasattr(value, name) for name in _METHODS)
+    return refer_to(value) if acts else value
 
 
 def _arguments(value: object, name: str) -> Arguments:

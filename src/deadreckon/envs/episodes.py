@@ -102,6 +102,7 @@ class Episodes:
         self._one_integer = isinstance(env.action_space, gym.spaces.Discrete)
         self._takes_masks = isinstance(env.action_space, DISCRETE)
         self._has_mask_method = env.has_wrapper_attr("action_masks")
+        self._has_turns = env.has_wrapper_attr("to_play")
         self.begin()
 
     @property
@@ -189,6 +190,7 @@ class Episodes:
 
     def _reset(self) -> None:
         self._actions: list[Nested] = []
+        self._player: object = None
         self.score, self.length, self.success = 0.0, 0, None
         self._before_reset = {} if self._saves_itself else self._wrappers.state_dict()
         seed = episode_seed(self._split, *self._keys, self._number)
@@ -215,6 +217,8 @@ class Episodes:
     def _observe(self, observation: Nested, info: dict, ended: bool) -> None:
         if not hasattr(info, "get"):
             raise _at_fault(f"Its info is {info!r:.80}, and must be a dict.")
+        if not ended:
+            self._refuse_turns(observation, info)
         masked = self._takes_masks and not ended
         self.info, mask = info, self._mask(observation, info) if masked else None
         try:
@@ -222,6 +226,22 @@ class Episodes:
             self.legal = None if mask is None else as_mask(self._action_space, mask, "Its mask")
         except InputError as error:
             raise _at_fault(str(error)) from None
+
+    def _refuse_turns(self, observation: Nested, info: dict) -> None:
+        """An agent that took both sides of a game for one would help its opponent."""
+        if (player := info.get("to_play")) is None and type(observation) is dict:
+            player = observation.get("to_play")
+        if player is None and self._has_turns:
+            player = self.env.get_wrapper_attr("to_play")
+        if player is None:
+            return
+        player = host(player() if callable(player) else player).tolist()
+        if self.length and self._player not in (None, player):
+            raise InputError(
+                "The environment's to_play changes, so it is a game for several players, and an "
+                "environment has only one. Write it as a deadreckon.games.Game."
+            )
+        self._player = player
 
     def _mask(self, observation: Nested, info: dict) -> object:
         if (mask := info.get("action_mask")) is None and self._has_mask_method:

@@ -10,7 +10,6 @@ import gymnasium as gym
 
 from deadreckon import imports
 from deadreckon.errors import require
-from deadreckon.games import openspiel
 
 # Their physics world outlives `reset`, so earlier episodes leave a trace in later ones.
 _LEAKY = ("gymnasium.envs.box2d.bipedal_walker", "gymnasium.envs.box2d.car_racing")
@@ -24,8 +23,6 @@ _HOMES = {
 
 def make_registered(name: str, /, **options: Any) -> gym.Env:
     """`gym.make`, with the ids of the families that we know registered, and Atari preprocessed."""
-    if name.startswith(openspiel.PREFIX):
-        return openspiel.Game(name, **options)
     if ":" in name:
         imports.make_importable(name.partition(":")[0])
     namespace = name.rpartition(":")[2].partition("/")[0]

@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+import importlib
 import os
 import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
 import gymnasium as gym
 
@@ -15,9 +17,14 @@ from deadreckon import imports
 from deadreckon.envs import vector
 from deadreckon.envs.families import is_registered, make_registered, repeatable
 from deadreckon.errors import InputError, unknown
+from deadreckon.games import environment, openspiel
+from deadreckon.games.loading import is_game, rules_of
+from deadreckon.games.rules import Rules
 from deadreckon.types import Settings
 
-Factory = Callable[..., gym.Env | gym.vector.VectorEnv]
+Source = TypeVar("Source")
+Factory = Callable[..., object]
+"""It returns an environment, a vector environment or a game."""
 
 
 @dataclass
@@ -26,6 +33,7 @@ class EnvMaker:
 
     `source` is a Gymnasium id, `module:id` for one that importing a module registers, a vector
     environment, or a function that makes an environment. `module:name` may name such a function.
+    It may also stand for a game, and a name may then end in `@OPPONENT`.
     """
 
     source: str | Factory | gym.vector.VectorEnv
@@ -33,6 +41,18 @@ class EnvMaker:
     wrappers: Sequence[str] = ()
     lanes: Sequence[Callable[[], gym.Env]] = ()
     """What a vector environment was taken apart into, once one has been made."""
+    opponent: str | None = None
+    """In a game for two, this takes the place of the one that `source` names."""
+    _rules: Rules | None = field(default=None, repr=False, compare=False)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_rules": None}  # A worker makes its own game.
+
+    def rules(self) -> Rules | None:
+        """Those of the game that `source` stands for, if it does."""
+        if self._rules is None:
+            self.make().close()
+        return self._rules
 
     def make(self, index: int = 0, render: bool = False) -> gym.Env:
         """Copy number `index`. With `render`, it draws RGB frames if it is able to."""
@@ -68,18 +88,29 @@ class EnvMaker:
             return self._bare(index)
 
     def _bare(self, index: int, **options: str) -> gym.Env:
-        if not self.lanes:
+        source, opponent = split_opponent(self.source)
+        if not self.lanes and self._rules is None:
             factory = partial(self._factory(), **{**self.kwargs, **options})
-            if not isinstance(made := factory(), gym.vector.VectorEnv):
+            if is_game(made := factory()):
+                self._rules = rules_of(made)
+            elif opponent:
+                raise InputError(f"{source} is not a game, so it cannot have an opponent.")
+            elif isinstance(made, gym.vector.VectorEnv):
+                self.lanes = vector.take_apart(made, factory, ours=made is not self._target())
+            else:
                 return _checked(made, "The environment's factory")
-            self.lanes = vector.take_apart(made, factory, ours=made is not self._target())
+        if self._rules is not None:
+            return environment.Game(self._rules, self.opponent or opponent or "random")
         return self.lanes[index % len(self.lanes)]()
 
     def _factory(self) -> Factory:
         target = self._target()
         if isinstance(target, str):
+            module, prefix, game = target.partition(openspiel.PREFIX)
+            if prefix and module[-1:] in ("", ":"):
+                return partial(_spiel_game, module[:-1], game)
             return partial(make_registered, target)
-        if isinstance(target, gym.vector.VectorEnv):
+        if isinstance(target, gym.vector.VectorEnv) or is_game(target):
             return lambda: target
         if isinstance(target, gym.Env) and isinstance(self.source, imports.Reference):
             return lambda: copy.deepcopy(target)
@@ -90,8 +121,9 @@ class EnvMaker:
         return target
 
     def _target(self) -> object:
-        named = isinstance(self.source, str) and names_an_object(self.source)
-        return imports.resolve(self.source, "env") if named else self.source  # type: ignore[arg-type]
+        source = split_opponent(self.source)[0]
+        named = isinstance(source, str) and names_an_object(source)
+        return imports.resolve(source, "env") if named else source  # type: ignore[arg-type]
 
 
 EnvSource = str | Factory | gym.vector.VectorEnv | EnvMaker
@@ -103,6 +135,13 @@ def maker_of(source: EnvSource) -> EnvMaker:
 
 def make_env(source: EnvSource, *, render: bool = False) -> gym.Env:
     return maker_of(source).make(render=render)
+
+
+def split_opponent(source: Source) -> tuple[Source | str, str | None]:
+    """A source without its `@OPPONENT`, and that opponent."""
+    typed = isinstance(source, str) and not isinstance(source, imports.Reference)
+    found = re.fullmatch(r"(.+)@(\w*)", str(source)) if typed else None
+    return (found[1], found[2] or None) if found else (source, None)
 
 
 def names_an_object(name: str) -> bool:
@@ -118,6 +157,13 @@ def names_an_object(name: str) -> bool:
     return bool(could_be) and not is_registered(module, rest)
 
 
+def _spiel_game(module: str, name: str) -> object:
+    if module:  # It registers a game that is written in Python.
+        imports.make_importable(module)
+        importlib.import_module(module)
+    return openspiel.load(name)
+
+
 def _checked(made: object, source: str) -> gym.Env:
     if isinstance(made, gym.Env):
         for space in ("observation_space", "action_space"):
@@ -126,4 +172,6 @@ def _checked(made: object, source: str) -> gym.Env:
         return made
     old = any(kind.__module__ == "gym.core" for kind in type(made).__mro__)
     advice = " That is of the old Gym package: convert it with shimmy." if old else ""
-    raise InputError(f"{source} must return a gymnasium.Env, and returned {made!r:.80}.{advice}")
+    raise InputError(
+        f"{source} must return a gymnasium.Env or a game, and returned {made!r:.80}.{advice}"
+    )

@@ -118,7 +118,7 @@ def _text(key: object) -> str:
 def as_arrays(space: spaces.Space, value: Nested, name: str = "observation") -> Nested:
     """A copy of `value`, as finite arrays of the space's shapes and types."""
     # The usual case comes first, as this runs at every step of every environment.
-    if type(value) is np.ndarray and type(space) is spaces.Box and value.shape == space.shape:
+    if type(value) is np.ndarray and isinstance(space, spaces.Box) and value.shape == space.shape:
         same_type = value.dtype == space.dtype
         if same_type and (
             value.dtype.kind != "f" or np.count_nonzero(np.isfinite(value)) == value.size

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from torch import nn
 
 from deadreckon.errors import InputError
+from deadreckon.games.base import Board
 from deadreckon.models.normalisers import ObservationNormaliser
 from deadreckon.runtime.nested import Nested
 
@@ -134,6 +135,11 @@ class _Image(nn.Module):
         # Channels stay last in memory, where the CPU's convolutions are fastest.
         joined = frames.permute(0, 2, 3, 1, 4).flatten(3).contiguous().float() * self._scale
         return self.layers(joined.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
+
+
+def axes_of(space: spaces.Box) -> tuple[int, ...]:
+    """As `image_axes`, which has to guess. A board's layout is known."""
+    return (*space.shape, 1) if isinstance(space, Board) else image_axes(space.shape)
 
 
 def image_axes(shape: tuple[int, ...]) -> tuple[int, ...]:

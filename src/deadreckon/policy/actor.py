@@ -14,7 +14,7 @@ from deadreckon.envs import spaces
 from deadreckon.envs.actions import DISCRETE, as_mask
 from deadreckon.envs.batch import TimeStep
 from deadreckon.errors import InputError
-from deadreckon.games import openspiel
+from deadreckon.games import observe, openspiel
 from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
@@ -99,7 +99,7 @@ class Actor:
     def _from_state(self, state: "pyspiel.State") -> tuple[np.ndarray, np.ndarray]:
         if state.current_player() < 0:
             raise InputError("No player is to move in this state: it has ended, or chance is next.")
-        observation, allowed = openspiel.observe(state)
+        observation, allowed = observe(openspiel.game_of(state.get_game()), state)
         if observation.shape != self.observation_space.shape:
             raise InputError(f"This policy was trained on another game than {state.get_game()}.")
         return observation, allowed

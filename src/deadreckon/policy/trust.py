@@ -49,6 +49,8 @@ def reach_of(
 ) -> Iterator[Reach]:
     """What the settings that bear one of `marks` name, leaving out those in `but`."""
     objects = names_of(config, OBJECT)
+    if getattr(config, "plans_with_rules", False):  # It cannot even act without its game.
+        marks = dict.fromkeys([*marks, ENVIRONMENT])
     for mark in marks:
         for setting, value in marked(config, mark).items():
             if setting in but:
@@ -67,7 +69,11 @@ def reach_of(
 
 
 def _reach_of_code(name: str, is_object: bool) -> Iterator[Reach]:
-    if name.startswith("OpenSpiel/") and "file" in name.partition("(")[2]:
+    if not is_object:
+        from deadreckon.envs.making import split_opponent
+
+        name = split_opponent(name)[0]
+    if "OpenSpiel/" in name and "file" in name.partition("(")[2]:
         yield Reach("read the file in", name)
     if ":" in name and not name.startswith("<") and not imports.is_lost(name):
         yield from reach_of_agent(name)

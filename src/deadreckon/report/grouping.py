@@ -32,6 +32,7 @@ _ADDED_TO_MUZERO: Settings = {
     "search_values_age": 5_000,
     "model.pooling": False,
     "model.unbiased": False,
+    "model.declared_layout": False,
     "search.chance_baseline": False,
     "search.shrink": 1,
     "model.code_choice": "encoder",

@@ -14,6 +14,7 @@ from deadreckon.envs.episodes import Episodes, open_episodes
 from deadreckon.envs.making import EnvMaker
 from deadreckon.envs.pool import Pool
 from deadreckon.errors import InputError
+from deadreckon.games.environment import Game
 from deadreckon.runtime.seeds import preserve_rng
 from deadreckon.types import Record, Spec
 
@@ -22,10 +23,11 @@ class Inspected(NamedTuple):
     observation_space: gym.Space
     action_space: gym.Space
     arguments: Record
+    players: int
 
 
-def maker_for(config: RLConfig, env: str | None = None) -> EnvMaker:
-    return EnvMaker(env or config.env, config.env_kwargs, config.wrappers)
+def maker_for(config: RLConfig, opponent: str | None = None) -> EnvMaker:
+    return EnvMaker(config.env, config.env_kwargs, config.wrappers, opponent=opponent)
 
 
 def inspect_env(env: EnvMaker, workers: int = 0) -> Inspected:
@@ -54,4 +56,5 @@ def unfit_actions(need: str, env: str, actions: gym.Space) -> InputError:
 
 def _inspect(episodes: Episodes) -> Inspected:
     env = episodes.env
-    return Inspected(episodes.observation_space, env.action_space, resolved_arguments(env))
+    players = env.unwrapped.rules.game._players if isinstance(env.unwrapped, Game) else 1
+    return Inspected(episodes.observation_space, env.action_space, resolved_arguments(env), players)

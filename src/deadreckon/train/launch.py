@@ -44,7 +44,11 @@ def plan_launch(
     named = folder is not None
     folder = Path(*map(files.safe_name, names)) if folder is None else Path(folder)
     source, note = folder, ""
-    if (stored := None if fresh else earlier_config(folder)) and agent_of(stored) == name:
+    stored = None if fresh else earlier_config(folder)
+    if recipe.length and not (stored or smoke or "steps" in typed):
+        typed = {**typed, "steps": recipe.length(config)}
+        config = asked = settings.with_full_paths(recipe.configure(typed))
+    if stored and agent_of(stored) == name:
         with blaming(folder / "config.json"):
             before = restore(recipe.defaults, stored)
         shrunk = dotted(before, recipe.smoke if smoke else {})
@@ -54,7 +58,8 @@ def plan_launch(
             shrunk = {key: shrunk[key] for key in names_of(before, FREE) if key in shrunk}
         config = override(before, shrunk | typed)
         same_env = {"env": config.env} if isinstance(config, RLConfig) else {}
-        usual = recipe.configure(typed | same_env, smoke=smoke)
+        same_length = {"steps": config.steps} if recipe.length else {}
+        usual = recipe.configure(typed | same_env | same_length, smoke=smoke)
         note = _kept(config, settings.with_full_paths(usual))
         if was_smoke and not smoke:
             note = "This is a smoke run, and keeps its small settings."

@@ -7,14 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
-import numpy as np
 import torch
 from torch import nn
 
 from deadreckon import imports
 from deadreckon.config.settings import ENCODER, marked
 from deadreckon.config.training import AlreadyLoaded, LearnerConfig
-from deadreckon.envs.batch import TimeStep
 from deadreckon.errors import InputError
 from deadreckon.models.normalisers import STATISTICS, ReturnScale
 from deadreckon.models.observations import Features
@@ -22,9 +20,7 @@ from deadreckon.optim.updater import Updater
 from deadreckon.policy.saved import fill, find_policy
 from deadreckon.run.config import plain_config
 from deadreckon.run.weights import load_model
-from deadreckon.runtime.nested import Nested
 from deadreckon.train.loss import Loss
-from deadreckon.train.protocols import Decision
 from deadreckon.types import Spec
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -43,12 +39,6 @@ class Learner(nn.Module, abc.ABC, Generic[Network, Config, Batch]):
         self._features = list(_encoders(policy))
         self.policy, self.config = policy, config
         self._has_modes = True
-
-    @abc.abstractmethod
-    def explore(
-        self, timestep: TimeStep, memory: Nested, rng: np.random.Generator, step: int
-    ) -> Decision:
-        """Act for the sake of learning, in the stride that ends at environment step `step`."""
 
     @abc.abstractmethod
     def loss(self, batch: Batch) -> Loss:

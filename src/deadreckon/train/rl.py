@@ -33,25 +33,27 @@ _ALSO_VALIDATED = "success_rate", "human_normalised_score"
 
 
 class RLExperiment(abc.ABC, Generic[Config, Agent]):
-    """Steps are environment steps. `build` makes the agent from (config, spec, device).
+    """Steps are environment steps. `build` makes the agent from (config, spec, device)."""
 
-    The agent is scored in `config.env`, and also trains there unless `train_env` names another.
-    """
+    _plays_itself = False
+    """Whether it trains on both sides of a game for two. It is scored against the opponent."""
 
     def __init__(
         self,
         config: Config,
         device: torch.device,
         build: Callable[[Any, Spec, torch.device], Agent],
-        train_env: str | None = None,
     ) -> None:
         self._config, self._maker = config, maker_for(config)
-        self.env_resolved = inspect_env(self._maker, config.workers).arguments
+        self._inspected = inspect_env(self._maker, config.workers)
+        self.env_resolved = self._inspected.arguments
         _warn_of_normalisers([wrapper["class"] for wrapper in self.env_resolved["wrappers"]])
         if len(self._maker.lanes) > config.envs:
             counts = len(self._maker.lanes), config.envs
             _log.warning("The vector environment has %d copies, and envs takes %d.", *counts)
-        maker = maker_for(config, train_env) if train_env else self._maker
+        maker = self._maker
+        if self._plays_itself and self._inspected.players == 2:
+            maker = dataclasses.replace(maker, opponent="self")
         if config.env in SCALES:
             cut = {"max_episode_steps": atari100k.LONGEST_TRAINING_GAME, **maker.kwargs}
             maker = dataclasses.replace(maker, kwargs=cut)
@@ -61,6 +63,7 @@ class RLExperiment(abc.ABC, Generic[Config, Agent]):
             self.spec: Spec = {
                 "observation_space": spaces.describe(self._envs.observation_space),
                 "action_space": spaces.describe(self._envs.action_space),
+                **self._more_spec(),
             }
             with naming_what_to_lower(config):
                 self.agent = build(config, self.spec, device)
@@ -100,6 +103,10 @@ class RLExperiment(abc.ABC, Generic[Config, Agent]):
     @abc.abstractmethod
     def _store(self, transition: Transition, notes: Values) -> None:
         """Keep a step to learn from, with the agent's notes on it."""
+
+    def _more_spec(self) -> Spec:
+        """What else the agent has to know about the environment."""
+        return {}
 
     def _explore(self, step: int) -> Decision:
         decision = self.agent.explore(self._envs.timestep, self._carried["memory"], self._rng, step)

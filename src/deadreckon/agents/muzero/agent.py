@@ -91,7 +91,8 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
                 config.priority_exponent, config.priority_correction
             )
         self._reanalysis = Reanalysis(policy, config) if config.reanalyses_in_bulk else None
-        self._holds = HeldActions(policy.actions, config) if config.hold else None
+        holds = config.hold and policy.discount > 0  # Not where two take turns.
+        self._holds = HeldActions(policy.actions, config) if holds else None
         self._augments = bool(config.shift or config.intensity)
         if self._augments and len(policy.observation_space.shape or ()) < 2:
             raise InputError(f"shift and intensity need images, not {policy.observation_space}.")

@@ -68,6 +68,8 @@ class ModelConfig:
     # pieces move along rows and columns. It takes hidden, channels and head, and gives way to
     # latent if an encoder, blocks, kernel, lines or value_prefix is chosen.
     network: Literal["latent", "efficientzero", "board"] = "latent"
+    # Read a game's board as planes, rows and columns. Otherwise its sizes decide, as for images.
+    declared_layout: Annotated[bool, Formerly(False)] = True
     # Searches use a moving average of the weights, which keeps this share at each update.
     ema: Annotated[Share, Formerly(0.0)] = 0.98
     # Your own model, as module:name. It is called with the observation and the action space.

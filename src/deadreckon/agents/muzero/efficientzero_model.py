@@ -19,7 +19,7 @@ from deadreckon.agents.muzero.model import (
 )
 from deadreckon.agents.muzero.networks import zero_layer
 from deadreckon.errors import InputError
-from deadreckon.models.observations import image_axes
+from deadreckon.models.observations import axes_of
 from deadreckon.models.precision import compute_in
 
 _DOWNSAMPLING = 16
@@ -115,7 +115,7 @@ class _Representation(nn.Sequential):
     """Frames [B, stack, ...] to a map whose sides are a sixteenth of theirs."""
 
     def __init__(self, space: gym.spaces.Box, stack: int, channels: int, blocks: int) -> None:
-        frames, height, width, depth = image_axes(space.shape)
+        frames, height, width, depth = axes_of(space)
         half = max(1, channels // 2)
         super().__init__(
             *_conv(stack * frames * depth, half, stride=2),

@@ -4,14 +4,14 @@ import dataclasses
 import functools
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from deadreckon import viz
 from deadreckon.agents.muzero.agent import Batch, MuZero
 from deadreckon.agents.muzero.config import MuZeroConfig
 from deadreckon.agents.muzero.policy import Planner
-from deadreckon.games import openspiel
+from deadreckon.games.base import Board
+from deadreckon.games.matches import tally
 from deadreckon.runtime import nested
 from deadreckon.train.environment import maker_for
 from deadreckon.train.media import optional
@@ -29,24 +29,24 @@ class MuZeroExperiment(Online):
 
     _config: MuZeroConfig
     agent: MuZero
+    _plays_itself = True
 
     def __init__(self, config: MuZeroConfig, device: torch.device) -> None:
-        self._players = openspiel.players(config.env)
-        self_play = openspiel.against(config.env, "self") if self._players == 2 else None
-        super().__init__(config, device, self._build, train_env=self_play)
-        self.spec = {**self.spec, "players": self._players}
+        super().__init__(config, device, functools.partial(build_agent, MuZero, Planner))
 
     def conclude(self, folder: Path) -> Outcome:
         outcome = super().conclude(folder)
         if self._config.model.value_limit and self.policy.model.binned:
             outcome = self._warn_of_clipping(outcome, self._config.model.value_limit)
-        games = self._games() if self._players == 2 else {}
+        games = self._games() if self._inspected.players == 2 else {}
         pictures = self._chance_pictures() if self._config.model.codes else {}
         metrics, media = {**outcome.metrics, **games}, {**outcome.media, **pictures}
         return dataclasses.replace(outcome, metrics=metrics, media=media)
 
-    def _build(self, config: MuZeroConfig, spec: Spec, device: torch.device) -> MuZero:
-        return build_agent(MuZero, Planner, config, {**spec, "players": self._players}, device)
+    def _more_spec(self) -> Spec:
+        board = isinstance(self._inspected.observation_space, Board)
+        layout = {"board": True} if board and self._config.model.declared_layout else {}
+        return {"players": self._inspected.players, **layout}
 
     def _warn_of_clipping(self, outcome: Outcome, limit: float) -> Outcome:
         batch = self._examples()
@@ -65,23 +65,21 @@ class MuZeroExperiment(Online):
         return nested.concatenate([self.agent.sample(self._replay) for _ in range(count)])
 
     def _games(self) -> Values:
-        config, tally = self._config, {}
+        config, tallies = self._config, {}
         for opponent in ("random", "mcts"):
             with optional(f"games against {opponent}"):
                 returns = run_episodes(
                     self.policy,
-                    maker_for(config, openspiel.against(config.env, opponent)),
+                    maker_for(config, opponent),
                     config.test_episodes,
                     split="test",
                     seed=config.seed,
                     limit=config.episode_limit,
                     copies=config.eval_envs or config.envs,
-                    # OpenSpiel's bot can crash its process, so it gets one of its own.
-                    workers=max(config.workers, opponent == "mcts"),
+                    workers=config.workers,
                 ).returns
-                results = {"wins": returns > 0, "draws": returns == 0, "losses": returns < 0}
-                tally[f"against_{opponent}"] = {k: int(np.sum(v)) for k, v in results.items()}
-        return tally
+                tallies[f"against_{opponent}"] = tally(returns)
+        return tallies
 
     def _chance_pictures(self) -> Values:
         @functools.cache

@@ -13,7 +13,7 @@ from torch import nn
 from deadreckon.agents.muzero.config import ModelConfig, MuZeroConfig
 from deadreckon.errors import InputError
 from deadreckon.models.encoders import build_encoder
-from deadreckon.models.observations import image_axes
+from deadreckon.models.observations import axes_of
 
 _LARGEST_MAP = 12
 
@@ -117,7 +117,7 @@ class Planes(nn.Module):
                 "model.blocks, .kernel, .lines, .pooling and the board network need images or "
                 f"boards, not {space}."
             )
-        frames, *self.sides, depth = image_axes(space.shape)
+        frames, *self.sides, depth = axes_of(space)
         self._shape, self.channels = (stack * frames, *self.sides, depth), stack * frames * depth
         self._scale = 1 / max(1.0, float(space.high.max())) if space.is_bounded() else 1.0
 

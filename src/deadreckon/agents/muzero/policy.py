@@ -18,6 +18,7 @@ from deadreckon.agents.muzero.model import Model
 from deadreckon.agents.muzero.own_model import OwnModel
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
+from deadreckon.games.base import Board
 from deadreckon.models.normalisers import STATISTICS
 from deadreckon.optim.averaging import EMA
 from deadreckon.policy.actor import Analysis
@@ -64,6 +65,8 @@ class Planner(nn.Module):
     def __init__(self, config: MuZeroConfig, spec: Spec) -> None:
         super().__init__()
         self.observation_space, actions = spaces_of(spec)
+        if spec.get("board"):
+            self.observation_space = Board(-np.inf, np.inf, self.observation_space.shape)
         self._config = config
         self.actions = actions_for(actions, config)
         kind = OwnModel if config.model.factory else _NETWORKS[config.network]

@@ -1,0 +1,92 @@
+"""The settings of AlphaZero. The comment above a field is its help on the command line."""
+
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+from deadreckon.config.settings import FREE, NETWORK, Count, Natural, NonNegative, Positive, Share
+from deadreckon.config.training import LearnerConfig, OnlineConfig
+from deadreckon.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    # Residual blocks. They are convolutional for a board, and dense for any other observation.
+    blocks: Natural = 2
+    # The channels of each convolution.
+    channels: Count = 32
+    # The width of the dense layers.
+    hidden: Count = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchConfig:
+    # Simulations for each move of a finished policy.
+    simulations: Count = 400
+    # The rule that it searches by. Self-play uses Gumbel's.
+    rule: Literal["gumbel", "puct"] = "puct"
+    # PUCT's weight of the prior against Q.
+    exploration: Positive = 1.25
+    # Simulations for each move in self-play and in validation.
+    self_play_simulations: Count = 32
+    # Root actions that enter Gumbel's sequential halving.
+    considered: Count = 16
+    # Gumbel's weight of Q against the prior.
+    value_scale: Positive = 0.1
+    # Values of sibling moves that differ by less than this are not told further apart.
+    least_spread: Positive = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlphaZeroConfig(LearnerConfig, OnlineConfig):
+    plans_with_rules: ClassVar[bool] = True
+
+    # A game for two: OpenSpiel/NAME, or module:name for a Game or a PettingZoo environment.
+    env: str = "OpenSpiel/tic_tac_toe"
+    # Moves of self-play, on each rank. The default follows the size of the game.
+    steps: Annotated[Count, FREE] = 600_000
+    # Steps between rows of metrics, each the mean since the last.
+    log_every: Annotated[Count, FREE] = 4_096
+    # Games played side by side.
+    envs: Count = 256
+    # Moves that each of them makes between updates. Their searches share subtrees.
+    moves: Count = 4
+    # Games of self-play begin with up to so many random moves.
+    opening: Natural = 8
+    # Games against each opponent in an evaluation during training.
+    eval_episodes: Annotated[Count, FREE] = 8
+    # Games against MCTS behind the final score.
+    test_episodes: Annotated[Count, FREE] = 40
+    # The simulations of that MCTS. The default is 1,000, or 100 for a game in Python.
+    mcts_simulations: Annotated[Count | None, FREE] = None
+    # Moves before the first update.
+    warmup: Natural = 2_048
+    # Updates for each move.
+    updates_per_step: Positive = 1 / 64
+    # Positions in an update.
+    batch_size: Count = 256
+    # It must be 1: a win is worth the same whenever it comes.
+    discount: Share = 1.0
+    # Value targets: from 0, the search's value of the position, to 1, how the game went on.
+    td_lambda: Share = 0.8
+    # Turn and mirror each batch in the ways that the game allows.
+    symmetries: bool = True
+    # The weight of the value's cross-entropy beside the policy's.
+    value_weight: NonNegative = 2.0
+    # AdamW's learning rate at the start.
+    lr: Positive = 3e-3
+    # Updates over which the learning rate falls to a twentieth. The default is all of the run's.
+    lr_updates: Count | None = None
+    # AdamW's weight decay.
+    weight_decay: NonNegative = 0.05
+    # The largest gradient norm.
+    max_grad_norm: Positive = 2.0
+    model: Annotated[ModelConfig, NETWORK] = ModelConfig()
+    search: SearchConfig = SearchConfig()
+
+    def check(self) -> None:
+        super().check()
+        for name, only in {"frame_stack": 1, "discount": 1, "wrappers": (), "workers": 0}.items():
+            if getattr(self, name) != only:
+                raise InputError(
+                    f"alphazero plays by the game's own rules and states, so it takes no {name}."
+                )

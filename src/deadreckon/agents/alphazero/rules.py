@@ -1,0 +1,50 @@
+"""The game that a config names, and how long a run needs for it."""
+
+import math
+
+import numpy as np
+
+from deadreckon.agents.alphazero.config import AlphaZeroConfig
+from deadreckon.envs.making import split_opponent
+from deadreckon.errors import InputError
+from deadreckon.games.rules import Rules, legal_moves
+from deadreckon.runtime.seeds import preserve_rng
+from deadreckon.train.environment import maker_for
+
+_FEWEST_STEPS, _MOST_STEPS = 20_000, 600_000
+_CELL_STEPS = 20_000_000  # A convolution's time grows with the cells, so they share a budget.
+_WAYS_PER_STEP = 8
+
+
+def rules_for(config: AlphaZeroConfig) -> Rules:
+    if split_opponent(config.env)[1]:
+        raise InputError(
+            "alphazero trains against itself, so leave out the @OPPONENT. mcts_simulations sets "
+            "the strength of the bot that it is scored against."
+        )
+    with preserve_rng():
+        rules = maker_for(config).rules()
+    if rules is None or rules.game._players != 2:
+        raise InputError(
+            f"alphazero needs a game for two, and {config.subject} is not one. Use muzero, or "
+            "write it as a deadreckon.games.Game."
+        )
+    return rules
+
+
+def usual_steps(config: AlphaZeroConfig) -> int:
+    """Few for a game that can be played in few ways, and fewer on a larger board."""
+    rules, rng = rules_for(config), np.random.default_rng(0)
+    ways = np.mean([_ways_to_play(rules, rng) for _ in range(32)])
+    shape = rules.observation_space.shape
+    affordable = _CELL_STEPS / math.prod(shape[1:]) if len(shape) == 3 else math.inf
+    return int(round(max(_FEWEST_STEPS, min(ways / _WAYS_PER_STEP, affordable, _MOST_STEPS)), -4))
+
+
+def _ways_to_play(rules: Rules, rng: np.random.Generator) -> int:
+    """Knuth's estimate: the product of the numbers of choices along one random game."""
+    ways, state = 1, rules.game.start()
+    while not rules.over(state) and ways < 100 * _WAYS_PER_STEP * _MOST_STEPS:
+        moves = legal_moves(rules.game, state)
+        ways, state = ways * len(moves), rules.game.step(state, int(rng.choice(moves)))
+    return ways

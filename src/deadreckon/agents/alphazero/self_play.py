@@ -1,0 +1,94 @@
+"""Many games at once, in which a policy takes both sides."""
+
+import functools
+
+import numpy as np
+
+from deadreckon.agents.alphazero.config import AlphaZeroConfig
+from deadreckon.agents.alphazero.policy import Planner, searched_value
+from deadreckon.games.rules import observe
+from deadreckon.replay.buffer import Replay
+from deadreckon.runtime import ranks
+from deadreckon.runtime.seeds import generator
+from deadreckon.search import Subtrees
+from deadreckon.types import StateDict, Values
+
+
+class SelfPlay:
+    """A game is saved as its moves, chance's too, so its states may be any Python values."""
+
+    def __init__(self, policy: Planner, config: AlphaZeroConfig) -> None:
+        self._policy, self._rules, self._config = policy, policy.rules, config
+        self._rng = generator(config.seed, "self-play", ranks.rank())
+        self._histories: list[list[int]] = [[] for _ in range(config.envs)]
+        self._states = [self._opening(history) for history in self._histories]
+
+    def play(self, replay: Replay) -> Values:
+        """Make `moves` moves in each game. Rewards and values are stored as player 0's."""
+        trees = Subtrees()  # They end here, as the network is about to change.
+        ended = [game for _ in range(self._config.moves) for game in self._move(replay, trees)]
+        if not ended:
+            return {}
+        lengths, results = np.array(ended).T
+        return {
+            "episode/length": lengths.mean(),
+            "episode/player_0_wins": (results > 0).mean(),
+            "episode/draws": (results == 0).mean(),
+        }
+
+    def state_dict(self) -> StateDict:
+        return {
+            "rng": self._rng.bit_generator.state,
+            "moves": np.array([move for moves in self._histories for move in moves], np.int64),
+            "lengths": np.array([*map(len, self._histories)]),
+        }
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._rng.bit_generator.state, game = state["rng"], self._rules.game
+        games = np.split(state["moves"], np.cumsum(state["lengths"])[:-1])
+        self._histories = [moves.tolist() for moves in games]
+        self._states = [functools.reduce(game.step, h, game.start()) for h in self._histories]
+
+    def _move(self, replay: Replay, trees: Subtrees) -> list[tuple[int, float]]:
+        """Returns the length and the result of each game that this ends."""
+        rules, game, states = self._rules, self._rules.game, self._states
+        simulations = self._config.search.self_play_simulations
+        found = self._policy.gumbel(states, self._rng, simulations, noise=1.0, trees=trees)
+        seen, legal = self._observed()
+        side = np.array([1 - 2 * game.player(state) for state in states], np.float32)
+        follows, results, ended = found.action.copy(), np.full(len(states), np.nan), []
+        for index, history in enumerate(self._histories):
+            history.append(action := int(found.action[index]))
+            rules.check_length(length := len(history))
+            states[index] = rules.settle(game.step(states[index], action), self._rng, history)
+            if (result := game.result(states[index])) is not None:
+                results[index] = result
+                ended.append((len(history), result))
+            if result is not None or len(history) > length:  # It is over, or chance has moved.
+                follows[index] = -1
+        trees.descend(follows)
+        over = ~np.isnan(results)
+        replay.add(
+            seen,
+            found.action,
+            np.nan_to_num(results),
+            self._observed()[0],
+            over,
+            np.zeros_like(over),
+            policy=found.policy[:, : game.actions],
+            legal=legal,
+            value=side * searched_value(found),
+        )
+        for index in np.flatnonzero(over):
+            self._histories[index].clear()
+            states[index] = self._opening(self._histories[index])
+        return ended
+
+    def _observed(self) -> tuple[np.ndarray, np.ndarray]:
+        seen, legal = zip(*(observe(self._rules.game, s) for s in self._states), strict=True)
+        return np.stack(seen), np.stack(legal)
+
+    def _opening(self, history: list[int]) -> object:
+        """Good players never reach the positions that mistakes lead to."""
+        longest = min(self._config.opening, self._rules.longest * 2 // 3)
+        return self._rules.opening(int(self._rng.integers(longest + 1)), self._rng, history)
