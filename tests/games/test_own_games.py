@@ -1,0 +1,149 @@
+import itertools
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+
+import deadreckon as dr
+from deadreckon.envs.making import EnvMaker, make_env
+from deadreckon.games.bots import bot
+from deadreckon.games.loading import rules_of
+from deadreckon.games.symmetries import symmetries_of
+
+from support.own_games import Again, Pile, Wager, best_moves, zoo_tic_tac_toe
+
+
+def pile_with(**methods):
+    return type("Broken", (Pile,), methods)
+
+
+def in_place(self, state, action):
+    state[:] = Pile.step(self, state, action)
+    return state
+
+
+def batched(error):
+    def step_batch(self, packed, actions):
+        stones, player = packed[:, 0] - actions - 1, 1 - packed[:, 1]
+        result = torch.where(stones == 0, 2.0 * player - 1, torch.nan)
+        legal = torch.arange(3) < stones[:, None] + error
+        state = torch.stack([stones, player], 1)
+        return dr.games.Positions(state, torch.eye(11)[stones], legal, player, result)
+
+    return pile_with(pack=lambda self, states: torch.tensor(states), step_batch=step_batch)
+
+
+_STARTS = itertools.cycle([9, 10])
+FAULTS = {
+    "changes the state that it was given": pile_with(start=lambda self: [10, 0], step=in_place),
+    "no legal move before its end": pile_with(legal=lambda self, state: [0] * (state[0] > 4)),
+    "never ends": pile_with(step=lambda self, state, action: (state[0], 1 - state[1])),
+    "starts differently each time": pile_with(start=lambda self: (next(_STARTS), 0)),
+    "is over at its start": pile_with(result=lambda self, state: 0),
+    "result from -1 to 1, not False": pile_with(result=lambda self, state: state[0] == 0),
+    "player 0, player 1 or CHANCE, not 2": pile_with(player=lambda self, state: state[1] + 1),
+    "different moves from 0 to 2": pile_with(legal=lambda self, state: [True, True, False]),
+    "observations of the shapes": pile_with(observe=lambda self, state: np.ones(state[0] + 1)),
+    "finite numbers": pile_with(observe=lambda self, state: [np.nan]),
+    "its number of moves as `actions`": pile_with(actions=None),
+    "ZeroDivisionError.*test_own_games.py, line": pile_with(step=lambda self, state, move: 1 / 0),
+    "step_batch that gives another legal": batched(error=1),
+    "needs a pack too": pile_with(step_batch=lambda self, packed, actions: None),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_fault_of_a_game_is_named_before_there_is_a_folder(fault, tmp_path):
+    with pytest.raises(dr.InputError, match=fault):
+        dr.train_agent("alphazero", env=FAULTS[fault], smoke=True, folder="run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_batched_step_gives_the_weights_that_the_plain_one_does(tmp_path):
+    for folder, game in {"plain": Pile, "batched": batched(error=0)}.items():
+        dr.train_agent("alphazero", env=game, smoke=True, video=False, folder=folder)
+    one, other = (tmp_path / run / "policy/weights.safetensors" for run in ("plain", "batched"))
+    assert one.read_bytes() == other.read_bytes()
+
+
+def test_a_symmetry_that_does_not_hold_is_refused():
+    false = pile_with(symmetries=lambda self, seen, policy: [(seen, policy[::-1])])
+    with pytest.raises(dr.InputError, match="Symmetry 1 of Broken does not hold"):
+        dr.train_agent("alphazero", env=false, smoke=True, folder="run")
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("tic_tac_toe", 8), ("connect_four", 2), ("hex(board_size=5)", 2), ("mancala", 1)],
+)
+def test_the_symmetries_of_openspiels_games_are_found(name, count):
+    rules = EnvMaker(f"OpenSpiel/{name}").rules()
+    assert len(symmetries_of(rules.game, rules.observation_space.shape).action) == count
+
+
+def test_in_self_play_the_other_side_passes_when_a_player_moves_again():
+    env = EnvMaker(lambda: Again(4), opponent="self").make()
+    seed = next(seed for seed in range(99) if env.reset(seed=seed)[0][4])
+    env.reset(seed=seed)
+    _, reward, ended, _, info = env.step(2)
+    assert (reward, ended, info["action_mask"].tolist()) == (0, False, [True, False, False])
+    assert env.step(0)[1:3] == (0, False)
+    assert env.step(0)[1:3] == (1, True)
+
+
+@pytest.mark.parametrize("agent", ["dqn", "gumbel-muzero"])
+def test_agents_without_the_rules_learn_a_game_in_which_a_player_moves_again(agent):
+    game, steps = Again(7), {"dqn": 12_000, "gumbel-muzero": 6_000}[agent]
+    dr.train_agent(agent, env=game, steps=steps, eval_every=0, video=False, folder="run")
+    policy = dr.load_policy("run")
+    for state in itertools.product(range(1, 6), (0, 1)):
+        seen, legal = dr.games.observe(game, state)
+        assert policy.act(seen, legal=legal) in best_moves(game, state), state
+
+
+def test_mcts_in_python_finds_the_best_moves_and_weighs_chance():
+    rng = np.random.default_rng(0)
+    for game in (Pile(), Again()):
+        states = [*itertools.product(range(1, 8), (0, 1))]
+        for state, move in zip(states, bot(rules_of(game), 500)(states, rng), strict=True):
+            assert move in best_moves(game, state)
+    assert bot(rules_of(Wager()), 500)([()], rng) == [1]
+
+
+def test_a_game_of_pettingzoo_agrees_with_openspiels_even_when_states_are_revisited():
+    zoo, spiel = rules_of(zoo_tic_tac_toe()).game, EnvMaker("OpenSpiel/tic_tac_toe").rules().game
+    rng, open_pairs = np.random.default_rng(0), [(zoo.start(), spiel.start())]
+    results = set()
+    for _ in range(600):
+        ours, theirs = open_pairs[-1 - rng.integers(min(3, len(open_pairs)))]
+        assert (zoo.legal(ours), zoo.player(ours)) == (spiel.legal(theirs), spiel.player(theirs))
+        move = int(rng.choice(zoo.legal(ours)))
+        ours, theirs = zoo.step(ours, move), spiel.step(theirs, move)
+        assert zoo.result(ours) == spiel.result(theirs)
+        results.add(zoo.result(ours))
+        if zoo.result(ours) is None:
+            open_pairs.append((ours, theirs))
+        else:
+            del open_pairs[rng.integers(1, len(open_pairs)) :]
+    assert results == {None, -1, 0, 1}
+
+
+def test_simultaneous_moves_in_pettingzoo_are_refused():
+    from pettingzoo.classic import rps_v2
+
+    for make in (rps_v2.env, rps_v2.parallel_env):
+        with pytest.raises(dr.InputError, match="simultaneous moves"):
+            make_env(make)
+
+
+def test_a_gymnasium_environment_whose_players_take_turns_is_refused():
+    class Turns(gym.Wrapper):
+        moves = 0
+
+        def step(self, action):
+            self.moves += 1
+            return *self.env.step(action)[:4], {"to_play": self.moves % 2}
+
+    with pytest.raises(dr.InputError, match="to_play changes"):
+        dr.train_agent("muzero", env=lambda: Turns(gym.make("CartPole-v1")), smoke=True)
