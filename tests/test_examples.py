@@ -148,6 +148,22 @@ def test_the_main_job_on_a_users_problem_is_killed_resumes_exactly_and_loads_its
         assert (run / name).read_bytes() == (whole / name).read_bytes(), name
 
 
+def test_a_users_game_trains_resumes_exactly_and_can_be_played():
+    script, flags = EXAMPLES / "own_game.py", ("--steps", 6_000, "--dir")
+    assert len(script.read_text().splitlines()) < 60
+    Process(script, *flags, "whole").succeed()
+    process = Process(script, *flags, "run")
+    process.wait_until(reaches("run", 3_000))
+    assert process.signal(signal.SIGKILL).wait().status == -signal.SIGKILL
+    Process(script, *flags, "run").succeed()
+    for name in ("policy/weights.safetensors", "metrics.jsonl", "summary.json"):
+        assert Path("run", name).read_bytes() == Path("whole", name).read_bytes(), name
+    every_cell = "".join(f"{cell}\n" for cell in range(25))
+    command = sys.executable, "-m", "deadreckon", "play", "run"
+    said = subprocess.run(command, input=every_cell, capture_output=True, text=True, timeout=300)
+    assert "You lose." in said.stdout, said.stderr
+
+
 @pytest.mark.parametrize(
     ("example", "flags", "metric"),
     [

@@ -15,6 +15,7 @@ from deadreckon.config.training import RLConfig
 from support.own_code import Encoder, Model, Walk, train, walk
 
 ONLINE = [name for name in CATALOGUE if isinstance(find_recipe(name).defaults, RLConfig)]
+ONLINE.remove("alphazero")  # It takes games, and no environments.
 Steered = walk(action_space=spaces.Box(-1, 1, (2,)))
 
 

@@ -28,7 +28,9 @@ def test_against_an_opponent_both_sides_are_played_and_mcts_beats_random_moves()
     assert np.mean(returns) < -0.5
 
 
-@pytest.mark.parametrize("name", ["2048", "connect_four", "dots_and_boxes@self", "tic_tac_toe@mcts"])
+@pytest.mark.parametrize(
+    "name", ["2048", "connect_four", "dots_and_boxes@self", "tic_tac_toe@mcts"]
+)
 @pytest.mark.filterwarnings("error")
 def test_a_game_resumes_in_the_middle(name):
     whole, resumed = (dr.Envs(f"OpenSpiel/{name}", 2) for _ in range(2))

@@ -1,0 +1,67 @@
+"""What alphazero learns with its defaults, against OpenSpiel's MCTS bot with 1,000 simulations.
+
+--positions names a CSV of solved Connect Four positions, with the columns set, moves and best.
+Moves are columns from 1, and `best` lists those that keep the outcome.
+"""
+
+import argparse
+import collections
+import csv
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from harness import header, row, train
+from muzero_family import tic_tac_toe_losses
+
+import deadreckon as dr
+
+GAMES = {  # The games that each is scored on. The bot takes ten seconds for one of Othello.
+    "tic_tac_toe": 200,
+    "connect_four": 200,
+    "hex(board_size=7)": 100,
+    "othello": 40,
+}
+
+
+def wrong_moves(policy, positions):
+    """The percentage of moves that give away the solved outcome, in each set and in all."""
+    wrong = collections.defaultdict(list)
+    with positions.open(newline="", encoding="utf-8-sig") as file:
+        for position in csv.DictReader(file):
+            state = policy.game.start()
+            for column in position["moves"]:
+                state.apply_action(int(column) - 1)
+            wrong[position["set"]].append(str(policy.act(state) + 1) not in position["best"])
+    wrong["all"] = np.concatenate([*wrong.values()])
+    return ", ".join(f"{name} {np.mean(flags):.1%}" for name, flags in wrong.items())
+
+
+def notes(game, folder, positions):
+    if game == "tic_tac_toe":
+        return tic_tac_toe_losses(dr.load_policy(folder))
+    if game == "connect_four" and positions:
+        return f"wrong moves: {wrong_moves(dr.load_policy(folder), positions)}"
+    return ""
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--games", nargs="+", choices=GAMES, default=list(GAMES))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--positions", type=Path)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    header("Game", "Seed", "Steps", "CPU-s", "Points", "Against MCTS", "")
+    for game in options.games:
+        for seed in options.seeds:
+            with tempfile.TemporaryDirectory() as folder:
+                flags = "--seed", seed, "--eval-every", 0, "--no-video", "--test-episodes", 2
+                summary, cost = train(
+                    "alphazero", "--env", f"OpenSpiel/{game}", *flags, folder=folder
+                )
+                scored = dr.evaluate(folder, episodes=GAMES[game])
+                cells = summary["steps"], cost.cpu_seconds, scored.score
+                tally = scored.metrics["against_mcts"]
+                row(game, seed, *cells, tally, notes(game, folder, options.positions))
