@@ -34,8 +34,9 @@ def test_runs_checkpoints_and_bots_are_rated_and_the_seed_repeats_it(cli, traine
     zero = str(trained / "zero")
     step = min(int(each.name) for each in (trained / "zero/checkpoints").glob("[0-9]*"))
     players = zero, f"{zero}@{step}:1", trained / "muzero", trained / "dqn", "mcts:5", "random"
-    result = json.loads(cli("arena", *players, "--games", 20, "--json").out)
-    assert result == json.loads(cli("arena", *players, "--games", 20, "--json").out)
+    command = "arena", *players, "--games", 20, "--opening", 0, "--json"
+    result = json.loads(cli(*command).out)
+    assert result == json.loads(cli(*command).out)
     assert [m["wins"] + m["draws"] + m["losses"] for m in result["matches"]] == [20] * 15
     rows = {row["player"]: row for row in result["ratings"]}
     assert result["ratings"][0]["player"] == zero

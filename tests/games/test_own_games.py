@@ -1,7 +1,9 @@
+import functools
 import itertools
 
 import gymnasium as gym
 import numpy as np
+import pettingzoo
 import pytest
 import torch
 
@@ -94,8 +96,8 @@ def test_in_self_play_the_other_side_passes_when_a_player_moves_again():
 
 @pytest.mark.parametrize("agent", ["dqn", "gumbel-muzero"])
 def test_agents_without_the_rules_learn_a_game_in_which_a_player_moves_again(agent):
-    game, steps = Again(7), {"dqn": 12_000, "gumbel-muzero": 6_000}[agent]
-    dr.train_agent(agent, env=game, steps=steps, eval_every=0, video=False, folder="run")
+    game, brief = Again(7), {"steps": 3_000, "eval_every": 0, "test_episodes": 2, "video": False}
+    dr.train_agent(agent, env=game, folder="run", **brief)
     policy = dr.load_policy("run")
     for state in itertools.product(range(1, 6), (0, 1)):
         seen, legal = dr.games.observe(game, state)
@@ -130,11 +132,9 @@ def test_a_game_of_pettingzoo_agrees_with_openspiels_even_when_states_are_revisi
 
 
 def test_simultaneous_moves_in_pettingzoo_are_refused():
-    from pettingzoo.classic import rps_v2
-
-    for make in (rps_v2.env, rps_v2.parallel_env):
+    for kind in ("aec", "parallel"):
         with pytest.raises(dr.InputError, match="simultaneous moves"):
-            make_env(make)
+            make_env(functools.partial(pettingzoo.make, kind, "classic/rps-v2"))
 
 
 def test_a_gymnasium_environment_whose_players_take_turns_is_refused():

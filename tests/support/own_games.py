@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import pettingzoo
 import pyspiel
 
 import deadreckon as dr
@@ -91,9 +92,7 @@ def _solved(game, state):
 
 
 def zoo_tic_tac_toe():
-    from pettingzoo.classic import tictactoe_v3
-
-    return tictactoe_v3.env()
+    return pettingzoo.make("aec", "classic/tictactoe-v3")
 
 
 def spiel_tic_tac_toe():

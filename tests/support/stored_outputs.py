@@ -11,6 +11,8 @@ def outputs(policy, inputs):
     rows = [dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=True)]
     if "goal" in inputs:
         return np.array([_plan(policy, **row) for row in rows])
+    if "moves" in inputs:
+        return np.array([_judge(policy, **row) for row in rows])
     return np.array([_act(policy, number, **row) for number, row in enumerate(rows)], float)
 
 
@@ -30,6 +32,16 @@ def _plan(policy, start, goal):
     prediction = policy.plan(start, goal, top=2)
     steps = [policy.actions.index(step) for plan in prediction.plans for step in plan.steps]
     return [*steps, *(plan.probability for plan in prediction.plans), prediction.task_probability]
+
+
+def _judge(policy, moves):
+    """Each move is a share of the way through the legal ones."""
+    game, state = policy.game, policy.game.start()
+    for share in moves:
+        legal = game.legal(state)
+        state = game.step(state, legal[int(share * len(legal))])
+    found = policy.analyse(state)
+    return [found.action, found.value]
 
 
 def _act(policy, number, legal=None, instruction=None, **fields):

@@ -62,6 +62,11 @@ COMMANDS = {
         f"stochastic-muzero {_MUZERO} --env {_ENVS}:ImageLamps-v0 --model.lines "
         "--lr 0.005 --model.channels 4 --search.rule gumbel"
     ),
+    "alphazero": (
+        "alphazero --env OpenSpiel/tic_tac_toe --steps 1200 --envs 8 --replay-size 128 "
+        "--log-every 300 --eval-every 600 --eval-episodes 1 --test-episodes 2 --lr 0.01 "
+        "--lr-updates 600 --model.channels 4 --model.hidden 8"
+    ),
     "dqn": (
         f"dqn {_OFF_POLICY} --env {_ENVS}:ImageLamps-v0 --frame-stack 2 --prioritised "
         "--lr-updates 600 --lr 0.002 --target-every 25"
@@ -123,6 +128,8 @@ def behaviour(folder):
             space.dtype
         )
 
+    if hasattr(policy, "game"):
+        return outputs(policy, {"moves": rng.random((8, 4))}).ravel().tolist()
     if not hasattr(policy, "observation_space"):
         ends = rng.normal(size=(2, len(policy.mean)))
         return [plan.probability for plan in policy.plan(*ends).plans]
@@ -154,6 +161,8 @@ def _inputs(name):
     if hasattr(policy, "plan"):
         start, goal = rng.normal(size=(2, _INPUTS, policy.width)).astype(np.float32)
         return {"start": start, "goal": goal}
+    if hasattr(policy, "game"):
+        return {"moves": rng.random((_INPUTS, 4))}
     env, rows = np.ravel(dr.read_config(name)["env"])[0], []
     policy.action_space.seed(0)
     with contextlib.closing(dr.Envs(str(env), 1, seed=1)) as envs:

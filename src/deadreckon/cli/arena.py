@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from deadreckon.agents.catalogue import open_policy
@@ -75,9 +76,8 @@ def _entrants(options: argparse.Namespace) -> tuple["Rules", dict[str, "Player"]
 
 
 def _open(name: str, options: argparse.Namespace) -> "SavedPolicy":
-    if not (found := _POLICY.fullmatch(name)):
-        raise InputError(f"{name!r} names no player.")
-    folder, step, simulations = found.groups()
+    found = None if Path(name).is_dir() else _POLICY.fullmatch(name)
+    folder, step, simulations = found.groups() if found else (name, None, None)
     return open_policy(
         folder,
         options.device,

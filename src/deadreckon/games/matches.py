@@ -58,7 +58,8 @@ def paired_openings(
     They are of so many random `moves`, or else of as few as it takes for all of them to differ.
     """
     count = -(-games // 2)
-    for length in range(1, _LONGEST_OPENING + 1) if moves is None else [moves]:
+    longest = max(1, min(_LONGEST_OPENING, rules.longest // 3))  # More would decide the game.
+    for length in range(1, longest + 1) if moves is None else [moves]:
         found: dict[tuple[int, ...], State] = {}
         for _ in range(8 * count):
             history: list[int] = []

@@ -13,12 +13,12 @@ from support.own_games import Again, Pile, Wager, best_moves
 
 def train(env, folder="run", **settings):
     dr.train_agent("alphazero", env=env, folder=folder, **{"video": False, **settings})
-    return dr.load_policy(folder)
+    return dr.load_policy(folder, env=env)
 
 
 @pytest.mark.parametrize("game", [Pile(14), Again(14)])
 def test_the_network_alone_learns_the_best_move_and_the_winner_of_every_position(game):
-    policy = train(game, eval_every=0, test_episodes=2)
+    policy = train(game, steps=12_000, eval_every=0, test_episodes=2)
     states = [*itertools.product(range(1, 11), (0, 1))]
     seen, legal = dr.nested.to_device(
         dr.nested.stack([dr.games.observe(game, state) for state in states]), "cpu"

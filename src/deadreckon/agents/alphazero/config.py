@@ -27,9 +27,9 @@ class SearchConfig:
     # PUCT's weight of the prior against Q.
     exploration: Positive = 1.25
     # Simulations for each move in self-play and in validation.
-    self_play_simulations: Count = 32
+    self_play_simulations: Count = 16
     # Root actions that enter Gumbel's sequential halving.
-    considered: Count = 16
+    considered: Count = 8
     # Gumbel's weight of Q against the prior.
     value_scale: Positive = 0.1
     # Values of sibling moves that differ by less than this are not told further apart.

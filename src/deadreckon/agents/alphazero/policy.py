@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from deadreckon.agents.alphazero.config import AlphaZeroConfig
+from deadreckon.agents.alphazero.evaluations import Evaluations
 from deadreckon.agents.alphazero.network import Network, value_of
 from deadreckon.agents.alphazero.rules import rules_for
 from deadreckon.arrays import host
@@ -64,10 +65,10 @@ class Planner(nn.Module):
         settings = self._config.search
         if settings.rule == "gumbel":
             return self.gumbel(states, rng, settings.simulations)
-        root, legal = self._root(states, rng)
+        root, legal = self._root(states, rng, known := Evaluations(self.network))
         return puct(
             root,
-            functools.partial(self._step, rng),
+            functools.partial(self._step, rng, known),
             simulations=settings.simulations,
             legal=legal,
             exploration=settings.exploration,
@@ -81,11 +82,13 @@ class Planner(nn.Module):
         simulations: int,
         noise: float = 0.0,
         trees: Subtrees | None = None,
+        known: Evaluations | None = None,
     ) -> Found:
-        settings, (root, legal) = self._config.search, self._root(states, rng)
+        known = known or Evaluations(self.network)
+        settings, (root, legal) = self._config.search, self._root(states, rng, known)
         return gumbel(
             root,
-            functools.partial(self._step, rng),
+            functools.partial(self._step, rng, known),
             simulations=simulations,
             legal=legal,
             considered=settings.considered,
@@ -110,19 +113,23 @@ class Planner(nn.Module):
     def _device(self) -> torch.device:
         return next(self.network.heads.parameters()).device
 
-    def _root(self, states: Sequence[object], rng: np.random.Generator) -> tuple[Root, np.ndarray]:
+    def _root(
+        self, states: Sequence[object], rng: np.random.Generator, known: Evaluations
+    ) -> tuple[Root, np.ndarray]:
         positions = self.rules.positions(states, rng)
         if self.rules.batched:
             packed = nested.to_device(self.rules.game.pack(states), self._device)
             positions = positions._replace(state=packed)
-        return Root(*self._judge(positions)), positions.legal > 0
+        return Root(*self._judge(positions, known)), positions.legal > 0
 
-    def _step(self, rng: np.random.Generator, parent: _Node, action: Array) -> Step:
+    def _step(
+        self, rng: np.random.Generator, known: Evaluations, parent: _Node, action: Array
+    ) -> Step:
         if self.rules.batched:
             positions = self.rules.game.step_batch(parent.state, action)
         else:
             positions = self.rules.step_each(parent.state, action, rng)
-        logits, value, node = self._judge(positions)
+        logits, value, node = self._judge(positions, known)
         result, legal = host(positions.result), host(positions.legal)
         going, chance = np.isnan(result), None
         if not self.rules.batched and (chance := positions.player[:, 0] == CHANCE).any():
@@ -130,15 +137,19 @@ class Planner(nn.Module):
         reward = np.where(going, 0, result) * parent.side
         return Step(reward, going * parent.side * node.side, logits, value, node, legal > 0, chance)
 
-    @torch.no_grad()
-    def _judge(self, positions: Positions) -> tuple[np.ndarray, np.ndarray, _Node]:
+    def _judge(
+        self, positions: Positions, known: Evaluations
+    ) -> tuple[np.ndarray, np.ndarray, _Node]:
         seen = torch.as_tensor(positions.observation, dtype=torch.float32, device=self._device)
         player = host(positions.player).reshape(len(seen), -1)[:, -1].astype(np.float32)
         turn = torch.as_tensor(player, device=seen.device).view(-1, *[1] * (seen.ndim - 1))
-        logits, win = self.network(torch.cat([seen, turn.expand_as(seen[:, :1])], 1))
-        padded = np.zeros((len(seen), self.rules.width), np.float32)  # Chance may have more moves.
-        padded[:, : logits.shape[1]] = host(logits)
-        return padded, host(value_of(win)), _Node(positions.state, 1 - 2 * player)
+        seen = torch.cat([seen, turn.expand_as(seen[:, :1])], 1)
+        logits = np.zeros((len(seen), self.rules.width), np.float32)  # Chance may have more moves.
+        value = np.zeros(len(seen), np.float32)
+        if len(going := np.flatnonzero(np.isnan(host(positions.result)))):
+            found = known(seen[going])
+            logits[going, : self.rules.game.actions], value[going] = found[:, :-1], found[:, -1]
+        return logits, value, _Node(positions.state, 1 - 2 * player)
 
 
 def searched_value(found: Found) -> np.ndarray:

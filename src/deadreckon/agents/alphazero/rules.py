@@ -12,8 +12,8 @@ from deadreckon.runtime.seeds import preserve_rng
 from deadreckon.train.environment import maker_for
 
 _FEWEST_STEPS, _MOST_STEPS = 20_000, 600_000
-_CELL_STEPS = 20_000_000  # A convolution's time grows with the cells, so they share a budget.
-_WAYS_PER_STEP = 8
+_CELL_STEPS = 16_000_000  # A convolution's time grows with the cells, so they share a budget.
+_WAYS_PER_STEP = 16
 
 
 def rules_for(config: AlphaZeroConfig) -> Rules:

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from deadreckon.agents.alphazero.config import AlphaZeroConfig
+from deadreckon.agents.alphazero.evaluations import Evaluations
 from deadreckon.agents.alphazero.policy import Planner, searched_value
 from deadreckon.games.rules import observe
 from deadreckon.replay.buffer import Replay
@@ -25,8 +26,8 @@ class SelfPlay:
 
     def play(self, replay: Replay) -> Values:
         """Make `moves` moves in each game. Rewards and values are stored as player 0's."""
-        trees = Subtrees()  # They end here, as the network is about to change.
-        ended = [game for _ in range(self._config.moves) for game in self._move(replay, trees)]
+        kept = Subtrees(), Evaluations(self._policy.network)  # Until the network changes.
+        ended = [game for _ in range(self._config.moves) for game in self._move(replay, *kept)]
         if not ended:
             return {}
         lengths, results = np.array(ended).T
@@ -49,11 +50,11 @@ class SelfPlay:
         self._histories = [moves.tolist() for moves in games]
         self._states = [functools.reduce(game.step, h, game.start()) for h in self._histories]
 
-    def _move(self, replay: Replay, trees: Subtrees) -> list[tuple[int, float]]:
+    def _move(self, replay: Replay, trees: Subtrees, known: Evaluations) -> list[tuple[int, float]]:
         """Returns the length and the result of each game that this ends."""
         rules, game, states = self._rules, self._rules.game, self._states
         simulations = self._config.search.self_play_simulations
-        found = self._policy.gumbel(states, self._rng, simulations, noise=1.0, trees=trees)
+        found = self._policy.gumbel(states, self._rng, simulations, 1.0, trees, known)
         seen, legal = self._observed()
         side = np.array([1 - 2 * game.player(state) for state in states], np.float32)
         follows, results, ended = found.action.copy(), np.full(len(states), np.nan), []
