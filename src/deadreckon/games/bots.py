@@ -12,7 +12,7 @@ from deadreckon.games.base import CHANCE, State
 from deadreckon.games.openspiel import SpielGame
 from deadreckon.games.rules import LONGEST, Rules, legal_moves
 
-Player = Callable[[Sequence[State], np.random.Generator], Sequence[int]]
+Player = Callable[[Sequence[State], np.random.Generator], Sequence[int] | np.ndarray]
 """A move for each of some states. It draws randomness from the generator alone."""
 
 _EXPLORATION = 2.0

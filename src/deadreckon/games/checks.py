@@ -18,7 +18,8 @@ _STEPS = 2_000  # No further game begins after this many.
 def checked_rules(game: Game[State]) -> Rules[State]:
     if not (isinstance(actions := getattr(game, "actions", None), int | np.integer) and actions):
         raise _fault(game, f"needs its number of moves as `actions`, and has {actions!r}")
-    rng, steps, longest = np.random.default_rng(0), [], 0
+    rng, longest = np.random.default_rng(0), 0
+    steps: list[tuple[State, int]] = []
     try:
         for _ in range(_GAMES):
             if len(steps) < _STEPS:
@@ -69,7 +70,7 @@ def _described(game: Game[State], state: State) -> tuple[object, ...]:
     if not 1 <= seen.ndim <= 3 or not np.isfinite(seen).all():
         raise _fault(game, f"must observe finite numbers with one to three axes, not {seen!r:.80}")
     if result is not None:
-        if isinstance(result, bool | np.bool_) or not (np.isscalar(result) and abs(result) <= 1):
+        if isinstance(result, bool | np.bool_) or not (np.ndim(result) == 0 and abs(result) <= 1):
             raise _fault(game, f"must give None or a result from -1 to 1, not {result!r}")
         return seen.shape, seen.tobytes(), result
     player, moves = game.player(state), legal_moves(game, state)

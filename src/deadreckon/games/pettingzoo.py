@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 
 from deadreckon.games.base import Game, unsupported
 from deadreckon.games.rules import LONGEST
@@ -111,6 +112,6 @@ class ZooGame(Game[Turn]):
             for turn in turns:
                 if turn.moves:
                     self._play(turn.moves[-1])
-                if not all(map(np.array_equal, turn, self._turn())):
+                if not data_equivalence(turn, self._turn(), exact=True):
                     raise unsupported(self._name, "hides information, or draws chance by itself")
             self._restart(0)

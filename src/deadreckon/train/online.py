@@ -21,15 +21,19 @@ _log = logging.getLogger("deadreckon")
 
 
 class Online(RLExperiment[OnlineConfig, OnlineAgent]):
-    """Steps are environment steps. `build` makes the agent from (config, spec, device)."""
+    """Steps are environment steps. `build` makes the agent from (config, spec, device).
+
+    The agent is scored in `config.env`, and also trains there unless `train_env` names another.
+    """
 
     def __init__(
         self,
         config: OnlineConfig,
         device: torch.device,
         build: Callable[[Any, Spec, torch.device], OnlineAgent],
+        train_env: str | None = None,
     ) -> None:
-        super().__init__(config, device, build)
+        super().__init__(config, device, build, train_env)
         try:
             # Replay checks this too, but by then a folder would be bound to the bad setting.
             check_fits(config.replay_size, nested.take(self._envs.observation, 0))

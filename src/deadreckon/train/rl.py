@@ -15,6 +15,7 @@ from deadreckon.config.training import RLConfig
 from deadreckon.envs import atari100k, spaces
 from deadreckon.envs.atari_scores import SCALES
 from deadreckon.envs.batch import Envs, Transition
+from deadreckon.envs.making import EnvMaker
 from deadreckon.errors import RunError
 from deadreckon.runtime import ranks
 from deadreckon.runtime.seeds import generator
@@ -33,7 +34,10 @@ _ALSO_VALIDATED = "success_rate", "human_normalised_score"
 
 
 class RLExperiment(abc.ABC, Generic[Config, Agent]):
-    """Steps are environment steps. `build` makes the agent from (config, spec, device)."""
+    """Steps are environment steps. `build` makes the agent from (config, spec, device).
+
+    The agent is scored in `config.env`, and also trains there unless `train_env` names another.
+    """
 
     _plays_itself = False
     """Whether it trains on both sides of a game for two. It is scored against the opponent."""
@@ -43,6 +47,7 @@ class RLExperiment(abc.ABC, Generic[Config, Agent]):
         config: Config,
         device: torch.device,
         build: Callable[[Any, Spec, torch.device], Agent],
+        train_env: str | None = None,
     ) -> None:
         self._config, self._maker = config, maker_for(config)
         self._inspected = inspect_env(self._maker, config.workers)
@@ -51,7 +56,9 @@ class RLExperiment(abc.ABC, Generic[Config, Agent]):
         if len(self._maker.lanes) > config.envs:
             counts = len(self._maker.lanes), config.envs
             _log.warning("The vector environment has %d copies, and envs takes %d.", *counts)
-        maker = self._maker
+        maker = (
+            EnvMaker(train_env, config.env_kwargs, config.wrappers) if train_env else self._maker
+        )
         if self._plays_itself and self._inspected.players == 2:
             maker = dataclasses.replace(maker, opponent="self")
         if config.env in SCALES:

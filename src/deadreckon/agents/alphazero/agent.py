@@ -69,7 +69,7 @@ class AlphaZero(Learner[Planner, AlphaZeroConfig, Batch]):
             legal, policy = (np.take_along_axis(x, actions[drawn], 1) for x in (legal, policy))
         for features in self._features:
             features.update(seen)
-        return nested.to_device(Batch(seen, legal, policy, value), self.device)
+        return Batch(*nested.to_device((seen, legal, policy, value), self.device))
 
     @functools.cached_property
     def symmetries(self) -> Symmetries:

@@ -120,15 +120,15 @@ class Planner(nn.Module):
         if self.rules.batched:
             packed = nested.to_device(self.rules.game.pack(states), self._device)
             positions = positions._replace(state=packed)
-        return Root(*self._judge(positions, known)), positions.legal > 0
+        return Root(*self._judge(positions, known)), host(positions.legal) > 0
 
     def _step(
         self, rng: np.random.Generator, known: Evaluations, parent: _Node, action: Array
     ) -> Step:
         if self.rules.batched:
-            positions = self.rules.game.step_batch(parent.state, action)
+            positions = self.rules.game.step_batch(parent.state, torch.as_tensor(action))
         else:
-            positions = self.rules.step_each(parent.state, action, rng)
+            positions = self.rules.step_each(parent.state, host(action), rng)
         logits, value, node = self._judge(positions, known)
         result, legal = host(positions.result), host(positions.legal)
         going, chance = np.isnan(result), None

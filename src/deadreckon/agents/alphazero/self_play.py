@@ -80,7 +80,7 @@ class SelfPlay:
             legal=legal,
             value=side * searched_value(found),
         )
-        for index in np.flatnonzero(over):
+        for index in np.flatnonzero(over).tolist():
             self._histories[index].clear()
             states[index] = self._opening(self._histories[index])
         return ended
