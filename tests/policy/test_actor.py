@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 
 import deadreckon as dr
-from deadreckon.games.openspiel import Game
+from deadreckon.envs.making import make_env
 
 from support.fresh_policies import fresh_policy
 
@@ -24,7 +24,7 @@ def test_a_copied_policy_folder_acts_alone_and_scales_as_the_original_did():
 
 def test_a_policy_plays_legal_moves_from_openspiel_states():
     pyspiel = pytest.importorskip("pyspiel")
-    env = Game("OpenSpiel/tic_tac_toe")
+    env = make_env("OpenSpiel/tic_tac_toe")
     fresh_policy("policy", "dqn", env.observation_space, env.action_space)
     policy, state = dr.load_policy("policy"), pyspiel.load_game("tic_tac_toe").new_initial_state()
     assert [policy.act(state, legal=np.arange(9) == cell) for cell in (2, 7)] == [2, 7]

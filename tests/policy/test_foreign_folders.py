@@ -18,7 +18,10 @@ from deadreckon.run.manifests import digest
 from support.stored_runs import FORMATS, own_loop
 
 STORED = FORMATS / "v1"
-LATER = {"ppo": FORMATS / "v2-0.2.0" / "ppo-continuous"}  # Agents that the first format lacks.
+LATER = {  # Agents that the first format lacks.
+    "ppo": FORMATS / "v2-0.2.0" / "ppo-continuous",
+    "alphazero": FORMATS / "v2-0.2.0" / "alphazero",
+}
 STRANGE = [None, -1, 10**12, 0.5, "text", "../up", [], [[]], {}, {"$": "tensor", "value": 0}, True]
 
 

@@ -63,7 +63,7 @@ COMMANDS = {
         "--lr 0.005 --model.channels 4 --search.rule gumbel"
     ),
     "alphazero": (
-        "alphazero --env OpenSpiel/tic_tac_toe --steps 1200 --envs 8 --replay-size 128 "
+        "alphazero --env OpenSpiel/tic_tac_toe --steps 1200 --envs 4 --replay-size 128 "
         "--log-every 300 --eval-every 600 --eval-episodes 1 --test-episodes 2 --lr 0.01 "
         "--lr-updates 600 --model.channels 4 --model.hidden 8"
     ),
