@@ -1,5 +1,6 @@
 import functools
 import itertools
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -11,6 +12,7 @@ import deadreckon as dr
 from deadreckon.envs.making import EnvMaker, make_env
 from deadreckon.games.bots import bot
 from deadreckon.games.loading import rules_of
+from deadreckon.games.matches import climb_ladder
 from deadreckon.games.symmetries import symmetries_of
 
 from support.own_games import Again, Pile, Wager, best_moves, zoo_tic_tac_toe
@@ -147,3 +149,23 @@ def test_a_gymnasium_environment_whose_players_take_turns_is_refused():
 
     with pytest.raises(dr.InputError, match="to_play changes"):
         dr.train_agent("muzero", env=lambda: Turns(gym.make("CartPole-v1")), smoke=True)
+
+
+def test_the_ladder_is_climbed_as_far_as_each_opponent_is_mastered():
+    rules, rng = rules_of(Pile(13)), np.random.default_rng(0)
+
+    def perfect(states, rng):
+        return [min(best_moves(rules.game, state)) for state in states]
+
+    assert 0.3 < climb_ladder(rules, bot(rules, 0), 100, 40, rng) < 0.7
+    assert 2.3 < climb_ladder(rules, perfect, 100, 40, rng) <= 3
+
+
+def test_muzero_climbs_the_ladder_without_a_trace_in_its_weights_and_the_report_draws_it(cli):
+    for folder, every in {"run": 40, "quiet": 0}.items():
+        flags = {"smoke": True, "video": False, "eval_every": every, "folder": folder}
+        dr.train_agent("gumbel-muzero", env=Pile, **flags)
+    one, other = (Path(run, "policy/weights.safetensors") for run in ("run", "quiet"))
+    assert one.read_bytes() == other.read_bytes()
+    assert cli("report", "run", "--out", "page.html").status == 0
+    assert "eval/ladder" in Path("page.html").read_text()

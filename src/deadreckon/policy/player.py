@@ -8,6 +8,7 @@ from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.making import EnvMaker, split_opponent
 from deadreckon.envs.spaces import rebuild
 from deadreckon.errors import InputError
+from deadreckon.games.base import Game
 from deadreckon.games.rules import Rules, observe
 from deadreckon.policy.actor import Analysis
 from deadreckon.policy.saved import SavedPolicy
@@ -46,13 +47,15 @@ class SavedPlayer:
     def __call__(self, states: Sequence[object], rng: np.random.Generator) -> np.ndarray:
         if self._takes_states:
             return self._module.choose(states, rng)
-        return self._module.act(self._timestep(states), None, rng)[0]
+        return self._module.act(timestep_of(self._game, states), None, rng)[0]
 
     def analyse(self, state: object, rng: np.random.Generator) -> Analysis:
         if self._takes_states:
             return nested.take(self._module.analyse([state], rng), 0)
-        return nested.take(self._module.analyse(self._timestep([state]), None, rng), 0)
+        return nested.take(self._module.analyse(timestep_of(self._game, [state]), None, rng), 0)
 
-    def _timestep(self, states: Sequence[object]) -> TimeStep:
-        seen, legal = nested.stack([observe(self._game, state) for state in states])
-        return TimeStep(observation=seen, first=np.ones(len(states), bool), legal=legal)
+
+def timestep_of(game: Game, states: Sequence[object]) -> TimeStep:
+    """Positions as an agent without the rules sees them."""
+    seen, legal = nested.stack([observe(game, state) for state in states])
+    return TimeStep(observation=seen, first=np.ones(len(states), bool), legal=legal)

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from deadreckon import viz
@@ -11,8 +13,11 @@ from deadreckon.agents.muzero.agent import Batch, MuZero
 from deadreckon.agents.muzero.config import MuZeroConfig
 from deadreckon.agents.muzero.policy import Planner
 from deadreckon.games.base import Board
-from deadreckon.games.matches import tally
+from deadreckon.games.bots import usual_simulations
+from deadreckon.games.matches import climb_ladder, tally
+from deadreckon.policy.player import rules_for_two, timestep_of
 from deadreckon.runtime import nested
+from deadreckon.runtime.seeds import generator
 from deadreckon.train.environment import maker_for
 from deadreckon.train.media import optional
 from deadreckon.train.off_policy import build_agent
@@ -33,6 +38,13 @@ class MuZeroExperiment(Online):
 
     def __init__(self, config: MuZeroConfig, device: torch.device) -> None:
         super().__init__(config, device, functools.partial(build_agent, MuZero, Planner))
+
+    def evaluate(self) -> Values:
+        config, values = self._config, dict(super().evaluate())
+        if self._inspected.players == 2 and not config.wrappers and config.frame_stack == 1:
+            with optional("ladder of opponents"):
+                values["ladder"] = self._climb()
+        return values
 
     def conclude(self, folder: Path) -> Outcome:
         outcome = super().conclude(folder)
@@ -63,6 +75,15 @@ class MuZeroExperiment(Online):
     def _examples(self) -> Batch:
         count = -(-_WINDOWS // self._config.batch_size)
         return nested.concatenate([self.agent.sample(self._replay) for _ in range(count)])
+
+    def _climb(self) -> float:
+        rules, config = rules_for_two(self._maker), self._config
+
+        def player(states: Sequence[object], rng: np.random.Generator) -> np.ndarray:
+            return self.policy.act(timestep_of(rules.game, states), None, rng)[0]
+
+        rng = generator(config.seed, "ladder")
+        return climb_ladder(rules, player, usual_simulations(rules), config.eval_episodes, rng)
 
     def _games(self) -> Values:
         config, tallies = self._config, {}
