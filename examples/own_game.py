@@ -1,7 +1,7 @@
 """A game of your own: four in a row, on a board of five by five.
 
 python examples/own_game.py --dir runs/four
-deadreckon play runs/four
+deadreckon play runs/four --env examples.own_game:FourInARow
 """
 
 import argparse

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import runpy
@@ -148,8 +149,8 @@ def test_the_main_job_on_a_users_problem_is_killed_resumes_exactly_and_loads_its
         assert (run / name).read_bytes() == (whole / name).read_bytes(), name
 
 
-def test_a_users_game_trains_resumes_exactly_and_can_be_played():
-    script, flags = EXAMPLES / "own_game.py", ("--steps", 6_000, "--dir")
+def test_a_users_game_trains_resumes_exactly_and_can_be_played(cli, monkeypatch):
+    script, flags = EXAMPLES / "own_game.py", ("--steps", 4_096, "--dir")
     assert len(script.read_text().splitlines()) < 60
     Process(script, *flags, "whole").succeed()
     process = Process(script, *flags, "run")
@@ -159,9 +160,9 @@ def test_a_users_game_trains_resumes_exactly_and_can_be_played():
     for name in ("policy/weights.safetensors", "metrics.jsonl", "summary.json"):
         assert Path("run", name).read_bytes() == Path("whole", name).read_bytes(), name
     every_cell = "".join(f"{cell}\n" for cell in range(25))
-    command = sys.executable, "-m", "deadreckon", "play", "run"
-    said = subprocess.run(command, input=every_cell, capture_output=True, text=True, timeout=300)
-    assert "You lose." in said.stdout, said.stderr
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr("sys.stdin", io.StringIO(every_cell))
+    assert "You lose." in cli("play", "run", "--env", "own_game:FourInARow").out
 
 
 @pytest.mark.parametrize(

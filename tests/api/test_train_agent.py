@@ -84,7 +84,10 @@ def test_a_notebook_cell_can_be_run_again_in_any_thread_and_leaves_the_session_a
         ({"agent": "muzero", "search": {"simulation": 5}}, "Did you mean 'search.simulations'"),
         ({"model": Encoder}, "Unknown setting 'model'"),
         ({"agent": dr.agents.DQN}, "goes in learner="),
-        ({"env": lambda: "CartPole-v1"}, "must return a gymnasium.Env, and returned 'CartPole"),
+        (
+            {"env": lambda: "CartPole-v1"},
+            "must return a gymnasium.Env or a game, and returned 'CartPole",
+        ),
         ({"env": lambda: None}, "returned None"),
         ({"env": lambda size: Walk()}, "missing 1 required positional argument: 'size'"),
         ({"env": 3}, "env must be text"),

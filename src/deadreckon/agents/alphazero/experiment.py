@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -48,7 +49,7 @@ class AlphaZeroExperiment:
         self.policy.rules = rules
         if config.symmetries:
             _ = self.agent.symmetries  # A false one is refused before there is a folder.
-        if not config.updates_by(config.steps):
+        if not config.updates_by(math.ceil(self.total / self.stride) * self.stride):
             _log.warning("Nothing will be learned: the warm-up takes %d steps.", config.warmup)
         self._games = SelfPlay(self.policy, config)
         self._replay = Replay(config.replay_size, seed=config.seed)

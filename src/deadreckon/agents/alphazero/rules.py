@@ -38,7 +38,9 @@ def usual_steps(config: AlphaZeroConfig) -> int:
     ways = np.mean([_ways_to_play(rules, rng) for _ in range(32)])
     shape = rules.observation_space.shape
     affordable = _CELL_STEPS / math.prod(shape[1:]) if len(shape) == 3 else math.inf
-    return int(round(max(_FEWEST_STEPS, min(ways / _WAYS_PER_STEP, affordable, _MOST_STEPS)), -4))
+    steps = max(_FEWEST_STEPS, min(ways / _WAYS_PER_STEP, affordable, _MOST_STEPS))
+    stride = config.envs * config.moves
+    return math.ceil(steps / stride) * stride
 
 
 def _ways_to_play(rules: Rules, rng: np.random.Generator) -> int:
