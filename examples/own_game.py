@@ -53,6 +53,6 @@ class FourInARow(dr.games.Game):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dir", default="runs/four")
-    parser.add_argument("--steps", type=int, default=60_000)
+    parser.add_argument("--smoke", action="store_true", help="a run of seconds")
     options = parser.parse_args()
-    dr.train_agent("alphazero", env=FourInARow, steps=options.steps, folder=options.dir)
+    dr.train_agent("alphazero", env=FourInARow, smoke=options.smoke, folder=options.dir)

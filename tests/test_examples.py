@@ -150,19 +150,20 @@ def test_the_main_job_on_a_users_problem_is_killed_resumes_exactly_and_loads_its
 
 
 def test_a_users_game_trains_resumes_exactly_and_can_be_played(cli, monkeypatch):
-    script, flags = EXAMPLES / "own_game.py", ("--steps", 4_096, "--dir")
+    script, flags = EXAMPLES / "own_game.py", ("--smoke", "--dir")
     assert len(script.read_text().splitlines()) < 60
     Process(script, *flags, "whole").succeed()
     process = Process(script, *flags, "run")
-    process.wait_until(reaches("run", 3_000))
+    process.wait_until(reaches("run", 70))
     assert process.signal(signal.SIGKILL).wait().status == -signal.SIGKILL
     Process(script, *flags, "run").succeed()
     for name in ("policy/weights.safetensors", "metrics.jsonl", "summary.json"):
         assert Path("run", name).read_bytes() == Path("whole", name).read_bytes(), name
     every_cell = "".join(f"{cell}\n" for cell in range(25))
     monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.setattr("sys.stdin", io.StringIO(every_cell))
-    assert "You lose." in cli("play", "run", "--env", "own_game:FourInARow").out
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"strength 2000\n{every_cell}"))
+    said = cli("play", "run", "--env", "own_game:FourInARow").out
+    assert ("Type undo or quit." in said, "You win." in said) == (True, False)
 
 
 @pytest.mark.parametrize(

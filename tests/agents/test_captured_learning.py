@@ -55,7 +55,10 @@ CASES = {
         "dqn",
         {"env": own_code.Walk, "encoder": own_code.Encoder, "learner": Regularised},
     ),
-    "muzero": ("muzero", {"env": own_code.Walk, "model": own_code.Model, **PLANNING}),
+    "muzero": (  # The interpreter takes a batch's searches one by one.
+        "muzero",
+        {"env": own_code.Walk, "model": own_code.Model, "reanalyse_batch": 2, **PLANNING},
+    ),
     "efficientzero": ("efficientzero", {"env": own_code.Walk, **PLANNING}),
     "two players": ("gumbel-muzero", {"env": "OpenSpiel/tic_tac_toe", **PLANNING}),
     "continuous": ("sampled-muzero", {"reanalyse_every": 5, "reanalyse_batch": 4, **PLANNING}),

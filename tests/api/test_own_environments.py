@@ -19,7 +19,7 @@ import deadreckon as dr
 from deadreckon.agents.catalogue import find_recipe
 from deadreckon.envs.actions import DiscreteActions, dimensions
 
-from support.own_code import Copy, Walk, crash, train, walk
+from support.own_code import Copy, Walk, train, walk
 from support.processes import Process
 from support.rollouts import roll, same, saved
 

@@ -13,9 +13,11 @@ PILE = "support.own_games:Pile"
 def trained(tmp_path_factory):
     home = tmp_path_factory.mktemp("players")
     common = {"env": PILE, "smoke": True, "video": False, "keep": 100}
-    dr.train_agent("alphazero", folder=home / "zero", search={"simulations": 400}, **common)
-    dr.train_agent("gumbel-muzero", folder=home / "muzero", **common)
-    dr.train_agent("dqn", folder=home / "dqn", **common)
+    with pytest.MonkeyPatch.context() as patch:  # It records what has been trained with.
+        patch.setenv("DEADRECKON_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+        dr.train_agent("alphazero", folder=home / "zero", search={"simulations": 400}, **common)
+        dr.train_agent("gumbel-muzero", folder=home / "muzero", **common)
+        dr.train_agent("dqn", folder=home / "dqn", **common)
     return home
 
 
