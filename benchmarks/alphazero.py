@@ -7,6 +7,7 @@ Moves are columns from 1, and `best` lists those that keep the outcome.
 import argparse
 import collections
 import csv
+import functools
 import tempfile
 from pathlib import Path
 
@@ -27,13 +28,16 @@ GAMES = {  # The games that each is scored on. The bot takes ten seconds for one
 
 def wrong_moves(policy, positions):
     """The percentage of moves that give away the solved outcome, in each set and in all."""
-    wrong = collections.defaultdict(list)
     with positions.open(newline="", encoding="utf-8-sig") as file:
-        for position in csv.DictReader(file):
-            state = policy.game.start()
-            for column in position["moves"]:
-                state.apply_action(int(column) - 1)
-            wrong[position["set"]].append(str(policy.act(state) + 1) not in position["best"])
+        solved = [*csv.DictReader(file)]
+    game, wrong = policy.game, collections.defaultdict(list)
+    for first in range(0, len(solved), 250):  # A batch is many times as fast as `policy.act`.
+        batch = solved[first : first + 250]
+        columns = ([int(column) - 1 for column in position["moves"]] for position in batch)
+        states = [functools.reduce(game.step, moves, game.start()) for moves in columns]
+        chosen = policy.module.choose(states, np.random.default_rng(0))
+        for position, move in zip(batch, chosen, strict=True):
+            wrong[position["set"]].append(str(move + 1) not in position["best"])
     wrong["all"] = np.concatenate([*wrong.values()])
     return ", ".join(f"{name} {np.mean(flags):.1%}" for name, flags in wrong.items())
 

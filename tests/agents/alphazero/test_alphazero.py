@@ -3,8 +3,10 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pyspiel
 import pytest
+import torch
 
 import deadreckon as dr
 
@@ -64,6 +66,45 @@ def test_a_game_from_anywhere_trains_resumes_exactly_and_is_scored(env):
     summary = json.loads(Path("run/summary.json").read_text())
     assert sum(summary["against_mcts"].values()) == summary["episodes"]
     assert policy.act(start := policy.game.start()) in policy.game.legal(start)
+
+
+class Doubting(dr.agents.AlphaZero):
+    def loss(self, batch):
+        return (
+            super()
+            .loss(batch)
+            .plus(doubt=self.policy.network(batch.observation)[1].square().mean())
+        )
+
+
+def test_it_takes_a_users_encoder_and_loss():
+    def encoder(space):
+        return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(space.shape[0], 7))
+
+    dr.train_agent(
+        "alphazero", env=Pile, encoder=encoder, learner=Doubting, smoke=True, folder="run"
+    )
+    assert dr.read_metrics("run")[-1]["loss/doubt"] > 0
+    assert dr.load_policy("run", encoder=encoder).module.network.features.width == 7
+
+
+def test_the_exported_network_gives_the_same_prior(cli):
+    policy = train("OpenSpiel/tic_tac_toe", smoke=True)
+    assert cli("export", "run", "--onnx", "net.onnx").status == 0
+    seen = dr.games.observe(policy.game, policy.game.start().child(4))[0][None]
+    (logits,) = onnxruntime.InferenceSession("net.onnx").run(
+        ["prior_logits"], {"observation": seen}
+    )
+    wanted = policy.module.network(torch.from_numpy(seen))[0].detach()
+    np.testing.assert_allclose(logits, wanted, atol=1e-5)
+
+
+def test_a_game_that_someone_elses_folder_names_is_not_called_unasked(monkeypatch):
+    train(Pile, smoke=True)
+    monkeypatch.setenv("DEADRECKON_CACHE", "another-user")
+    with pytest.raises(dr.InputError, match="If you trust it"):
+        dr.load_policy("run")
+    assert dr.load_policy("run", trust=True).act((1, 0)) == 0
 
 
 def test_muzero_scores_a_game_of_openspiel_that_is_written_in_python(cli):
