@@ -14,7 +14,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from harness import header, row, train
-from muzero_family import tic_tac_toe_losses
 
 import deadreckon as dr
 
@@ -42,9 +41,23 @@ def wrong_moves(policy, positions):
     return ", ".join(f"{name} {np.mean(flags):.1%}" for name, flags in wrong.items())
 
 
+def ways_to_lose(policy, side):
+    """The games that the policy loses, of all that any opponent could play against it."""
+    states, lost = [policy.game.start()], 0
+    while states:
+        ours = [state for state in states if state.current_player() == side]
+        theirs = [state for state in states if state.current_player() == 1 - side]
+        moves = policy.module.choose(ours, np.random.default_rng(0)) if ours else []
+        states = [state.child(move) for state, move in zip(ours, moves, strict=True)]
+        states += [state.child(move) for state in theirs for move in state.legal_actions()]
+        lost += sum(state.returns()[side] < 0 for state in states)
+    return lost
+
+
 def notes(game, folder, positions):
     if game == "tic_tac_toe":
-        return tic_tac_toe_losses(dr.load_policy(folder))
+        lost = [ways_to_lose(dr.load_policy(folder), side) for side in (0, 1)]
+        return f"ways to beat it as X and O: {lost}"
     if game == "connect_four" and positions:
         return f"wrong moves: {wrong_moves(dr.load_policy(folder), positions)}"
     return ""

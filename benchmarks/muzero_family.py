@@ -68,14 +68,11 @@ def losses_at_tic_tac_toe(policy, side, error_rate, games=200):
     return lost
 
 
-def tic_tac_toe_losses(policy):
-    lost = [losses_at_tic_tac_toe(policy, side, rate) for rate in (0, 0.3) for side in (0, 1)]
-    return f"losses as X and O: {lost[:2]} to perfect play, {lost[2:]} to erring play"
-
-
 def notes(case, summary, folder):
     if case == "tic-tac-toe":
-        return tic_tac_toe_losses(dr.load_policy(folder))
+        policy = dr.load_policy(folder)
+        lost = [losses_at_tic_tac_toe(policy, side, rate) for rate in (0, 0.3) for side in (0, 1)]
+        return f"losses as X and O: {lost[:2]} to perfect play, {lost[2:]} to erring play"
     return "; ".join(f"{key} {value}" for key, value in summary.items() if "against" in key)
 
 
