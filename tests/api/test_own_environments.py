@@ -19,7 +19,7 @@ import deadreckon as dr
 from deadreckon.agents.catalogue import find_recipe
 from deadreckon.envs.actions import DiscreteActions, dimensions
 
-from support.own_code import Copy, Walk, train, walk
+from support.own_code import Copy, Walk, crash, train, walk
 from support.processes import Process
 from support.rollouts import roll, same, saved
 
@@ -476,9 +476,9 @@ def test_a_renderer_that_kills_the_process_leaves_the_policy_and_the_summary():
     assert dr.load_policy("run").act([0, 0]) in (0, 1)
 
 
-def test_an_opponent_that_fails_costs_only_its_own_games(monkeypatch, caplog):
+def test_an_opponent_that_crashes_costs_only_its_own_games(monkeypatch, caplog):
     pyspiel = pytest.importorskip("pyspiel")
-    monkeypatch.setattr(pyspiel, "MCTSBot", None)
-    summary = train("muzero", "OpenSpiel/tic_tac_toe").summary
+    monkeypatch.setattr(pyspiel, "MCTSBot", crash)
+    summary = train("muzero", "OpenSpiel/tic_tac_toe", eval_every=0).summary
     assert ("against_random" in summary, "against_mcts" in summary) == (True, False)
     assert "No games against mcts" in caplog.text

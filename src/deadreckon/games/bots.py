@@ -23,10 +23,6 @@ def usual_simulations(rules: Rules) -> int:
     return 1_000 if _is_compiled(rules) else 100
 
 
-def bot_name(simulations: int) -> str:
-    return f"mcts:{simulations}" if simulations else "random"
-
-
 def bot(rules: Rules[State], simulations: int) -> Player[State]:
     """MCTS, which is OpenSpiel's own for its games in C++. With 0 simulations, random play."""
 

@@ -97,7 +97,8 @@ class MuZeroExperiment(Online):
                     seed=config.seed,
                     limit=config.episode_limit,
                     copies=config.eval_envs or config.envs,
-                    workers=config.workers,
+                    # OpenSpiel's bot can crash its process, so it gets one of its own.
+                    workers=max(config.workers, opponent == "mcts"),
                 ).returns
                 tallies[f"against_{opponent}"] = tally(returns)
         return tallies
