@@ -85,7 +85,8 @@ def test_the_batched_connect_four_agrees_with_openspiels_move_by_move(device):
         results |= {result for result in wanted if not np.isnan(result)}
         going = np.flatnonzero(np.isnan(wanted))
         states, found = [states[index] for index in going], dr.nested.take(found, going)
-        for state, seen, legal, player in zip(states, *dr.nested.to_numpy(found[1:4]), strict=True):
+        answers = dr.nested.to_numpy((game.observe_batch(found.state), found.legal, found.player))
+        for state, seen, legal, player in zip(states, *answers, strict=True):
             assert seen.ravel().tolist() == state.observation_tensor()
             assert (legal.tolist(), player) == (state.legal_actions_mask(), state.current_player())
         packed = found.state

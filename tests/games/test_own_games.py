@@ -27,15 +27,19 @@ def in_place(self, state, action):
     return state
 
 
-def batched(error):
+def batched(error=0, **methods):
     def step_batch(self, packed, actions):
         stones, player = packed[:, 0] - actions - 1, 1 - packed[:, 1]
         result = torch.where(stones == 0, 2.0 * player - 1, torch.nan)
         legal = torch.arange(3) < stones[:, None] + error
-        state = torch.stack([stones, player], 1)
-        return dr.games.Positions(state, torch.eye(11)[stones], legal, player, result)
+        return dr.games.Positions(torch.stack([stones, player], 1), legal, player, result)
 
-    return pile_with(pack=lambda self, states: torch.tensor(states), step_batch=step_batch)
+    right = {
+        "pack": lambda self, states: torch.tensor(states),
+        "step_batch": step_batch,
+        "observe_batch": lambda self, packed: torch.eye(11)[packed[:, 0]],
+    }
+    return pile_with(**right | methods)
 
 
 _STARTS = itertools.cycle([9, 10])
@@ -53,7 +57,9 @@ FAULTS = {
     "its number of moves as `actions`": pile_with(actions=None),
     "ZeroDivisionError.*test_own_games.py, line": pile_with(step=lambda self, state, move: 1 / 0),
     "step_batch that gives another legal": batched(error=1),
-    "needs a pack too": pile_with(step_batch=lambda self, packed, actions: None),
+    "gives another observation": batched(observe_batch=lambda self, packed: packed),
+    "needs a pack too": batched(pack=Pile.pack),
+    "needs observe_batch too": batched(observe_batch=Pile.observe_batch),
 }
 
 
@@ -65,8 +71,9 @@ def test_the_fault_of_a_game_is_named_before_there_is_a_folder(fault, tmp_path):
 
 
 def test_a_batched_step_gives_the_weights_that_the_plain_one_does(tmp_path):
-    for folder, game in {"plain": Pile, "batched": batched(error=0)}.items():
-        dr.train_agent("alphazero", env=game, smoke=True, video=False, folder=folder)
+    for folder, game in {"plain": Pile, "batched": batched()}.items():
+        settings = {"smoke": True, "video": False, "search": {"lookahead": 2}}
+        dr.train_agent("alphazero", env=game, folder=folder, **settings)
     one, other = (tmp_path / run / "policy/weights.safetensors" for run in ("plain", "batched"))
     assert one.read_bytes() == other.read_bytes()
 

@@ -25,7 +25,6 @@ class Positions(NamedTuple):
     """Many states at once. Where a game is over, only `result` is read."""
 
     state: "Nested"  # As `Game.pack` gives them.
-    observation: "Array"  # [B, ...]
     legal: "Array"  # [B, A]: a flag for each action.
     player: "Array"  # [B]
     result: "Array"  # [B]: NaN while the game goes on.
@@ -95,6 +94,10 @@ class Game(abc.ABC, Generic[State]):
     def step_batch(self, packed: "Nested", actions: "Tensor") -> Positions:
         """One move [B] in each state. Optional, for a faster search in a game without chance."""
         raise NotImplementedError
+
+    def observe_batch(self, packed: "Nested") -> "Tensor":
+        """For `step_batch`: what `observe` gives for each state, [B, ...]."""
+        raise InputError(f"{type(self).__name__} has a step_batch, so it needs observe_batch too.")
 
     # What the adapters of other libraries' games add.
 

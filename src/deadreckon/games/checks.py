@@ -90,17 +90,26 @@ def _described(game: Game[State], state: State) -> tuple[object, ...]:
 def _compare_batched(rules: Rules[State], steps: list[tuple[State, int]]) -> None:
     import torch
 
+    from deadreckon.games.batches import OneByOne, Packed
+    from deadreckon.runtime import nested
+
     game, (states, actions) = rules.game, zip(*steps, strict=True)
     if any(game.player(state) == CHANCE for state in states):
         raise _fault(game, "has chance, so it cannot have a step_batch")
-    wanted = rules.step_each(states, np.array(actions), np.random.default_rng(0))
-    found = game.step_batch(game.pack(states), torch.tensor(actions))
-    going, wanted = np.isnan(wanted.result), wanted._replace(player=wanted.player[:, 0])
-    for name in ("result", "player", "legal", "observation"):
-        rows = slice(None) if name == "result" else going
-        ours, theirs = (host(getattr(each, name))[rows] for each in (wanted, found))
-        if ours.shape != theirs.shape or not np.allclose(ours, theirs, equal_nan=True):
-            raise _fault(game, f"has a step_batch that gives another {name} than its step does")
+
+    def answers(batches: OneByOne[State]) -> Iterator[tuple[str, np.ndarray]]:
+        after = batches.step(batches.positions(states).state, np.array(actions))
+        yield "a step_batch that gives another result than its step", host(after.result)
+        going = nested.take(after, np.flatnonzero(np.isnan(after.result)))
+        yield "a step_batch that gives another player than its step", host(going.player)
+        yield "a step_batch that gives another legal than its step", host(going.legal)
+        seen = batches.observe(going, np.random.default_rng(0))[0]
+        yield "an observe_batch that gives another observation than its observe", host(seen)
+
+    both = (answers(kind(rules, torch.device("cpu"))) for kind in (OneByOne, Packed))
+    for (fault, wanted), (_, found) in zip(*both, strict=True):
+        if wanted.shape != found.shape or not np.allclose(wanted, found, equal_nan=True):
+            raise _fault(game, f"has {fault} does")
 
 
 def _fault(game: Game, fault: str) -> InputError:

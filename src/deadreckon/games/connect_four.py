@@ -18,28 +18,35 @@ if TYPE_CHECKING:
     import pyspiel
 
 _BITS = 1 << (7 * np.arange(7) + np.arange(6)[:, None])  # [rows, columns]
+_TOPS = _BITS[-1].copy()
+_FULL = int(_BITS.sum())
 _DIRECTIONS = 1, 6, 7, 8  # Up, across and down, across, across and up.
+_Packed = tuple[Tensor, Tensor, Tensor]
 
 
 class ConnectFour(SpielGame):
-    """A packed state is the stones of both players [B, 2], and the player to move [B]."""
+    """A packed state is the mover's stones, the other player's, and who is to move."""
 
-    def pack(self, states: Sequence["pyspiel.State"]) -> tuple[Tensor, Tensor]:
+    def pack(self, states: Sequence["pyspiel.State"]) -> _Packed:
         planes = np.stack([self.observe(state)[:2] for state in states]).astype(np.int64)
-        players = [state.current_player() for state in states]
-        return torch.from_numpy((planes * _BITS).sum((2, 3))), torch.tensor(players)
+        first, second = torch.from_numpy((planes * _BITS).sum((2, 3))).T
+        player = torch.tensor([state.current_player() for state in states])
+        return first.where(player == 0, second), second.where(player == 0, first), player
 
-    def step_batch(self, packed: tuple[Tensor, Tensor], actions: Tensor) -> Positions:
-        (stones, player), device = packed, actions.device
-        bits, shift = torch.as_tensor(_BITS, device=device), 7 * actions
+    def step_batch(self, packed: _Packed, actions: Tensor) -> Positions:
+        (mine, theirs, player), shift = packed, 7 * actions
         # Adding a column's lowest bit carries up to its first empty cell.
-        dropped = (stones.sum(1) + (1 << shift)) & (0b111111 << shift)
-        stones = stones.scatter_add(1, player[:, None], dropped[:, None])
-        mine, steps = stones.gather(1, player[:, None]), torch.tensor(_DIRECTIONS, device=device)
-        pairs = mine & (mine >> steps)
-        won = (pairs & (pairs >> 2 * steps)).any(1)
+        mine = mine | ((mine | theirs) + (1 << shift)) & (0b111111 << shift)
+        filled, fours = mine | theirs, torch.zeros_like(mine)
+        for step in _DIRECTIONS:
+            pairs = mine & (mine >> step)
+            fours |= pairs & (pairs >> 2 * step)
+        legal = filled[:, None] & torch.as_tensor(_TOPS, device=filled.device) == 0
+        result = torch.where(fours != 0, 1 - 2 * player, torch.where(filled == _FULL, 0, torch.nan))
+        return Positions((theirs, mine, 1 - player), legal, 1 - player, result)
 
-        planes = torch.cat([stones, ~stones.sum(1, keepdim=True)], 1)[..., None, None] & bits != 0
-        legal = planes[:, 2, -1]
-        result = torch.where(won, 1.0 - 2 * player, torch.where(legal.any(1), torch.nan, 0.0))
-        return Positions((stones, 1 - player), planes.float(), legal, 1 - player, result)
+    def observe_batch(self, packed: _Packed) -> Tensor:
+        mine, theirs, player = packed
+        filled, first = mine | theirs, torch.where(player == 0, mine, theirs)
+        planes = torch.stack([first, filled ^ first, ~filled], 1)
+        return planes[..., None, None] & torch.as_tensor(_BITS, device=planes.device) != 0

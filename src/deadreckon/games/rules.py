@@ -1,16 +1,12 @@
 """A game as the library plays it: with chance resolved, in batches, and with its faults named."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Generic
+from typing import Generic
 
 import gymnasium as gym
 import numpy as np
 
 from deadreckon.errors import InputError
-from deadreckon.games.base import CHANCE, Board, Game, Positions, State
-
-if TYPE_CHECKING:
-    from deadreckon.runtime.nested import Nested
+from deadreckon.games.base import CHANCE, Board, Game, State
 
 LONGEST = 10_000
 """The moves after which a game is taken never to end."""
@@ -52,7 +48,6 @@ class Rules(Generic[State]):
         kind = Board if len(shape) == 3 and game._players == 2 else gym.spaces.Box
         self.observation_space = kind(-np.inf, np.inf, shape)
         self.action_space: gym.spaces.Discrete = gym.spaces.Discrete(game.actions)
-        self._shape = (shape[0] - 1, *shape[1:])
 
     def over(self, state: State) -> bool:
         return self.game.result(state) is not None
@@ -93,33 +88,6 @@ class Rules(Generic[State]):
     def check_length(self, moves: int) -> None:
         if moves > LONGEST:
             raise never_ends(self.game)
-
-    def positions(self, states: Sequence[State], rng: np.random.Generator) -> Positions:
-        """States in NumPy, for a search.
-
-        Where chance is to move, `legal` holds its odds, and the observation is of one outcome. So
-        `player` has two columns: who is to move, and who is to move in what is observed.
-        """
-        game, count = self.game, len(states)
-        observation = np.zeros((count, *self._shape), np.float32)
-        legal = np.zeros((count, self.width), np.float32)
-        player, result = np.zeros((count, 2), np.int64), np.full(count, np.nan, np.float32)
-        for row, state in enumerate(states):
-            if (ending := game.result(state)) is not None:
-                result[row] = ending
-                continue
-            player[row] = mover = game.player(state)
-            legal[row, legal_moves(game, state)] = game.odds(state) if mover == CHANCE else 1
-            if mover == CHANCE:
-                state = self.settle(state, rng)
-                player[row, 1] = 0 if self.over(state) else game.player(state)
-            observation[row] = game.observe(state)
-        return Positions(np.fromiter(states, object, count), observation, legal, player, result)
-
-    def step_each(
-        self, states: "Nested", actions: np.ndarray, rng: np.random.Generator
-    ) -> Positions:
-        return self.positions([*map(self.game.step, states, actions.tolist())], rng)
 
 
 def never_ends(game: Game) -> InputError:

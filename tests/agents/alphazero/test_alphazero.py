@@ -40,6 +40,15 @@ def test_the_search_proves_a_win_that_an_untrained_network_knows_nothing_of():
     assert policy.analyse((4, 0)).value == pytest.approx(-1)
 
 
+@pytest.mark.parametrize("rule", ["puct", "gumbel"])
+def test_looking_ahead_wins_by_the_shortest_way_with_hardly_any_search(rule):
+    search = {"simulations": 1, "lookahead": 5, "rule": rule}
+    policy = train(Pile, smoke=True, warmup=10**6, search=search)
+    for stones in (1, 2, 3, 5, 6, 7, 9, 10):
+        found = policy.analyse((stones, 0))
+        assert (found.action + 1, found.value) == (stones % 4, 1)
+
+
 def test_the_search_weighs_chance_by_its_odds():
     found = train(Wager, smoke=True, search={"simulations": 400}).analyse(())
     assert found.action == 1
@@ -88,8 +97,9 @@ def test_it_takes_a_users_encoder_and_loss():
     assert dr.load_policy("run", encoder=encoder).module.network.features.width == 7
 
 
-def test_the_exported_network_gives_the_same_prior(cli):
-    policy = train("OpenSpiel/tic_tac_toe", smoke=True)
+@pytest.mark.parametrize("network", ["tower", "patches"])
+def test_the_exported_network_gives_the_same_prior(cli, network):
+    policy = train("OpenSpiel/tic_tac_toe", smoke=True, model={"network": network})
     assert cli("export", "run", "--onnx", "net.onnx").status == 0
     seen = dr.games.observe(policy.game, policy.game.start().child(4))[0][None]
     (logits,) = onnxruntime.InferenceSession("net.onnx").run(

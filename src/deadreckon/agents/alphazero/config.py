@@ -10,12 +10,15 @@ from deadreckon.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    # Residual blocks. They are convolutional for a board, and dense for any other observation.
+    # How a board is read: by a tower of convolutions, or by one layer of 4x4 patches and then dense
+    # blocks, which is faster. The default is the tower where each move is a cell of the board.
+    network: Literal["tower", "patches"] | None = None
+    # Residual blocks. They are convolutional in a tower, and otherwise dense.
     blocks: Natural = 2
-    # The channels of each convolution.
-    channels: Count = 32
+    # The channels of each convolution. The default is 32 in a tower, and 64 for patches.
+    channels: Count | None = None
     # The width of the dense layers.
-    hidden: Count = 128
+    hidden: Count = 192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +27,12 @@ class SearchConfig:
     simulations: Count = 400
     # The rule that it searches by. Self-play uses Gumbel's.
     rule: Literal["gumbel", "puct"] = "puct"
+    # The rules alone try every line of so many moves from each new position, to find quick wins
+    # and losses; one fewer in self-play. The default is up to 2 in a game with a batched step, and
+    # otherwise 0. With both, a finished policy also looks as far from the root as is cheap.
+    lookahead: Natural | None = None
     # PUCT's weight of the prior against Q.
-    exploration: Positive = 1.25
+    exploration: Positive = 2.5
     # Simulations for each move in self-play and in validation.
     self_play_simulations: Count = 16
     # Root actions that enter Gumbel's sequential halving.
@@ -46,12 +53,12 @@ class AlphaZeroConfig(LearnerConfig, OnlineConfig):
     steps: Annotated[Count, FREE] = 600_000
     # Steps between rows of metrics, each the mean since the last.
     log_every: Annotated[Count, FREE] = 4_096
-    # Games played side by side.
+    # Games played side by side. A long run has twice as many.
     envs: Count = 256
     # Moves that each of them makes between updates. Their searches share subtrees.
     moves: Count = 4
     # Games of self-play begin with up to so many random moves.
-    opening: Natural = 8
+    opening: Natural = 20
     # Games against each opponent in an evaluation during training.
     eval_episodes: Annotated[Count, FREE] = 8
     # Games against MCTS behind the final score.
@@ -61,7 +68,7 @@ class AlphaZeroConfig(LearnerConfig, OnlineConfig):
     # Moves before the first update.
     warmup: Natural = 2_048
     # Updates for each move.
-    updates_per_step: Positive = 1 / 64
+    updates_per_step: Positive = 1 / 32
     # Positions in an update.
     batch_size: Count = 256
     # It must be 1: a win is worth the same whenever it comes.

@@ -69,7 +69,7 @@ class AlphaZeroExperiment:
         config, policy = self._config, self.policy
 
         def player(states: Sequence[object], rng: np.random.Generator) -> np.ndarray:
-            return policy.gumbel(states, rng, config.search.self_play_simulations).action
+            return policy.search_quickly(states, rng).action
 
         strongest, rng = _opponent(policy, config), generator(config.seed, "validation")
         return {"score": climb_ladder(policy.rules, player, strongest, config.eval_episodes, rng)}

@@ -10,6 +10,8 @@ from deadreckon.agents.alphazero.config import AlphaZeroConfig, ModelConfig
 from deadreckon.models.encoders import build_encoder
 from deadreckon.models.precision import compute_in, convolutional_parts
 
+_PATCH = 4  # Cells along each side.
+
 
 class Network(nn.Module):
     """Observations [B, ...] to the logits of the moves [B, A], and the logit of a win [B]."""
@@ -18,16 +20,21 @@ class Network(nn.Module):
         super().__init__()
         model, shape = config.model, space.shape or ()
         self.cells: nn.Module | None = None
-        if len(shape) == 3 and not config.encoder:
-            self.features: nn.Module = _Tower(shape[0], model)
-            cells = math.prod(shape[1:])
-            self.trunk = nn.Sequential(_Flatten(), nn.Linear(model.channels * cells, model.hidden))
-            if actions - cells in (0, 1):  # A move is a cell, or a pass.
-                self.cells = nn.Sequential(_zeroed(nn.Conv2d(model.channels, 1, 1)), nn.Flatten())
-        else:
-            self.features = build_encoder(config.encoder, space, 1, config.normalise_observations)
-            blocks = (_dense_block(model.hidden) for _ in range(model.blocks))
-            self.trunk = nn.Sequential(nn.Linear(self.features.width, model.hidden), *blocks)
+        self.features: nn.Module
+        match kind_of(config, shape, actions):
+            case "tower":
+                self.features = _Tower(shape[0], channels := model.channels or 32, model.blocks)
+                width = channels * math.prod(shape[1:])
+                self.trunk = nn.Sequential(_Flatten(), nn.Linear(width, model.hidden))
+                if _moves_are_cells(shape, actions):
+                    self.cells = nn.Sequential(_zeroed(nn.Conv2d(channels, 1, 1)), nn.Flatten())
+            case "patches":
+                self.features = _Patches(shape, model.channels or 64)
+                self.trunk = _dense(self.features.width, model)
+            case _:
+                normalise = config.normalise_observations
+                self.features = build_encoder(config.encoder, space, 1, normalise)
+                self.trunk = _dense(self.features.width, model)
         self.heads = _zeroed(nn.Linear(model.hidden, actions + 1))
         compute_in(config.precision, *convolutional_parts(self.features))
 
@@ -46,25 +53,49 @@ def value_of(logit: Tensor) -> Tensor:
     return (logit / 2).tanh()
 
 
-class _Tower(nn.Sequential):
+def kind_of(config: AlphaZeroConfig, shape: tuple[int, ...], actions: int) -> str:
+    """What first reads an observation: a board's "tower" or "patches", or else an "encoder"."""
+    if len(shape) < 3 or config.encoder:
+        return "encoder"
+    return config.model.network or ("tower" if _moves_are_cells(shape, actions) else "patches")
+
+
+def _moves_are_cells(shape: tuple[int, ...], actions: int) -> bool:
+    return actions - math.prod(shape[1:]) in (0, 1)  # There may also be a pass.
+
+
+class _OnBoard(nn.Sequential):
     """Each plane is also seen with the sign of the player to move.
 
     Many games draw a board for player 0 and player 1. "Mine, less theirs" is then a linear feature.
     """
 
-    def __init__(self, planes: int, model: ModelConfig) -> None:
-        def conv(inputs: int = model.channels) -> nn.Conv2d:
-            return nn.Conv2d(inputs, model.channels, 3, padding=1)
-
-        blocks = (
-            _Residual(conv(), nn.ReLU(inplace=True), _zeroed(conv())) for _ in range(model.blocks)
-        )
-        super().__init__(conv(2 * (planes - 1)), nn.ReLU(inplace=True), *blocks)
-
     def forward(self, input: Tensor) -> Tensor:
         planes, turn = input[:, 0, :-1], input[:, 0, -1:]
         both = torch.cat([planes, planes * (1 - 2 * turn)], 1)
         return super().forward(both.contiguous(memory_format=torch.channels_last))
+
+
+class _Tower(_OnBoard):
+    """Residual convolutions, which keep the board's size."""
+
+    def __init__(self, planes: int, channels: int, blocks: int) -> None:
+        def conv(inputs: int = channels) -> nn.Conv2d:
+            return nn.Conv2d(inputs, channels, 3, padding=1)
+
+        rest = (_Residual(conv(), nn.ReLU(inplace=True), _zeroed(conv())) for _ in range(blocks))
+        super().__init__(conv(2 * (planes - 1)), nn.ReLU(inplace=True), *rest)
+
+
+class _Patches(_OnBoard):
+    """One layer of patterns, in every patch of the board. It takes a quarter of a tower's time."""
+
+    def __init__(self, shape: tuple[int, ...], channels: int) -> None:
+        planes, rows, columns = shape
+        high, wide = min(rows, _PATCH), min(columns, _PATCH)
+        patterns = nn.Conv2d(2 * (planes - 1), channels, (high, wide))
+        super().__init__(patterns, nn.ReLU(inplace=True), _Flatten())
+        self.width = channels * (rows - high + 1) * (columns - wide + 1)
 
 
 class _Flatten(nn.Module):
@@ -79,9 +110,12 @@ class _Residual(nn.Sequential):
         return super().forward(input).add_(input).relu_()
 
 
-def _dense_block(width: int) -> nn.Module:
-    first, second = nn.Linear(width, width), _zeroed(nn.Linear(width, width))
-    return _Residual(first, nn.ReLU(inplace=True), second)
+def _dense(inputs: int, model: ModelConfig) -> nn.Sequential:
+    def block(width: int = model.hidden) -> nn.Module:
+        first, second = nn.Linear(width, width), _zeroed(nn.Linear(width, width))
+        return _Residual(first, nn.ReLU(inplace=True), second)
+
+    return nn.Sequential(nn.Linear(inputs, model.hidden), *(block() for _ in range(model.blocks)))
 
 
 def _zeroed(layer: nn.Module) -> nn.Module:

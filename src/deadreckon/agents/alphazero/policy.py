@@ -1,7 +1,7 @@
 """A tree search whose steps are the game's own moves, and whose leaves a network judges."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from deadreckon.agents.alphazero.rules import rules_for
 from deadreckon.arrays import host
 from deadreckon.errors import InputError
 from deadreckon.games.base import CHANCE, Positions
+from deadreckon.games.batches import OneByOne, Packed
+from deadreckon.games.lookahead import look_ahead
 from deadreckon.games.rules import Rules
 from deadreckon.policy.actor import Analysis
 from deadreckon.policy.export import Graph
@@ -23,6 +25,10 @@ from deadreckon.runtime.nested import Array, Nested
 from deadreckon.search import Found, Root, Step, Subtrees, gumbel, puct
 from deadreckon.train.environment import spaces_of
 from deadreckon.types import Spec
+
+# The lines of play that looking ahead may try. Each limit costs about as much as the network does.
+_LINES_A_LEAF = 100
+_LINES_A_SIMULATION = 40  # At one depth below the root.
 
 
 class _Node(NamedTuple):
@@ -62,40 +68,33 @@ class Planner(nn.Module):
 
     def search(self, states: Sequence[object], rng: np.random.Generator) -> Found:
         """As well as it can."""
-        settings = self._config.search
-        if settings.rule == "gumbel":
-            return self.gumbel(states, rng, settings.simulations)
-        root, legal = self._root(states, rng, known := Evaluations(self.network))
-        return puct(
-            root,
-            functools.partial(self._step, rng, known),
-            simulations=settings.simulations,
-            legal=legal,
-            exploration=settings.exploration,
-            solve=True,
+        settings, known, depth = self._config.search, Evaluations(self.network), self._lookahead
+        width = _LINES_A_SIMULATION * settings.simulations if depth and self.rules.batched else 0
+        root, legal = self._root(states, rng, known, width)
+        step = functools.partial(self._step, rng, known, depth)
+        rule = functools.partial(puct, exploration=settings.exploration)
+        return (self._gumbel if settings.rule == "gumbel" else rule)(
+            root, step, simulations=settings.simulations, legal=legal, solve=True
         )
 
-    def gumbel(
+    def search_quickly(
         self,
         states: Sequence[object],
         rng: np.random.Generator,
-        simulations: int,
         noise: float = 0.0,
         trees: Subtrees | None = None,
         known: Evaluations | None = None,
     ) -> Found:
+        """For self-play and validation."""
         known = known or Evaluations(self.network)
-        settings, (root, legal) = self._config.search, self._root(states, rng, known)
-        return gumbel(
+        root, legal = self._root(states, rng, known)
+        return self._gumbel(
             root,
-            functools.partial(self._step, rng, known),
-            simulations=simulations,
+            functools.partial(self._step, rng, known, max(0, self._lookahead - 1)),
+            simulations=self._config.search.self_play_simulations,
             legal=legal,
-            considered=settings.considered,
             noise=noise,
             rng=rng,
-            value_scale=settings.value_scale,
-            least_spread=settings.least_spread,
             solve=True,
             reuse=trees,
         )
@@ -110,46 +109,58 @@ class Planner(nn.Module):
         return {"": Graph(predict, {"observation": observation})}
 
     @property
-    def _device(self) -> torch.device:
-        return next(self.network.heads.parameters()).device
+    def _gumbel(self) -> Callable[..., Found]:
+        settings = self._config.search
+        return functools.partial(
+            gumbel,
+            considered=settings.considered,
+            value_scale=settings.value_scale,
+            least_spread=settings.least_spread,
+        )
+
+    @property
+    def _batches(self) -> OneByOne:
+        device = next(self.network.heads.parameters()).device
+        return (Packed if self.rules.batched else OneByOne)(self.rules, device)
+
+    @property
+    def _lookahead(self) -> int:
+        if (given := self._config.search.lookahead) is not None:
+            return given
+        cheap = (depth for depth in (2, 1) if self.rules.width**depth <= _LINES_A_LEAF)
+        return next(cheap, 0) if self.rules.batched else 0
 
     def _root(
-        self, states: Sequence[object], rng: np.random.Generator, known: Evaluations
+        self, states: Sequence[object], rng: np.random.Generator, known: Evaluations, width: int = 0
     ) -> tuple[Root, np.ndarray]:
-        positions = self.rules.positions(states, rng)
-        if self.rules.batched:
-            packed = nested.to_device(self.rules.game.pack(states), self._device)
-            positions = positions._replace(state=packed)
-        return Root(*self._judge(positions, known)), host(positions.legal) > 0
+        positions = self._batches.positions(states)
+        legal = look_ahead(self._batches.step, positions, self._lookahead, width).legal
+        return Root(*self._judge(positions, rng, known)), host(legal) > 0
 
     def _step(
-        self, rng: np.random.Generator, known: Evaluations, parent: _Node, action: Array
+        self, rng: np.random.Generator, known: Evaluations, depth: int, parent: _Node, action: Array
     ) -> Step:
-        if self.rules.batched:
-            positions = self.rules.game.step_batch(parent.state, torch.as_tensor(action))
-        else:
-            positions = self.rules.step_each(parent.state, host(action), rng)
-        logits, value, node = self._judge(positions, known)
-        result, legal = host(positions.result), host(positions.legal)
-        going, chance = np.isnan(result), None
-        if not self.rules.batched and (chance := positions.player[:, 0] == CHANCE).any():
+        batches = self._batches
+        positions = look_ahead(batches.step, batches.step(parent.state, host(action)), depth)
+        logits, value, node = self._judge(positions, rng, known)
+        legal, going = host(positions.legal), np.isnan(positions.result)
+        if (chance := positions.player == CHANCE).any():
             logits[chance] = np.log(legal[chance].clip(1e-30))
-        reward = np.where(going, 0, result) * parent.side
+        reward = np.where(going, 0, positions.result) * parent.side
         return Step(reward, going * parent.side * node.side, logits, value, node, legal > 0, chance)
 
     def _judge(
-        self, positions: Positions, known: Evaluations
+        self, positions: Positions, rng: np.random.Generator, known: Evaluations
     ) -> tuple[np.ndarray, np.ndarray, _Node]:
-        seen = torch.as_tensor(positions.observation, dtype=torch.float32, device=self._device)
-        player = host(positions.player).reshape(len(seen), -1)[:, -1].astype(np.float32)
-        turn = torch.as_tensor(player, device=seen.device).view(-1, *[1] * (seen.ndim - 1))
-        seen = torch.cat([seen, turn.expand_as(seen[:, :1])], 1)
-        logits = np.zeros((len(seen), self.rules.width), np.float32)  # Chance may have more moves.
-        value = np.zeros(len(seen), np.float32)
-        if len(going := np.flatnonzero(np.isnan(host(positions.result)))):
-            found = known(seen[going])
+        logits = np.zeros(positions.legal.shape, np.float32)  # Chance may have more moves.
+        value, side = np.zeros(len(logits), np.float32), np.ones(len(logits), np.float32)
+        if len(going := np.flatnonzero(np.isnan(positions.result))):
+            seen, player = self._batches.observe(nested.take(positions, going), rng)
+            turn = seen.new_tensor(player).view(-1, *[1] * (seen.ndim - 1))
+            found = known(torch.cat([seen, turn.expand_as(seen[:, :1])], 1))
             logits[going, : self.rules.game.actions], value[going] = found[:, :-1], found[:, -1]
-        return logits, value, _Node(positions.state, 1 - 2 * player)
+            side[going] = 1 - 2 * player
+        return logits, value, _Node(positions.state, side)
 
 
 def searched_value(found: Found) -> np.ndarray:

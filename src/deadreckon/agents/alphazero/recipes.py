@@ -9,6 +9,7 @@ from deadreckon.types import Settings
 def _paced(steps: int) -> Settings:
     """Replay is short, as old positions bear the targets of a weaker player."""
     return {
+        "envs": 512 if steps >= 500_000 else 256,
         "replay_size": max(10_000, steps // 4),
         "eval_every": max(1, steps // 5),
         "save_every": min(20_000, max(1, steps // 5)),

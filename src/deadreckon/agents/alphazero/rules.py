@@ -5,14 +5,17 @@ import math
 import numpy as np
 
 from deadreckon.agents.alphazero.config import AlphaZeroConfig
+from deadreckon.agents.alphazero.network import kind_of
 from deadreckon.envs.making import split_opponent
 from deadreckon.errors import InputError
 from deadreckon.games.rules import Rules, legal_moves
 from deadreckon.runtime.seeds import preserve_rng
 from deadreckon.train.environment import maker_for
 
-_FEWEST_STEPS, _MOST_STEPS = 20_000, 600_000
-_CELL_STEPS = 16_000_000  # A convolution's time grows with the cells, so they share a budget.
+_FEWEST_STEPS = 20_000
+# A run takes up to about half an hour of one slow core. The rules' part of that:
+_MOST_STEPS, _MOST_BATCHED_STEPS = 600_000, 1_100_000
+_CELL_STEPS = {"tower": 13_000_000, "patches": 46_000_000}  # And a network's, times the cells.
 _WAYS_PER_STEP = 16
 
 
@@ -37,8 +40,10 @@ def usual_steps(config: AlphaZeroConfig) -> int:
     rules, rng = rules_for(config), np.random.default_rng(0)
     ways = np.mean([_ways_to_play(rules, rng) for _ in range(32)])
     shape = rules.observation_space.shape
-    affordable = _CELL_STEPS / math.prod(shape[1:]) if len(shape) == 3 else math.inf
-    steps = max(_FEWEST_STEPS, min(ways / _WAYS_PER_STEP, affordable, _MOST_STEPS))
+    most = _MOST_BATCHED_STEPS if rules.batched else _MOST_STEPS
+    kind = kind_of(config, shape, rules.game.actions)
+    affordable = _CELL_STEPS.get(kind, _CELL_STEPS["tower"]) / math.prod(shape[1:])
+    steps = max(_FEWEST_STEPS, min(ways / _WAYS_PER_STEP, affordable, most))
     stride = config.envs * config.moves
     return math.ceil(steps / stride) * stride
 
@@ -46,7 +51,7 @@ def usual_steps(config: AlphaZeroConfig) -> int:
 def _ways_to_play(rules: Rules, rng: np.random.Generator) -> int:
     """Knuth's estimate: the product of the numbers of choices along one random game."""
     ways, state = 1, rules.game.start()
-    while not rules.over(state) and ways < 100 * _WAYS_PER_STEP * _MOST_STEPS:
+    while not rules.over(state) and ways < 100 * _WAYS_PER_STEP * _MOST_BATCHED_STEPS:
         moves = legal_moves(rules.game, state)
         ways, state = ways * len(moves), rules.game.step(state, int(rng.choice(moves)))
     return ways

@@ -7,7 +7,7 @@ import numpy as np
 from deadreckon.agents.alphazero.config import AlphaZeroConfig
 from deadreckon.agents.alphazero.evaluations import Evaluations
 from deadreckon.agents.alphazero.policy import Planner, searched_value
-from deadreckon.games.rules import observe
+from deadreckon.games.rules import legal_moves
 from deadreckon.replay.buffer import Replay
 from deadreckon.runtime import ranks
 from deadreckon.runtime.seeds import generator
@@ -53,12 +53,12 @@ class SelfPlay:
     def _move(self, replay: Replay, trees: Subtrees, known: Evaluations) -> list[tuple[int, float]]:
         """Returns the length and the result of each game that this ends."""
         rules, game, states = self._rules, self._rules.game, self._states
-        simulations = self._config.search.self_play_simulations
-        found = self._policy.gumbel(states, self._rng, simulations, 1.0, trees, known)
-        seen, legal = self._observed()
+        found = self._policy.search_quickly(states, self._rng, 1.0, trees, known)
+        seen, legal = self._observed(), np.zeros((len(states), game.actions), bool)
         side = np.array([1 - 2 * game.player(state) for state in states], np.float32)
         follows, results, ended = found.action.copy(), np.full(len(states), np.nan), []
         for index, history in enumerate(self._histories):
+            legal[index, legal_moves(game, states[index])] = True
             history.append(action := int(found.action[index]))
             rules.check_length(length := len(history))
             states[index] = rules.settle(game.step(states[index], action), self._rng, history)
@@ -73,7 +73,7 @@ class SelfPlay:
             seen,
             found.action,
             np.nan_to_num(results),
-            self._observed()[0],
+            self._observed(),
             over,
             np.zeros_like(over),
             policy=found.policy[:, : game.actions],
@@ -85,9 +85,13 @@ class SelfPlay:
             states[index] = self._opening(self._histories[index])
         return ended
 
-    def _observed(self) -> tuple[np.ndarray, np.ndarray]:
-        seen, legal = zip(*(observe(self._rules.game, s) for s in self._states), strict=True)
-        return np.stack(seen), np.stack(legal)
+    def _observed(self) -> np.ndarray:
+        """As `games.observe` gives them, in a fraction of its time."""
+        game, states = self._rules.game, self._states
+        seen = np.empty((len(states), *self._rules.observation_space.shape), np.float32)
+        seen[:, :-1] = np.array([*map(game.observe, states)])
+        seen[:, -1].T[...] = [0 if self._rules.over(s) else game.player(s) for s in states]
+        return seen
 
     def _opening(self, history: list[int]) -> object:
         """Good players never reach the positions that mistakes lead to."""
