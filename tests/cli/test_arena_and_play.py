@@ -50,6 +50,12 @@ def test_perfect_players_share_the_points_as_each_has_both_sides_of_every_openin
     assert "6 won, 0 drawn, 6 lost" in ended.out
 
 
+def test_repeated_openings_are_warned_of(cli):
+    words = "arena", "random", "mcts:2", "--env", "OpenSpiel/tic_tac_toe", "--games", 8
+    assert "repeat 1 opening." in cli(*words, "--opening", 0).err
+    assert "repeat" not in cli(*words).err
+
+
 def test_a_folder_whose_name_ends_like_a_step_is_still_found(cli, trained):
     shutil.copytree(trained / "dqn/policy", "seed@3:1")
     assert cli("arena", "seed@3:1", "random", "--games", 2, "--trust").status == 0
@@ -63,7 +69,7 @@ def test_a_folder_whose_name_ends_like_a_step_is_still_found(cli, trained):
         ("random mcts --env CartPole-v1", "not a game for two"),
         ("random mcts --env OpenSpiel/hex --games 3", "must be even"),
         ("random {}/zero --env OpenSpiel/hex", "trained on another game"),
-        ("random {}/nothing", "nothing"),
+        ("random {}/nothing", "nothing does not exist, and is no bot"),
     ],
 )
 def test_an_arena_that_cannot_be_held_says_why(cli, trained, words, message):

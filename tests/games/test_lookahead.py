@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from deadreckon.envs.making import EnvMaker
-from deadreckon.games import lookahead
+from deadreckon.games import Positions, lookahead
 from deadreckon.games.batches import OneByOne, Packed
 from deadreckon.games.loading import rules_of
 from deadreckon.games.lookahead import look_ahead
@@ -63,6 +63,16 @@ def test_narrow_endgames_are_solved_and_openings_are_left_open(device, monkeypat
     start = look_ahead(batches.step, batches.positions([rules.game.start()]), 2, 1_000)
     assert np.isnan(start.result).all()
     assert start.legal.all()
+
+
+def test_it_ends_where_positions_recur():
+    def step(state, moves):
+        return positions((state + moves) % 2)
+
+    def positions(state):
+        return Positions(state, np.ones((len(state), 2), bool), state, np.full(len(state), np.nan))
+
+    assert np.isnan(look_ahead(step, positions(np.arange(2)), 2, 10**9).result).all()
 
 
 def test_nothing_is_decided_through_chance():

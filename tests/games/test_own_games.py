@@ -27,12 +27,17 @@ def in_place(self, state, action):
     return state
 
 
+def counting(self, state, action):
+    state[2].append(action)
+    return [*Pile.step(self, state, action), state[2]]
+
+
 def batched(error=0, **methods):
     def step_batch(self, packed, actions):
         stones, player = packed[:, 0] - actions - 1, 1 - packed[:, 1]
         result = torch.where(stones == 0, 2.0 * player - 1, torch.nan)
         legal = torch.arange(3) < stones[:, None] + error
-        return dr.games.Positions(torch.stack([stones, player], 1), legal, player, result)
+        return dr.games.Positions(torch.stack([stones, player], 1), legal, player.byte(), result)
 
     right = {
         "pack": lambda self, states: torch.tensor(states),
@@ -45,6 +50,8 @@ def batched(error=0, **methods):
 _STARTS = itertools.cycle([9, 10])
 FAULTS = {
     "changes the state that it was given": pile_with(start=lambda self: [10, 0], step=in_place),
+    "step that changes the state": pile_with(start=lambda self: [10, 0, []], step=counting),
+    "set `outcomes`": type("Dice", (Wager,), {"legal": lambda self, moves: range(3 + len(moves))}),
     "no legal move before its end": pile_with(legal=lambda self, state: [0] * (state[0] > 4)),
     "never ends": pile_with(step=lambda self, state, action: (state[0], 1 - state[1])),
     "starts differently each time": pile_with(start=lambda self: (next(_STARTS), 0)),
@@ -82,6 +89,30 @@ def test_a_symmetry_that_does_not_hold_is_refused():
     false = pile_with(symmetries=lambda self, seen, policy: [(seen, policy[::-1])])
     with pytest.raises(dr.InputError, match="Symmetry 1 of Broken does not hold"):
         dr.train_agent("alphazero", env=false, smoke=True, folder="run")
+
+
+@pytest.mark.parametrize(("kind", "reason"), [(Pile, "starts from"), (Wager, "has chance")])
+def test_a_symmetry_that_cannot_be_checked_is_warned_of(kind, reason, caplog):
+    methods = {"symmetries": lambda self, seen, policy: [(seen[::-1], policy)]}
+    if kind is Wager:
+        methods["observe"] = lambda self, moves: [len(moves)] * 2
+    rules = rules_of(type("Turned", (kind,), methods)())
+    symmetries_of(rules.game, rules.observation_space.shape)
+    assert reason in caplog.text
+
+
+def test_chance_may_have_more_outcomes_than_the_players_have_moves():
+    class Die(Wager):
+        outcomes, odds = 6, dr.games.Game.odds
+
+        def legal(self, moves):
+            return range(6 if moves else 3)
+
+        def result(self, moves):
+            return (1 if moves[1] <= 2 * moves[0] else -1) if len(moves) == 2 else None
+
+    dr.train_agent("alphazero", env=Die, smoke=True, folder="run", search={"simulations": 200})
+    assert dr.load_policy("run", env=Die).act(()) == 2
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,8 @@ def _entrants(options: argparse.Namespace) -> tuple["Rules", dict[str, "Player"]
 def _open(name: str, options: argparse.Namespace) -> "SavedPolicy":
     found = None if Path(name).is_dir() else _POLICY.fullmatch(name)
     folder, step, simulations = found.groups() if found else (name, None, None)
+    if not Path(folder).exists():
+        raise InputError(f"{folder} does not exist, and is no bot: random, mcts or mcts:N.")
     return open_policy(
         folder,
         options.device,
@@ -100,6 +102,13 @@ def _tournament(
 
     names, games = [*players], options.games
     starts = paired_openings(rules, games, generator(options.seed, "openings"), options.opening)
+    if (different := len({*map(id, starts)})) < games // 2:
+        print(
+            f"The {games} games repeat {different} opening{'s' * (different > 1)}. Players that "
+            "never vary then repeat whole games, and their intervals are too narrow. A larger "
+            "--opening gives more.",
+            file=sys.stderr,
+        )
     taken, matches = np.zeros((len(names), len(names))), []
     for (i, one), (j, other) in itertools.combinations(enumerate(names), 2):
         rng = generator(options.seed, "match", i, j)

@@ -28,7 +28,7 @@ _SHOWN = 8  # Moves in a hint.
 def main(arguments: list[str]) -> None:
     parser = Parser("play")
     parser.add_policy()
-    parser.add_argument("--second", action="store_true", help="let the agent be player 0")
+    parser.add_argument("--second", action="store_true", help="let the agent begin")
     parser.add_argument("--show", action="store_true", help="show its visits before it moves")
     parser.add_argument("--seed", type=natural, help="of the dice; default: a new one each time")
     options, flags = parser.parse_known_args(arguments)
@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> None:
         open_policy, options.dir, trust=options.trust, using=TO_EVALUATE, step=options.step
     )
     table = _Table(lambda more: load(settings={**settings, **more}), options.seed)
-    table.play(person=int(options.second), show=options.show)
+    table.play(second=options.second, show=options.show)
 
 
 class _Table:
@@ -56,7 +56,8 @@ class _Table:
         self._game, self._state = rules.game, rules.start(self._rng)
         self._earlier: list[object] = []  # The states in which the person has moved.
 
-    def play(self, person: int, show: bool) -> None:
+    def play(self, second: bool, show: bool) -> None:
+        person = self._game.player(self._state) ^ second
         print(_HELP)
         while True:
             self._let_the_agent_move(1 - person, show)
@@ -101,6 +102,8 @@ class _Table:
                     print(self._explained(self._agent.analyse(self._state, self._rng)))
                 case ["strength", simulations]:
                     self._set_strength(simulations)
+                case ["help" | "?"]:
+                    print(_HELP)
                 case _:
                     print(f"{text!r} is not a legal move. {_HELP}")
 

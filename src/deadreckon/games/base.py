@@ -42,6 +42,8 @@ class Game(abc.ABC, Generic[State]):
 
     actions: int
     """Moves are numbered from 0 to this, less one."""
+    outcomes: int = 0
+    """The same for chance's moves, if there are more of them than of the players'."""
 
     @abc.abstractmethod
     def start(self) -> State: ...
@@ -102,7 +104,6 @@ class Game(abc.ABC, Generic[State]):
     # What the adapters of other libraries' games add.
 
     _players = 2
-    _outcomes = 0  # Chance's moves, if there are more of them than of the players'.
 
     @property
     def _name(self) -> str:

@@ -53,8 +53,9 @@ class Packed(OneByOne[State]):
         return super().positions(states)._replace(state=packed)
 
     def step(self, states: Nested, actions: np.ndarray) -> Positions:
-        state, *rest = self._game.step_batch(states, torch.as_tensor(actions, device=self._device))
-        return Positions(state, *map(host, rest))
+        after = self._game.step_batch(states, torch.as_tensor(actions, device=self._device))
+        player, result = host(after.player).astype(np.int64), host(after.result).astype(np.float32)
+        return Positions(after.state, host(after.legal), player, result)
 
     def observe(self, positions: Positions, rng: np.random.Generator) -> tuple[Tensor, np.ndarray]:
         return self._game.observe_batch(positions.state).float(), host(positions.player)

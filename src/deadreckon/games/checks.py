@@ -46,8 +46,8 @@ def _random_game(game: Game[State], rng: np.random.Generator) -> Iterator[tuple[
         raise _fault(game, "is over at its start. Its result must be None until the end")
     for _ in range(LONGEST):
         action = int(rng.choice(legal_moves(game, state)))
-        following = game.step(state, action)
-        if _described(game, state) != before:
+        contents, following = _contents(state), game.step(state, action)
+        if _contents(state) != contents or _described(game, state) != before:
             raise _fault(game, "has a step that changes the state that it was given. Copy it first")
         after = _described(game, following)
         if _described(game, game.step(state, action)) != after:
@@ -64,6 +64,11 @@ def _random_game(game: Game[State], rng: np.random.Generator) -> Iterator[tuple[
 _USE_CHANCE = "For dice or a shuffle, let `player` return CHANCE"
 
 
+def _contents(state: object) -> str:
+    """With what is not observed, such as a count of moves."""
+    return repr(getattr(state, "__dict__", state))
+
+
 def _described(game: Game[State], state: State) -> tuple[object, ...]:
     """The shape of a state's observation, then all that the game says about it."""
     seen, result = np.asarray(game.observe(state), np.float32), game.result(state)
@@ -76,10 +81,11 @@ def _described(game: Game[State], state: State) -> tuple[object, ...]:
     player, moves = game.player(state), legal_moves(game, state)
     if player not in (0, 1, CHANCE):
         raise _fault(game, f"must name player 0, player 1 or CHANCE, not {player!r}")
-    count = max(game.actions, game._outcomes * (player == CHANCE))
+    count = max(game.actions, game.outcomes * (player == CHANCE))
     numbered = np.array(moves).dtype.kind in "iu" and 0 <= min(moves) <= max(moves) < count
     if not numbered or len(set(moves)) < len(moves):
-        raise _fault(game, f"must list different moves from 0 to {count - 1}, not {moves!r:.80}")
+        fault = f"must list different moves from 0 to {count - 1}, not {moves!r:.80}"
+        raise _fault(game, fault + ". For more of chance's, set `outcomes`" * (player == CHANCE))
     if player == CHANCE:
         odds = np.array(game.odds(state))
         if odds.shape != (len(moves),) or odds.min() < 0 or not np.isclose(odds.sum(), 1):

@@ -14,6 +14,8 @@ Stepper = Callable[[Nested, np.ndarray], Positions]
 
 _DELAY = 1e-12  # What each move takes from a win or a loss. It is too small to show in float32.
 _WIN = 1 - 1e-8
+# Where positions recur, lines neither end nor grow. These limit their length, and their total.
+_DEEPEST, _WIDTHS = 64, 5
 _LINES_AT_ONCE = 1 << 19  # About 100 MB of them, for a state of a few numbers.
 
 
@@ -51,16 +53,19 @@ def look_ahead(step: Stepper, positions: Positions, depth: int, width: int = 0) 
 
 def _levels(step: Stepper, positions: Positions, depth: int, width: int) -> Iterator[_Level]:
     origin = np.arange(len(positions.result))  # The position that each line starts from.
-    while True:
+    spent = np.zeros(len(origin))
+    for level in range(max(depth, _DEEPEST)):
         tried = host(positions.legal) > 0
         tried[~np.isnan(positions.result) | (positions.player == CHANCE)] = False
-        if depth <= 0:
-            tried[np.bincount(origin, tried.sum(1))[origin] > width] = False
+        if width:
+            spent += (lines := np.bincount(origin, tried.sum(1), len(spent)))
+            if level >= depth:
+                tried[((lines > width) | (spent > _WIDTHS * width))[origin]] = False
         rows, moves = np.nonzero(tried)
         if not len(rows):
             return
-        after, depth = step(nested.take(positions.state, rows), moves), depth - 1
-        if depth <= 0 and not width:
+        after = step(nested.take(positions.state, rows), moves)
+        if level + 1 == depth and not width:
             yield _Level(positions, rows, moves, host(after.result), rows[:0], rows[:0])
             return
         won = np.zeros(len(tried), bool)

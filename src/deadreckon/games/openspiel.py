@@ -38,7 +38,7 @@ class SpielGame(Game["pyspiel.State"]):
         self.compiled = type(game).__module__.partition(".")[0] == "pyspiel"
         """Whether it is written in C++. OpenSpiel's own bots crash on any other."""
         self.actions, self._players = game.num_distinct_actions(), game.num_players()
-        self._outcomes, self._best = game.max_chance_outcomes(), game.max_utility() if two else 1
+        self.outcomes, self._best = game.max_chance_outcomes(), game.max_utility() if two else 1
         # Ten times as fast as `state.observation_tensor`, which makes a list.
         self._observer = require("open_spiel.python.observation", "games").make_observation(game)
         self._shape = game.observation_tensor_shape()

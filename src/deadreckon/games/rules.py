@@ -41,7 +41,7 @@ class Rules(Generic[State]):
     def __init__(self, game: Game[State], longest: int) -> None:
         self.game, self.longest = game, longest
         """`longest` is about how many moves a long game has."""
-        self.width = max(game.actions, game._outcomes)
+        self.width = max(game.actions, game.outcomes)
         self.batched = type(game).step_batch is not Game.step_batch
         shape = observe(game, self.start(np.random.default_rng(0)))[0].shape
         # With bounds, networks would centre these mostly empty planes, and see mostly -1.

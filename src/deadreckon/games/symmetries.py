@@ -1,5 +1,6 @@
 """A game's symmetries as permutations, which turn a whole batch by indexing."""
 
+import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from deadreckon.games.base import CHANCE, Game, State
 from deadreckon.games.rules import LONGEST, legal_moves
 
 _GAMES = 8
+_log = logging.getLogger("deadreckon")
 
 
 class Symmetries(NamedTuple):
@@ -22,7 +24,7 @@ class Symmetries(NamedTuple):
 def symmetries_of(game: Game, shape: tuple[int, ...]) -> Symmetries:
     """Those that the game declares, for observations of `shape` as `observe` gives them."""
     places, moves = np.arange(np.prod(shape)).reshape(shape), np.arange(game.actions)
-    found = [(places[:-1], moves)]
+    found, unchecked = [(places[:-1], moves)], "it has chance" if _has_chance(game) else ""
     for number, turned in enumerate(game.symmetries(places[:-1].copy(), moves.copy()), 1):
         seen, policy = (np.asarray(each) for each in turned)
         if not (_permutes(seen, places[:-1]) and _permutes(policy, moves)):
@@ -33,12 +35,21 @@ def symmetries_of(game: Game, shape: tuple[int, ...]) -> Symmetries:
         seen, policy = seen.astype(np.int64), policy.astype(np.int64)
         start = np.ravel(game.observe(game.start()))
         # From a start that the symmetry changes, there is no mirrored game to compare with.
-        if np.array_equal(start[seen.ravel()], start) and not _holds(game, seen, policy):
+        if not np.array_equal(start[seen.ravel()], start):
+            unchecked = "they change the board that it starts from"
+        elif not _holds(game, seen, policy):
             raise InputError(
                 f"Symmetry {number} of {game._name} does not hold: the turned moves do not lead to "
                 "the turned observations and the same results."
             )
         found.append((seen, policy))
+    if unchecked and len(found) > 1:
+        _log.warning(
+            "The symmetries of %s cannot be checked in full, as %s. A false one spoils the "
+            "training, and --no-symmetries leaves them out.",
+            game._name,
+            unchecked,
+        )
     observations = [np.concatenate([seen, places[-1:]]).ravel() for seen, _ in found]
     return Symmetries(np.stack(observations), np.stack([policy for _, policy in found]))
 
@@ -68,6 +79,13 @@ def board_symmetries(game: Game) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         planes = np.where(same.diagonal(), np.arange(shape[0]), same.argmax(1))
         if same.any(1).all() and len(set(planes)) == len(planes):
             yield planes[:, None, None] * cells.size + turned, policy
+
+
+def _has_chance(game: Game[State]) -> bool:
+    rng, state = np.random.default_rng(0), game.start()
+    while game.result(state) is None and game.player(state) != CHANCE:
+        state = game.step(state, int(rng.choice(legal_moves(game, state))))
+    return game.result(state) is None
 
 
 def _permutes(turned: np.ndarray, original: np.ndarray) -> bool:

@@ -47,6 +47,7 @@ def test_looking_ahead_wins_by_the_shortest_way_with_hardly_any_search(rule):
     for stones in (1, 2, 3, 5, 6, 7, 9, 10):
         found = policy.analyse((stones, 0))
         assert (found.action + 1, found.value) == (stones % 4, 1)
+    assert policy.analyse((8, 1)).value == -1
 
 
 def test_the_search_weighs_chance_by_its_odds():
@@ -144,6 +145,7 @@ def test_a_policy_refuses_what_is_no_state_of_its_game():
         ("--env OpenSpiel/2048", "needs a game for two"),
         ("--env OpenSpiel/tic_tac_toe@mcts", "leave out the @OPPONENT"),
         ("--env OpenSpiel/kuhn_poker", "hides information"),
+        ("--env OpenSpiel/mancala --model.network tower", "needs a board"),
         ("--frame-stack 2", "takes no frame_stack"),
     ],
 )

@@ -3,14 +3,13 @@
 import math
 
 import gymnasium as gym
-import torch
 from torch import Tensor, nn
 
 from deadreckon.agents.alphazero.config import AlphaZeroConfig, ModelConfig
+from deadreckon.errors import InputError
+from deadreckon.models.boards import Flatten, Patches, with_signs
 from deadreckon.models.encoders import build_encoder
 from deadreckon.models.precision import compute_in, convolutional_parts
-
-_PATCH = 4  # Cells along each side.
 
 
 class Network(nn.Module):
@@ -25,11 +24,13 @@ class Network(nn.Module):
             case "tower":
                 self.features = _Tower(shape[0], channels := model.channels or 32, model.blocks)
                 width = channels * math.prod(shape[1:])
-                self.trunk = nn.Sequential(_Flatten(), nn.Linear(width, model.hidden))
+                self.trunk = nn.Sequential(Flatten(), nn.Linear(width, model.hidden))
                 if _moves_are_cells(shape, actions):
                     self.cells = nn.Sequential(_zeroed(nn.Conv2d(channels, 1, 1)), nn.Flatten())
             case "patches":
-                self.features = _Patches(shape, model.channels or 64)
+                self.features = _Patches(
+                    2 * (shape[0] - 1), shape[1], shape[2], model.channels or 64
+                )
                 self.trunk = _dense(self.features.width, model)
             case _:
                 normalise = config.normalise_observations
@@ -56,6 +57,10 @@ def value_of(logit: Tensor) -> Tensor:
 def kind_of(config: AlphaZeroConfig, shape: tuple[int, ...], actions: int) -> str:
     """What first reads an observation: a board's "tower" or "patches", or else an "encoder"."""
     if len(shape) < 3 or config.encoder:
+        if config.model.network:
+            raise InputError(
+                "model.network needs a board of [planes, rows, columns], and no encoder."
+            )
         return "encoder"
     return config.model.network or ("tower" if _moves_are_cells(shape, actions) else "patches")
 
@@ -65,15 +70,8 @@ def _moves_are_cells(shape: tuple[int, ...], actions: int) -> bool:
 
 
 class _OnBoard(nn.Sequential):
-    """Each plane is also seen with the sign of the player to move.
-
-    Many games draw a board for player 0 and player 1. "Mine, less theirs" is then a linear feature.
-    """
-
     def forward(self, input: Tensor) -> Tensor:
-        planes, turn = input[:, 0, :-1], input[:, 0, -1:]
-        both = torch.cat([planes, planes * (1 - 2 * turn)], 1)
-        return super().forward(both.contiguous(memory_format=torch.channels_last))
+        return super().forward(with_signs(input[:, 0, :-1], input[:, 0, -1:]))
 
 
 class _Tower(_OnBoard):
@@ -87,22 +85,8 @@ class _Tower(_OnBoard):
         super().__init__(conv(2 * (planes - 1)), nn.ReLU(inplace=True), *rest)
 
 
-class _Patches(_OnBoard):
-    """One layer of patterns, in every patch of the board. It takes a quarter of a tower's time."""
-
-    def __init__(self, shape: tuple[int, ...], channels: int) -> None:
-        planes, rows, columns = shape
-        high, wide = min(rows, _PATCH), min(columns, _PATCH)
-        patterns = nn.Conv2d(2 * (planes - 1), channels, (high, wide))
-        super().__init__(patterns, nn.ReLU(inplace=True), _Flatten())
-        self.width = channels * (rows - high + 1) * (columns - wide + 1)
-
-
-class _Flatten(nn.Module):
-    """With the channels last, as they lie in memory."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return input.permute(0, 2, 3, 1).flatten(1)
+class _Patches(_OnBoard, Patches):
+    """It takes a quarter of a tower's time."""
 
 
 class _Residual(nn.Sequential):

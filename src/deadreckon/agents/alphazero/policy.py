@@ -70,12 +70,15 @@ class Planner(nn.Module):
         """As well as it can."""
         settings, known, depth = self._config.search, Evaluations(self.network), self._lookahead
         width = _LINES_A_SIMULATION * settings.simulations if depth and self.rules.batched else 0
-        root, legal = self._root(states, rng, known, width)
+        root, legal, exact = self._root(states, rng, known, width)
         step = functools.partial(self._step, rng, known, depth)
         rule = functools.partial(puct, exploration=settings.exploration)
-        return (self._gumbel if settings.rule == "gumbel" else rule)(
+        found = (self._gumbel if settings.rule == "gumbel" else rule)(
             root, step, simulations=settings.simulations, legal=legal, solve=True
         )
+        decided = ~np.isnan(exact)
+        found.value[decided], found.q[decided] = exact[decided], (exact[:, None] * legal)[decided]
+        return found
 
     def search_quickly(
         self,
@@ -87,7 +90,7 @@ class Planner(nn.Module):
     ) -> Found:
         """For self-play and validation."""
         known = known or Evaluations(self.network)
-        root, legal = self._root(states, rng, known)
+        root, legal, _ = self._root(states, rng, known)
         return self._gumbel(
             root,
             functools.partial(self._step, rng, known, max(0, self._lookahead - 1)),
@@ -132,10 +135,12 @@ class Planner(nn.Module):
 
     def _root(
         self, states: Sequence[object], rng: np.random.Generator, known: Evaluations, width: int = 0
-    ) -> tuple[Root, np.ndarray]:
+    ) -> tuple[Root, np.ndarray, np.ndarray]:
+        """With the moves that are left after looking ahead, and the values that it made exact."""
         positions = self._batches.positions(states)
-        legal = look_ahead(self._batches.step, positions, self._lookahead, width).legal
-        return Root(*self._judge(positions, rng, known)), host(legal) > 0
+        root = Root(*self._judge(positions, rng, known))
+        ahead = look_ahead(self._batches.step, positions, self._lookahead, width)
+        return root, host(ahead.legal) > 0, ahead.result * root.state.side
 
     def _step(
         self, rng: np.random.Generator, known: Evaluations, depth: int, parent: _Node, action: Array
