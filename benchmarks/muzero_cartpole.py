@@ -6,6 +6,7 @@ CPU-seconds, and its time is then only a lower bound. --alone leaves it out.
 """
 
 import argparse
+import math
 import statistics
 import sys
 import tempfile
@@ -34,7 +35,7 @@ sys.exit("It was never solved.")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
-parser.add_argument("--limit", type=int, default=180)
+parser.add_argument("--limit", type=int, default=220)
 parser.add_argument("--alone", action="store_true")
 options = parser.parse_args()
 
@@ -48,10 +49,11 @@ with tempfile.TemporaryDirectory() as cache:
 
     def seconds(command, seed):
         with tempfile.TemporaryDirectory() as scratch:
-            return measure(*command, seed, cwd=scratch, env={"NUMBA_CACHE_DIR": cache}).cpu_seconds
+            taken = measure(*command, seed, cwd=scratch, env={"NUMBA_CACHE_DIR": cache})
+        return math.inf if "Stopped at the limit." in taken.output else taken.cpu_seconds
 
     def shown(taken):
-        return taken if taken < options.limit else f"over {options.limit}"
+        return taken if taken < math.inf else f"over {options.limit}"
 
     first = seconds(commands["Ours"], options.seeds[0])
     print(f"Our very first run, which compiles the search: {first:.1f} CPU-s")

@@ -8,9 +8,15 @@ import os
 import signal
 import sys
 
+
+def give_up(*_):
+    os.write(1, b"Stopped at the limit.\n")
+    os._exit(0)
+
+
 if __name__ == "__main__":
     episodes, updates, solved, limit, seed = map(int, sys.argv[1:])
-    signal.signal(signal.SIGPROF, lambda *_: os._exit(0))
+    signal.signal(signal.SIGPROF, give_up)
     signal.setitimer(signal.ITIMER_PROF, limit)
 
     import torch

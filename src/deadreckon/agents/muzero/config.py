@@ -65,9 +65,9 @@ class ModelConfig:
     code_choice: Annotated[Literal["nearest", "encoder"], Formerly("encoder")] = "nearest"
     # efficientzero is that paper's network, for images. It takes channels, blocks, head and
     # projection from here, and hidden is the width of its LSTM. board is for square boards whose
-    # pieces move along rows and columns. It takes hidden, channels and head, and gives way to
-    # latent if an encoder, blocks, kernel, lines or value_prefix is chosen.
-    network: Literal["latent", "efficientzero", "board"] = "latent"
+    # pieces move along rows and columns, and stones for games for two in which stones are placed.
+    # They take hidden and channels, and give way to latent if one of its parts is chosen.
+    network: Literal["latent", "efficientzero", "board", "stones"] = "latent"
     # Read a game's board as planes, rows and columns. Otherwise its sizes decide, as for images.
     declared_layout: Annotated[bool, Formerly(False)] = True
     # Searches use a moving average of the weights, which keeps this share at each update.
@@ -187,10 +187,15 @@ class MuZeroConfig(OffPolicyConfig):
 
     @property
     def network(self) -> str:
-        """`model.network`, unless that is board and parts of the latent network are chosen."""
+        """`model.network`, or latent if the other settings do not fit board or stones."""
         model = self.model
         parts = self.encoder, model.blocks, model.kernel, model.lines, model.value_prefix
-        return "latent" if model.network == "board" and any(parts) else model.network
+        altered = self.wrappers, self.frame_stack > 1, not model.declared_layout
+        unfit = {
+            "board": parts,
+            "stones": (*parts, *altered, model.codes, not self.consistency_weight),
+        }
+        return "latent" if any(unfit.get(model.network, ())) else model.network
 
     def check(self) -> None:
         super().check()

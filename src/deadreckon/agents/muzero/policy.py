@@ -16,6 +16,7 @@ from deadreckon.agents.muzero.efficientzero_model import EfficientZeroModel
 from deadreckon.agents.muzero.latent_model import LatentModel
 from deadreckon.agents.muzero.model import Model
 from deadreckon.agents.muzero.own_model import OwnModel
+from deadreckon.agents.muzero.stones_model import StonesModel
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
 from deadreckon.games.base import Board
@@ -38,6 +39,7 @@ _NETWORKS: dict[str, Callable[..., Model]] = {
     "latent": LatentModel,
     "efficientzero": EfficientZeroModel,
     "board": BoardModel,
+    "stones": StonesModel,
 }
 
 

@@ -72,22 +72,22 @@ _TIC_TAC_TOE = {
 }
 _CONNECT_FOUR = {
     **_BOARD,
-    **_budget(800_000, 128, 16_000),
-    "replay_size": 60_000,
-    "unroll": 1,  # Local patterns take long to learn, so updates are better spent on one step.
-    "return_steps": 2,
-    "model.move_scale": 1.5,
-    "search.value_scale": 0.05,
-    "lr": 1.5e-3,
-    "consistency_weight": 0.0,
-    "model.kernel": 4,
-    "model.channels": 24,
-    "search.simulations": 7,  # One for each column, as the model is trained one step deep.
+    **_budget(800_000, 256, 25_000),
+    "replay_size": 150_000,
+    "batch_size": 128,
+    "unroll": 1,  # The model's state is the board, so one step teaches it all.
+    "return_steps": 3,
+    "value_weight": 2.0,
+    "consistency_weight": 20.0,  # One wrong cell hardly turns a whole board's direction.
+    "model.network": "stones",
+    "model.channels": 12,
+    "model.hidden": 192,
+    "search.least_spread": 0.5,
 }
 # Chance does the exploring, so the play is nearly greedy and returns need no correction.
 _2048 = {
     **_GUMBEL,
-    "steps": 1_300_000,
+    "steps": 800_000,
     "envs": 128,
     "updates_per_step": 0.015,
     "batch_size": 128,
