@@ -59,7 +59,9 @@ def notes(game, folder, positions):
         lost = [ways_to_lose(dr.load_policy(folder), side) for side in (0, 1)]
         return f"ways to beat it as X and O: {lost}"
     if game == "connect_four" and positions:
-        return f"wrong moves: {wrong_moves(dr.load_policy(folder), positions)}"
+        plain = dr.load_policy(folder, search={"lookahead": 0})
+        wrong = [wrong_moves(policy, positions) for policy in (dr.load_policy(folder), plain)]
+        return "wrong moves: {}; without looking ahead: {}".format(*wrong)
     return ""
 
 

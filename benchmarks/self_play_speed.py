@@ -43,7 +43,7 @@ def theirs(game, simulations, seconds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--games", nargs="+", default=["connect_four", "othello"])
+    parser.add_argument("--games", nargs="+", default=["connect_four"])
     parser.add_argument("--simulations", type=int, default=32)
     parser.add_argument("--seconds", type=int, default=8)
     options = parser.parse_args()
