@@ -73,6 +73,10 @@ def notes(case, summary, folder):
         policy = dr.load_policy(folder)
         lost = [losses_at_tic_tac_toe(policy, side, rate) for rate in (0, 0.3) for side in (0, 1)]
         return f"losses as X and O: {lost[:2]} to perfect play, {lost[2:]} to erring play"
+    if case == "connect-four":  # The bot has 1,000 simulations.
+        against = {"env": "OpenSpiel/connect_four@mcts", "search": {"simulations": 400}}
+        points = (dr.evaluate(folder, episodes=100, **against).score + 1) / 2
+        return f"{points:.1%} of the points against MCTS"
     return "; ".join(f"{key} {value}" for key, value in summary.items() if "against" in key)
 
 
