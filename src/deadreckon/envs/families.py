@@ -17,6 +17,7 @@ _HOMES = {
     "Atari100k": "atari100k",
     "MetaWorld": "meta_world",
     "BabyAI": "babyai",
+    "PushT": "push_t",
     "deadreckon": "pick_and_place",
 }
 
