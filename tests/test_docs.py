@@ -14,6 +14,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The runs that a page's code opens, by the flags that make them.
 RUNS = {
     "policies.md": "dqn",
+    "imitation.md": "diffusion-policy",
     "lifelong.md": "lifelong",
     "video-action.md": "video-action",
     "procedure-planning.md": "procedure --horizon 4 --dir runs/procedure/kitchen-T4/seed-0",

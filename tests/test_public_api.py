@@ -31,7 +31,7 @@ BY_FULL_NAME = [
     *(f"train.settings:{name}" for name in ("Share", "Fraction", "FREE", "LOCATION", "Formerly")),
 ]
 INTERNAL_BASES = RLConfig, RLExperiment  # Public classes inherit public members from these.
-POLICIES = "dqn", "lifelong", "video-action"
+POLICIES = "dqn", "bc", "lifelong", "video-action"
 
 
 def arguments(function):

@@ -19,11 +19,12 @@ def started(agent, **values):
         yield recipe, experiment
 
 
-@pytest.mark.parametrize("agent", ["lifelong", "video-action", "procedure"])
+@pytest.mark.parametrize("agent", ["lifelong", "video-action", "procedure", "act"])
 def test_policy_in_finds_every_weight_that_training_changes(agent):
     values = {
         "lifelong": {"data": [str(robomimic("a.hdf5"))], "method": "packnet"},
         "video-action": {},
+        "act": {},
         "procedure": {"ema_start": 0},
     }
     with started(agent, **values[agent]) as (recipe, experiment):

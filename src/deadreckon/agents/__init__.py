@@ -3,10 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["DQN", "PPO", "SAC", "AlphaZero", "Loss", "MuZero", "NetworkOutput"]
+__all__ = ["DQN", "PPO", "SAC", "AlphaZero", "Cloning", "Loss", "MuZero", "NetworkOutput"]
 
 if TYPE_CHECKING:
     from deadreckon.agents.alphazero.agent import AlphaZero
+    from deadreckon.agents.cloning.agent import Cloning
     from deadreckon.agents.muzero.agent import MuZero
     from deadreckon.agents.muzero.model import NetworkOutput
     from deadreckon.agents.offpolicy.dqn import DQN
@@ -19,6 +20,7 @@ else:
         "PPO": "agents.ppo.agent",
         "SAC": "agents.offpolicy.sac",
         "AlphaZero": "agents.alphazero.agent",
+        "Cloning": "agents.cloning.agent",
         "Loss": "train.loss",
         "MuZero": "agents.muzero.agent",
         "NetworkOutput": "agents.muzero.model",

@@ -113,11 +113,11 @@ class RLConfig(TrainConfig):
 
     @property
     def subject(self) -> str:
-        return (
-            self.env.removeprefix("__main__:").removesuffix("()")
-            if isinstance(self.env, Reference)
-            else self.env
-        )
+        return subject_of(self.env)
+
+
+def subject_of(env: str) -> str:
+    return env.removeprefix("__main__:").removesuffix("()") if isinstance(env, Reference) else env
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,6 +49,7 @@ class Diffusion:
         self.levels, self.predicts = len(betas), predicts
         self.alpha_bar = torch.cat([betas.new_ones(1), (1 - betas).cumprod(0)])
         """The signal's share of the variance at each level, [levels + 1]."""
+        self._shares = self.alpha_bar.tolist()  # As numbers, which tracing leaves as constants.
         table = torch.stack([self.alpha_bar, 1 - self.alpha_bar]).sqrt().float()
         self._tables = {table.device: table}
 
@@ -63,7 +64,8 @@ class Diffusion:
                 f"These are {level.dtype} of shape {tuple(level.shape)}."
             )
         # Elsewhere, looking would make the host wait for the device.
-        if level.is_cpu and ((level < 0) | (level > self.levels)).any():
+        can_look = level.is_cpu and not torch.compiler.is_compiling()
+        if can_look and ((level < 0) | (level > self.levels)).any():
             raise InputError(f"Levels run from 0 to {self.levels}.")
         if like.device not in self._tables:
             self._tables[like.device] = self._tables[torch.device("cpu")].to(like.device)

@@ -77,7 +77,7 @@ def sample(
 
 def _weights(diffusion: Diffusion, now: int, then: int, fresh: bool) -> tuple[float, float, float]:
     """The shares of the estimate, the noisy data and new noise in the data at level `then`."""
-    here, there = diffusion.alpha_bar[[now, then]].tolist()
+    here, there = diffusion._shares[now], diffusion._shares[then]
     variance = (1 - there) / (1 - here) * (1 - here / there) if fresh else 0.0
     of_noisy = math.sqrt(max(1 - there - variance, 0) / (1 - here))
     return math.sqrt(there) - of_noisy * math.sqrt(here), of_noisy, math.sqrt(variance)

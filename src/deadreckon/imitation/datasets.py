@@ -19,7 +19,7 @@ from deadreckon.data.demos.episodes import listing
 from deadreckon.data.demos.views import Blank, in_memory
 from deadreckon.envs import spaces
 from deadreckon.envs.experts import expert_of, named_fields, record
-from deadreckon.envs.making import make_env
+from deadreckon.envs.making import EnvMaker, make_env, maker_of
 from deadreckon.errors import InputError, require
 from deadreckon.run.config import config_hash
 from deadreckon.runtime.nested import Nested
@@ -43,10 +43,12 @@ def recorded(episode: Episode, field: str) -> bool:
     return field in episode.columns and not isinstance(episode.columns[field], Blank)
 
 
-def expert_demonstrations(name: str, count: int) -> Sequence[Episode]:
+def expert_demonstrations(source: str | EnvMaker, count: int) -> Sequence[Episode]:
     """What an environment's scripted expert does, from the same starts on every call."""
-    if not name.startswith(_CACHED):
-        with make_env(name) as env:
+    maker = maker_of(source)
+    name = str(maker.source)
+    if maker.kwargs or maker.wrappers or not name.startswith(_CACHED):
+        with make_env(maker) as env:
             episodes = record(env, expert_of(env, name), count, seed=0)
             fps = env.metadata.get("render_fps")
             held = [in_memory(name, f"demo_{n}", each, fps) for n, each in enumerate(episodes)]
@@ -126,10 +128,27 @@ def spaces_for(
         return boxes["state"] if [*boxes] == ["state"] else gym.spaces.Dict(boxes), box_of(action)
     first = next(iter(envs.values()))
     for name, env in envs.items():
-        _check_env(name, env, inputs, action)
+        check_env(name, env, inputs, action)
         if (space := env.action_space) != (usual := first.action_space):
             raise InputError(f"{name} takes actions from {space}, and the first task from {usual}.")
     return first.observation_space, first.action_space
+
+
+def checked_actions(
+    episodes: Sequence[Episode], action: Field, space: gym.Space | None
+) -> gym.Space:
+    """An environment's action `space`, if the episodes keep to it. Without one, the data's."""
+    is_choice = np.dtype(action.dtype).kind in "biu" and action.shape in ((), (1,))
+    if space is None and is_choice:
+        taken = np.concatenate([each.read("action").astype(int).ravel() for each in episodes])
+        low, high = taken.min(initial=0), taken.max(initial=0)
+        return gym.spaces.Discrete(high - low + 1, start=low)
+    if isinstance(space, gym.spaces.Discrete):
+        for episode in episodes:
+            taken = episode.read("action").astype(int)
+            if taken.min() not in space or taken.max() not in space:
+                raise InputError(f"{episode} has an 'action' outside the environment's {space}.")
+    return box_of(action) if space is None else space
 
 
 def box_of(field: Field) -> gym.spaces.Box:
@@ -146,12 +165,12 @@ def matched(observation: Nested, inputs: Mapping[str, Field]) -> dict[str, np.nd
     if lacking := [name for name in inputs if name not in offered]:
         raise InputError(
             f"The demonstrations have {lacking}, and the environment's observations have only "
-            f"{list(offered)}. Choose fields that both have, with --inputs."
+            f"{list(offered)}. Choose fields that both have, with --inputs, or see --rename."
         )
     return {name: offered[name] for name in inputs}
 
 
-def _check_env(name: str, env: gym.Env, inputs: Mapping[str, Field], action: Field) -> None:
+def check_env(name: str, env: gym.Env, inputs: Mapping[str, Field], action: Field) -> None:
     """Raise unless a policy for these fields can act in `env`. Cameras may differ in size."""
     space = env.action_space
     continuous = isinstance(space, gym.spaces.Box) and space.shape == action.shape
@@ -159,7 +178,9 @@ def _check_env(name: str, env: gym.Env, inputs: Mapping[str, Field], action: Fie
     if not (continuous or discrete):
         raise InputError(f"{name} takes actions from {space}, and the data's have {action.shape}.")
     spaces.describe(env.observation_space)
-    for key, value in matched(env.observation_space.sample(), inputs).items():
+    for key, value in matched(
+        spaces.as_array_space(env.observation_space).sample(), inputs
+    ).items():
         offered, wanted = np.shape(value), inputs[key]
         if offered != wanted.shape and not (picture_shape(offered) and wanted.is_image):
             raise InputError(

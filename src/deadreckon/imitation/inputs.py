@@ -1,7 +1,7 @@
 """Which fields of the demonstrations a policy observes."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -15,11 +15,15 @@ _log = logging.getLogger("deadreckon")
 
 
 def choose_inputs(
-    episodes: Sequence[Episode], asked: Sequence[str], everything: bool = False
+    episodes: Sequence[Episode],
+    asked: Sequence[str],
+    everything: bool = False,
+    offered: Collection[str] | None = None,
 ) -> list[str]:
     """The fields asked for, or else the observations that at least half of the episodes have.
 
-    `everything` counts labels and depth maps as observations too. The choice is logged.
+    `everything` counts labels and depth maps as observations too. Where an environment has
+    `offered` some of them, the rest are left out. The choice is logged.
     """
     found = Demonstrations("", episodes)
     present = {name: f for name, f in found.fields.items() if name not in ("action", "reward")}
@@ -33,10 +37,13 @@ def choose_inputs(
         raise InputError(
             f"The episodes have no observation in common. They have {list(present)}. See --inputs."
         )
-    chosen = list(dict.fromkeys(asked)) or common
+    shared = [name for name in common if name in (offered or ())]
+    chosen = list(dict.fromkeys(asked)) or shared or common
     _log.warning("Inputs: %s.", ", ".join(f"{n} {list(present[n].shape)}" for n in chosen))
     if not asked and (others := [name for name in present if name not in observed]):
         _log.warning("Not used, as labels or depth maps: %s. See --inputs.", listing(others, 20))
+    if not asked and (unseen := [name for name in common if name not in chosen]):
+        _log.warning("Not used, as the environment lacks them: %s. See --rename.", listing(unseen))
     if not asked and (rare := [name for name in observed if name not in common]):
         _log.warning("Most episodes lack %s, so that is not used. See --inputs.", listing(rare))
     for episode in found.having("action", *chosen)[:1]:

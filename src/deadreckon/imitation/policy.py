@@ -1,7 +1,7 @@
 """What surrounds a network that learns from demonstrations: spaces, normalisation, language."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -83,10 +83,10 @@ class ImitationPolicy(nn.Module):
     def device(self) -> torch.device:
         return self.instructions.table.device
 
-    def fit(self, episodes: Sequence[Episode]) -> None:
+    def fit(self, episodes: Sequence[Episode], to: Literal["unit", "range"] = "unit") -> None:
         """Fit the normalisation to these training episodes, and embed the known instructions."""
         for name, normaliser in self.state.items():
-            normaliser.fit([episode for episode in episodes if recorded(episode, name)], name)
+            normaliser.fit([episode for episode in episodes if recorded(episode, name)], name, to)
         labelled = [episode for episode in episodes if recorded(episode, "action")]
         if labelled and isinstance(self.actions, gym.spaces.Box):
             self.action_normaliser.fit(labelled, "action")
@@ -106,7 +106,7 @@ class ImitationPolicy(nn.Module):
     def normalised_state(self, observation: Mapping[str, Tensor]) -> list[Tensor]:
         """Each state input [B, ...], flattened to [B, width]."""
         values = (normalise(observation[name]) for name, normalise in self.state.items())
-        return [value.reshape(len(value), -1) for value in values]
+        return [value.reshape(value.shape[0], -1) for value in values]
 
     def denormalised(self, actions: Tensor) -> np.ndarray:
         """Continuous actions in the environment's units and bounds."""

@@ -22,7 +22,7 @@ class MixtureHead(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """The mean of the heaviest mode, [B, actions]."""
         logits, means, _ = self._parts(features)
-        return means[torch.arange(len(means), device=means.device), logits.argmax(-1)]
+        return means[torch.arange(means.shape[0], device=means.device), logits.argmax(-1)]
 
     def log_prob(self, features: Tensor, action: Tensor) -> Tensor:
         """Of each action, [B]."""

@@ -54,6 +54,13 @@ class VisionEncoder(nn.Module):
         self.width = len(probed)
         self.fingerprint: list[float] = [float(part.mean()) for part in probed.chunk(16)]
 
+    @property
+    def pixel_statistics(self) -> tuple[list[float], list[float]]:
+        """The mean and deviation that standardise each channel, for pixels from 0 to 1."""
+        if not getattr(self._processor, "do_normalize", False):
+            return [0.0], [1.0]
+        return list(self._processor.image_mean), list(self._processor.image_std)
+
     def preprocess(self, frames: Iterable[np.ndarray | Tensor]) -> Tensor:
         """uint8 frames [H, W, 3] of any sizes, as the pixels [B, 3, h, w] that `encode` takes."""
         pictures = [nested.to_numpy(frame) for frame in frames]

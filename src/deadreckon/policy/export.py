@@ -158,14 +158,15 @@ def _check(content: bytes, inputs: dict[str, np.ndarray], outputs: dict[str, np.
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """The exporter warns of its own deprecations, and of packages that we do not use."""
-    log = logging.getLogger("torch.onnx")
-    level = log.level
-    log.setLevel(logging.ERROR)
+    levels = {log: log.level for log in map(logging.getLogger, ("torch.onnx", "onnxscript"))}
+    for log in levels:
+        log.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        log.setLevel(level)
+        for log, level in levels.items():
+            log.setLevel(level)
 
 
 def _drop_vast_bounds(space: spaces.Space) -> None:

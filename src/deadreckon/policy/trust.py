@@ -32,6 +32,7 @@ TO_TRAIN = *TO_EVALUATE, LEARNER, UPLOAD
 
 _IMPORT, _CALL = "import the module", "call"
 _STANDARD_ENCODERS = "none", "words", "one-hot", "bert", "gpt2", "roberta", "clip"
+_STANDARD_BACKBONES = "small", "resnet18"
 
 
 class Reach(NamedTuple):
@@ -64,8 +65,12 @@ def reach_of(
                     yield from _reach_of_code(name, is_object=setting in objects)
                 elif mark == UPLOAD:
                     yield Reach("send metrics to the W&B project", f"{name.entity}/{name.project}")
-                elif mark == LOCATION or name not in _STANDARD_ENCODERS:
+                elif mark == LOCATION or name not in _standard_names(setting):
                     yield Reach("read", name)
+
+
+def _standard_names(setting: str) -> tuple[str, ...]:
+    return _STANDARD_BACKBONES if setting == "vision.backbone" else _STANDARD_ENCODERS
 
 
 def _reach_of_code(name: str, is_object: bool) -> Iterator[Reach]:

@@ -12,7 +12,7 @@ from torch import nn
 
 from deadreckon import imports
 from deadreckon.config.settings import ENCODER, marked
-from deadreckon.config.training import AlreadyLoaded, LearnerConfig
+from deadreckon.config.training import AlreadyLoaded, LearnerConfig, TrainConfig
 from deadreckon.errors import InputError
 from deadreckon.models.normalisers import STATISTICS, ReturnScale
 from deadreckon.models.observations import Features
@@ -24,7 +24,8 @@ from deadreckon.train.loss import Loss
 from deadreckon.types import Spec
 
 Network = TypeVar("Network", bound=nn.Module)
-Config = TypeVar("Config", bound=LearnerConfig)
+Config = TypeVar("Config", bound=TrainConfig)
+Acting = TypeVar("Acting", bound=LearnerConfig)
 Batch = TypeVar("Batch")
 
 
@@ -94,18 +95,22 @@ def _encoders(policy: nn.Module) -> Iterable[Features]:
 Agent = TypeVar("Agent", bound=Learner)
 
 
+def learner_class(base: type[Agent], name: str | None) -> type[Agent]:
+    kind = imports.resolve(name, "learner") if name else base
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise InputError(f"learner must be a subclass of {base.__name__}, and is {kind!r}.")
+    return kind
+
+
 def build_learner(
     base: type[Agent],
-    network: Callable[[Config, Spec], nn.Module],
-    config: Config,
+    network: Callable[[Acting, Spec], nn.Module],
+    config: Acting,
     spec: Spec,
     device: torch.device,
 ) -> Agent:
     """`base`, or the subclass of it that `config.learner` names, around a new network."""
-    kind = imports.resolve(config.learner, "learner") if config.learner else base
-    if not (isinstance(kind, type) and issubclass(kind, base)):
-        raise InputError(f"learner must be a subclass of {base.__name__}, and is {kind!r}.")
-    policy = network(config, spec)
+    kind, policy = learner_class(base, config.learner), network(config, spec)
     if config.pretrained and not isinstance(config.pretrained, AlreadyLoaded):
         _load_pretrained(policy, Path(config.pretrained), config)
     agent = kind(policy, config).to(device).eval()

@@ -22,6 +22,7 @@ class Rollouts:
     """One entry for each episode."""
 
     returns: np.ndarray
+    best_rewards: np.ndarray
     lengths: np.ndarray
     successes: np.ndarray  # Whether info["success"] or info["is_success"] was ever set.
     cut: np.ndarray  # Whether the limit ended it.
@@ -47,6 +48,7 @@ def run_episodes(
     rng, copies = generator(seed, "play", split), min(episodes, copies)
     opener = partial(open_episodes, maker_of(env), split, render=camera is not None)
     last: dict[int, tuple[Status, bool]] = {}
+    best_rewards = np.full(episodes, -np.inf)
     makers = [partial(opener, (seed, index), index=index) for index in range(copies)]
     with Pool(makers, workers, (seed,)) as pool:
         for first in range(0, episodes, copies):
@@ -60,7 +62,8 @@ def run_episodes(
                 action, memory = policy.act(timestep_of([*running.values()]), memory, rng)
                 actions = {index: (nested.take(action, i),) for i, index in enumerate(running)}
                 steps, running = pool.call(_step, actions), {}
-                for index, (status, ended) in steps.items():
+                for index, (status, reward, ended) in steps.items():
+                    best_rewards[first + index] = max(best_rewards[first + index], reward)
                     last[first + index] = status, ended
                     if not ended and status.length < limit:
                         running[index] = status
@@ -68,6 +71,7 @@ def run_episodes(
                     memory = nested.take(memory, np.flatnonzero([i in running for i in steps]))
     return Rollouts(
         returns=np.array([status.score for status, _ in last.values()]),
+        best_rewards=best_rewards,
         lengths=np.array([status.length for status, _ in last.values()]),
         successes=np.array([bool(status.success) for status, _ in last.values()]),
         cut=np.array([not ended for _, ended in last.values()]),
@@ -75,6 +79,6 @@ def run_episodes(
     )
 
 
-def _step(episodes: Episodes, action: Nested) -> tuple[Status, bool]:
+def _step(episodes: Episodes, action: Nested) -> tuple[Status, float, bool]:
     result = episodes.step(action)
-    return episodes.status, result.terminated or result.truncated
+    return episodes.status, result.reward, result.terminated or result.truncated

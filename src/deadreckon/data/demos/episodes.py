@@ -1,6 +1,7 @@
 """What every format is read into: episodes whose fields stay on the disk until asked for."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,6 +64,8 @@ class Episode:
     later_instructions: tuple[tuple[int, str], ...] = ()  # Each with the step at which it begins.
     extras: frozenset[str] = frozenset()  # Fields that its format does not call observations.
     turned: frozenset[str] = frozenset()  # Cameras that were stored upside down.
+    # For the vectors whose numbers have names, such as those of a robot's joints.
+    names: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return self.length

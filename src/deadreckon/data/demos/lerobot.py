@@ -73,6 +73,7 @@ class _Reader:
         self._names = _field_names(self._kinds)
         self._extras = _extras(self._names, self._kinds)
         self._action_parts = [] if "action" in self._names.values() else _action_parts(self._kinds)
+        self._joints = {name: _joint_names(features[key]) for key, name in self._names.items()}
         self._depths = {key for key in self._kinds if _is_depth(features[key])}
         self._aligner = alignment.Aligner(self._fps)
         self._flawed: dict[tuple[str, str], list[int]] = defaultdict(list)
@@ -121,6 +122,11 @@ class _Reader:
             self._fps,
             later_instructions=later,
             extras=self._extras,
+            names={
+                name: joints
+                for name, joints in self._joints.items()
+                if (column := columns[name]) and column.field.shape == (len(set(joints)),)
+            },
         )
 
     def _timing(self, first: float, length: int, timestamps: np.ndarray | None) -> alignment.Rows:
@@ -258,6 +264,18 @@ class _Reader:
         return {n: t.strip() for n, t in texts.items() if n is not None and isinstance(t, str)}
 
 
+def short_name(key: str) -> str:
+    """A feature's name without its prefixes: "top" for "observation.images.top"."""
+    return key.removeprefix("observation.").removeprefix("images.")
+
+
+def _joint_names(feature: Record) -> tuple[str, ...]:
+    """They are a list, or in older data sets a dict with one, such as {"motors": [...]}."""
+    names = feature.get("names")
+    lists = names.values() if isinstance(names, dict) else [names]
+    return tuple(str(name) for each in lists if isinstance(each, list) for name in each)
+
+
 def _field_names(kinds: Mapping[str, object]) -> dict[str, str]:
     """Our name for each feature that is an observation, the action or the reward."""
     names: dict[str, str] = {}
@@ -266,7 +284,7 @@ def _field_names(kinds: Mapping[str, object]) -> dict[str, str]:
         if key in _RESULTS and _RESULTS[key] not in names.values():
             names[key] = _RESULTS[key]
         elif not aside and kind not in ("string", "language"):
-            short = key.removeprefix("observation.").removeprefix("images.")
+            short = short_name(key)
             names[key] = key if short in (*names.values(), "action", "reward") else short
     return names
 

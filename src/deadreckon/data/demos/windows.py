@@ -36,7 +36,7 @@ class Windows:
 
     Args:
         offsets: For each field, the steps wanted, counted from the window's own.
-        image_size: (height, width) to resize every camera to.
+        image_size: (height, width) to resize every camera to, or a dict of those by camera.
         memory: Bytes to spend on keeping whole fields, smallest first. Others stay on the disk.
         disk: Bytes of the user's cache folder to spend on the frames of videos beyond that, which
             are then decoded only once.
@@ -47,11 +47,14 @@ class Windows:
         episodes: Sequence[Episode],
         offsets: Mapping[str, Iterable[int]],
         *,
-        image_size: tuple[int, int] | None = None,
+        image_size: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
         memory: int = 64_000_000,
         disk: int = 0,
     ) -> None:
-        self._episodes, self._size = list(episodes), image_size
+        self._episodes = list(episodes)
+        self._sizes: Mapping[str, Sequence[int] | None] = (
+            image_size if isinstance(image_size, Mapping) else dict.fromkeys(offsets, image_size)
+        )
         self._offsets = {name: np.array(list(steps), int) for name, steps in offsets.items()}
         if not self._episodes or not offsets or not all(map(len, self._offsets.values())):
             raise InputError("Windows need an episode, a field, and an offset for each field.")
@@ -96,8 +99,8 @@ class Windows:
                 problem = f"is missing. It has {list(episode.columns)}"
                 raise fault(episode.source, episode.name, name, problem)
             shape, dtype = field = episode.columns[name].field
-            if field.is_image and self._size:
-                shape = (*self._size, shape[2])
+            if field.is_image and (size := self._sizes.get(name)):
+                shape = (*size, shape[2])
             common = common or Field(shape, dtype)
             if dtype.startswith("float"):  # Perhaps earlier episodes held only whole numbers.
                 common = common._replace(dtype="float32")

@@ -1,0 +1,58 @@
+"""Training: augment a batch, minimise the head's loss, and average the weights."""
+
+import torch
+from torch import Tensor
+
+from deadreckon.agents.cloning.config import CloningConfig
+from deadreckon.agents.cloning.policy import ChunkPolicy
+from deadreckon.imitation.augmentation import Augmentation
+from deadreckon.imitation.examples import Batch
+from deadreckon.imitation.vision import adamw_with_backbones
+from deadreckon.optim.averaging import EMA
+from deadreckon.optim.schedules import warmup_cosine
+from deadreckon.optim.updater import Updater
+from deadreckon.train.learner import Learner
+from deadreckon.train.loss import Loss
+from deadreckon.types import StateDict, Values
+
+
+class Cloning(Learner[ChunkPolicy, CloningConfig, Batch[Tensor]]):
+    """It trains `network`. The policy keeps the moving average of that, and acts with it."""
+
+    def __init__(self, policy: ChunkPolicy, config: CloningConfig) -> None:
+        super().__init__(policy, config)
+        self.network = policy.network
+        # The average forgets its start within a tenth of a short run.
+        decay = min(config.ema, max(0, 1 - 20 / config.lr_updates))
+        self.ema = EMA(self.network, decay, start=config.lr_updates // 10)
+        policy.network = self.ema.model
+        self._augment = Augmentation(config.augment, config.vision.crop)
+
+    def loss(self, batch: Batch[Tensor]) -> Loss:
+        """The head's own terms. The batch's pictures are already augmented."""
+        policy = self.policy
+        chunk = policy.chunks.encode(batch.actions, policy.newest_state(batch.observation))
+        instruction = policy.instructions.table[batch.instruction]
+        with self.updater.autocast():
+            features = policy.encode(batch.observation, instruction, self.network)
+            terms = self.network.head.loss(features, chunk)
+        zero = torch.zeros((), device=chunk.device)
+        return Loss(zero).plus(**{name: term.float().mean() for name, term in terms.items()})
+
+    def learn(self, batch: Batch[Tensor]) -> Values:
+        pictures = {name: self._augment(batch.observation[name]) for name in self.policy.images}
+        loss = self.update(batch._replace(observation=batch.observation | pictures))
+        self.ema.update()
+        return {name: value.detach() for name, value in loss.metrics.items()}
+
+    def parts(self) -> StateDict:
+        trained = {name: part for name, part in self.named_children() if name != "policy"}
+        return {"trained": torch.nn.ModuleDict(trained), "updater": self.updater, "ema": self.ema}
+
+    def _make_updater(self) -> Updater:
+        config, updates = self.config, self.config.lr_updates
+        optimizer = adamw_with_backbones(self, config.lr, config.weight_decay)
+        schedule = warmup_cosine(optimizer, updates, warmup=updates // 40, floor=0.01)
+        return Updater(
+            self, optimizer, clip=config.clip, schedule=schedule, precision=config.precision
+        )

@@ -1,0 +1,86 @@
+"""A run of bc, diffusion-policy or act: train, then score."""
+
+import contextlib
+from operator import itemgetter
+from pathlib import Path
+
+import torch
+
+from deadreckon.agents.cloning import evaluation
+from deadreckon.agents.cloning.agent import Cloning
+from deadreckon.agents.cloning.building import build_policy
+from deadreckon.agents.cloning.config import CloningConfig
+from deadreckon.agents.cloning.corpus import load_corpus, maker_for
+from deadreckon.data.batches import Batches
+from deadreckon.errors import InputError
+from deadreckon.imitation import datasets
+from deadreckon.imitation.examples import Examples, RandomBatches
+from deadreckon.policy.saved import SavedPolicy
+from deadreckon.train.learner import learner_class
+from deadreckon.train.offline import Offline
+from deadreckon.train.protocols import Outcome
+from deadreckon.types import Values
+
+
+class Experiment(Offline):
+    def __init__(self, config: CloningConfig, device: torch.device) -> None:
+        self._config, self._env = config, maker_for(config)
+        self.lower_is_better = not self._env  # Without an environment, the score is an error.
+        with self._env.make() if self._env else contextlib.nullcontext() as env:
+            self._corpus = load_corpus(config, env)
+            policy, self.spec = build_policy(config, self._corpus, env)
+        examples = Examples(
+            policy,
+            self._corpus.train,
+            policy.sized,
+            history=config.history,
+            chunk=config.chunk,
+            cache=config.cache,
+            disk_cache=config.disk_cache,
+        )
+        batches = Batches(
+            RandomBatches(examples, config.batch_size or (64 if policy.images else 256)),
+            1,
+            seed=config.seed,
+            shuffle=False,
+            drop_last=True,
+            workers=config.workers,
+            collate=itemgetter(0),
+            device=device,
+        )
+        agent = learner_class(Cloning, config.learner)(policy.to(device), config).to(device).eval()
+        super().__init__(agent, batches, config.steps, self.spec["digest"])
+
+    def evaluate(self) -> Values:
+        policy, config = self.policy, self._config
+        if self._env:
+            found = evaluation.rollouts(
+                policy, self._env, "validation", config.eval_episodes, config.seed
+            )
+        else:
+            found = evaluation.action_error(
+                policy, self._corpus.validation, "validation", config.seed
+            )
+        return {"score": found.score, **found.metrics}
+
+    def conclude(self, folder: Path) -> Outcome:
+        policy, config = self.policy, self._config
+        if not self._env:
+            return evaluation.action_error(policy, self._corpus.test, "test", config.seed)
+        count = config.test_episodes
+        return evaluation.rollouts(policy, self._env, "test", count, config.seed, config.video)
+
+
+def evaluate_saved(
+    saved: SavedPolicy, *, episodes: int | None, seed: int | None, video: bool
+) -> Outcome:
+    """With an environment, roll out. Without, measure the error on the held-out episodes."""
+    config = saved.config
+    seed = config.seed if seed is None else seed
+    if env := maker_for(config):
+        count = episodes or config.test_episodes
+        return evaluation.rollouts(saved.module, env, "test", count, seed, video)
+    corpus = load_corpus(config, None)
+    if datasets.digest(corpus) != saved.spec["digest"]:
+        raise InputError(f"{config.data[0]} has changed since this policy was trained on it.")
+    return evaluation.action_error(saved.module, corpus.test[:episodes], "test", seed)

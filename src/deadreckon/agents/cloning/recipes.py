@@ -1,0 +1,49 @@
+"""bc, diffusion-policy and act in the catalogue."""
+
+from functools import partial
+
+from deadreckon.agents.cloning.config import BUILT_IN, CloningConfig
+from deadreckon.config.imitation import HeadConfig
+from deadreckon.config.recipe import Recipe, lazy
+
+_recipe = partial(
+    Recipe,
+    experiment=lazy("deadreckon.agents.cloning.experiment:Experiment"),
+    policy=lazy("deadreckon.agents.cloning.policy:ChunkPolicy"),
+    assess=lazy("deadreckon.agents.cloning.experiment:evaluate_saved"),
+    deploy=lazy("deadreckon.agents.cloning.actor:ChunkActor"),
+    policy_in={"network.": "ema.model."},
+    paced=lambda steps: {"lr_updates": steps, "eval_every": -(-steps // 4)},
+    tuned={BUILT_IN: {"steps": 3_000, "history": 1, "chunk": 4}},
+    smoke={
+        "demonstrations": 4,
+        "steps": 24,
+        "lr_updates": 24,
+        "batch_size": 4,
+        "head.width": 32,
+        "head.layers": 1,
+        "head.sampling_steps": 2,
+        "eval_episodes": 1,
+        "test_episodes": 2,
+        "episode_limit": 8,
+        "log_every": 2,
+        "eval_every": 12,
+        "save_every": 4,
+        "keep": 6,
+    },
+)
+
+BC = _recipe(
+    summary="Behaviour cloning: a Gaussian mixture over chunks of actions, from state or cameras.",
+    defaults=CloningConfig(head=HeadConfig(kind="mixture")),
+)
+DIFFUSION_POLICY = _recipe(
+    summary="Denoises chunks of actions, and so can follow demonstrators who differ.",
+    defaults=CloningConfig(),
+)
+ACT = _recipe(
+    summary="Action chunking with transformers, trained as a conditional VAE.",
+    defaults=CloningConfig(
+        head=HeadConfig(kind="act", width=128, layers=2), batch_size=64, lr=1e-3
+    ),
+)

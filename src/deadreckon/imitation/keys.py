@@ -1,0 +1,96 @@
+"""A policy's inputs, found in a live observation under any of the names that its data had."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from deadreckon.arrays import host
+from deadreckon.data.demos import Field
+from deadreckon.data.demos.cameras import picture_shape
+from deadreckon.data.demos.lerobot import short_name
+from deadreckon.envs.experts import named_fields
+from deadreckon.errors import InputError
+from deadreckon.imitation import live
+from deadreckon.imitation.renaming import parse_renames
+from deadreckon.runtime.nested import Nested
+
+_ASPECT = 0.05  # The share by which a camera's aspect ratio may differ from the data's.
+
+
+class Keys:
+    """An input may come under its own name, under LeRobot's, before it was renamed, or by joint.
+
+    Args:
+        names: For some inputs, the name of each number.
+        renames: Those that were applied to the data.
+    """
+
+    def __init__(
+        self,
+        inputs: Mapping[str, Field],
+        names: Mapping[str, Sequence[str]],
+        renames: Sequence[str],
+    ) -> None:
+        self._inputs, self._names, self._renames = inputs, names, parse_renames(renames)
+
+    def batch_of(self, observation: Nested) -> tuple[dict[str, np.ndarray], bool]:
+        """Checked copies [B, ...] of the inputs, and whether `observation` was a batch."""
+        if isinstance(observation, list) and any(isinstance(o, Mapping) for o in observation):
+            each = [self.batch_of(one)[0] for one in observation]
+            return {
+                name: np.concatenate([one[name] for one in each]) for name in self._inputs
+            }, True
+        given: dict[str, Nested] = named_fields(observation)
+        if len(self._inputs) == 1 and not isinstance(observation, Mapping):
+            given = dict.fromkeys(self._inputs, observation)
+        given = {short_name(key): value for key, value in given.items()} | given
+        found = {name: _batch(name, self._find(name, given), f) for name, f in self._inputs.items()}
+        if len({(len(values), is_batch) for values, is_batch in found.values()}) > 1:
+            counts = {
+                name: len(values) if is_batch else None
+                for name, (values, is_batch) in found.items()
+            }
+            raise InputError(f"The observation's fields differ in their batch sizes: {counts}.")
+        return {name: values for name, (values, _) in found.items()}, next(iter(found.values()))[1]
+
+    def _find(self, name: str, given: Mapping[str, Nested]) -> np.ndarray:
+        parts, joints = self._renames.get(name, []), self._names.get(name, [])
+        try:
+            if name in given:
+                return host(given[name])
+            if parts and all(part.field in given for part in parts):
+                pieces = [part.of(host(given[part.field])) for part in parts]
+                return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=-1)
+            if joints and all(joint in given for joint in joints):
+                return np.stack([host(given[joint]) for joint in joints], axis=-1)
+        except (TypeError, ValueError, IndexError) as error:
+            raise InputError(f"The observation's {name!r} is not an array: {error}.") from error
+        absent = [joint for joint in joints if joint not in given]
+        hint = f", or its joint {absent[0]!r}" if 0 < len(absent) < len(joints) else ""
+        raise InputError(f"The observation lacks {name!r}{hint}. It has {list(given)}.")
+
+
+def _batch(name: str, values: np.ndarray, field: Field) -> tuple[np.ndarray, bool]:
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"The observation's {name!r} is not an array of numbers.")
+    if field.is_image:
+        return _pictures(name, values, field)
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        raise InputError(f"The observation's {name!r} is not finite.")
+    is_batch = values.ndim > 0 and values.shape[1:] == field.shape
+    if not (is_batch or values.shape == field.shape or values.size == np.prod(field.shape) == 1):
+        raise InputError(f"The observation's {name!r} has shape {values.shape}, not {field.shape}.")
+    return values.astype(np.float32).reshape(-1, *field.shape), is_batch
+
+
+def _pictures(name: str, values: np.ndarray, field: Field) -> tuple[np.ndarray, bool]:
+    """A camera may have another resolution than in the data, but not another shape."""
+    is_batch = picture_shape(values.shape) is None
+    frames = values if is_batch else values[None]
+    shape, (height, width, _) = picture_shape(frames.shape[1:]), field.shape
+    if shape is None or abs(shape[0] * width / (shape[1] * height) - 1) > _ASPECT:
+        raise InputError(
+            f"The observation's {name!r} has shape {values.shape}, and the demonstrations' "
+            f"pictures are {height} high and {width} wide."
+        )
+    return live.pictures(frames, name).copy(), is_batch

@@ -1,0 +1,94 @@
+"""Fields of the demonstrations under the names that an environment gives them."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from deadreckon.data.demos import Demonstrations, Episode, Field
+from deadreckon.data.demos.episodes import Column
+from deadreckon.data.demos.views import Joined
+from deadreckon.errors import InputError, unknown
+
+_PART = re.compile(r"\s*(.+?)\s*(?:\[\s*(-?\d+)?\s*:\s*(-?\d+)?\s*\])?\s*")
+
+
+class Part(NamedTuple):
+    """A field of the data, or a slice of its last axis."""
+
+    field: str
+    span: slice | None
+
+    def of(self, values: np.ndarray) -> np.ndarray:
+        return values if self.span is None else values[..., self.span]
+
+
+def parse_renames(renames: Iterable[str]) -> dict[str, list[Part]]:
+    """What each new name is made of, from such as "img=pixels" and "pose[:3]+grip=state"."""
+    parsed = {}
+    for text in renames:
+        old, _, new = (side.strip() for side in text.rpartition("="))
+        parts = [_PART.fullmatch(part) for part in old.split("+")]
+        if not (new and all(parts)):
+            raise InputError(f"rename takes OLD=NEW, such as 'state[:2]=agent_pos', not {text!r}.")
+        if new in parsed:
+            raise InputError(f"rename makes two fields that are both called {new!r}.")
+        parsed[new] = [_part(*found.groups()) for found in parts if found]
+    return parsed
+
+
+def usual_renames(env: gym.Env, offered: Collection[str], recorded: Collection[str]) -> list[str]:
+    """For the `offered` fields that the data lacks, from the metadata "recorded_as" of `env`."""
+    renames = []
+    for new, olds in env.metadata.get("recorded_as", {}).items():
+        if new in offered and new not in recorded:
+            texts = (f"{old}={new}" for old in olds)
+            renames += [t for t in texts if parse_renames([t])[new][0].field in recorded][:1]
+    return renames
+
+
+def renamed(episodes: Sequence[Episode], renames: Iterable[str]) -> list[Episode]:
+    """A field that is used whole loses its old name. One that is sliced also stays as it was."""
+    parsed, fields = parse_renames(renames), Demonstrations("", episodes).fields
+    for part in (part for parts in parsed.values() for part in parts):
+        if part.field not in fields:
+            raise unknown("field", part.field, fields)
+        shape = fields[part.field].shape
+        if part.span and not (len(shape) == 1 and range(shape[0])[part.span]):
+            raise InputError(f"That slice of {part.field!r} does not fit its shape, {list(shape)}.")
+    return [_renamed(episode, parsed) for episode in episodes] if parsed else list(episodes)
+
+
+def _renamed(episode: Episode, renames: Mapping[str, list[Part]]) -> Episode:
+    old = episode.columns
+    usable = {new: parts for new, parts in renames.items() if all(p.field in old for p in parts)}
+    moved = {part.field for parts in usable.values() for part in parts if not part.span}
+    columns = {name: column for name, column in old.items() if name not in moved}
+    names, turned = dict(episode.names), set(episode.turned)
+    for new, parts in usable.items():
+        pieces = [_Sliced(old[p.field], p) if p.span else old[p.field] for p in parts]
+        columns[new] = pieces[0] if len(pieces) == 1 else Joined(pieces)
+        known = [episode.names.get(p.field, ())[p.span or slice(None)] for p in parts]
+        names[new] = sum(known, ()) if all(known) else ()
+        turned = turned | {new} if parts[0].field in episode.turned else turned - {new}
+    extras = episode.extras - usable.keys()
+    return dataclasses.replace(
+        episode, columns=columns, names=names, turned=frozenset(turned), extras=extras
+    )
+
+
+def _part(field: str, start: str | None, stop: str | None) -> Part:
+    ends = [end and int(end) for end in (start, stop)]
+    return Part(field, slice(*ends) if start or stop else None)
+
+
+class _Sliced:
+    def __init__(self, inner: Column, part: Part) -> None:
+        self.file, self._inner, self._part = inner.file, inner, part
+        self.field = Field(part.of(np.empty(inner.field.shape)).shape, inner.field.dtype)
+
+    def read(self, steps: np.ndarray) -> np.ndarray:
+        return self._part.of(self._inner.read(steps))

@@ -1,0 +1,255 @@
+import json
+import logging
+import os
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import deadreckon as dr
+from deadreckon import InputError
+from deadreckon.data import demos
+from deadreckon.envs.experts import expert_of, record
+
+from support.backbones import tiny_backbone
+from support.demonstrations import Reach, encode, lerobot, robomimic, shown
+
+TASKS = "support.demonstrations"
+SMALL = {"head": {"width": 32, "layers": 1}, "batch_size": 32, "eval_every": 0, "video": False}
+
+
+def train(agent="bc", steps=150, **settings):
+    usual = SMALL | {"test_episodes": 20, "chunk": 2, "lr": 5e-3}
+    return dr.train_agent(agent, folder="run", steps=steps, **usual | settings)
+
+
+@pytest.mark.parametrize("agent", ["bc", "diffusion-policy", "act"])
+def test_each_agent_follows_the_instruction_of_its_environment(agent):
+    files, (left, right) = zip(shown("Left"), shown("Right"), strict=True)
+    result = train(agent, data=files, env=left)
+    assert result.summary["measure"] == "success rate over 20 episodes"
+    assert min(result.score, dr.evaluate("run", env=right).score) >= 0.9
+    with pytest.raises(InputError, match="needs an instruction"):
+        result.policy.act(np.zeros(2))
+
+
+@pytest.mark.parametrize(("task", "history"), [("Look", 1), ("Recall", 3)])
+def test_choices_are_learned_from_a_camera_and_from_memory(task, history):
+    result = train(env=f"{TASKS}:{task}-v0", history=history, chunk=1, demonstrations=40)
+    assert result.score >= 0.9
+    seen = gym.make(f"{TASKS}:{task}-v0").reset(seed=0)[0]
+    assert result.policy.act(seen, legal=[False, False, True, False]) == 3
+
+
+class Renamed(gym.ObservationWrapper):
+    observation_space = gym.spaces.Dict(
+        y=gym.spaces.Box(-9, 9, (1,)), x=gym.spaces.Box(-9, 9, (1,))
+    )
+
+    def observation(self, point):
+        return {"x": point[:1], "y": point[1:]}
+
+
+def test_an_environment_with_other_names_needs_a_rename_and_the_policy_takes_both():
+    path, _ = shown("Left")
+
+    def env():
+        return gym.wrappers.TimeLimit(Renamed(Reach((-2, 1), "go left")), 12)
+
+    with pytest.raises(InputError, match=r"\['state'\].*\['y', 'x'\].*--rename"):
+        train(data=path, env=env)
+    result = train(data=path, env=env, rename=["state[:1]=x", "state[1:]=y"])
+    assert result.score >= 0.9
+    by_env = result.policy.predict_actions({"x": [0.5], "y": -0.5})
+    assert np.array_equal(by_env, result.policy.predict_actions({"state": [0.5, -0.5]}))
+
+
+def test_without_an_environment_the_score_is_an_error_on_held_out_episodes():
+    result = train(data=shown("Down", 40)[0])
+    assert result.summary["measure"] == "action error over 2 unseen episodes"
+    assert result.score < result.summary["error_of_the_mean_chunk"] / 5
+    assert dr.evaluate("run").score == result.score
+    shown("Down", 41)
+    with pytest.raises(InputError, match="has changed"):
+        dr.evaluate("run")
+
+
+def test_push_t_is_scored_by_its_best_reward_with_the_fields_that_it_shows(caplog):
+    path = Path(os.environ.get("DEADRECKON_TEST_DATA", "-"), "pusht/pusht_cchi_v7_replay.zarr")
+    if not path.exists():
+        pytest.skip("DEADRECKON_TEST_DATA does not name a folder with Push-T's demonstrations.")
+    result = dr.train_agent("diffusion-policy", data=path, env="PushT/pixels", smoke=True)
+    assert "Inputs: pixels [96, 96, 3], agent_pos [2]." in caplog.text
+    assert result.summary["measure"] == "mean best reward over 2 episodes"
+    assert result.policy.module.chunks.follows.tolist() == [[1, 0], [0, 1]]
+    first = demos.read(path)[0]
+    assert result.policy.act({name: first.read(name, 0) for name in ("img", "state")}).shape == (2,)
+
+
+class Counting(nn.Linear):
+    def __init__(self, space):
+        super().__init__(int(np.prod(space["state"].shape)), 8)
+        assert space["front"].shape == (2, 14, 18, 3)
+
+    def forward(self, batch):
+        assert (batch["front"].dtype, batch["front"].shape[1:]) == (torch.uint8, (2, 14, 18, 3))
+        return super().forward(batch["state"].flatten(1))
+
+
+class Regularised(dr.agents.Cloning):
+    def __init__(self, policy, config):
+        super().__init__(policy, config)
+        self.extra = nn.Linear(1, 1)
+
+    def loss(self, batch):
+        return super().loss(batch).plus(extra=(self.extra.weight - 5).square().sum())
+
+
+def test_an_encoder_a_loss_and_an_augmentation_of_ones_own_train_and_resume():
+    seen = []
+
+    def hook(pictures):
+        seen.append(pictures.shape)
+        return pictures
+
+    own = {"encoder": Counting, "learner": Regularised, "augment": {"hook": hook}}
+    own |= {"data": robomimic("a.hdf5"), "lr_updates": 40, "log_every": 10}
+    train(steps=20, **own)
+    train(steps=40, **own)
+    assert seen == [(32, 2, 14, 18, 3)] * 40
+    extra = [row["loss/extra"] for row in dr.read_metrics("run") if "loss/extra" in row]
+    assert extra == sorted(set(extra), reverse=True)
+
+
+def test_a_policy_with_a_fine_tuned_backbone_loads_as_it_was_scored():
+    vision = {"backbone": str(tiny_backbone(Path("backbone").absolute(), "vit")), "fine_tune": True}
+    result = train("act", 5, data=robomimic("a.hdf5"), vision=vision, augment={"jitter": 0.2})
+    assert dr.evaluate("run").score == result.score
+
+
+def test_demonstrations_at_two_rates_are_refused():
+    rates = [json.dumps({"env_kwargs": {"control_freq": rate}}) for rate in (10, 20)]
+    files = [robomimic(f"{n}.hdf5", env_args=rate) for n, rate in enumerate(rates)]
+    with pytest.raises(InputError, match=r"recorded at \[10, 20\] steps a second"):
+        train(data=files)
+
+
+@pytest.mark.parametrize("kind", ["mixture", "diffusion", "act"])
+def test_an_update_never_waits_for_the_device(kind):
+    from deadreckon.agents.catalogue import find_recipe
+
+    recipe = find_recipe("bc")
+    values = {"data": [str(robomimic("a.hdf5"))], "head.kind": kind, "augment.jitter": 0.1}
+    experiment = recipe.experiment(recipe.configure(values, smoke=True), torch.device("cpu"))
+    batch = dr.nested.to_device(next(experiment.batches), "meta")
+    policy = recipe.policy(experiment.agent.config, experiment.spec).to("meta")
+    agent = dr.agents.Cloning(policy, experiment.agent.config)
+    agent.__dict__["updater"] = dr.Updater(agent, torch.optim.SGD(agent.network.parameters()))
+    assert all(value.is_meta for value in agent.learn(batch).values())
+
+
+@pytest.fixture
+def arm():
+    """A policy for a LeRobot arm with named joints and a camera, and two of its observations."""
+    rng, joints = np.random.default_rng(0), ["elbow.pos", "wrist.pos"]
+    walks = rng.normal(0, 0.1, (4, 12, 2)).cumsum(1) + rng.normal(size=(4, 1, 2))
+    columns = [{"observation.state": walk[:-1], "action": walk[1:]} for walk in walks]
+    folder = lerobot("arm", columns, {"observation.images.top": {}})
+    frames = rng.integers(256, size=(11, 3, 4, 3), dtype=np.uint8).repeat(8, 1).repeat(8, 2)
+    for number in range(4):
+        encode(folder / f"observation.images.top-{number}.mp4", frames)
+    info = json.loads((folder / "meta/info.json").read_text())
+    info["features"]["action"]["names"] = joints
+    info["features"]["observation.state"]["names"] = {"motors": joints}
+    (folder / "meta/info.json").write_text(json.dumps(info))
+    policy = train(steps=3, data=folder, chunk=4).policy
+    return policy, [{"state": walks[0, step], "top": frames[step]} for step in (0, 5)]
+
+
+def test_a_robot_may_use_the_names_and_the_forms_of_lerobot(arm):
+    policy, (seen, _) = arm
+    wanted, (elbow, wrist) = policy.predict_actions(seen), seen["state"]
+    floats = torch.tensor(seen["top"]).permute(2, 0, 1) / 255
+    for same in (
+        {"observation.state": torch.tensor(seen["state"]), "observation.images.top": floats},
+        {"wrist.pos": wrist, "elbow.pos": elbow, "top": seen["top"], "task": "wipe"},
+    ):
+        assert np.array_equal(policy.predict_actions(same), wanted)
+    larger = seen | {"top": seen["top"].repeat(2, 0).repeat(2, 1)}
+    assert policy.predict_actions(larger) == pytest.approx(wanted, abs=0.02)
+    assert policy.named(policy.act(seen)) == {"elbow.pos": wanted[0, 0], "wrist.pos": wanted[0, 1]}
+    for wrong, message in (
+        ({"elbow.pos": elbow, "top": seen["top"]}, "lacks 'state', or its joint 'wrist.pos'"),
+        (seen | {"top": seen["top"][:, :24]}, "24 high and 32 wide"),
+        (seen | {"state": [0, np.nan]}, "not finite"),
+        (seen | {"state": np.zeros(3)}, r"has shape \(3,\), not \(2,\)"),
+        (seen | {"state": np.zeros((3, 2))}, "differ in their batch sizes"),
+    ):
+        with pytest.raises(InputError, match=message):
+            policy.act(wrong)
+
+
+def test_a_batch_acts_as_its_episodes_would_alone(arm):
+    policy, (a, b) = arm
+
+    def alone(*episodes):
+        for episode in episodes:
+            policy.reset()
+            yield from map(policy.act, episode)
+
+    wanted = np.stack([[*alone([a, b, b, a])], [*alone([b], [a, a, b])]], axis=1)
+    policy.reset()
+    found = [policy.act([a, b])]
+    policy.reset(np.array([False, True]))
+    found += [policy.act(dr.nested.stack(pair)) for pair in ([b, a], [b, a], [a, b])]
+    assert np.array(found) == pytest.approx(wanted, abs=1e-5)
+    with pytest.raises(InputError, match="had 2 episodes, and now 1"):
+        policy.act(a)
+
+
+def test_an_observation_in_other_units_warns_once_and_its_action_stays_in_range(arm, caplog):
+    policy, (seen, _) = arm
+    taken = np.concatenate([episode.read("action") for episode in demos.read("arm")])
+    with caplog.at_level(logging.WARNING):
+        actions = np.array([policy.act(seen | {"state": [90, -90]}) for _ in range(3)])
+    assert caplog.text.count("'state' is far outside its range") == 1
+    assert (np.abs(actions) <= np.abs(taken).max(0) + 1e-6).all()
+
+
+def test_a_policy_still_succeeds_while_it_replans_in_the_background():
+    train("diffusion-policy", env=f"{TASKS}:Left-v0", chunk=4, execute=1, demonstrations=20)
+    policy, env = dr.load_policy("run", ensembling=0.1), gym.make(f"{TASKS}:Left-v0")
+
+    def act(episode):
+        if not episode.length:
+            policy.reset()
+        return policy.act(episode.observation)
+
+    with policy.replanning_in_background():
+        episodes = [*record(env, act, 10, seed=0, failures=True)]
+    expert = [*record(env, expert_of(env, "Left"), 10, seed=0)]
+    assert sum(len(each["action"]) for each in episodes) < 1.5 * sum(
+        len(e["action"]) for e in expert
+    )
+    with pytest.raises(InputError, match="execute to be below chunk"):
+        dr.load_policy("run", execute=4).replanning_in_background().__enter__()
+
+
+@pytest.mark.parametrize("agent", ["bc", "diffusion-policy", "act"])
+def test_onnx_gives_the_chunk_that_the_policy_predicts(agent, cli):
+    import onnxruntime
+
+    head = SMALL["head"] | {"sampling_steps": 2}
+    policy = train(agent, 3, data=robomimic("a.hdf5"), head=head).policy
+    assert cli("export", "run", "--onnx", "model.onnx").status == 0
+    recent = {name: demos.read("a.hdf5")[1].read(name, [2, 3]) for name in ("state", "front")}
+    given = {"observation.front": recent["front"][None]}
+    given["observation.state"] = recent["state"][None].astype(np.float32)
+    if agent == "diffusion-policy":
+        policy._rng = np.random.default_rng(0)
+        given["noise"] = np.random.default_rng(0).standard_normal((1, 2, 2), np.float32)
+    (found,) = onnxruntime.InferenceSession("model.onnx").run(["actions"], given)
+    assert found[0] == pytest.approx(policy.predict_actions(recent), abs=1e-3)
