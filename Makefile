@@ -27,4 +27,6 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev]'
+	@# Its own requirements would downgrade NumPy and overwrite OpenCV. The extra has what it needs.
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps robosuite
 	@touch $@ .venv/.core

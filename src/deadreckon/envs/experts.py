@@ -27,8 +27,8 @@ def expert_of(env: gym.Env, name: str) -> Callable[[Episodes], Nested]:
     """The expert of an environment that has an `expert_action()` method."""
     if not env.has_wrapper_attr("expert_action"):
         raise InputError(
-            f"{name} has no scripted expert. MetaWorld/TASK and BabyAI/LEVEL have one, and so has "
-            "an environment of your own with an expert_action() method."
+            f"{name} has no scripted expert. MetaWorld/TASK, BabyAI/LEVEL and robosuite/Lift have "
+            "one, and so has an environment of your own with an expert_action() method."
         )
     return lambda _: env.get_wrapper_attr("expert_action")()
 

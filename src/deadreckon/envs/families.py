@@ -16,6 +16,7 @@ _LEAKY = ("gymnasium.envs.box2d.bipedal_walker", "gymnasium.envs.box2d.car_racin
 _HOMES = {
     "Atari100k": "atari100k",
     "MetaWorld": "meta_world",
+    "robosuite": "robosuite_tasks",
     "BabyAI": "babyai",
     "deadreckon": "pick_and_place",
 }

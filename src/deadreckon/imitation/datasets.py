@@ -24,7 +24,7 @@ from deadreckon.errors import InputError, require
 from deadreckon.run.config import config_hash
 from deadreckon.runtime.nested import Nested
 
-_CACHED = "MetaWorld/", "BabyAI/"  # Slow to record, and never edited by the user.
+_CACHED = "MetaWorld/", "BabyAI/", "robosuite/"  # Slow to record, and never edited by the user.
 _log = logging.getLogger("deadreckon")
 
 
