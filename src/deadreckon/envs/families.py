@@ -17,6 +17,7 @@ _HOMES = {
     "Atari100k": "atari100k",
     "MetaWorld": "meta_world",
     "robosuite": "robosuite_tasks",
+    "LIBERO": "libero_tasks",
     "BabyAI": "babyai",
     "deadreckon": "pick_and_place",
 }
