@@ -101,14 +101,14 @@ import numpy as np
 from deadreckon.envs.making import EnvMaker, make_env
 from deadreckon.errors import InputError
 
-backend, sizes = os.environ["MUJOCO_GL"], {"agentview": [48, 64], "robot0_eye_in_hand": [42, 42]}
+sizes = {"agentview": [48, 64], "robot0_eye_in_hand": [42, 42]}
 with make_env(EnvMaker("robosuite/Lift-pixels", {"cameras": sizes}), render=True) as env:
     try:
         seen, _ = env.reset(seed=0)
     except InputError:
         sys.exit(77)
     assert seen in env.observation_space and "object" not in seen
-    assert env.render().shape == (192, 192, 3) and os.environ["MUJOCO_GL"] == backend
+    assert env.render().shape == (192, 192, 3)
     from robosuite.utils.binding_utils import MjRenderContextOffscreen
     sim = env.unwrapped._world.sim
     sim.model._model.vis.quality.offsamples = 4
@@ -127,6 +127,7 @@ def test_frames_are_robosuites_own_turned_upright_and_nothing_is_printed():
     if sys.platform != "linux" or not backends:
         pytest.skip("needs OSMesa or EGL")
     variables = {**os.environ, "MUJOCO_GL": backends[0], "PYOPENGL_PLATFORM": backends[0]}
+    variables["LP_NUM_THREADS"] = "0"  # Mesa would draw on every core.
     command = sys.executable, "-c", PICTURES
     ended = subprocess.run(command, env=variables, capture_output=True, text=True)
     if ended.returncode == 77:

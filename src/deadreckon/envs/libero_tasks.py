@@ -93,7 +93,7 @@ class Libero(gym.Env):
         info = {"instruction": self._task.instruction, "success": success}
         return self._observation(), float(success), success, False, info
 
-    def render(self) -> np.ndarray:  # type: ignore[override]
+    def render(self) -> np.ndarray:
         return self._observation()["agentview_rgb"]
 
     def close(self) -> None:

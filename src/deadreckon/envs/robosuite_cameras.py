@@ -1,7 +1,7 @@
 """Pictures of a robosuite scene that look like robomimic's.
 
-robosuite's own renderer is not used: it insists on EGL, and where a process has several scenes it
-draws them all with the newest one's OpenGL context.
+robosuite's own renderer is not used: it does not fall back on OSMesa, and where a process has
+several scenes it draws them all with the newest one's OpenGL context.
 """
 
 from collections.abc import Mapping, Sequence

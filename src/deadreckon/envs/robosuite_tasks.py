@@ -94,7 +94,7 @@ class Robosuite(gym.Env):
         success = bool(self._world._check_success())
         return self._observation(), float(success), success, False, {"success": success}
 
-    def render(self) -> np.ndarray:  # type: ignore[override]
+    def render(self) -> np.ndarray:
         return self._cameras.picture("frontview", _VIDEO_SIZE)
 
     def close(self) -> None:
