@@ -14,7 +14,6 @@ from deadreckon.config.settings import (
     Count,
     Natural,
     NonNegative,
-    Positive,
     Range,
     Share,
 )
@@ -75,6 +74,8 @@ class HeadConfig:
     denoiser: Annotated[Literal["mlp", "unet"], NETWORK] = "mlp"
     # diffusion: DDIM steps for each chunk.
     sampling_steps: Annotated[int, Range(1, NOISE_LEVELS)] = 10
+    # diffusion: scales the noise that sampling starts from. Below 1, chunks are more typical.
+    temperature: NonNegative = 0.5
     # diffusion: noisy copies of each chunk in an update. They share one pass through the encoder.
     # The default is 1, or 4 with cameras.
     draws: Count | None = None
@@ -82,7 +83,6 @@ class HeadConfig:
     latent: Annotated[Count, NETWORK] = 32
     # act: the weight of the latent's KL divergence.
     kl_weight: NonNegative = 10.0
-    floor: Positive = 0.1
 
     def check(self) -> None:
         if self.width % ATTENTION_WIDTH:

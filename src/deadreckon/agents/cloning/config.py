@@ -57,8 +57,8 @@ class CloningConfig(TrainConfig):
     ensembling: NonNegative | None = None
     # Learn actions that are targets, such as joint positions, relative to the state they follow.
     relative: Annotated[bool, NETWORK] = True
-    # The state also enters as sines and cosines, at this many octaves, to resolve small distances.
-    octaves: Annotated[Natural, NETWORK] = 2
+    # The state also enters as sines and cosines, at this many octaves. One joins an angle's ends.
+    octaves: Annotated[Natural, NETWORK] = 1
     # words, one-hot, none, or a text model for embed_tasks: bert, clip, a name or a folder.
     language: Annotated[str, ENCODER] = "words"
     # Your own encoder of all the inputs, as module:name. It is called with their space.
@@ -75,14 +75,13 @@ class CloningConfig(TrainConfig):
     # Updates over which the learning rate rises, and falls to a hundredth. The default is --steps.
     lr_updates: Count = 20_000
     # AdamW's weight decay.
-    weight_decay: NonNegative = 1e-2
+    weight_decay: NonNegative = 0.1
     # The largest gradient norm.
     clip: Positive = 1.0
     # Decay of the exponential moving average of the weights, which is the policy.
     ema: Share = 0.999
     # mixed is bfloat16, or else float16, on a GPU, and float32 on a CPU.
     precision: Literal["fp32", "bf16", "fp16", "mixed"] = "mixed"
-    noise: NonNegative = 0.0
 
     # Megabytes of resized data to keep in memory. What is larger is read as it is needed.
     cache: Annotated[Natural, FREE] = 2_000

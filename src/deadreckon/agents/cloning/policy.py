@@ -56,8 +56,6 @@ class ChunkPolicy(ImitationPolicy):
         self, observation: Mapping[str, Tensor], instruction: Tensor, network: Network
     ) -> Features:
         state = torch.cat([instruction[:, :0], *self.normalised_state(observation)], dim=1)
-        if network.training and self.config.noise:
-            state = state + self.config.noise * torch.randn_like(state)
         return network.encode(observation, state, instruction)
 
     def newest_state(self, observation: Mapping[str, Tensor]) -> Tensor:

@@ -35,7 +35,9 @@ class DiffusionHead(Head):
 
     def forward(self, features: Features, noise: Tensor | None) -> Tensor:
         denoiser = self._conditioned(self.features_in(features.vector))
-        return diffusion.sample(self.diffusion, denoiser, noise, steps=self.config.sampling_steps)
+        assert noise is not None
+        start = self.config.temperature * noise
+        return diffusion.sample(self.diffusion, denoiser, start, steps=self.config.sampling_steps)
 
     def loss(self, features: Features, chunk: Tensor) -> dict[str, Tensor]:
         denoiser = self._conditioned(self.features_in(features.vector).repeat(self._draws, 1))

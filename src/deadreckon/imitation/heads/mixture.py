@@ -9,6 +9,8 @@ from deadreckon.imitation.heads.base import Head, ResidualMLP
 from deadreckon.imitation.vision import Features, FeatureSizes
 from deadreckon.models.heads import MixtureHead
 
+_SMALLEST_DEVIATION = 0.1
+
 
 class ChunkMixtureHead(Head):
     """Each Gaussian covers a whole chunk, so that a chunk keeps to one way of doing a thing."""
@@ -19,7 +21,7 @@ class ChunkMixtureHead(Head):
         self.trunk = nn.Sequential(
             nn.Linear(sizes.vector, width), ResidualMLP(width, config.layers)
         )
-        self.mixture = MixtureHead(width, math.prod(shape), config.modes, config.floor)
+        self.mixture = MixtureHead(width, math.prod(shape), config.modes, _SMALLEST_DEVIATION)
 
     def forward(self, features: Features, noise: Tensor | None) -> Tensor:
         return self.mixture(self.trunk(features.vector)).unflatten(1, self.shape)
