@@ -31,6 +31,7 @@ class Examples:
 
     Args:
         inputs: The fields to read, with the size that each camera is brought to.
+        earlier: Actions before the step's own that come ahead of each chunk.
         cache, disk_cache: Megabytes, for what `Windows` keeps in memory and on the disk.
         texts: Gives an episode's instruction at each step.
     """
@@ -43,11 +44,12 @@ class Examples:
         *,
         history: int,
         chunk: int,
+        earlier: int = 0,
         cache: int = 64,
         disk_cache: int = 0,
         texts: Callable[[demos.Episode], list[str]] = instructions_of,
     ) -> None:
-        offsets = {**dict.fromkeys(inputs, range(1 - history, 1)), "action": range(chunk)}
+        offsets = dict.fromkeys(inputs, range(1 - history, 1)) | {"action": range(-earlier, chunk)}
         sizes = {name: field.shape[:2] for name, field in inputs.items() if field.is_image}
         self.windows = demos.Windows(
             episodes, offsets, image_size=sizes, memory=cache * 10**6, disk=disk_cache * 10**6

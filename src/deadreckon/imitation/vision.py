@@ -48,6 +48,7 @@ class Cameras(nn.Module):
         shapes: Each camera's, before the crop.
         history: Frames of each. The small backbone takes them as channels, to run only once.
         condition: The width of a vector, such as an instruction's, for FiLM. 0 is none.
+        stages: How many of resnet18's four to keep.
     """
 
     def __init__(
@@ -56,11 +57,13 @@ class Cameras(nn.Module):
         shapes: Sequence[Sequence[int]],
         history: int,
         condition: int = 0,
+        stages: int = 4,
     ) -> None:
         super().__init__()
         sizes = [[cropped_side(side, config.crop) for side in shape[:2]] for shape in shapes]
         self._stack = history if config.backbone == "small" else 1
-        self.backbones = nn.ModuleList(_backbones(config, sizes, 3 * self._stack, condition))
+        inputs = 3 * self._stack
+        self.backbones = nn.ModuleList(_backbones(config, sizes, inputs, condition, stages))
         self.keypoints = nn.ModuleList()
         blank = torch.zeros(1, condition) if condition else None
         pictures = [torch.zeros(1, history, *size, 3, dtype=torch.uint8) for size in sizes]
@@ -97,7 +100,7 @@ class Cameras(nn.Module):
 def adamw_with_backbones(model: nn.Module, lr: float, weight_decay: float) -> torch.optim.AdamW:
     """`adamw`, with a lower rate for the pretrained weights, which a full one would wipe out."""
     pretrained = [part for part in model.modules() if isinstance(part, PretrainedBackbone)]
-    tuned = [weight for part in pretrained for weight in part.parameters() if weight.requires_grad]
+    tuned = [each for part in pretrained for each in part.model.parameters() if each.requires_grad]
     with frozen(*tuned):
         optimizer = adamw(model, lr, weight_decay)
     if tuned:
@@ -106,10 +109,10 @@ def adamw_with_backbones(model: nn.Module, lr: float, weight_decay: float) -> to
 
 
 def _backbones(
-    config: VisionConfig, sizes: list[list[int]], inputs: int, condition: int
+    config: VisionConfig, sizes: list[list[int]], inputs: int, condition: int, stages: int
 ) -> list[nn.Module]:
     if config.backbone == "small":
         return [small_resnet(inputs, max(size), condition) for size in sizes]
     if config.backbone == "resnet18":
-        return [resnet18(inputs, condition) for _ in sizes]
-    return [PretrainedBackbone(config.backbone, config.fine_tune)]
+        return [resnet18(inputs, condition, stages) for _ in sizes]
+    return [PretrainedBackbone(config.backbone, config.fine_tune, condition)]

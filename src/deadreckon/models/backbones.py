@@ -56,12 +56,13 @@ class PretrainedBackbone(nn.Module):
     """A Hugging Face model. A transformer's patch tokens are laid out as a map.
 
     It stays in evaluation mode, so that small batches do not disturb its BatchNorm statistics.
+    A `condition` of that width scales and shifts the map (FiLM), also if the model is frozen.
     """
 
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, name: str, fine_tune: bool) -> None:
+    def __init__(self, name: str, fine_tune: bool, condition: int = 0) -> None:
         super().__init__()
         encoder = VisionEncoder(name)
         self.model = encoder.backbone.requires_grad_(fine_tune)
@@ -70,11 +71,16 @@ class PretrainedBackbone(nn.Module):
         any_size = "interpolate_pos_encoding"
         takes = any_size in inspect.signature(self.model.forward).parameters
         self._options = {any_size: True} if takes else {}
+        self.film = nn.Linear(condition, 2 * encoder.width) if condition else None
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
     def forward(self, pictures: Tensor, condition: Tensor | None = None) -> Tensor:
+        maps = self._maps(pictures)
+        return maps if self.film is None else _modulated(maps, self.film(condition))
+
+    def _maps(self, pictures: Tensor) -> Tensor:
         pixels = (pictures - self.mean) / self.deviation
         states = self.model(pixel_values=pixels, **self._options)["last_hidden_state"]
         if states.ndim == 4:
@@ -122,10 +128,12 @@ class _Block(nn.Module):
 
     def forward(self, maps: Tensor, condition: Tensor | None) -> Tensor:
         maps = (self.shortcut(maps) + self.residual(maps)).relu()
-        if self.film is None:
-            return maps
-        scale, shift = self.film(condition)[..., None, None].chunk(2, dim=1)
-        return torch.addcmul(shift, maps, 1 + scale)
+        return maps if self.film is None else _modulated(maps, self.film(condition))
+
+
+def _modulated(maps: Tensor, film: Tensor) -> Tensor:
+    scale, shift = film[..., None, None].chunk(2, dim=1)
+    return torch.addcmul(shift, maps, 1 + scale)
 
 
 def _convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
