@@ -11,7 +11,7 @@ import pytest
 
 import deadreckon as dr
 from deadreckon.agents.catalogue import find_recipe
-from deadreckon.agents.lifelong.batches import Examples
+from deadreckon.agents.lifelong.batches import examples_of
 from deadreckon.agents.lifelong.building import build_policy
 from deadreckon.agents.lifelong.tasks import load_tasks
 from deadreckon.agents.video_action import building, corpus, examples
@@ -207,7 +207,8 @@ def test_each_step_is_taught_with_the_instruction_that_it_had():
     policy, train = untrained("lifelong", "told.hdf5")
     task = load_tasks(configure("lifelong", "told.hdf5"))[0][0]
     assert list(policy.instructions.numbers) == ["reach", "lift"]
-    assert Examples(policy, [(task, train[0])])[np.arange(4)].instruction.tolist() == [0, 0, 1, 1]
+    taught = examples_of(policy, [(task, train[0])])[np.arange(4)]
+    assert taught.instruction.tolist() == [0, 0, 1, 1]
     policy, train = untrained("video-action", "told.hdf5")
     told = examples.Examples(policy, train, 0)[np.arange(4)].present.instruction
     assert np.array_equal(told, policy.instructions(["reach", "reach", "lift", "lift"]))

@@ -111,6 +111,13 @@ def test_lists_of_data_sets_are_environments_too(report):
     assert names == ["a.h5", "a.h5 + b.h5", "cw10"]
 
 
+def test_liberos_suites_in_one_folder_are_different_environments(report):
+    for suite in "libero_goal", "libero_long":
+        agent_run(f"runs/{suite}", 1, env=None, suite=suite, data=["sets"])
+    names = [section["environment"] for section in report("runs")["environments"]]
+    assert names == ["sets / libero_goal", "sets / libero_long"]
+
+
 def test_settings_that_change_no_result_split_no_seeds_and_a_longer_run_does(report):
     agent_run("runs/0", 1, seed=0)
     agent_run("runs/1", 1, seed=1, threads=8, device="cuda", log_every=1)

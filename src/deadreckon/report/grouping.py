@@ -23,6 +23,18 @@ _ADDED: Settings = {
     "normalise_returns": False,
 }
 _ADDED_TO_IMITATION: Settings = {"legacy_data": True}
+_ADDED_TO_LIFELONG: Settings = {
+    "legacy_cameras": True,
+    "libero_order": 0,
+    "rename": [],
+    "relative": True,
+    "vision.fine_tune": False,
+    "vision.crop": 1,
+    "augment.shift": 0,
+    "augment.jitter": 0,
+    **dict.fromkeys(["chunk", "execute", "ensembling"]),
+    **dict.fromkeys(["vision.backbone", "vision.size", "augment.hook"]),
+}
 _ADDED_TO_MUZERO: Settings = {
     "model.network": "latent",
     "optimizer": "adamw",
@@ -87,7 +99,7 @@ def environment_of(run: StoredRun, ignore: Iterable[str]) -> str:
     """The values of settings such as env, env_id, task.name and data. Empty if there are none."""
     kept = (key for key in sorted(run.settings) if not _among(key, ignore))
     named = {key: name for key in kept if (name := _environment_name(key, run.settings[key]))}
-    if run.agent and len(named) > 1:
+    if run.agent and len(named) > 1 and not named.get("suite", "").startswith("libero_"):
         named.pop("suite", None)  # For our agents, data or an env takes the default suite's place.
     return " / ".join(named.values())
 
@@ -123,7 +135,12 @@ def _settings(run: StoredRun, skip: Collection[str]) -> Settings:
         **(_ADDED if "replay_size" in run.settings else {}),
         **_ADDED_TO_IMITATION,
         **(_ADDED_TO_MUZERO if "search.rule" in run.settings else {}),
+        **(_ADDED_TO_LIFELONG if run.agent == "lifelong" else {}),
     }
+    if run.agent == "lifelong":  # Its default head and camera encoder take none of these.
+        skip = [*skip, "head"] if run.settings.get("head.kind") == "step" else skip
+        if not run.settings.get("vision.backbone"):
+            skip = [*skip, "vision.keypoints", "vision.stages"]
 
     def is_seed(key: str, value: Json) -> bool:
         is_nested = key.endswith(".seed") and not (run.agent and _among(key, ["env_kwargs"]))

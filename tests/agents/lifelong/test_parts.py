@@ -123,8 +123,8 @@ def test_the_fisher_is_the_mean_of_each_examples_squared_gradient():
     learner, batch = Ewc(config, policy), nested.to_device(batches[3], "cpu")
     learner.learn(batch, schedule.at(4))
     bias = policy.network.head.layer.bias
-    log_probs = policy.log_prob(batch)
-    each = torch.stack([torch.autograd.grad(one, bias, retain_graph=True)[0] for one in log_probs])
+    losses = policy.losses(batch)
+    each = torch.stack([torch.autograd.grad(one, bias, retain_graph=True)[0] for one in losses])
     assert torch.allclose(learner.fisher[-1], each.square().mean(0), rtol=1e-3, atol=1e-7)
 
 
@@ -137,8 +137,8 @@ def test_a_stronger_penalty_holds_the_weights_closer():
         for step in range(1, 59):
             learner.learn(nested.to_device(batches[step - 1], "cpu"), schedule.at(step))
             if step == 30:
-                before = policy.log_prob(first).detach()
-        return (policy.log_prob(first) - before).abs().mean()
+                before = policy.losses(first).detach()
+        return (policy.losses(first) - before).abs().mean()
 
     assert drift(1e6) < drift(0) / 3
 

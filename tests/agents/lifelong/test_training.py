@@ -14,33 +14,10 @@ import deadreckon as dr
 from deadreckon.agents.lifelong.recipes import LIFELONG
 from deadreckon.agents.lifelong.schedule import Schedule
 from deadreckon.envs.batch import TimeStep
-from deadreckon.run.folder import checkpoint_steps
-from deadreckon.train.driver import train
 
 from support import processes
 from support.demonstrations import SAMPLES, Reach, libero, shown
-
-QUICK = {"model.hidden": 32, "batch_size": 32, "lr": 2e-2, "video": False, "checks": 1}
-
-
-def settings(*names, **values):
-    paths, envs = zip(*map(shown, names), strict=True)
-    return {**QUICK, "data": [str(path) for path in paths], "env": envs, **values}
-
-
-def run(folder, values):
-    return train("lifelong", LIFELONG, LIFELONG.configure(values), Path(folder)).summary
-
-
-def matrix(folder):
-    return json.loads(Path(folder, "matrix.json").read_text())
-
-
-@pytest.fixture(autouse=True)
-def _no_heat_map(monkeypatch, request):
-    """Drawing it takes longer than these runs do."""
-    if "heat_map" not in request.node.name:
-        monkeypatch.setattr("deadreckon.agents.lifelong.results.heat_map", lambda _: None)
+from support.lifelong import QUICK, assert_resumes_exactly, matrix, run, settings
 
 
 def test_replay_keeps_what_fine_tuning_forgets():
@@ -154,15 +131,7 @@ def test_a_run_resumes_exactly_from_every_phase(method, phases):
     schedule = Schedule(LIFELONG.configure(values), 2)
     for step, phase in phases.items():
         assert schedule.at(step).phase == phase
-        folder = Path(shutil.copytree("whole", f"from-{step}"))
-        (folder / "summary.json").unlink()
-        for later in list((folder / "checkpoints").iterdir()):
-            if int(later.name) > step:
-                shutil.rmtree(later)
-        assert checkpoint_steps(folder)[-1] == step
-        run(folder, values)
-        for name in "metrics.jsonl", "summary.json", "matrix.json", "policy/weights.safetensors":
-            assert (folder / name).read_bytes() == Path("whole", name).read_bytes(), (step, name)
+        assert_resumes_exactly(step, values)
 
 
 def test_two_ranks_with_loader_workers_learn_together():

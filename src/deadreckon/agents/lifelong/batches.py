@@ -1,35 +1,41 @@
 """The batch of each step, as a pure function of the step."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
 from deadreckon.agents.lifelong.config import LifelongConfig
-from deadreckon.agents.lifelong.policy import Batch, Imitator
+from deadreckon.agents.lifelong.policy import Imitator
 from deadreckon.agents.lifelong.schedule import Schedule
 from deadreckon.agents.lifelong.tasks import Task
 from deadreckon.data import demos
+from deadreckon.data.demos import views
+from deadreckon.imitation.examples import Batch, Examples
 from deadreckon.runtime import ranks
 from deadreckon.runtime.seeds import generator
 
 
-class Examples:
-    """Steps of demonstrations, in the form that a policy learns from."""
-
-    def __init__(
-        self, policy: Imitator, pairs: Sequence[tuple[Task, demos.Episode]], disk: int = 0
-    ) -> None:
-        offsets = {**dict.fromkeys(policy.inputs, range(1 - policy.history, 1)), "action": range(1)}
-        episodes = [episode for _, episode in pairs]
-        self.windows = demos.Windows(episodes, offsets, image_size=policy.image_size, disk=disk)
-        numbers = policy.instructions.numbers
-        texts = (text for task, episode in pairs for text in task.instructions(episode))
-        self._instructions = np.fromiter((numbers[text] for text in texts), int)
-
-    def __getitem__(self, indices: np.ndarray) -> Batch[np.ndarray]:
-        window = self.windows[indices]
-        action = window.values.pop("action")[:, 0]
-        return Batch(window.values, self._instructions[indices], action)
+def examples_of(
+    policy: Imitator, pairs: Sequence[tuple[Task, demos.Episode]], disk_cache: int = 0
+) -> Examples:
+    """The steps of some episodes, each with its task, in the form that `policy` learns from."""
+    in_colour = [name for name in policy.cameras if policy.inputs[name].shape[2] == 3]
+    episodes, texts = [], {}
+    for task, episode in pairs:
+        cameras = {name: views.in_colour(episode.columns[name]) for name in in_colour}
+        episodes.append(dataclasses.replace(episode, columns={**episode.columns, **cameras}))
+        texts[id(episodes[-1])] = task.instructions(episode)
+    return Examples(
+        policy,
+        episodes,
+        policy.inputs,
+        history=policy.history,
+        chunk=policy.config.chunk_length,
+        earlier=policy.earlier_actions,
+        disk_cache=disk_cache,
+        texts=lambda episode: texts[id(episode)],
+    )
 
 
 class Curriculum:
@@ -43,7 +49,7 @@ class Curriculum:
     ) -> None:
         self._config, self._schedule, self._world = config, schedule, ranks.world_size()
         pairs = [(task, episode) for task in tasks for episode in task.train]
-        self.examples = Examples(policy, pairs, disk=config.disk_cache * 10**6)
+        self.examples = examples_of(policy, pairs, config.disk_cache)
         self._counts = np.array([len(task.train) for task in tasks])
         self._firsts = self._counts.cumsum() - self._counts
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import gymnasium as gym
-import numpy as np
 import torch
 
 from deadreckon.agents.lifelong.config import LifelongConfig
+from deadreckon.agents.lifelong.imitators import ChunkImitator, new_policy
 from deadreckon.agents.lifelong.policy import Imitator
 from deadreckon.agents.lifelong.recipes import LIFELONG
 from deadreckon.agents.lifelong.tasks import Task
@@ -17,6 +17,7 @@ from deadreckon.envs.episodes import Episodes
 from deadreckon.errors import InputError
 from deadreckon.imitation import datasets
 from deadreckon.imitation.policy import describe, describe_live
+from deadreckon.imitation.vision import shrunk
 from deadreckon.models import instructions
 from deadreckon.policy.saved import SavedPolicy, read_pretrained
 from deadreckon.runtime.modules import check_fit
@@ -30,13 +31,18 @@ def build_policy(
     earlier = None
     if config.pretrained:
         earlier = read_pretrained(Path(config.pretrained), "lifelong", LIFELONG)
-    spec = _describe_spaces(config, tasks, inputs, envs) | _describe_tasks(config, tasks, earlier)
+    # A pretrained policy keeps the cameras that its weights fit.
+    squares = config.legacy_cameras or bool(earlier and earlier.spec.get("legacy_cameras", True))
+    spec = _describe_spaces(config, tasks, inputs, envs, squares)
+    spec |= _describe_tasks(config, tasks, earlier) | {"legacy_cameras": squares}
     train = [episode for task in tasks for episode in task.train]
     # An environment that recorded its own demonstrations needs no comparing with them.
     foreign = envs.values() if config.data else ()
     starts = [Episodes(env, "validation", (config.seed,)).observation for env in foreign]
     spec |= describe_live(train, {name: train[0].fields[name] for name in inputs}, starts)
-    policy = Imitator(config, spec)
+    policy = new_policy(config, spec).train()
+    if isinstance(policy, ChunkImitator):
+        policy.fit_chunks(train)
     if earlier:
         _continue_from(earlier, policy, config)
     else:
@@ -45,26 +51,37 @@ def build_policy(
 
 
 def _describe_spaces(
-    config: LifelongConfig, tasks: Sequence[Task], inputs: list[str], envs: Mapping[str, gym.Env]
+    config: LifelongConfig,
+    tasks: Sequence[Task],
+    inputs: list[str],
+    envs: Mapping[str, gym.Env],
+    squares: bool,
 ) -> Record:
     episodes = [episode for task in tasks for episode in task.episodes]
-    recorded = episodes[0].fields
-    cameras = [name for name in inputs if recorded[name].is_image]
+    recorded = {name: episodes[0].fields[name] for name in inputs}
+    cameras = {name: field for name, field in recorded.items() if field.is_image}
+    if squares:
+        sized = _as_squares(episodes, cameras, config.camera_side)
+    else:
+        sized = shrunk(cameras, config.camera_side)
+    needs_colour = config.vision.backbone or config.augment.jitter
+    if needs_colour and any(field.shape[2] != 3 for field in sized.values()):
+        raise InputError("With legacy_cameras, a backbone and colour jitter need RGB cameras.")
+    offsets = dict.fromkeys([*(name for name in inputs if name not in cameras), "action"], range(1))
+    fields = demos.Windows(episodes, offsets, memory=0).fields | sized
+    observations, actions = datasets.spaces_for(recorded, fields["action"], envs)
+    actions = datasets.checked_actions(episodes, fields["action"], actions if envs else None)
+    return describe(observations, actions, {name: fields[name] for name in inputs})
+
+
+def _as_squares(
+    episodes: Sequence[demos.Episode], cameras: dict[str, demos.Field], side: int
+) -> dict[str, demos.Field]:
+    """The cameras of a run with `legacy_cameras`."""
     sizes = {(name, each.columns[name].field.shape[:2]) for each in episodes for name in cameras}
-    side = config.model.image_size
-    resized = len(sizes) > len(cameras) or any(max(size) > side for _, size in sizes)
-    image_size = (side, side) if resized else None
-    offsets = dict.fromkeys([*inputs, "action"], range(1))
-    fields = demos.Windows(episodes, offsets, image_size=image_size, memory=0).fields
-    action = fields.pop("action")
-    observations, actions = datasets.spaces_for({n: recorded[n] for n in inputs}, action, envs)
-    if isinstance(actions, gym.spaces.Discrete):
-        _check_actions(episodes, actions)
-    elif not envs and np.dtype(action.dtype).kind in "biu" and action.shape in ((), (1,)):
-        taken = np.concatenate([each.read("action").astype(int).ravel() for each in episodes])
-        low, high = taken.min(initial=0), taken.max(initial=0)
-        actions = gym.spaces.Discrete(high - low + 1, start=low)  # Whole numbers are choices.
-    return describe(observations, actions, fields) | {"image_size": image_size}
+    if len(sizes) == len(cameras) and all(max(size) <= side for _, size in sizes):
+        return cameras
+    return {name: f._replace(shape=(side, side, f.shape[2])) for name, f in cameras.items()}
 
 
 def _describe_tasks(
@@ -82,29 +99,27 @@ def _describe_tasks(
     return {"instructions": language, "tasks": listed}
 
 
-def _check_actions(episodes: list[demos.Episode], space: gym.spaces.Discrete) -> None:
-    for episode in episodes:
-        taken = episode.read("action").astype(int)
-        if taken.min() not in space or taken.max() not in space:
-            raise InputError(f"{episode} has an 'action' outside the environment's {space}.")
-
-
 def _continue_from(earlier: SavedPolicy, policy: Imitator, config: LifelongConfig) -> None:
     old, what = earlier.module, f"The pretrained policy in {config.pretrained} does not fit"
     for aspect, theirs, ours in (
         ("inputs", list(old.inputs), list(policy.inputs)),
         ("model.language", old.instructions.encoder, policy.instructions.encoder),
         ("model.temporal", earlier.config.model.temporal, config.model.temporal),
+        ("head.kind", earlier.config.head.kind, config.head.kind),
+        ("vision.backbone", earlier.config.vision.backbone, config.vision.backbone),
     ):
         if theirs != ours:
             raise InputError(f"{what}: it has {aspect} {theirs!r}, and this run {ours!r}.")
     weights, wanted = old.state_dict(), policy.state_dict()
     # Words that are new in this run follow the old ones, and keep their fresh weights.
     for key in "network.language.weight", "network.gates.weight":
-        if len(weights[key]) == len(wanted[key]):
+        if key in weights and len(weights[key]) == len(wanted[key]):
             weights[key] = torch.cat([weights[key], wanted[key][:, weights[key].shape[1] :]], dim=1)
     own = "instructions.", "packing."
     weights = {key: value for key, value in weights.items() if not key.startswith(own)}
     check_fit({k: v for k, v in wanted.items() if not k.startswith(own)}, weights, what)
+    if isinstance(policy, ChunkImitator):  # Actions are clipped to the range of both runs' data.
+        weights["chunks.low"] = weights["chunks.low"].minimum(policy.chunks.low)
+        weights["chunks.high"] = weights["chunks.high"].maximum(policy.chunks.high)
     policy.load_state_dict(weights, strict=False)
     policy.instructions.fit(old.instructions)

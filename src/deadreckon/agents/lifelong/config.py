@@ -4,10 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
+from deadreckon.config.imitation import AugmentConfig, HeadConfig, VisionConfig
 from deadreckon.config.settings import (
     ENCODER,
     FREE,
     LOCATION,
+    NETWORK,
+    OBJECT,
     Count,
     Formerly,
     Fraction,
@@ -21,6 +24,9 @@ from deadreckon.config.training import TrainConfig
 from deadreckon.errors import InputError
 
 Method = Literal["sequential", "multitask", "er", "agem", "ewc", "packnet"]
+Suite = Literal["cw10", "babyai", "libero_spatial", "libero_object", "libero_goal", "libero_long"]
+HeadKind = Literal["step", "mixture", "diffusion", "act"]
+LIBERO_STARTS = 50  # The fixed initial states of each task.
 
 
 @dataclass(frozen=True)
@@ -29,24 +35,50 @@ class ModelConfig:
 
     # words, one-hot, none, or a text model for embed_tasks: bert, clip, a name or a folder.
     language: Annotated[str, ENCODER] = "words"
-    # The temporal model, which turns the features of recent frames into one vector.
-    temporal: Literal["mlp", "lstm", "transformer"] = "mlp"
-    # Frames that the policy sees. The default is 1 for the MLP, and otherwise 5.
+    # The temporal model, which turns the features of recent frames into one vector. resnet-t is
+    # LIBERO's transformer, which has a token for each input of each frame.
+    temporal: Literal["mlp", "lstm", "transformer", "resnet-t"] = "mlp"
+    # Frames that the policy sees. The default is 1 for the MLP, 10 for resnet-t, and otherwise 5.
     history: Count | None = None
     # Layers of the temporal model.
     layers: Count = 2
     # Width of each hidden layer.
     hidden: Count = 256
-    # Channels of the image encoders.
+    # Channels of the encoders of symbols, and of cameras if there is no --vision.backbone.
     channels: Count = 32
-    # If any camera has a longer side, all are resized to a square of this side.
+    # The default of --vision.size, if there is no --vision.backbone.
     image_size: Annotated[int, Range(16)] = 64
-    # Gaussians in the mixture over continuous actions.
+    # Gaussians in the step head's mixture over continuous actions.
     modes: Count = 5
 
     @property
     def frames(self) -> int:
-        return self.history or (1 if self.temporal == "mlp" else 5)
+        return self.history or {"mlp": 1, "resnet-t": 10}.get(self.temporal, 5)
+
+
+@dataclass(frozen=True)
+class LifelongHeadConfig(HeadConfig):
+    """The part of the network that turns features into actions."""
+
+    # step predicts one action, and takes none of this group's other settings. The others predict a
+    # chunk: with a Gaussian mixture, Diffusion Policy's denoiser, or ACT's transformer.
+    kind: Annotated[HeadKind, NETWORK] = "step"  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class LifelongVisionConfig(VisionConfig):
+    """The encoder of each camera, which the instruction steers through FiLM."""
+
+    # small or resnet18, which train from scratch, or the name or folder of a pretrained backbone on
+    # Hugging Face. Without one, a few convolutions and a linear layer encode each camera.
+    backbone: Annotated[str | None, ENCODER] = None  # type: ignore[assignment]
+    # A camera is shrunk until its longer side fits this, and keeps its aspect ratio. The default
+    # is --model.image-size with no backbone, 96 for the small one, and 224 for the others.
+    size: Annotated[int | None, Range(16), NETWORK] = None
+    # The share of each side that the encoder sees: a random crop in training, and then the centre.
+    crop: Annotated[float, Range(0.5, 1), NETWORK] = 1.0
+    # How many of resnet18's four stages to keep.
+    stages: Annotated[int, Range(1, 4), NETWORK] = 4
 
 
 @dataclass(frozen=True)
@@ -76,8 +108,9 @@ class PackNetConfig:
 
 @dataclass(frozen=True)
 class LifelongConfig(TrainConfig):
-    # Built-in tasks, whose demonstrations are collected on first use.
-    suite: Literal["cw10", "babyai"] = "cw10"
+    # Built-in tasks. cw10 and babyai collect their demonstrations on first use. A LIBERO suite
+    # reads them from the folder in --data, and brings LIBERO's policy and protocol as defaults.
+    suite: Suite = "cw10"
     # The continual-learning method that protects earlier tasks.
     method: Method = "er"
     # Your own demonstrations, in place of a suite: files or folders in any format that we read.
@@ -89,20 +122,39 @@ class LifelongConfig(TrainConfig):
     task_by: Literal["auto", "source", "instruction"] = "auto"
     # The fields to observe. The default is all but labels, such as is_last, and depth maps.
     inputs: tuple[str, ...] = ()
+    # New names for the fields of --data, as OLD=NEW. OLD may be a slice, or several fields joined
+    # by a plus: img=pixels 'state[:2]=agent_pos'.
+    rename: Annotated[tuple[str, ...], NETWORK] = ()
     # Use the data as runs of the first release do: labels are inputs too, cameras stay as stored,
     # and later instructions and the data's own splits are ignored.
     legacy_data: Annotated[bool, Formerly(True)] = False
+    # Treat cameras as runs of the first release do: they keep their channels, and if one is too
+    # large, all are resized to a square.
+    legacy_cameras: Annotated[bool, Formerly(True)] = False
     # The tasks to learn, by their numbers from 0, in this order.
     order: tuple[Natural, ...] = ()
     # Shuffle the order of the tasks with this seed.
     order_seed: Natural | None = None
+    # For a LIBERO suite: which of its published task orders to follow.
+    libero_order: Annotated[int, Range(0, 20)] = 0
     # Learn only this many tasks, from the start of the order.
     tasks: Count | None = None
     # Training episodes for each task. The default is the suite's own number, or all of --data.
     demonstrations: Count | None = None
     # A lifelong run, or its policy/ folder, whose weights and normalisation to start from.
     pretrained: Annotated[str | None, LOCATION] = None
-    # Updates in all, shared evenly among the tasks.
+    # Your own encoder of one step's inputs, as module:name. It is called with their space.
+    encoder: Annotated[str | None, ENCODER, OBJECT, NETWORK] = None
+    # Actions that a chunk head predicts at once. The default is 16.
+    chunk: Annotated[Count | None, NETWORK] = None
+    # Steps until a chunk head predicts again. The default is half a chunk.
+    execute: Count | None = None
+    # Temporal ensembling: act on the mean of all the chunks that cover a step, of which the i-th
+    # oldest weighs exp(-ensembling * i). Without it, a new chunk replaces the old one.
+    ensembling: NonNegative | None = None
+    # A chunk head learns targets, such as joint positions, relative to the state that they follow.
+    relative: Annotated[bool, NETWORK] = True
+    # Updates in all, shared evenly among the tasks. For a LIBERO suite, the default is 50 epochs.
     steps: Count = 10_000
     # Windows in an update. er and agem draw as many again from memory.
     batch_size: Count = 64
@@ -131,20 +183,78 @@ class LifelongConfig(TrainConfig):
     # Steps between extra validations on all tasks so far. 0 turns them off.
     eval_every: Annotated[Natural, FREE] = 0
     model: ModelConfig = ModelConfig()
+    head: LifelongHeadConfig = LifelongHeadConfig()
+    vision: LifelongVisionConfig = LifelongVisionConfig()
+    augment: AugmentConfig = AugmentConfig()
     ewc: EwcConfig = EwcConfig()
     packnet: PackNetConfig = PackNetConfig()
 
     @property
+    def libero(self) -> str | None:
+        """The LIBERO suite, such as "goal", if the tasks are one."""
+        return self.suite.removeprefix("libero_") if self.suite.startswith("libero_") else None
+
+    @property
+    def chunk_length(self) -> int:
+        return 1 if self.head.kind == "step" else self.chunk or 16
+
+    @property
+    def camera_side(self) -> int:
+        vision = self.vision
+        return vision.longest_side if vision.backbone else vision.size or self.model.image_size
+
+    @property
     def subject(self) -> str:
         """Where the tasks come from, and the method."""
+        if self.libero:
+            return f"LIBERO/{self.libero}-{self.method}"
         stems = [Path(path).absolute().stem for path in self.data]
         first, *more = stems or self.env or [self.suite]
         return f"{first}-and-{len(more)}-more-{self.method}" if more else f"{first}-{self.method}"
 
     def check(self) -> None:
-        if (self.data or self.env) and self.suite != LifelongConfig.suite:
-            raise InputError("--data and --env take the place of --suite. Give one or the other.")
-        if len(set(self.order)) < len(self.order):
-            raise InputError(f"The order {list(self.order)} names a task twice.")
+        self._check_tasks()
+        self._check_head()
+        if self.method == "packnet" and self.vision.fine_tune:
+            raise InputError(
+                "packnet would prune a pretrained backbone. Use --vision.no-fine-tune."
+            )
         if self.model.temporal == "transformer" and self.model.hidden % 4:
             raise InputError("model.hidden must be a multiple of 4, the transformer's heads.")
+
+    def _check_tasks(self) -> None:
+        if self.libero:
+            self._check_libero()
+        elif (self.data or self.env) and self.suite != LifelongConfig.suite:
+            raise InputError("--data and --env take the place of --suite. Give one or the other.")
+        elif self.libero_order:
+            raise InputError("--libero-order is for a LIBERO --suite. See --order.")
+        if self.rename and not self.data:
+            raise InputError("--rename changes the fields of --data, so give --data.")
+        if len(set(self.order)) < len(self.order):
+            raise InputError(f"The order {list(self.order)} names a task twice.")
+
+    def _check_libero(self) -> None:
+        if not self.data:
+            raise InputError(f"--suite {self.suite} needs --data: the folder of its HDF5 files.")
+        if self.env:
+            raise InputError(f"--suite {self.suite} has its own environments. Leave out --env.")
+        if self.libero_order and (self.order or self.order_seed is not None):
+            raise InputError("--libero-order takes the place of --order and --order-seed.")
+        if self.test_episodes + self.validation_episodes > LIBERO_STARTS:
+            raise InputError(
+                f"A LIBERO task has {LIBERO_STARTS} initial states, which {self.test_episodes} "
+                f"test and {self.validation_episodes} validation episodes would have to share."
+            )
+
+    def _check_head(self) -> None:
+        self.head.check()
+        if self.head.kind == "step":
+            for name in "chunk", "execute", "ensembling":
+                if getattr(self, name) is not None:
+                    raise InputError(f"--{name} needs --head.kind mixture, diffusion or act.")
+            return
+        if (self.execute or 0) > (chunk := self.chunk_length):
+            raise InputError(f"execute is {self.execute}, and a chunk has only {chunk}.")
+        if self.ensembling is not None and (self.execute or 1) == chunk:
+            raise InputError("ensembling needs chunks that overlap: execute must be below chunk.")

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from deadreckon import stats, viz
-from deadreckon.agents.lifelong.batches import Examples
-from deadreckon.agents.lifelong.config import LifelongConfig
+from deadreckon.agents.lifelong.batches import examples_of
+from deadreckon.agents.lifelong.config import LIBERO_STARTS, LifelongConfig
 from deadreckon.agents.lifelong.policy import Imitator
-from deadreckon.agents.lifelong.tasks import SUITES, Task, load_tasks
+from deadreckon.agents.lifelong.tasks import Task, environments, load_tasks
 from deadreckon.data.demos import resize
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.episodes import Episodes, Split
@@ -24,7 +24,7 @@ from deadreckon.imitation import datasets
 from deadreckon.policy.saved import SavedPolicy
 from deadreckon.run.media import Video
 from deadreckon.runtime import nested
-from deadreckon.runtime.seeds import derive_seed
+from deadreckon.runtime.seeds import derive_seed, generator
 from deadreckon.train.media import optional
 from deadreckon.train.protocols import Outcome
 from deadreckon.viz.frames import to_rgb
@@ -75,7 +75,11 @@ class SuccessRate:
     ) -> Iterator[bool]:
         """Run an episode, yielding at the start and after each step whether it has succeeded."""
         listed = policy.tasks[task]
-        episode = Episodes(env, split, (self._seed, derive_seed(listed["name"]), number))
+        if self._config.libero:  # Its protocol tests on the first states. The last ones validate.
+            state = number if split == "test" else LIBERO_STARTS - 1 - number
+            env.set_wrapper_attr("initial_state", state)
+        keys = self._seed, derive_seed(listed["name"]), number
+        episode, noise = Episodes(env, split, keys), generator(self._seed, split, *keys[1:])
         taught = list(policy.instructions.numbers)[listed["instructions"][0]]
         memory = None
         yield False
@@ -83,7 +87,7 @@ class SuccessRate:
             observation, legal = nested.take((episode.observation, episode.legal), None)
             instruction = [episode.instruction or taught]
             timestep = TimeStep(observation, np.array([episode.length == 0]), legal, instruction)
-            action, memory = policy.act(timestep, memory)
+            action, memory = policy.act(timestep, memory, noise)
             result = episode.step(action[0])
             yield bool(episode.success)
             if episode.success or result.terminated or result.truncated:
@@ -97,24 +101,30 @@ class SuccessRate:
 
 
 class ActionError:
-    """Scores by the error of actions: squared, in units of their deviation, or the share wrong."""
+    """Scores by the error of actions: squared, in units of their deviation, or the share wrong.
+
+    Of a chunk, only the first action counts, so that all heads are scored alike.
+    """
 
     name, sign = "action error", -1
 
     def __init__(self, config: LifelongConfig, tasks: Sequence[Task]) -> None:
-        self._tasks, self._batch_size = tasks, config.batch_size
+        self._tasks, self._batch_size, self._seed = tasks, config.batch_size, config.seed
         self.envs: dict[str, gym.Env] = {}
 
     @torch.no_grad()
     def evaluate(self, policy: Imitator, task: int, split: Split, count: int = 0) -> list[float]:
         """The mean error in each episode."""
         errors, discrete = [], isinstance(policy.actions, gym.spaces.Discrete)
+        noise = generator(self._seed, split, task)
         with _acting(policy, task) as actor:
             for episode in getattr(self._tasks[task], split)[: count or None]:
-                examples, total = Examples(policy, [(self._tasks[task], episode)]), 0.0
+                examples, total = examples_of(policy, [(self._tasks[task], episode)]), 0.0
                 for steps in torch.arange(len(episode)).split(self._batch_size):
                     batch = nested.to_device(examples[steps.numpy()], policy.device)
-                    gap = actor(batch) - actor.target(batch.action)
+                    gap = actor(batch, noise) - actor.target(
+                        batch.actions[:, actor.earlier_actions]
+                    )
                     total += float((gap != 0 if discrete else gap.square().mean(1)).sum())
                 errors.append(total / len(episode))
         return errors
@@ -151,8 +161,10 @@ def evaluate_saved(
     """Score a saved policy on every task, with `episodes` of each."""
     config, policy = saved.config, saved.module
     envs = [task["env"] for task in policy.tasks if task["env"]]
-    if strays := set(envs) - set(config.env or SUITES[config.suite]):
+    if strays := set(envs) - set(environments(config)):
         raise InputError(f"{saved.folder} has a task in {min(strays)!r}, which its config lacks.")
+    if config.libero and (episodes or 0) > LIBERO_STARTS:
+        raise InputError(f"A LIBERO task has only {LIBERO_STARTS} initial states to start from.")
     evaluator: SuccessRate | ActionError
     if envs:
         evaluator = SuccessRate(config, envs, config.seed if seed is None else seed)

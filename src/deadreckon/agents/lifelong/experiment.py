@@ -22,6 +22,7 @@ from deadreckon.data.batches import Batches
 from deadreckon.errors import InputError
 from deadreckon.imitation import datasets
 from deadreckon.models.cost import model_cost
+from deadreckon.optim.parameters import frozen
 from deadreckon.runtime import nested, ranks
 from deadreckon.train.protocols import Outcome
 from deadreckon.types import StateDict, Values
@@ -113,7 +114,8 @@ class Lifelong:
         if not together:
             rows, curves, chosen = history.rows, history.curves, history.chosen
             transfer = results.transfer(rows, curves, chosen, evaluator.sign)
-        cost = model_cost(self.policy, self._example)
+        with frozen(self.policy):  # The counter cannot follow ACT's queries, a view of a weight.
+            cost = model_cost(self.policy, self._example)
         final = outcome(evaluator, self.policy, history.rows[-1])
         metrics = {**transfer, "parameters": cost.parameters, "flops": cost.flops, **final.metrics}
         videos = {"tasks": lambda: evaluator.video(self.policy)} if self._config.video else {}

@@ -3,20 +3,24 @@
 sequential, multitask and er differ only in what their batches hold, so they share `Learner`.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from deadreckon.agents.lifelong.config import LifelongConfig
-from deadreckon.agents.lifelong.packing import FREE
-from deadreckon.agents.lifelong.policy import Batch, Imitator
+from deadreckon.agents.lifelong.packing import FREE, trainable
+from deadreckon.agents.lifelong.policy import Imitator
 from deadreckon.agents.lifelong.schedule import Position
-from deadreckon.optim.parameters import adamw
+from deadreckon.imitation.augmentation import Augmentation
+from deadreckon.imitation.examples import Batch
+from deadreckon.imitation.vision import adamw_with_backbones
 from deadreckon.optim.schedules import warmup_cosine
 from deadreckon.optim.updater import Updater
 from deadreckon.runtime import nested
+from deadreckon.runtime.seeds import derive_seed, preserve_rng
 from deadreckon.train.loss import Loss
 from deadreckon.types import StateDict, Values
 
@@ -26,13 +30,14 @@ class Learner:
 
     def __init__(self, config: LifelongConfig, policy: Imitator) -> None:
         self._config, self.policy = config, policy
-        self._weights = list(policy.network.parameters())
+        self._weights = trainable(policy.network)
+        self._augment = Augmentation(config.augment, config.vision.crop)
         self._reset_optimizer(1)
 
     def loss(self, batch: Batch[Tensor]) -> Loss:
-        """The negative log-likelihood of the demonstrated actions."""
-        nll = -self.policy.log_prob(batch).mean()
-        return Loss(nll, {"loss": nll})
+        """The head's own. The batch's cameras are already augmented."""
+        loss = self.policy.losses(batch).mean()
+        return Loss(loss, {"loss": loss})
 
     def update(self, batch: Batch[Tensor]) -> Values:
         """One optimizer step. It reads nothing back from the device."""
@@ -44,7 +49,7 @@ class Learner:
         """Do the step at this place in the run."""
         if at.index == 0:
             self._reset_optimizer(at.length)
-        return self.update(batch)
+        return self.update(self._augmented(batch))
 
     def state_dict(self) -> StateDict:
         return {"length": self._length, "updater": self._updater.state_dict()}
@@ -55,9 +60,13 @@ class Learner:
 
     def _reset_optimizer(self, length: int) -> None:
         config, network, self._length = self._config, self.policy.network, length
-        optimizer = adamw(network, config.lr, config.weight_decay)
+        optimizer = adamw_with_backbones(network, config.lr, config.weight_decay)
         schedule = warmup_cosine(optimizer, length, warmup=length // 20)
         self._updater = Updater(network, optimizer, clip=config.clip, schedule=schedule)
+
+    def _augmented(self, batch: Batch[Tensor]) -> Batch[Tensor]:
+        cameras = {name: self._augment(batch.observation[name]) for name in self.policy.cameras}
+        return batch._replace(observation=batch.observation | cameras)
 
     def _backward(self, batch: Batch[Tensor]) -> Values:
         """Fill in the gradients. Each method edits them here."""
@@ -66,11 +75,28 @@ class Learner:
         return {name: value.detach() for name, value in loss.metrics.items()}
 
     def _gradient_of(self, batch: Batch[Tensor]) -> tuple[Tensor, ...]:
-        return torch.autograd.grad(self.loss(batch).total, self._weights)
+        return torch.autograd.grad(self.loss(batch).total, self._weights, materialize_grads=True)
 
     @property
     def _gradients(self) -> list[Tensor]:
+        """One for each weight, also where an encoder has a layer that it does not use."""
+        for weights in self._weights:
+            if weights.grad is None:
+                weights.grad = torch.zeros_like(weights)
         return [weights.grad for weights in self._weights if weights.grad is not None]
+
+
+@contextlib.contextmanager
+def _statistics_held(network: nn.Module) -> Iterator[None]:
+    """A user's encoder may have BatchNorm, which then uses its running statistics unchanged."""
+    norms = [m for m in network.modules() if m.training and getattr(m, "track_running_stats", 0)]
+    try:
+        for norm in norms:
+            norm.eval()
+        yield
+    finally:
+        for norm in norms:
+            norm.train()
 
 
 class AGem(Learner):
@@ -79,7 +105,7 @@ class AGem(Learner):
     def _backward(self, batch: Batch[Tensor]) -> Values:
         size = self._config.batch_size
         metrics = super()._backward(nested.take(batch, slice(size)))
-        if len(batch.action) == size:  # The first task has no memory.
+        if len(batch.actions) == size:  # The first task has no memory.
             return metrics
         reference = self._gradient_of(nested.take(batch, slice(size, None)))
         return {**metrics, "agem/conflicts": project(self._gradients, reference).float()}
@@ -100,7 +126,10 @@ def project(gradients: Sequence[Tensor], reference: Sequence[Tensor]) -> Tensor:
 
 
 class Ewc(Learner):
-    """Online EWC, whose penalty is strength / 2 * fisher * (weights - anchor) ** 2."""
+    """Online EWC, whose penalty is strength / 2 * fisher * (weights - anchor) ** 2.
+
+    The Fisher is the empirical one: the mean of the squared gradient of each example's loss.
+    """
 
     def __init__(self, config: LifelongConfig, policy: Imitator) -> None:
         super().__init__(config, policy)
@@ -113,11 +142,14 @@ class Ewc(Learner):
         if at.index == 0:
             torch._foreach_mul_(self.fisher, self._config.ewc.decay)
             torch._foreach_copy_(self._anchor, [weights.detach() for weights in self._weights])
-        count = len(batch.action)
-        # One example at a time: the square of a batch's mean gradient is near 0 at an optimum.
-        for index in range(count):
-            gradient = self._gradient_of(nested.take(batch, slice(index, index + 1)))
-            torch._foreach_addcmul_(self.fisher, gradient, gradient, 1 / (count * at.length))
+        with preserve_rng(), _statistics_held(self.policy.network):
+            # All ranks must make the same estimate, so they share the noise and the augmentation.
+            torch.manual_seed(derive_seed(self._config.seed, "fisher", at.stage, at.index))
+            batch, count = self._augmented(batch), len(batch.actions)
+            # One example at a time: the square of a batch's mean gradient is near 0 at an optimum.
+            for index in range(count):
+                gradient = self._gradient_of(nested.take(batch, slice(index, index + 1)))
+                torch._foreach_addcmul_(self.fisher, gradient, gradient, 1 / (count * at.length))
         return {"ewc/fisher": sum(part.sum() for part in self.fisher)}
 
     def state_dict(self) -> StateDict:
@@ -158,7 +190,8 @@ class PackNet(Learner):
         if at.index == 0 or not self._masks:
             own = FREE if at.phase == "learn" else at.stage
             self._masks = [(owner == own).float() for owner in self._packing.buffers()]
-        return super().learn(batch, at)
+        with _statistics_held(self.policy.network) if at.stage else contextlib.nullcontext():
+            return super().learn(batch, at)
 
     def _backward(self, batch: Batch[Tensor]) -> Values:
         metrics = super()._backward(batch)

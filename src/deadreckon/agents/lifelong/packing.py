@@ -1,5 +1,6 @@
 """PackNet's masks: which task owns each weight."""
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -8,16 +9,27 @@ from torch import nn
 FREE = -1
 
 
+def trainable(network: nn.Module) -> list[nn.Parameter]:
+    """All but those of a frozen backbone."""
+    return [weights for weights in network.parameters() if weights.requires_grad]
+
+
 class Packing(nn.Module):
-    """For each parameter of a network, the number of the task that owns each of its weights."""
+    """For each trainable parameter, the number of the task that owns each of its weights."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        for number, weights in enumerate(network.parameters()):
+        self._is_owned = [weights.requires_grad for weights in network.parameters()]
+        for number, weights in enumerate(trainable(network)):
             self.register_buffer(str(number), torch.full(weights.shape, FREE, dtype=torch.int16))
 
     def pairs(self, network: nn.Module) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        return zip(network.parameters(), self.buffers(), strict=True)
+        owned = itertools.compress(network.parameters(), self._is_owned)
+        return zip(owned, self.buffers(), strict=True)
+
+    def unowned(self, network: nn.Module) -> Iterator[torch.Tensor]:
+        """The weights that no task trains, and so all can share."""
+        return itertools.compress(network.parameters(), (not owned for owned in self._is_owned))
 
     @torch.no_grad()
     def prune(self, network: nn.Module, task: int, share: float) -> None:

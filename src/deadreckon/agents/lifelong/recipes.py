@@ -16,16 +16,41 @@ _BABYAI = {
     "validation_episodes": 10,
 }
 
+# ResNet-T and the protocol of Liu et al., 2023. docs/lifelong.md lists where we differ.
+_LIBERO = {
+    "inputs": ("agentview_rgb", "eye_in_hand_rgb", "joint_states", "gripper_states"),
+    "model.language": "bert",
+    "model.temporal": "resnet-t",
+    "model.hidden": 64,
+    "model.layers": 4,
+    "vision.backbone": "resnet18",
+    "vision.stages": 2,
+    "vision.size": 128,
+    "augment.shift": 4,
+    "augment.jitter": 0.3,
+    "batch_size": 32,
+    "lr": 1e-4,
+    "memory": 72,
+    "packnet.prune": 0.75,
+    "checks": 10,
+    "validation_episodes": 20,
+    "test_episodes": 20,
+    "retest_episodes": 20,
+    "episode_limit": 600,
+}
+
 LIFELONG = Recipe(
     summary="Learns tasks one after another from demonstrations, and measures what it forgets.",
     defaults=LifelongConfig(),
     experiment=lazy("deadreckon.agents.lifelong.experiment:Lifelong"),
-    policy=lazy("deadreckon.agents.lifelong.policy:Imitator"),
+    policy=lazy("deadreckon.agents.lifelong.imitators:new_policy"),
     tuned={
         "cw10-multitask": {"batch_size": 128},
         "cw10-packnet": {"steps": 25_000, "lr": 5e-3},
         **{f"babyai-{method}": _BABYAI for method in get_args(Method)},
     },
+    families={"LIBERO": _LIBERO},
+    length=lazy("deadreckon.agents.lifelong.tasks:usual_steps"),
     smoke={
         "tasks": 2,
         "demonstrations": 2,
@@ -43,6 +68,6 @@ LIFELONG = Recipe(
         "keep": 7,
     },
     assess=lazy("deadreckon.agents.lifelong.evaluation:evaluate_saved"),
-    deploy=lazy("deadreckon.agents.lifelong.policy:TaskActor"),
+    deploy=lazy("deadreckon.agents.lifelong.actor:TaskActor"),
     extendable=False,
 )

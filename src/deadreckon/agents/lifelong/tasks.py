@@ -7,10 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median_low
 
+from deadreckon.agents.lifelong import libero
 from deadreckon.agents.lifelong.config import LifelongConfig
+from deadreckon.config.settings import check_ranges
 from deadreckon.data.demos import Demonstrations, Episode
+from deadreckon.envs import libero_suites
 from deadreckon.errors import InputError
-from deadreckon.imitation import datasets, legacy, splits
+from deadreckon.imitation import datasets, legacy, renaming, splits
 from deadreckon.imitation.inputs import choose_inputs
 from deadreckon.runtime.seeds import generator
 
@@ -24,6 +27,7 @@ SUITES = {
     "babyai": [f"BabyAI/{level}" for level in _BABYAI.split()],
 }
 _SHARES = 0.8, 0.1, 0.1  # Of episodes, for training, validation and test, with no environment.
+_LIBERO_EPOCHS = 50
 _log = logging.getLogger("deadreckon")
 
 
@@ -39,10 +43,34 @@ class Task(datasets.Splits):
         return [(text or "").strip() or self.name for text in episode.instructions]
 
 
+def environments(config: LifelongConfig) -> Sequence[str]:
+    """Those that a run's tasks may be in."""
+    if config.libero:
+        return [task.env for task in libero_suites.tasks(config.libero)]
+    return config.env or SUITES[config.suite]
+
+
+def usual_steps(config: LifelongConfig) -> int:
+    """The length of a new run. For a LIBERO suite, that is 50 epochs of its demonstrations."""
+    if not config.libero:
+        return config.steps
+    check_ranges(config)
+    config.check()
+    windows = sum(len(episode) for task in _libero_tasks(config) for episode in task.train)
+    return -(-_LIBERO_EPOCHS * windows // config.batch_size)
+
+
 def load_tasks(config: LifelongConfig) -> tuple[list[Task], list[str]]:
     """The tasks, and the observation fields that the policy is to use."""
+    if config.libero:
+        tasks = _libero_tasks(config)
+        episodes = [episode for task in tasks for episode in task.train]
+        inputs = choose_inputs(episodes, config.inputs)
+        Demonstrations("", episodes).check([*inputs, "action"])
+        return tasks, inputs
+
     if not config.data:
-        names = config.env or SUITES[config.suite]
+        names = environments(config)
         groups = [(names[n], _collect(names[n], config)) for n in _order(config, len(names))]
         episodes = [episode for _, group in groups for episode in group]
         inputs = choose_inputs(episodes, config.inputs, everything=True)  # An environment's own.
@@ -51,6 +79,7 @@ def load_tasks(config: LifelongConfig) -> tuple[list[Task], list[str]]:
     episodes = datasets.read_all(config.data)
     if config.legacy_data:
         episodes = [*map(legacy.as_known, episodes)]
+    episodes = renaming.renamed(episodes, config.rename)
     inputs = choose_inputs(episodes, config.inputs, everything=config.legacy_data)
     groups = _grouped(datasets.complete(episodes, ["action", *inputs]), config)
     envs: Sequence[str | None] = config.env or [None]
@@ -68,6 +97,14 @@ def load_tasks(config: LifelongConfig) -> tuple[list[Task], list[str]]:
             _log.warning("Demonstrations of %r usually take %d steps, and %s", name, usual, advice)
         tasks.append(_task(name, group, envs[number % len(envs)], config))
     return tasks, inputs
+
+
+def _libero_tasks(config: LifelongConfig) -> list[Task]:
+    listed, tasks = libero_suites.tasks(config.libero or "", config.libero_order), []
+    for task in (listed[number] for number in _order(config, len(listed))):
+        episodes = renaming.renamed(libero.demonstrations(task, config.data), config.rename)
+        tasks.append(_task(task.instruction, episodes, task.env, config))
+    return tasks
 
 
 def _order(config: LifelongConfig, count: int) -> list[int]:
