@@ -23,6 +23,10 @@ _ADDED: Settings = {
     "normalise_returns": False,
 }
 _ADDED_TO_IMITATION: Settings = {"legacy_data": True}
+_ADDED_TO_VIDEO_ACTION: Settings = {
+    "rename": [],
+    "ensembling": None,
+}
 _ADDED_TO_MUZERO: Settings = {
     "model.network": "latent",
     "optimizer": "adamw",
@@ -122,6 +126,7 @@ def _settings(run: StoredRun, skip: Collection[str]) -> Settings:
     added = {
         **(_ADDED if "replay_size" in run.settings else {}),
         **_ADDED_TO_IMITATION,
+        **(_ADDED_TO_VIDEO_ACTION if "video_share" in run.settings else {}),
         **(_ADDED_TO_MUZERO if "search.rule" in run.settings else {}),
     }
 

@@ -1,22 +1,22 @@
 """A new policy that fits a corpus: untrained, or continuing from a pretrained one."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from deadreckon.agents.video_action.config import VideoActionConfig
 from deadreckon.agents.video_action.corpus import Corpus
-from deadreckon.agents.video_action.examples import Examples, instructions_of
+from deadreckon.agents.video_action.examples import Examples
 from deadreckon.agents.video_action.network import Network
 from deadreckon.agents.video_action.policy import WorldPolicy
 from deadreckon.agents.video_action.recipes import VIDEO_ACTION
-from deadreckon.data.demos import Episode, Field
+from deadreckon.data.demos import Field
 from deadreckon.envs.episodes import Episodes
 from deadreckon.envs.making import make_env
 from deadreckon.errors import InputError
 from deadreckon.imitation import datasets
+from deadreckon.imitation.examples import distinct_instructions
 from deadreckon.imitation.policy import describe, describe_live
 from deadreckon.models import instructions
 from deadreckon.policy.saved import read_pretrained
@@ -43,12 +43,14 @@ def build_policy(config: VideoActionConfig, corpus: Corpus) -> tuple[WorldPolicy
             instructed, starts = bool(first.instruction), [first.observation]
     before = earlier.spec["instructions"] if earlier else {}
     # Only training's words count: any other would have weights that nothing has trained.
-    language = instructions.describe(config.model.language, _texts(corpus.train), before)
+    language = instructions.describe(
+        config.model.language, distinct_instructions(corpus.train), before
+    )
     labelled = [episode for episode in corpus.episodes if datasets.recorded(episode, "action")]
     spec = describe(observations, actions, corpus.inputs) | {
         "acts": corpus.action is not None,
-        "instructions": {**language, "known": _texts(corpus.episodes)},
-        "tasks": [text for text in _texts(labelled or corpus.episodes) if text],
+        "instructions": {**language, "known": distinct_instructions(corpus.episodes)},
+        "tasks": [text for text in distinct_instructions(labelled or corpus.episodes) if text],
     }
     spec |= describe_live(corpus.train, corpus.inputs, starts if config.data else [])
     policy = WorldPolicy(config, spec)
@@ -75,10 +77,6 @@ def fit_change(policy: WorldPolicy, examples: Examples) -> float:
     example = nested.to_device(examples[_spread(np.arange(len(examples)))], "cpu")
     change = policy.encode_frame(example.present, example.future)
     return max(float(change.square().mean()), 1e-5)
-
-
-def _texts(episodes: Sequence[Episode]) -> list[str]:
-    return list(dict.fromkeys(text for episode in episodes for text in instructions_of(episode)))
 
 
 def _spread(indices: np.ndarray) -> np.ndarray:

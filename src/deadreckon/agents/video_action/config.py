@@ -8,6 +8,7 @@ from deadreckon.config.settings import (
     ENCODER,
     FREE,
     LOCATION,
+    NETWORK,
     Count,
     Formerly,
     Fraction,
@@ -76,6 +77,9 @@ class VideoActionConfig(TrainConfig):
     env: str | None = None
     # The cameras and robot state to use. The default is all but labels and depth maps.
     inputs: tuple[str, ...] = ()
+    # New names for the fields of --data and --videos, as OLD=NEW. OLD may be a slice, or several
+    # fields joined by a plus: img=pixels 'state[:2]=agent_pos'.
+    rename: Annotated[tuple[str, ...], NETWORK] = ()
     # Use the data as runs of the first release do: labels are inputs too, cameras stay as stored,
     # and later instructions and the data's own splits are ignored.
     legacy_data: Annotated[bool, Formerly(True)] = False
@@ -92,6 +96,9 @@ class VideoActionConfig(TrainConfig):
     chunk: Count = 8
     # Actions of a chunk that the policy executes before it plans again.
     execute: Count = 4
+    # Temporal ensembling: act on the mean of all the chunks that cover a step, of which the i-th
+    # oldest weighs exp(-ensembling * i). Without it, a new chunk replaces the old one.
+    ensembling: NonNegative | None = None
     # DDIM steps for each sample.
     sampling_steps: Annotated[int, Range(1, LEVELS)] = 10
     # Updates to train for. A larger value extends a finished run.
@@ -141,6 +148,10 @@ class VideoActionConfig(TrainConfig):
         shape = self.model.shape
         if self.execute > self.chunk:
             raise InputError(f"execute is {self.execute}, and a chunk has only {self.chunk}.")
+        if self.ensembling is not None and self.execute == self.chunk:
+            raise InputError(
+                "ensembling needs chunks that overlap, so execute must be below chunk."
+            )
         if shape.image_size % shape.patch:
             raise InputError(f"model.image_size must be a multiple of the patch, {shape.patch}.")
         if shape.width % HEAD_WIDTH:

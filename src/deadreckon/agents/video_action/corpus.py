@@ -11,7 +11,7 @@ from deadreckon.agents.video_action.config import VideoActionConfig
 from deadreckon.data import demos
 from deadreckon.data.demos import Episode, Field, views
 from deadreckon.errors import InputError
-from deadreckon.imitation import datasets, legacy, splits
+from deadreckon.imitation import datasets, legacy, renaming, splits
 from deadreckon.imitation.inputs import choose_inputs
 from deadreckon.runtime.seeds import generator
 
@@ -37,6 +37,8 @@ def load_corpus(config: VideoActionConfig) -> Corpus:
     videos = datasets.read_all(config.videos)
     if config.legacy_data:
         episodes, videos = ([*map(legacy.as_known, each)] for each in (episodes, videos))
+    renamed = renaming.renamed(episodes + videos, config.rename)
+    episodes, videos = renamed[: len(episodes)], renamed[len(episodes) :]
     labelled = [episode for episode in episodes if "action" in episode.columns]
     names = choose_inputs(
         labelled or episodes, config.inputs, config.legacy_data or not config.data
@@ -69,11 +71,13 @@ def _apart(videos: list[Episode], used: list[Episode]) -> list[Episode]:
     """The videos that show none of the episodes in use, some of which are held out."""
     files = {column.file for episode in used for column in episode.columns.values()}
     theirs = {file.resolve() for file in files}
-    return [
-        video
-        for video in datasets.without(videos, used)
-        if [*video.columns] != ["video"] or video.columns["video"].file.resolve() not in theirs
-    ]
+
+    def is_their_file(video: Episode) -> bool:
+        (name, column), *others = video.columns.items()
+        is_plain = not others and (name == "video" or column.file.name == video.name)  # If renamed.
+        return is_plain and column.file.resolve() in theirs
+
+    return [video for video in datasets.without(videos, used) if not is_their_file(video)]
 
 
 def _usual_rate(episodes: list[Episode]) -> float | None:

@@ -10,6 +10,7 @@ import numpy as np
 from deadreckon.agents.video_action.policy import Present, WorldPolicy
 from deadreckon.data import demos
 from deadreckon.imitation.datasets import recorded
+from deadreckon.imitation.examples import instructions_of
 from deadreckon.imitation.policy import A
 
 
@@ -62,11 +63,6 @@ class Examples:
             has_action=valid["action"] if policy.acts else np.zeros(shape, bool),
             has_future=self._has_camera[episode] & valid[policy.images[0]][:, -1:],
         )
-
-
-def instructions_of(episode: demos.Episode) -> list[str]:
-    """For each step."""
-    return [(text or "").strip() for text in episode.instructions]
 
 
 class Mixture:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Generic, Literal, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from deadreckon.data import demos
 from deadreckon.data.demos.views import coloured
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
+from deadreckon.imitation.execution import Execution
 from deadreckon.imitation.policy import A, ImitationPolicy
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
@@ -53,6 +55,7 @@ class WorldPolicy(ImitationPolicy):
         state, action = sum(map(math.prod, shapes.values())), math.prod(self.action_shape)
         self.network = Network(config, len(self.images), state, self.instructions.width, action)
         self.diffusion = diffusion.Diffusion(diffusion.cosine_schedule(LEVELS))
+        self.execution = Execution((config.chunk, action), config.execute, config.ensembling)
 
     def observe(self, present: Present[Tensor], network: Network) -> Context:
         known = present.has_state[:, None].float()
@@ -69,11 +72,17 @@ class WorldPolicy(ImitationPolicy):
         """Each camera's future frame [B, side, side, 3] as it is diffused."""
         return self._pictures(future) - self._newest(present)
 
-    @torch.inference_mode()
     def sample(
         self, wanted: Modality, inputs: Present[A], rng: np.random.Generator, given: Nested = None
     ) -> Nested:
         """Actions, or frames by camera, in NumPy. The other modality is `given`, or else hidden."""
+        sampled = self._denoise(wanted, inputs, rng, given)
+        return self._bounded(sampled) if wanted == "actions" else sampled
+
+    @torch.inference_mode()
+    def _denoise(
+        self, wanted: Modality, inputs: Present[A], rng: np.random.Generator, given: Nested = None
+    ) -> Nested:
         present, given = nested.to_device((inputs, given), self.device)
         count, side = len(present.has_state), self.side
         shapes = {
@@ -100,7 +109,7 @@ class WorldPolicy(ImitationPolicy):
             raise FloatingPointError(f"The model's {wanted} are not finite.")
         if wanted == "actions":
             change = change.view(*change.shape[:2], *self.action_shape)
-            return self.denormalised(change + self._held(present))
+            return self.action_normaliser.undo(change + self._held(present)).numpy(force=True)
         pictures = (self._newest(present) + change).clamp(0, 1).movedim(-3, -1)
         frames = (pictures * 255).round().byte().numpy(force=True)
         return dict(zip(self.images, frames.swapaxes(0, 1), strict=True))
@@ -108,18 +117,17 @@ class WorldPolicy(ImitationPolicy):
     def act(
         self, timestep: TimeStep, memory: Nested, rng: np.random.Generator
     ) -> tuple[np.ndarray, Nested]:
-        """Receding horizon. Memory is the recent inputs, a chunk, and how much of it is used."""
-        config, count = self.config, len(timestep.first)
-        blank = np.zeros((count, config.chunk, *self.action_shape), self.actions.dtype)
-        earlier, chunks, used = memory or (None, blank, np.full(count, config.execute))
+        """Memory is the recent inputs and the plan."""
+        earlier, plan = memory or (None, None)
         fitted = TimeStep(self.fit_inputs(timestep.observation), timestep.first)
-        observation = recent_observations(fitted, earlier, config.history)
-        due = timestep.first | (used >= config.execute)
-        chunks, used = chunks.copy(), np.where(due, 0, used)
-        if due.any():
-            present = self.present(observation, timestep.instruction)
-            chunks[due] = self.sample("actions", nested.take(present, np.flatnonzero(due)), rng)
-        return chunks[np.arange(count), used], (observation, chunks, used + 1)
+        recent = recent_observations(fitted, earlier, self.config.history)
+
+        def predict(rows: np.ndarray) -> np.ndarray:
+            present = nested.take(self.present(recent, timestep.instruction), rows)
+            return self._denoise("actions", present, rng).reshape(-1, *self.execution.shape)
+
+        actions, plan = self.execution.step(plan, timestep.first, predict)
+        return self._bounded(actions.reshape(-1, *self.action_shape)), (recent, plan)
 
     def fit_inputs(self, observations: Nested) -> dict[str, np.ndarray]:
         """A batch of an environment's observations, named and sized as training saw them."""
@@ -135,6 +143,10 @@ class WorldPolicy(ImitationPolicy):
         count = len(recent[self.images[0]])
         instruction = self.instructions(self.or_default(texts, count)).numpy(force=True)
         return Present(recent, instruction, np.ones(count, bool))
+
+    def _bounded(self, actions: np.ndarray) -> np.ndarray:
+        assert isinstance(self.actions, gym.spaces.Box)
+        return actions.clip(self.actions.low, self.actions.high).astype(self.actions.dtype)
 
     def _pictures(self, frames: Mapping[str, Tensor]) -> Tensor:
         return torch.stack([frames[name] for name in self.images], dim=1).movedim(-1, -3) / 255
