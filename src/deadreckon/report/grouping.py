@@ -26,6 +26,7 @@ _ADDED_TO_IMITATION: Settings = {"legacy_data": True}
 _ADDED_TO_VIDEO_ACTION: Settings = {
     "rename": [],
     "ensembling": None,
+    "shuffle_buffer": 0,
 }
 _ADDED_TO_MUZERO: Settings = {
     "model.network": "latent",

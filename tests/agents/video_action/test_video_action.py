@@ -170,7 +170,7 @@ def test_plain_video_has_its_share_and_teaches_frames_but_not_actions():
     run = experiment(data=[write("a.hdf5", more=lambda _: arm)], videos=[write_videos("v", 9)])
     examples = Examples(run.policy, run._corpus.train, 10)
     mixture = Mixture(examples, 0.25, 1)
-    drawn = [mixture[n][0] for n in range(len(mixture))]
+    drawn = mixture.windows_of(range(len(mixture)))
     assert (~examples.labelled[drawn]).mean() == pytest.approx(0.25, abs=0.01)
     assert set(drawn) == set(range(len(examples)))
 

@@ -107,6 +107,9 @@ class VideoActionConfig(TrainConfig):
     batch_size: Count = 32
     # The share of them that has no actions, if episodes of both kinds are present.
     video_share: Fraction = 0.5
+    # Windows in the shuffle buffer. Training data with more, and with video files, is drawn from
+    # stretches of 128 steps that take turns in it, so that decoding is fast. 0 is a full shuffle.
+    shuffle_buffer: Annotated[Natural, Formerly(0)] = 16_384
     # Weight of the frame's loss. That of the actions weighs 1.
     frame_weight: NonNegative = 0.5
     # AdamW's peak learning rate.

@@ -12,6 +12,7 @@ from deadreckon.data import demos
 from deadreckon.imitation.datasets import recorded
 from deadreckon.imitation.examples import instructions_of
 from deadreckon.imitation.policy import A
+from deadreckon.imitation.shuffling import Group, buffer_if_needed
 
 
 class Example(NamedTuple, Generic[A]):
@@ -70,26 +71,43 @@ class Mixture:
 
     Each example comes with a seed for its noise. `Batches` derives that from the epoch and the
     index alone, so a step is the same however its batch is spread over ranks.
+
+    Args:
+        fewest: Examples in an epoch, at least.
+        buffer, seed: The size and the seed of a shuffle buffer, for data that needs one.
     """
 
-    def __init__(self, examples: Examples, video_share: float, fewest: int) -> None:
+    def __init__(
+        self, examples: Examples, video_share: float, fewest: int, buffer: int = 0, seed: int = 0
+    ) -> None:
         self._examples = examples
         kinds = np.flatnonzero(examples.labelled), np.flatnonzero(~examples.labelled)
         shares = (1 - video_share, video_share) if all(map(len, kinds)) else (1, 1)
-        parts = [(kind, share) for kind, share in zip(kinds, shares, strict=True) if len(kind)]
-        total = max(fewest, *(len(kind) / share for kind, share in parts))
-        repeated = [
-            kind[np.linspace(0, len(kind), math.ceil(total * share), False).astype(int)]
-            for kind, share in parts
-        ]
-        self._order = np.concatenate(repeated)
+        groups = [Group(*pair) for pair in zip(kinds, shares, strict=True) if len(pair[0])]
+        shuffled = buffer_if_needed(examples.windows, buffer, seed, groups)
+        self.is_shuffled = shuffled is not None
+        """If so, `Batches` must keep the order."""
+        self._order = _in_proportion(groups, fewest) if shuffled is None else shuffled
 
     def __len__(self) -> int:
         return len(self._order)
 
-    def __getitem__(self, index: int) -> tuple[int, int]:
-        return self._order[index], random.getrandbits(63)
+    def __getitem__(self, draw: int) -> tuple[int, int]:
+        return draw, random.getrandbits(63)
 
     def collate(self, items: list[tuple[int, int]]) -> tuple[Example[np.ndarray], list[int]]:
-        indices, seeds = zip(*items, strict=True)
-        return self._examples[np.array(indices)], list(seeds)
+        draws, seeds = zip(*items, strict=True)
+        return self._examples[self.windows_of(draws)], list(seeds)
+
+    def windows_of(self, draws: Sequence[int]) -> np.ndarray:
+        return self._order.take(draws)
+
+
+def _in_proportion(groups: Sequence[Group], fewest: int) -> np.ndarray:
+    """Every window at least once, with each group repeated until it has its share."""
+    total = max(fewest, *(len(indices) / share for indices, share in groups))
+    repeated = [
+        indices[np.linspace(0, len(indices), math.ceil(total * share), False).astype(int)]
+        for indices, share in groups
+    ]
+    return np.concatenate(repeated)

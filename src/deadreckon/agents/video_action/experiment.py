@@ -41,11 +41,13 @@ class Experiment(Offline):
         _check_scorable(policy, self._corpus.test)
         examples = Examples(policy, self._corpus.train, config.cache, config.disk_cache)
         motion = fit_change(policy, examples)
-        mixture = Mixture(examples, config.video_share, config.batch_size * ranks.world_size())
+        fewest = config.batch_size * ranks.world_size()
+        mixture = Mixture(examples, config.video_share, fewest, config.shuffle_buffer, config.seed)
         batches = Batches(
             mixture,
             config.batch_size,
             seed=config.seed,
+            shuffle=not mixture.is_shuffled,
             drop_last=True,
             workers=config.workers,
             collate=mixture.collate,

@@ -18,6 +18,7 @@ VIDEO_ACTION = Recipe(
             "history": 1,
             "chunk": 4,
             "execute": 2,
+            "shuffle_buffer": 0,  # Its frames are so small that hours of them fit in memory.
             "model.image_size": 32,
             "model.patch": 8,
         },

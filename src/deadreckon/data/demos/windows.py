@@ -12,6 +12,9 @@ from deadreckon.data.demos.episodes import BLOCK_BYTES, Episode, Field, Indices,
 from deadreckon.errors import InputError
 from deadreckon.runtime import nested
 
+STRETCH = 128
+"""Stretch N is this many consecutive windows, from the index N * STRETCH on."""
+
 _VIDEO_BYTES = 64_000_000  # In one read. Each starts again from a key frame, so few are better.
 _log = logging.getLogger("deadreckon")
 
@@ -68,6 +71,7 @@ class Windows:
             if (memory := memory - field.bytes * len(self)) >= 0:
                 self._held[name] = self._load(name)
         self._cached = self._plan_cache(disk) if disk else {}
+        self._stretches: dict[int, dict[str, tuple[int, np.ndarray]]] = {}  # First row and rows.
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -81,14 +85,52 @@ class Windows:
         places = places % len(self)
         episode = np.searchsorted(self.starts, places, side="right") - 1
         first, last = self.starts[episode, None], self.starts[episode + 1, None] - 1
+        in_stretches = places.size and self._stretches.keys() >= {*(places // STRETCH).tolist()}
         values, valid = {}, {}
         for name, offsets in self._offsets.items():
             wanted = places[:, None] + offsets
             rows = np.minimum(np.maximum(wanted, first), last)
-            held = self._held.get(name)
-            values[name] = self._fetch(name, episode, rows - first) if held is None else held[rows]
+            if name in self._held:
+                values[name] = self._held[name][rows]
+            elif in_stretches:
+                values[name] = self._from_stretches(name, places // STRETCH, rows)
+            else:
+                values[name] = self._fetch(name, episode, rows - first)
             valid[name] = (rows == wanted) & (name != "action" or self._acted[episode, None])
         return Window(values, valid, episode, places - first[:, 0])
+
+    @property
+    def has_video(self) -> bool:
+        """Whether any field comes from a video file, wherever its frames are now kept."""
+        columns = (each.columns.get(name) for each in self._episodes for name in self.fields)
+        return any(column and frame_cache.is_video(column) for column in columns)
+
+    def keep_stretches(self, numbers: Iterable[int]) -> None:
+        """Keep in memory what the windows of these stretches need, and forget other stretches.
+
+        A video is decoded far faster a stretch at a time than a window at a time.
+        """
+        numbers = sorted(numbers)
+        self._stretches = {n: self._stretches[n] for n in numbers if n in self._stretches}
+        unheld = [name for name in self.fields if name not in self._held]
+        for number in numbers:
+            if number not in self._stretches:
+                self._stretches[number] = {name: self._stretch(name, number) for name in unheld}
+
+    def _stretch(self, name: str, number: int) -> tuple[int, np.ndarray]:
+        start, stop = number * STRETCH, min((number + 1) * STRETCH, len(self))
+        first, last = np.searchsorted(self.starts, [start, stop - 1], side="right") - 1
+        offsets = self._offsets[name]
+        rows = np.arange(
+            max(start + offsets.min(initial=0), self.starts[first]),
+            min(stop + offsets.max(initial=0), self.starts[last + 1]),
+        )
+        episode = np.searchsorted(self.starts, rows, side="right") - 1
+        return rows[0], self._fetch(name, episode, (rows - self.starts[episode])[:, None])[:, 0]
+
+    def _from_stretches(self, name: str, numbers: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        kept = (self._stretches[number][name] for number in numbers.tolist())
+        return np.stack([values[r - first] for (first, values), r in zip(kept, rows, strict=True)])
 
     def _common_field(self, name: str) -> Field:
         common = None
