@@ -25,8 +25,12 @@ _ADDED: Settings = {
 _ADDED_TO_IMITATION: Settings = {"legacy_data": True}
 _ADDED_TO_VIDEO_ACTION: Settings = {
     "rename": [],
-    "ensembling": None,
-    "shuffle_buffer": 0,
+    "model.keep_aspect": False,
+    "vision.fine_tune": False,
+    "vision.crop": 1,
+    "vision.keypoints": 32,
+    **dict.fromkeys(["ensembling", "model.vae", "vision.backbone", "augment.hook"]),
+    **dict.fromkeys(["shuffle_buffer", "model.registers", "augment.shift", "augment.jitter"], 0),
 }
 _ADDED_TO_MUZERO: Settings = {
     "model.network": "latent",

@@ -16,32 +16,11 @@ from deadreckon.imitation.datasets import recorded
 from deadreckon.run.folder import checkpoint_steps
 
 from support import processes
+from support.bars import sliding, write, write_videos
 
 RECIPE = find_recipe("video-action")
 TINY = ["--smoke", "--model.image-size", 16, "--model.patch", 8, "--chunk", 2, "--execute", 2]
 WEIGHTS = "policy/weights.safetensors"
-
-
-def sliding(rng, length=8, size=(16, 16), channels=3, camera="front", speed=None):
-    """A bright bar, which each action lengthens or shortens by a sixteenth of the picture."""
-    action = np.full((length, 1), speed or rng.choice([-1, 1]), np.float32)
-    end = rng.integers(7, 10) - 3 * action[:, 0] + np.arange(length) * action[:, 0]
-    lit = np.arange(size[1]) * 16 // size[1] < end[:, None]
-    frames = np.broadcast_to(lit[:, None, :, None], (length, *size, channels)) * np.uint8(255)
-    return {camera: frames, "action": action}
-
-
-def write(path, count=6, fps=None, more=lambda number: {}, **options):
-    rng = np.random.default_rng(0)
-    dr.demos.write(path, [sliding(rng, **options) | more(n) for n in range(count)], fps=fps)
-    return path
-
-
-def write_videos(folder, count=3, fps=10):
-    rng = np.random.default_rng(1)
-    for number in range(count):
-        dr.viz.write_video(f"{folder}/{number}.mp4", sliding(rng, size=(32, 32))["front"], fps=fps)
-    return folder
 
 
 @pytest.fixture
@@ -266,14 +245,16 @@ def test_two_ranks_match_one_process_and_resume_exactly(train):
 
 @pytest.mark.parametrize("size", ["medium", "large"])
 def test_the_larger_sizes_fit_together(size):
-    from deadreckon.agents.video_action.network import Network
+    from deadreckon.agents.video_action.network import Network, Sizes
 
     config = RECIPE.configure({"data": ["x"], "model.size": size, "history": 2, "chunk": 16})
     shape = config.model.shape
     with torch.device("meta"):
-        network = Network(config, cameras=2, state=5, language=3, action=7)
-        frames = torch.zeros(4, 2, 2, 3, shape.image_size, shape.image_size)
-        context = network.observe(frames, torch.zeros(4, 11), torch.zeros(4, 3))
+        canvas = shape.image_size, shape.image_size
+        network = Network(config, Sizes({}, ["a", "b"], canvas, state=5, language=3, action=7))
+        frames = torch.zeros(4, 2, 2, 3, *canvas)
+        seen = network.keypoints(frames)
+        context = network.observe(seen, frames[:, :, -1], torch.zeros(4, 11), torch.zeros(4, 3))
         noisy = {"actions": torch.zeros(4, 16, 7), "frame": frames[:, :, 0]}
         answer = network(context, noisy, dict.fromkeys(noisy, torch.zeros(4)))
     assert all(answer[name].shape == noisy[name].shape for name in noisy)

@@ -21,7 +21,7 @@ class WorldActor(ImitationActor):
     """`act` follows a chunk of actions for a few steps, and then plans again.
 
     The other methods leave the episode alone. Their `observation` is one, or a list of the most
-    recent, oldest first. Frames come as uint8 [side, side, 3] in a dict by camera, and show the
+    recent, oldest first. Frames come as uint8 [height, width, 3] in a dict by camera, and show the
     moment after a whole chunk, the same way up as observations.
     """
 
@@ -61,13 +61,15 @@ class WorldActor(ImitationActor):
         self._require_actions()
         cameras, future = self.module.images, nested.to_numpy(future)
         future = future if isinstance(future, Mapping) else {cameras[0]: future}
-        given = {}
+        given, sizes = {}, self.module.framing.sizes
         for name in cameras:
             frame = np.asarray(future.get(name))
-            if picture_shape(frame.shape) is None:
+            # A predicted frame may be narrower than anything that is taken for a camera.
+            is_predicted = frame.dtype == np.uint8 and frame.shape == (*sizes[name], 3)
+            if not (is_predicted or picture_shape(frame.shape)):
                 raise InputError(f"The future needs {name!r}, as uint8 [height, width, channels].")
-            frames = self.module.turned(name, live.pictures(frame[None], name))
-            given[name] = self.module.fit_frames(frames)
+            frames = frame[None] if is_predicted else live.pictures(frame[None], name)
+            given[name] = self.module.framing.fit(name, self.module.turned(name, frames))
         return self._sample("actions", observation, given, instruction)
 
     def _sample(

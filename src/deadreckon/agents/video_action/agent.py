@@ -7,9 +7,11 @@ from torch import Tensor
 
 from deadreckon.agents.video_action.config import LEVELS
 from deadreckon.agents.video_action.examples import Example
+from deadreckon.agents.video_action.latents import SameVae
 from deadreckon.agents.video_action.policy import Present, WorldPolicy
+from deadreckon.imitation.augmentation import Augmentation
+from deadreckon.imitation.vision import adamw_with_backbones
 from deadreckon.optim.averaging import EMA
-from deadreckon.optim.parameters import adamw
 from deadreckon.optim.schedules import warmup_cosine
 from deadreckon.optim.updater import Updater
 from deadreckon.runtime import nested
@@ -23,8 +25,9 @@ _GIVEN, _HIDDEN = 0.2, 0.35
 class Batch(NamedTuple):
     """Each dict has the "actions" and the "frame"."""
 
-    present: Present[Tensor]
-    clean: dict[str, Tensor]  # [B, chunk, A] and [B, cameras, 3, side, side]
+    present: Present[Tensor]  # Cropped and augmented.
+    newest: Tensor  # [B, cameras, ...]: its last frames, as pixels or latents.
+    clean: dict[str, Tensor]  # [B, chunk, A] and, like `newest`, the change from that.
     known: dict[str, Tensor]  # [B, chunk] and [B, cameras]: whether it was recorded.
     noise: dict[str, Tensor]  # Like `clean`.
     level: dict[str, Tensor]  # [B]
@@ -38,8 +41,8 @@ class VideoAction:
 
     def __init__(self, policy: WorldPolicy, motion: float) -> None:
         config, self.policy, self._motion = policy.config, policy, motion
-        self.network = network = policy.network
-        optimizer = adamw(network, config.lr, config.weight_decay)
+        self.network = network = policy.network.train()
+        optimizer = adamw_with_backbones(network, config.lr, config.weight_decay)
         updates = config.lr_updates
         schedule = warmup_cosine(optimizer, updates, warmup=updates // 40, floor=0.1)
         self._updater = Updater(
@@ -47,16 +50,18 @@ class VideoAction:
         )
         self._ema = EMA(network, config.ema, start=updates // 10)
         policy.network = self._ema.model
+        self._augment = Augmentation(config.augment, config.vision.crop)
 
     def parts(self) -> dict[str, object]:
-        return {"network": self.network, "updater": self._updater, "ema": self._ema}
+        vae = {"vae": SameVae(self.policy.vae)} if self.policy.vae else {}
+        return {"network": self.network, "updater": self._updater, "ema": self._ema, **vae}
 
     def loss(self, batch: Batch) -> Loss:
         """The squared error in denoising each modality, where it was recorded."""
-        policy, (present, clean, known, noise, level) = self.policy, batch
+        policy, (present, newest, clean, known, noise, level) = self.policy, batch
         noisy = policy.diffusion.corrupt(clean, level, noise=noise).noisy
         with self._updater.autocast():
-            denoised = self.network(policy.observe(present, self.network), noisy, level)
+            denoised = self.network(policy.observe(present, newest, self.network), noisy, level)
         errors = {k: (denoised[k] - clean[k]).square().flatten(2).mean(2) for k in clean}
         actions = (errors["actions"] * known["actions"]).mean()
         frame = (errors["frame"] * known["frame"]).mean() / self._motion
@@ -74,16 +79,27 @@ class VideoAction:
         return self.update(self.prepare(*batch))
 
     def prepare(self, example: Example[Tensor], seeds: list[int]) -> Batch:
-        """Encode the targets, and draw each example's noise and levels from its own seed."""
+        """Augment, encode the targets, and draw each example's noise and levels from its seed."""
+        policy, example = self.policy, self._augmented(example)
+        newest = policy.encode_newest(example.present.observation)
         clean = {
-            "actions": self.policy.encode_actions(example.present, example.actions),
-            "frame": self.policy.encode_frame(example.present, example.future),
+            "actions": policy.encode_actions(example.present, example.actions),
+            "frame": policy.encode_frames(example.future) - newest,
         }
         known = {"actions": example.has_action, "frame": example.has_future}
         noise, uniform = nested.stack([self._draw(seed, clean) for seed in seeds])
         # What was not recorded is hidden.
         level = {name: _level(uniform[name]).where(known[name].any(1), LEVELS) for name in clean}
-        return Batch(example.present, clean, known, noise, level)
+        return Batch(example.present, newest, clean, known, noise, level)
+
+    def _augmented(self, example: Example[Tensor]) -> Example[Tensor]:
+        """The future changes as the present does. Otherwise the change would look like motion."""
+        observation, future = dict(example.present.observation), {}
+        for name, later in example.future.items():
+            frames = self._augment(torch.cat([observation[name], later[:, None]], dim=1))
+            observation[name], future[name] = frames[:, :-1], frames[:, -1]
+        present = example.present._replace(observation=observation)
+        return example._replace(present=present, future=future)
 
     def _draw(self, seed: int, like: dict[str, Tensor]) -> tuple[dict[str, Tensor], ...]:
         """One example's noise, and a uniform number for each modality's level."""

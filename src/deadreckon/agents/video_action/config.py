@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
+from deadreckon.config.imitation import AugmentConfig
 from deadreckon.config.settings import (
     ENCODER,
     FREE,
     LOCATION,
     NETWORK,
+    OBJECT,
     Count,
     Formerly,
     Fraction,
@@ -51,19 +53,43 @@ class ModelConfig:
     width: Count | None = None
     # Transformer blocks.
     layers: Count | None = None
-    # Every camera is resized to a square of this side.
+    # The longer side of each camera's frames as the model sees them, in pixels.
     image_size: Annotated[int, Range(16)] | None = None
     # The side of an image patch, in pixels. Each patch is a token.
     patch: Count | None = None
-    # Channels in the first layer of the camera encoder.
+    # Channels in the first layer of the default camera encoder.
     channels: Count | None = None
     # none, words, one-hot, or a text model for embed_tasks: bert, clip, a name or a folder.
     language: Annotated[str, ENCODER] = "words"
+    # Cameras keep their aspect ratio. Without this, each is squashed to a square.
+    keep_aspect: Annotated[bool, NETWORK, Formerly(False)] = True
+    # Learned tokens without input or loss, through which actions and patches can share
+    # information. The paper has 8.
+    registers: Annotated[Natural, NETWORK] = 0
+    # Diffuse the latents of this pretrained VAE instead of pixels: a diffusers AutoencoderKL or
+    # AutoencoderTiny, by its name on Hugging Face, such as stabilityai/sdxl-vae, or its folder.
+    vae: Annotated[str | None, ENCODER] = None
 
     @property
     def shape(self) -> Shape:
         preset = _SIZES[self.size]._asdict()
         return Shape(*(getattr(self, name) or value for name, value in preset.items()))
+
+
+@dataclass(frozen=True)
+class CameraConfig:
+    """How the model looks at each camera's recent frames."""
+
+    # small or resnet18, which train from scratch, or a pretrained backbone on Hugging Face, such as
+    # facebook/dinov2-small, or its folder. The default is a few convolutions for all the cameras.
+    backbone: Annotated[str | None, ENCODER] = None
+    # Train a pretrained backbone too, at a hundredth of the learning rate, instead of freezing it.
+    fine_tune: Annotated[bool, NETWORK] = False
+    # The share of each side that the model sees and predicts: a random crop in training, and then
+    # the centre.
+    crop: Annotated[float, Range(0.5, 1), NETWORK] = 1.0
+    # Spatial-softmax keypoints for each camera, on top of a backbone.
+    keypoints: Annotated[Count, NETWORK] = 32
 
 
 @dataclass(frozen=True)
@@ -90,6 +116,8 @@ class VideoActionConfig(TrainConfig):
     fps: Positive | None = None
     # A video-action run, or its policy/ folder, whose weights to start from.
     pretrained: Annotated[str | None, LOCATION] = None
+    # Your own encoder of the present, as module:name. It is called with the space of the inputs.
+    encoder: Annotated[str | None, ENCODER, OBJECT, NETWORK] = None
     # Recent steps that the model sees.
     history: Count = 2
     # Actions in a chunk. The predicted frame is the one after all of them.
@@ -137,6 +165,8 @@ class VideoActionConfig(TrainConfig):
     # An episode that has not succeeded after this many steps has failed.
     episode_limit: Annotated[Count, FREE] = 1_000
     model: ModelConfig = ModelConfig()
+    vision: CameraConfig = CameraConfig()
+    augment: AugmentConfig = AugmentConfig()
 
     @property
     def task(self) -> str | None:
@@ -157,5 +187,9 @@ class VideoActionConfig(TrainConfig):
             )
         if shape.image_size % shape.patch:
             raise InputError(f"model.image_size must be a multiple of the patch, {shape.patch}.")
+        if self.encoder and self.vision.backbone:
+            raise InputError("encoder takes the place of vision.backbone, so give only one.")
+        if self.vision.fine_tune and not self.vision.backbone:
+            raise InputError("vision.fine_tune needs a pretrained vision.backbone.")
         if shape.width % HEAD_WIDTH:
             raise InputError(f"model.width must be a multiple of {HEAD_WIDTH}, a head's width.")

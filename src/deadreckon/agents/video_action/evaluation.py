@@ -70,8 +70,9 @@ def _compare(
         squares = np.square(chunk - example.actions).reshape(*example.has_action.shape, -1)
         yield f"action_error/{name}", squares.mean(2), example.has_action
     for name, frame in frames.items():
-        gaps = np.stack([frame[c] / 255 - example.future[c] / 255 for c in policy.images], axis=1)
-        yield f"frame_error/{name}", np.square(gaps).mean((2, 3, 4)), example.has_future
+        gaps = (frame[camera] / 255 - example.future[camera] / 255 for camera in policy.images)
+        means = np.stack([np.square(gap).mean((1, 2, 3)) for gap in gaps], axis=1)
+        yield f"frame_error/{name}", means, example.has_future
 
 
 def prediction_video(policy: WorldPolicy, episode: demos.Episode, seed: int) -> Video:
@@ -84,6 +85,9 @@ def prediction_video(policy: WorldPolicy, episode: demos.Episode, seed: int) -> 
         given = [None, example.actions] if policy.acts else [None]
         predicted = [policy.sample("frame", example.present, rng, actions) for actions in given]
         parts.append([example.future, *predicted])
-    columns, zoom = nested.concatenate(parts), max(1, _VIDEO_SIDE // policy.side)
+    columns, zoom = (
+        nested.concatenate(parts),
+        max(1, _VIDEO_SIDE // policy.config.model.shape.image_size),
+    )
     clips = [c[name].repeat(zoom, 1).repeat(zoom, 2) for name in policy.images for c in columns]
     return Video(viz.video_grid(clips, columns=len(columns)), episode.fps or 10)

@@ -18,7 +18,7 @@ from deadreckon.imitation.shuffling import Group, buffer_if_needed
 class Example(NamedTuple, Generic[A]):
     present: Present[A]
     actions: A  # [B, chunk, ...]
-    future: dict[str, A]  # [B, side, side, 3] for each camera.
+    future: dict[str, A]  # [B, height, width, 3] for each camera.
     has_action: A  # [B, chunk]: False in plain video, and past an episode's end.
     has_future: A  # [B, cameras]: False past the end, and for a camera that the episode lacks.
 
@@ -38,9 +38,12 @@ class Examples:
         offsets = {name: recent + [chunk] * (name in policy.images) for name in policy.inputs}
         if policy.acts:
             offsets["action"] = [*range(chunk)]
-        size = policy.side, policy.side
         self.windows = demos.Windows(
-            episodes, offsets, image_size=size, memory=cache * 10**6, disk=disk_cache * 10**6
+            [*map(policy.framing.letterboxed, episodes)],
+            offsets,
+            image_size=policy.framing.sizes,
+            memory=cache * 10**6,
+            disk=disk_cache * 10**6,
         )
         self.labelled = np.repeat([recorded(e, "action") for e in episodes], [*map(len, episodes)])
         """For each window, whether its episode has actions."""

@@ -11,7 +11,7 @@ import torch
 from deadreckon import stats
 from deadreckon.agents.video_action import evaluation
 from deadreckon.agents.video_action.agent import VideoAction
-from deadreckon.agents.video_action.building import build_policy, fit_change
+from deadreckon.agents.video_action.building import build_policy, measure_motion
 from deadreckon.agents.video_action.config import VideoActionConfig
 from deadreckon.agents.video_action.corpus import Corpus, load_corpus
 from deadreckon.agents.video_action.examples import Examples, Mixture
@@ -40,7 +40,6 @@ class Experiment(Offline):
         self.spec = {**spec, "digest": datasets.digest(self._corpus)}
         _check_scorable(policy, self._corpus.test)
         examples = Examples(policy, self._corpus.train, config.cache, config.disk_cache)
-        motion = fit_change(policy, examples)
         fewest = config.batch_size * ranks.world_size()
         mixture = Mixture(examples, config.video_share, fewest, config.shuffle_buffer, config.seed)
         batches = Batches(
@@ -53,7 +52,7 @@ class Experiment(Offline):
             collate=mixture.collate,
             device=device,
         )
-        agent = VideoAction(policy.to(device), motion)
+        agent = VideoAction(policy.to(device), measure_motion(policy, examples))
         super().__init__(agent, batches, config.steps, self.spec["digest"])
 
     def evaluate(self) -> Values:

@@ -1,9 +1,10 @@
 """The denoiser: a transformer over actions and patches of a future frame.
 
-B is the batch, V the cameras, H the history and T the chunk. A picture is [3, side, side].
+B is the batch, V the cameras, H the history and T the chunk. An image is what is diffused of one
+frame: its pixels [3, height, width] from 0 to 1, or a VAE's latents [channels, height, width].
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,15 +12,28 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from deadreckon.agents.video_action.config import HEAD_WIDTH, LEVELS, VideoActionConfig
+from deadreckon.agents.video_action.encoders import Backbones, Keypoints, Own
+from deadreckon.data.demos import Field
 
-_LARGEST_MAP = 16
+
+class Sizes(NamedTuple):
+    """What a network's shapes follow, besides its config."""
+
+    inputs: Mapping[str, Field]  # With the cameras cropped.
+    cameras: Sequence[str]
+    canvas: tuple[int, int]  # In pixels.
+    state: int
+    language: int
+    action: int
+    channels: int = 3  # Of an image.
+    stride: int = 1  # Pixels to a side of one place in an image.
 
 
 class Context(NamedTuple):
     """The present, encoded once for all the steps of a sample."""
 
     summary: Tensor  # [B, width]
-    newest: Tensor  # [B, V, ...]: the pictures.
+    newest: Tensor  # [B, V, ...]: the images.
     patches: Tensor  # [B, V * patches, width]: those as tokens.
 
 
@@ -27,36 +41,48 @@ class Network(nn.Module):
     BOUND_TO_DATA = "sight", "state", "language", "cameras", "action_in", "action_out"
     """The parts whose shapes follow the number of cameras and the widths of the other inputs."""
 
-    def __init__(
-        self, config: VideoActionConfig, cameras: int, state: int, language: int, action: int
-    ) -> None:
+    def __init__(self, config: VideoActionConfig, sizes: Sizes) -> None:
         super().__init__()
         shape, history, chunk = config.model.shape, config.history, config.chunk
-        width, self._patch, self._across = shape.width, shape.patch, shape.image_size // shape.patch
-        self.keypoints = Keypoints(3 * history, shape.channels, shape.image_size)
-        self.sight = nn.Linear(cameras * self.keypoints.width, width)
+        inputs, cameras, canvas, state, language, action, channels, stride = sizes
+        width, self._across = shape.width, shape.image_size // shape.patch
+        self._patch, self._grid = shape.patch // stride, [side // shape.patch for side in canvas]
+        self.keypoints: Keypoints | None = None
+        self.encoder: Own | Backbones | None = None
+        if config.encoder:
+            self.encoder = Own(config, inputs)
+        elif config.vision.backbone:
+            self.encoder = Backbones(config, {name: inputs[name] for name in cameras})
+        if self.encoder:
+            self.sight = nn.Linear(self.encoder.width, width)
+        else:
+            self.keypoints = Keypoints(3 * history, shape.channels, shape.image_size, canvas)
+            self.sight = nn.Linear(len(cameras) * self.keypoints.width, width)
         self.state = nn.Linear(history * state + 1, width)
         self.language = nn.Linear(language, width, bias=False)
         self.summarise = _mlp(width, 4 * width, width)
         self.levels = _mlp(4, width, width)
 
-        pixels = 3 * shape.patch**2
-        self.present_in, self.frame_in = nn.Linear(pixels, width), nn.Linear(pixels, width)
+        values = channels * self._patch**2
+        self.present_in, self.frame_in = nn.Linear(values, width), nn.Linear(values, width)
         self.action_in = nn.Linear(action, width)
-        self.cameras = nn.Parameter(torch.zeros(cameras, 1, width))
+        self.cameras = nn.Parameter(torch.zeros(len(cameras), 1, width))
+        # For a square, of which a canvas uses a part. So the weights fit any aspect ratio.
         self.places = nn.Parameter(torch.randn(self._across**2, width) * 0.5)
         self.times = nn.Parameter(torch.randn(chunk, width) * 0.5)
         self.blocks = nn.ModuleList(Block(width) for _ in range(shape.layers))
         self.norm = nn.LayerNorm(width)
-        self.frame_out = _zero_linear(width, pixels * 4 // 3)  # RGB and alpha.
+        self.frame_out = _zero_linear(width, values + self._patch**2)  # With an alpha channel.
         self.action_out = _zero_linear(width, action)
+        count = config.model.registers
+        self.register_tokens = nn.Parameter(torch.randn(count, width) * 0.5) if count else None
 
-    def observe(self, frames: Tensor, state: Tensor, instruction: Tensor) -> Context:
-        """From pictures [B, V, H, ...] from 0 to 1, state [B, ...] and instructions [B, ...]."""
-        newest, frames = frames[:, :, -1], 2 * frames - 1
-        points = self.keypoints(frames.flatten(0, 1).flatten(1, 2)).view(len(frames), -1)
-        summary = self.sight(points) + self.state(state) + self.language(instruction)
-        patches = self.present_in(self._patches(frames[:, :, -1])) + self.places + self.cameras
+    def observe(self, seen: Tensor, newest: Tensor, state: Tensor, instruction: Tensor) -> Context:
+        """From the encoder's features, the newest images [B, V, ...], state and instructions."""
+        summary = self.sight(seen) + self.state(state) + self.language(instruction)
+        rows, columns = self._grid
+        places = self.places.unflatten(0, (self._across, -1))[:rows, :columns].flatten(0, 1)
+        patches = self.present_in(self._patches(2 * newest - 1)) + places + self.cameras
         return Context(summary, newest, patches.flatten(1, 2))
 
     def forward(
@@ -72,22 +98,25 @@ class Network(nn.Module):
         levels = self.levels(torch.cat([angles.cos(), angles.sin()], dim=1))
         condition = present + self.summarise(present) + levels
         frame = self.frame_in(self._patches(noisy["frame"])).flatten(1, 2) * of_frame
-        tokens = torch.cat([actions + self.times, frame + context.patches], dim=1)
-        tokens = tokens + condition[:, None]
+        parts = [actions + self.times, frame + context.patches]
+        if self.register_tokens is not None:
+            parts.append(self.register_tokens.expand(len(actions), -1, -1))
+        tokens = torch.cat(parts, dim=1) + condition[:, None]
         for block in self.blocks:
             tokens = block(tokens, condition)
-        actions, frame = self.norm(tokens).split([actions.shape[1], frame.shape[1]], dim=1)
+        actions, frame, *_ = self.norm(tokens).split([part.shape[1] for part in parts], dim=1)
         # Alpha blending over the newest frame, so that keeping a pixel needs no colour predicted.
-        colour, alpha = self._pictures(self.frame_out(frame)).split([3, 1], dim=2)
+        images = self._images(self.frame_out(frame))
+        colour, alpha = images.split([images.shape[2] - 1, 1], dim=2)
         change = (alpha - 2).sigmoid() * (0.5 + colour - context.newest)
         return {"actions": self.action_out(actions), "frame": change}
 
-    def _patches(self, pictures: Tensor) -> Tensor:
-        """[B, V, ...] as [B, V, patches, pixels]."""
-        return functional.pixel_unshuffle(pictures, self._patch).flatten(-2).transpose(-1, -2)
+    def _patches(self, images: Tensor) -> Tensor:
+        """[B, V, ...] as [B, V, patches, values]."""
+        return functional.pixel_unshuffle(images, self._patch).flatten(-2).transpose(-1, -2)
 
-    def _pictures(self, patches: Tensor) -> Tensor:
-        grid = patches.unflatten(1, (-1, self._across, self._across)).movedim(-1, 2)
+    def _images(self, patches: Tensor) -> Tensor:
+        grid = patches.unflatten(1, (-1, *self._grid)).movedim(-1, 2)
         return functional.pixel_shuffle(grid, self._patch)
 
 
@@ -113,32 +142,6 @@ class Block(nn.Module):
         query, key, value = heads.permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query, key, value)
         return self.mix(attended.transpose(1, 2).flatten(2))
-
-
-class Keypoints(nn.Module):
-    """Convolutions, and then where in the picture each channel fires (a spatial softmax).
-
-    A controller needs positions, and a few hundred demonstrations cannot teach a dense layer to
-    extract them.
-    """
-
-    grid: Tensor
-
-    def __init__(self, inputs: int, channels: int, side: int) -> None:
-        super().__init__()
-        self.layers = nn.Sequential()
-        while not self.layers or side > _LARGEST_MAP:
-            outputs = 2 * inputs if self.layers else channels
-            convolution = nn.Conv2d(inputs, outputs, 4, 2, 1)
-            self.layers.extend([convolution, nn.GroupNorm(1, outputs), nn.ReLU()])
-            inputs, side = outputs, side // 2
-        self.layers.append(nn.Conv2d(inputs, inputs, 3, padding=1))
-        self.width = 2 * inputs
-        axis = torch.linspace(-2, 2, side)
-        self.register_buffer("grid", torch.cartesian_prod(axis, axis), persistent=False)
-
-    def forward(self, pictures: Tensor) -> Tensor:
-        return (self.layers(pictures).flatten(2).softmax(-1) @ self.grid).flatten(1)
 
 
 def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:

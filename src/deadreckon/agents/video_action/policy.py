@@ -15,11 +15,13 @@ from torch import Tensor
 
 from deadreckon import diffusion
 from deadreckon.agents.video_action.config import LEVELS, VideoActionConfig
-from deadreckon.agents.video_action.network import Context, Network
-from deadreckon.data import demos
-from deadreckon.data.demos.views import coloured
+from deadreckon.agents.video_action.framing import Framing
+from deadreckon.agents.video_action.latents import Vae
+from deadreckon.agents.video_action.network import Context, Network, Sizes
+from deadreckon.data.demos import Field
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.history import recent_observations
+from deadreckon.errors import InputError
 from deadreckon.imitation.execution import Execution
 from deadreckon.imitation.policy import A, ImitationPolicy
 from deadreckon.runtime import nested
@@ -32,7 +34,7 @@ Modality = Literal["actions", "frame"]
 class Present(NamedTuple, Generic[A]):
     """What the model is conditioned on."""
 
-    observation: dict[str, A]  # [B, history, ...] each. Cameras are uint8 [side, side, 3].
+    observation: dict[str, A]  # [B, history, ...] each. Cameras are uint8 [height, width, 3].
     instruction: A  # [B, width]
     has_state: A  # [B]: False for plain video.
 
@@ -45,7 +47,14 @@ class WorldPolicy(ImitationPolicy):
         super().__init__(
             spec, config.model.language, taught, lambda field: field.is_image, config.legacy_data
         )
-        self.config, self.side = config, config.model.shape.image_size
+        self.config = config
+        self.framing = Framing(config, {name: self.inputs[name] for name in self.images})
+        self.vae = Vae(config.model.vae) if config.model.vae else None
+        channels, stride = (self.vae.channels, self.vae.stride) if self.vae else (3, 1)
+        if config.model.shape.patch % stride:
+            raise InputError(
+                f"model.patch must be a multiple of {stride}, the pixels to a latent of that VAE."
+            )
         self.acts: bool = spec["acts"]
         """False if it was trained on video alone. Its one action is then a placeholder."""
         shapes = {name: self.inputs[name].shape for name in self.state}
@@ -53,24 +62,37 @@ class WorldPolicy(ImitationPolicy):
         """The state that has the shape of an action."""
         self.register_buffer("follows_state", torch.zeros(self.action_shape))
         state, action = sum(map(math.prod, shapes.values())), math.prod(self.action_shape)
-        self.network = Network(config, len(self.images), state, self.instructions.width, action)
+        cropped = {name: Field((*size, 3), "uint8") for name, size in self.framing.cropped.items()}
+        layout = self.inputs | cropped, self.images, self.framing.canvas
+        self.network = Network(
+            config, Sizes(*layout, state, self.instructions.width, action, channels, stride)
+        )
         self.diffusion = diffusion.Diffusion(diffusion.cosine_schedule(LEVELS))
         self.execution = Execution((config.chunk, action), config.execute, config.ensembling)
 
-    def observe(self, present: Present[Tensor], network: Network) -> Context:
+    def observe(self, present: Present[Tensor], newest: Tensor, network: Network) -> Context:
+        """`present` has its cameras cropped, and `newest` is `encode_newest` of it."""
         known = present.has_state[:, None].float()
         state = [values * known for values in self.normalised_state(present.observation)]
-        frames = self._pictures(present.observation)
-        return network.observe(frames, torch.cat([*state, known], dim=1), present.instruction)
+        if network.keypoints:
+            seen = network.keypoints(self._pictures(present.observation))
+        else:
+            assert network.encoder
+            seen = network.encoder(present.observation)
+        return network.observe(seen, newest, torch.cat([*state, known], dim=1), present.instruction)
 
     def encode_actions(self, present: Present[Tensor], actions: Tensor) -> Tensor:
         """Actions [B, chunk, ...] as they are diffused."""
         change = self.action_normaliser(actions) - self._held(present)
         return change.reshape(*change.shape[:2], -1)
 
-    def encode_frame(self, present: Present[Tensor], future: Mapping[str, Tensor]) -> Tensor:
-        """Each camera's future frame [B, side, side, 3] as it is diffused."""
-        return self._pictures(future) - self._newest(present)
+    def encode_frames(self, frames: Mapping[str, Tensor]) -> Tensor:
+        """Each camera's cropped frame [B, height, width, 3] as an image: [B, cameras, ...]."""
+        pictures = self._pictures(frames)
+        return self.vae.encode(pictures) if self.vae else pictures
+
+    def encode_newest(self, observation: Mapping[str, Tensor]) -> Tensor:
+        return self.encode_frames({name: observation[name][:, -1] for name in self.images})
 
     def sample(
         self, wanted: Modality, inputs: Present[A], rng: np.random.Generator, given: Nested = None
@@ -83,21 +105,20 @@ class WorldPolicy(ImitationPolicy):
     def _denoise(
         self, wanted: Modality, inputs: Present[A], rng: np.random.Generator, given: Nested = None
     ) -> Nested:
-        present, given = nested.to_device((inputs, given), self.device)
-        count, side = len(present.has_state), self.side
-        shapes = {
-            "actions": (count, self.config.chunk, math.prod(self.action_shape)),
-            "frame": (count, len(self.images), 3, side, side),
-        }
+        whole, given = nested.to_device((inputs, given), self.device)
+        present = whole._replace(observation=self.framing.centred(whole.observation))
+        newest = self.encode_newest(present.observation)
+        shapes = {"actions": (len(newest), *self.execution.shape), "frame": newest.shape}
         other = "frame" if wanted == "actions" else "actions"
         noise = rng.standard_normal(shapes[wanted], np.float32)
         start: dict[str, Tensor] = {wanted: nested.to_device(noise, self.device)}
         if given is None:  # The network ignores a modality at the highest noise level.
             start[other] = torch.zeros(shapes[other], device=self.device)
+        elif other == "frame":
+            start[other] = self.encode_frames(self.framing.centred(given)) - newest
         else:
-            encode = self.encode_frame if other == "frame" else self.encode_actions
-            start[other] = encode(present, given)
-        context = self.observe(present, self.network)
+            start[other] = self.encode_actions(present, given)
+        context = self.observe(present, newest, self.network)
         change = diffusion.sample(
             self.diffusion,
             lambda noisy, level: self.network(context, noisy, level),
@@ -110,9 +131,10 @@ class WorldPolicy(ImitationPolicy):
         if wanted == "actions":
             change = change.view(*change.shape[:2], *self.action_shape)
             return self.action_normaliser.undo(change + self._held(present)).numpy(force=True)
-        pictures = (self._newest(present) + change).clamp(0, 1).movedim(-3, -1)
-        frames = (pictures * 255).round().byte().numpy(force=True)
-        return dict(zip(self.images, frames.swapaxes(0, 1), strict=True))
+        pictures = self.vae.decode(newest + change) if self.vae else newest + change
+        canvases = (pictures.clamp(0, 1).movedim(-3, -1) * 255).round().byte()
+        now = {name: whole.observation[name][:, -1] for name in self.images}
+        return nested.to_numpy(self.framing.pasted(canvases, now))
 
     def act(
         self, timestep: TimeStep, memory: Nested, rng: np.random.Generator
@@ -132,11 +154,9 @@ class WorldPolicy(ImitationPolicy):
     def fit_inputs(self, observations: Nested) -> dict[str, np.ndarray]:
         """A batch of an environment's observations, named and sized as training saw them."""
         observation = self.as_recorded(observations)
-        return observation | {name: self.fit_frames(observation[name]) for name in self.images}
-
-    def fit_frames(self, frames: np.ndarray) -> np.ndarray:
-        frames, size = coloured(frames), (self.side, self.side)
-        return frames if frames.shape[1:3] == size else demos.resize(frames, size)
+        return observation | {
+            name: self.framing.fit(name, observation[name]) for name in self.images
+        }
 
     def present(self, recent: dict[str, np.ndarray], texts: Sequence[str] | None) -> Present:
         """What live episodes are conditioned on, given their recent observations."""
@@ -149,12 +169,10 @@ class WorldPolicy(ImitationPolicy):
         return actions.clip(self.actions.low, self.actions.high).astype(self.actions.dtype)
 
     def _pictures(self, frames: Mapping[str, Tensor]) -> Tensor:
-        return torch.stack([frames[name] for name in self.images], dim=1).movedim(-1, -3) / 255
+        canvases = [self.framing.on_canvas(frames[name]) for name in self.images]
+        return torch.stack(canvases, dim=1).movedim(-1, -3) / 255
 
     def _held(self, present: Present[Tensor]) -> Tensor | int:
         if self.anchor is None:
             return 0
         return self.action_normaliser(present.observation[self.anchor][:, -1:]) * self.follows_state
-
-    def _newest(self, present: Present[Tensor]) -> Tensor:
-        return self._pictures(present.observation)[:, :, -1]

@@ -1,0 +1,27 @@
+"""Demonstrations and videos whose frames follow from their actions, for video-action."""
+
+import numpy as np
+
+import deadreckon as dr
+
+
+def sliding(rng, length=8, size=(16, 16), channels=3, camera="front", speed=None):
+    """A bright bar, which each action lengthens or shortens by a sixteenth of the picture."""
+    action = np.full((length, 1), speed or rng.choice([-1, 1]), np.float32)
+    end = rng.integers(7, 10) - 3 * action[:, 0] + np.arange(length) * action[:, 0]
+    lit = np.arange(size[1]) * 16 // size[1] < end[:, None]
+    frames = np.broadcast_to(lit[:, None, :, None], (length, *size, channels)) * np.uint8(255)
+    return {camera: frames, "action": action}
+
+
+def write(path, count=6, fps=None, more=lambda number: {}, **options):
+    rng = np.random.default_rng(0)
+    dr.demos.write(path, [sliding(rng, **options) | more(n) for n in range(count)], fps=fps)
+    return path
+
+
+def write_videos(folder, count=3, fps=10):
+    rng = np.random.default_rng(1)
+    for number in range(count):
+        dr.viz.write_video(f"{folder}/{number}.mp4", sliding(rng, size=(32, 32))["front"], fps=fps)
+    return folder
