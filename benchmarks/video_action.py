@@ -2,9 +2,11 @@
 
 import argparse
 import os
+import shutil
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,6 +22,16 @@ META_WORLD = "MetaWorld/drawer-open-pixels"
 FEW, CLIPS, FEW_STEPS = 12, 400, 1_500
 ACTIONS = "policy", "inverse_dynamics", "mean_action", "held_state"
 FRAMES = "forward_dynamics", "wrong_actions", "video_prediction", "last_frame"
+UNCACHED = {"cache": 0, "disk_cache": 0}
+FILLING = 4  # Batches of 32 that draw from each of the shuffle buffer's 128 slots.
+# Copies of the data, batches to time, and settings. Twenty copies of GR1 outgrow the buffer.
+LOADING = {
+    "memory": (1, 20, {}),
+    "disk": (1, 20, {"cache": 0, "shuffle_buffer": 0}),
+    "within-buffer": (1, 20, UNCACHED),
+    "beyond-buffer": (20, 512, UNCACHED),
+    "no-buffer": (1, 10, {**UNCACHED, "shuffle_buffer": 0}),
+}
 
 
 def report(name, seed, *flags):
@@ -27,6 +39,7 @@ def report(name, seed, *flags):
     errors = [summary["action_error"].get(key, "") for key in ACTIONS]
     errors += [summary["frame_error"][key] for key in FRAMES]
     row(name, seed, summary["score"], *errors, cost.cpu_seconds)
+    return summary["score"]
 
 
 def default(seed, options):
@@ -43,39 +56,47 @@ def co_training(seed, options):
         for number, episode in enumerate(record(env, expert_of(env, BUILT_IN), CLIPS, seed=1)):
             dr.viz.write_video(Path(clips, f"{number}.mp4"), episode["image"], fps=10)
         few = "--demonstrations", FEW, "--steps", FEW_STEPS, "--lr-updates", FEW_STEPS, "--no-video"
-        report("few", seed, *few)
-        report("few and video", seed, *few, "--videos", clips)
+        alone = report("few", seed, *few)
+        return report("few and video", seed, *few, "--videos", clips) - alone
+
+
+def report_gain(gains):
+    """Student's interval over the seeds' differences, each between two runs with equal starts."""
+    interval = dr.stats.mean_interval(gains) if len(gains) > 1 else ("", "")
+    header("Seeds", "Mean gain in success", "95% interval, from", "to")
+    row(len(gains), statistics.fmean(gains), *interval)
 
 
 def lerobot(seed, options):
     report("lerobot", seed, "--data", options.lerobot, "--steps", 600, "--lr-updates", 600)
 
 
-def loading(data, steps=20):
+def loading(data, ways):
     """The share of a step's CPU time that goes on its batch, with no worker to hide it."""
     torch.set_num_threads(1)
-    header("Frames", "Start-up, s", "Loading, ms", "Step, ms", "Share")
-    ways = {
-        "In memory": {},
-        "In the disk cache": {"cache": 0},
-        "Decoded for each batch": {"cache": 0, "disk_cache": 0},
-    }
-    for name, values in ways.items():
-        with tempfile.TemporaryDirectory() as empty:
-            os.environ["DEADRECKON_CACHE"] = empty
-            config, began = VIDEO_ACTION.configure({"data": [data], **values}), time.process_time()
-            experiment, times = VIDEO_ACTION.experiment(config, torch.device("cpu")), []
-            experiment.agent.learn(next(experiment.batches))
-            start_up = time.process_time() - began
-            for _ in range(steps):
-                began = time.process_time()
+    header("Frames", "Windows", "Start-up, s", "Loading, ms", "Step, ms", "Share")
+    for name in ways:
+        copies, batches, values = LOADING[name]
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["DEADRECKON_CACHE"] = scratch
+            folders = [shutil.copytree(data, f"{scratch}/{n}") for n in range(copies)]
+            config, began = VIDEO_ACTION.configure({"data": folders, **values}), time.process_time()
+            experiment = VIDEO_ACTION.experiment(config, torch.device("cpu"))
+            for _ in range(FILLING):
                 batch = next(experiment.batches)
-                loaded = time.process_time()
-                experiment.agent.learn(batch)
-                times.append((loaded - began, time.process_time() - began))
+            experiment.agent.learn(batch)
+            start_up = time.process_time() - began
+            load = milliseconds(partial(next, experiment.batches), batches)
+            step = load + milliseconds(partial(experiment.agent.learn, batch), 20)
+            row(name, sum(map(len, experiment._corpus.train)), start_up, load, step, load / step)
             experiment.close()
-        load, step = (1e3 * statistics.fmean(part) for part in zip(*times, strict=True))
-        row(name, start_up, load, step, load / step)
+
+
+def milliseconds(work, times):
+    began = time.process_time()
+    for _ in range(times):
+        work()
+    return 1e3 * (time.process_time() - began) / times
 
 
 CASES = {case.__name__: case for case in (default, co_training, meta_world, lerobot)}
@@ -83,15 +104,18 @@ CASES = {case.__name__: case for case in (default, co_training, meta_world, lero
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=[*CASES, "loading"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", help="0 to 2, or for co_training 0 to 4")
+    parser.add_argument("--ways", nargs="+", choices=LOADING, default=LOADING, help="of loading")
     parser.add_argument("--lerobot", metavar="FOLDER", help="the data of lerobot and loading")
     options = parser.parse_args()
     if {"lerobot", "loading"} & set(options.cases) and not options.lerobot:
         parser.error("name the data set with --lerobot")
     for case in options.cases:
         if case == "loading":
-            loading(options.lerobot)
+            loading(options.lerobot, options.ways)
             continue
         header("Run", "Seed", "Score", *ACTIONS, *FRAMES, "CPU-s")
-        for seed in options.seeds:
-            CASES[case](seed, options)
+        seeds = options.seeds or range(5 if case == "co_training" else 3)
+        results = [CASES[case](seed, options) for seed in seeds]
+        if case == "co_training":
+            report_gain(results)
