@@ -35,6 +35,15 @@ _ADDED_TO_LIFELONG: Settings = {
     **dict.fromkeys(["chunk", "execute", "ensembling"]),
     **dict.fromkeys(["vision.backbone", "vision.size", "augment.hook"]),
 }
+_ADDED_TO_VIDEO_ACTION: Settings = {
+    "rename": [],
+    "model.keep_aspect": False,
+    "vision.fine_tune": False,
+    "vision.crop": 1,
+    "vision.keypoints": 32,
+    **dict.fromkeys(["ensembling", "model.vae", "vision.backbone", "augment.hook"]),
+    **dict.fromkeys(["shuffle_buffer", "model.registers", "augment.shift", "augment.jitter"], 0),
+}
 _ADDED_TO_MUZERO: Settings = {
     "model.network": "latent",
     "optimizer": "adamw",
@@ -134,6 +143,7 @@ def _settings(run: StoredRun, skip: Collection[str]) -> Settings:
     added = {
         **(_ADDED if "replay_size" in run.settings else {}),
         **_ADDED_TO_IMITATION,
+        **(_ADDED_TO_VIDEO_ACTION if "video_share" in run.settings else {}),
         **(_ADDED_TO_MUZERO if "search.rule" in run.settings else {}),
         **(_ADDED_TO_LIFELONG if run.agent == "lifelong" else {}),
     }

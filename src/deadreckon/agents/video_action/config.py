@@ -4,10 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
+from deadreckon.config.imitation import AugmentConfig
 from deadreckon.config.settings import (
     ENCODER,
     FREE,
     LOCATION,
+    NETWORK,
+    OBJECT,
     Count,
     Formerly,
     Fraction,
@@ -50,19 +53,43 @@ class ModelConfig:
     width: Count | None = None
     # Transformer blocks.
     layers: Count | None = None
-    # Every camera is resized to a square of this side.
+    # The longer side of each camera's frames as the model sees them, in pixels.
     image_size: Annotated[int, Range(16)] | None = None
     # The side of an image patch, in pixels. Each patch is a token.
     patch: Count | None = None
-    # Channels in the first layer of the camera encoder.
+    # Channels in the first layer of the default camera encoder.
     channels: Count | None = None
     # none, words, one-hot, or a text model for embed_tasks: bert, clip, a name or a folder.
     language: Annotated[str, ENCODER] = "words"
+    # Cameras keep their aspect ratio. Without this, each is squashed to a square.
+    keep_aspect: Annotated[bool, NETWORK, Formerly(False)] = True
+    # Learned tokens without input or loss, through which actions and patches can share
+    # information. The paper has 8.
+    registers: Annotated[Natural, NETWORK] = 0
+    # Diffuse the latents of this pretrained VAE instead of pixels: a diffusers AutoencoderKL or
+    # AutoencoderTiny, by its name on Hugging Face, such as stabilityai/sdxl-vae, or its folder.
+    vae: Annotated[str | None, ENCODER] = None
 
     @property
     def shape(self) -> Shape:
         preset = _SIZES[self.size]._asdict()
         return Shape(*(getattr(self, name) or value for name, value in preset.items()))
+
+
+@dataclass(frozen=True)
+class CameraConfig:
+    """How the model looks at each camera's recent frames."""
+
+    # small or resnet18, which train from scratch, or a pretrained backbone on Hugging Face, such as
+    # facebook/dinov2-small, or its folder. The default is a few convolutions for all the cameras.
+    backbone: Annotated[str | None, ENCODER] = None
+    # Train a pretrained backbone too, at a hundredth of the learning rate, instead of freezing it.
+    fine_tune: Annotated[bool, NETWORK] = False
+    # The share of each side that the model sees and predicts: a random crop in training, and then
+    # the centre.
+    crop: Annotated[float, Range(0.5, 1), NETWORK] = 1.0
+    # Spatial-softmax keypoints for each camera, on top of a backbone.
+    keypoints: Annotated[Count, NETWORK] = 32
 
 
 @dataclass(frozen=True)
@@ -76,6 +103,9 @@ class VideoActionConfig(TrainConfig):
     env: str | None = None
     # The cameras and robot state to use. The default is all but labels and depth maps.
     inputs: tuple[str, ...] = ()
+    # New names for the fields of --data and --videos, as OLD=NEW. OLD may be a slice, or several
+    # fields joined by a plus: img=pixels 'state[:2]=agent_pos'.
+    rename: Annotated[tuple[str, ...], NETWORK] = ()
     # Use the data as runs of the first release do: labels are inputs too, cameras stay as stored,
     # and later instructions and the data's own splits are ignored.
     legacy_data: Annotated[bool, Formerly(True)] = False
@@ -86,12 +116,17 @@ class VideoActionConfig(TrainConfig):
     fps: Positive | None = None
     # A video-action run, or its policy/ folder, whose weights to start from.
     pretrained: Annotated[str | None, LOCATION] = None
+    # Your own encoder of the present, as module:name. It is called with the space of the inputs.
+    encoder: Annotated[str | None, ENCODER, OBJECT, NETWORK] = None
     # Recent steps that the model sees.
     history: Count = 2
     # Actions in a chunk. The predicted frame is the one after all of them.
     chunk: Count = 8
     # Actions of a chunk that the policy executes before it plans again.
     execute: Count = 4
+    # Temporal ensembling: act on the mean of all the chunks that cover a step, of which the i-th
+    # oldest weighs exp(-ensembling * i). Without it, a new chunk replaces the old one.
+    ensembling: NonNegative | None = None
     # DDIM steps for each sample.
     sampling_steps: Annotated[int, Range(1, LEVELS)] = 10
     # Updates to train for. A larger value extends a finished run.
@@ -100,6 +135,9 @@ class VideoActionConfig(TrainConfig):
     batch_size: Count = 32
     # The share of them that has no actions, if episodes of both kinds are present.
     video_share: Fraction = 0.5
+    # Windows in the shuffle buffer. Training data with more, and with video files, is drawn from
+    # stretches of 128 steps that take turns in it, so that decoding is fast. 0 is a full shuffle.
+    shuffle_buffer: Annotated[Natural, Formerly(0)] = 16_384
     # Weight of the frame's loss. That of the actions weighs 1.
     frame_weight: NonNegative = 0.5
     # AdamW's peak learning rate.
@@ -127,6 +165,8 @@ class VideoActionConfig(TrainConfig):
     # An episode that has not succeeded after this many steps has failed.
     episode_limit: Annotated[Count, FREE] = 1_000
     model: ModelConfig = ModelConfig()
+    vision: CameraConfig = CameraConfig()
+    augment: AugmentConfig = AugmentConfig()
 
     @property
     def task(self) -> str | None:
@@ -141,7 +181,15 @@ class VideoActionConfig(TrainConfig):
         shape = self.model.shape
         if self.execute > self.chunk:
             raise InputError(f"execute is {self.execute}, and a chunk has only {self.chunk}.")
+        if self.ensembling is not None and self.execute == self.chunk:
+            raise InputError(
+                "ensembling needs chunks that overlap, so execute must be below chunk."
+            )
         if shape.image_size % shape.patch:
             raise InputError(f"model.image_size must be a multiple of the patch, {shape.patch}.")
+        if self.encoder and self.vision.backbone:
+            raise InputError("encoder takes the place of vision.backbone, so give only one.")
+        if self.vision.fine_tune and not self.vision.backbone:
+            raise InputError("vision.fine_tune needs a pretrained vision.backbone.")
         if shape.width % HEAD_WIDTH:
             raise InputError(f"model.width must be a multiple of {HEAD_WIDTH}, a head's width.")
