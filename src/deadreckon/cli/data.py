@@ -142,7 +142,7 @@ def _collect(arguments: list[str]) -> None:
         fps = env.metadata.get("render_fps")
         demos.write(out, (episode | extra for episode in episodes), env=name, fps=fps)
     print(f"Recorded {options.episodes} episodes of {printable(name)}.\n")
-    print(f"File  {typed(out)}\nNext  deadreckon train lifelong --data {typed(out)}")
+    print(f"File  {typed(out)}\nNext  deadreckon train diffusion-policy --data {typed(out)}")
 
 
 def _policy(
@@ -150,6 +150,8 @@ def _policy(
 ) -> tuple[Callable[["Episodes"], object], str, "EnvSource"]:
     """How a run's policy acts, and the name and the source of the environment for it."""
     from deadreckon.agents.catalogue import open_policy
+    from deadreckon.agents.cloning import corpus
+    from deadreckon.agents.cloning.config import CloningConfig
     from deadreckon.config.training import RLConfig
     from deadreckon.train.environment import maker_for
 
@@ -169,5 +171,8 @@ def _policy(
         asked = instruction or episode.instruction
         return actor.act(episode.observation, legal=episode.legal, instruction=asked)
 
-    own = isinstance(saved.config, RLConfig) and not options.env
-    return act, env, maker_for(saved.config) if own else env
+    if isinstance(saved.config, RLConfig) and not options.env:
+        return act, env, maker_for(saved.config)
+    if isinstance(saved.config, CloningConfig) and not options.env:
+        return act, env, corpus.maker_for(saved.config) or env
+    return act, env, env

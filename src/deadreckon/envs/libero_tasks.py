@@ -36,7 +36,11 @@ class Libero(gym.Env):
     be set before any reset, or else one that the seed picks.
     """
 
-    metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 20}  # type: ignore[misc]
+    metadata: ClassVar = {  # type: ignore[misc]
+        "render_modes": ["rgb_array"],
+        "render_fps": 20,
+        "upright": True,
+    }
 
     def __init__(
         self,

@@ -44,7 +44,11 @@ class Robosuite(gym.Env):
     With `old_layout`, those are as before robosuite 1.5. `options` go to `robosuite.make`.
     """
 
-    metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 20}  # type: ignore[misc]
+    metadata: ClassVar = {  # type: ignore[misc]
+        "render_modes": ["rgb_array"],
+        "render_fps": 20,
+        "upright": True,
+    }
 
     def __init__(
         self,

@@ -66,18 +66,22 @@ class Ranges:
 
 
 def upside_down(
-    episodes: Sequence[Episode], inputs: Mapping[str, Field], start: Mapping[str, np.ndarray] | None
+    episodes: Sequence[Episode],
+    inputs: Mapping[str, Field],
+    start: Mapping[str, np.ndarray] | None,
+    upright: bool,
 ) -> list[str]:
     """The cameras whose live frames must be turned over to look like those of `episodes`.
 
-    Those are the ones that the reader turned, as LIBERO's, unless the environment's first
-    observation `start` shows that it does so itself. Any other that looks flipped gets a warning.
+    Those are the ones that the reader turned, as LIBERO's, unless the environment says that its
+    frames are `upright`, or its first observation `start` shows it. Any other camera that looks
+    flipped gets a warning.
     """
     turned = []
     for name in (name for name, field in inputs.items() if field.is_image):
         shown = [episode for episode in episodes if recorded(episode, name)][:_STARTS]
         looks_flipped = _looks_flipped(shown, name, start[name]) if start and shown else None
-        if any(name in episode.turned for episode in shown):
+        if not upright and any(name in episode.turned for episode in shown):
             turned += [name] * (looks_flipped is not False)
         elif looks_flipped:
             _log.warning("The environment's %r looks upside down against the demonstrations.", name)

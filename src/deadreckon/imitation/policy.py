@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from deadreckon.data.demos import Episode, Field, Normaliser
 from deadreckon.envs import spaces
+from deadreckon.envs.episodes import Episodes
 from deadreckon.errors import InputError
 from deadreckon.imitation import live
 from deadreckon.imitation.datasets import matched, recorded
@@ -31,17 +32,19 @@ def describe(observations: gym.Space, actions: gym.Space, inputs: Mapping[str, F
 
 
 def describe_live(
-    episodes: Sequence[Episode], inputs: Mapping[str, Field], starts: Sequence[Nested]
+    episodes: Sequence[Episode], inputs: Mapping[str, Field], starts: Sequence[Episodes]
 ) -> Record:
     """The part of a spec that fits live observations to these training episodes.
 
-    It warns if `starts`, the first observations of any environments, are unlike them.
+    It warns if the first observation of any of `starts` is unlike them.
     """
-    ranges, named = live.measure_ranges(episodes, inputs), [matched(s, inputs) for s in starts]
+    ranges = live.measure_ranges(episodes, inputs)
+    named = [matched(start.observation, inputs) for start in starts]
     watch = live.Ranges(ranges, inputs)
     for start in named:
         watch.check(start)
-    turned = live.upside_down(episodes, inputs, named[0] if named else None)
+    upright = any(start.env.metadata.get("upright") for start in starts)
+    turned = live.upside_down(episodes, inputs, named[0] if named else None, upright)
     return {"ranges": ranges, "upside_down": turned}
 
 

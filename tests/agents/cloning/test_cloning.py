@@ -253,3 +253,10 @@ def test_onnx_gives_the_chunk_that_the_policy_predicts(agent, cli):
         given["noise"] = np.random.default_rng(0).standard_normal((1, 2, 2), np.float32)
     (found,) = onnxruntime.InferenceSession("model.onnx").run(["actions"], given)
     assert found[0] == pytest.approx(policy.predict_actions(recent), abs=1e-3)
+
+
+def test_a_policy_is_recorded_in_the_environment_that_it_trained_in(cli):
+    lamps = {"env": "support.stored_envs:Lamps-v0", "env_kwargs": {"continuous": True}}
+    train(steps=2, demonstrations=2, test_episodes=1, **lamps)
+    assert cli("data", "collect", "run", "--episodes", 1, "--out", "again.hdf5").status == 0
+    assert demos.read("again.hdf5")[0].fields["action"].shape == (2,)

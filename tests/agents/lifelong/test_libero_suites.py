@@ -64,6 +64,14 @@ def test_the_preset_has_liberos_policy_and_protocol(libero):
     assert policy.network.head.layer.in_features == 1_024
 
 
+def test_frames_that_show_no_way_up_are_not_turned_twice(libero):
+    with h5py.File(Path("sets", TASKS[0].demonstrations), "a") as file:
+        for episode in file["data"].values():
+            episode["obs/agentview_rgb"][:] = 128
+    config = LIFELONG.configure(SUITE | SMALL | {"tasks": 1})
+    assert not LIFELONG.experiment(config, torch.device("cpu")).policy.upside_down
+
+
 def test_a_folder_that_is_named_like_a_suite_does_not_bring_the_preset():
     assert LIFELONG.configure({"data": ["libero_goal"]}).model == LIFELONG.defaults.model
 

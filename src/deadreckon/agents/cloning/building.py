@@ -39,7 +39,7 @@ def build_policy(
         "renames": corpus.renames,
         "digest": datasets.digest(corpus),
     }
-    foreign = [start.observation for start in starts] if config.data else []
+    foreign = starts if config.data else []
     policy = ChunkPolicy(config, spec := spec | describe_live(corpus.train, corpus.inputs, foreign))
     if policy.needs_instruction and not all(start.instruction for start in starts):
         raise InputError(

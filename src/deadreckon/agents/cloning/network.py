@@ -3,17 +3,14 @@
 import math
 from collections.abc import Mapping
 
-import gymnasium as gym
 import torch
 from torch import Tensor, nn
 
 from deadreckon.agents.cloning.config import CloningConfig
 from deadreckon.data.demos import Field
-from deadreckon.imitation.augmentation import cropped_side
-from deadreckon.imitation.datasets import box_of
 from deadreckon.imitation.heads import HEADS
+from deadreckon.imitation.own_encoder import InputsEncoder, cropped
 from deadreckon.imitation.vision import Cameras, Features, FeatureSizes
-from deadreckon.models.encoders import OwnEncoder
 
 _CONDITION = 64
 
@@ -31,19 +28,27 @@ class Network(nn.Module):
         super().__init__()
         condition = _CONDITION if language else 0
         self.language = nn.Linear(language, condition) if language else None
-        self.encoder = (_Own if config.encoder else _Encoder)(config, inputs, condition)
-        sizes = self.encoder.sizes._replace(vector=self.encoder.sizes.vector + condition)
+        self.encoder: InputsEncoder | _Encoder
+        if config.encoder:
+            seen = {name: cropped(field, config.vision.crop) for name, field in inputs.items()}
+            self.encoder = InputsEncoder(config.encoder, seen, config.history)
+            sizes = FeatureSizes(self.encoder.width)
+        else:
+            self.encoder = _Encoder(config, inputs, condition)
+            sizes = self.encoder.sizes
+        sizes = sizes._replace(vector=sizes.vector + condition)
         self.head = HEADS[config.head.kind](config.head, sizes, chunk)
 
     def encode(
         self, observation: Mapping[str, Tensor], state: Tensor, instruction: Tensor
     ) -> Features:
         """From cropped inputs [B, history, ...], and their normalised state as one vector each."""
-        if self.language is None:
-            return self.encoder(observation, state, None)
-        condition = self.language(instruction)
-        vector, cells = self.encoder(observation, state, condition)
-        return Features(torch.cat([vector, condition], dim=1), cells)
+        condition = None if self.language is None else self.language(instruction)
+        if isinstance(self.encoder, InputsEncoder):
+            vector, cells = self.encoder(observation), None
+        else:
+            vector, cells = self.encoder(observation, state, condition)
+        return Features(vector if condition is None else torch.cat([vector, condition], 1), cells)
 
 
 class _Encoder(nn.Module):
@@ -71,30 +76,3 @@ class _Encoder(nn.Module):
             return Features(torch.cat(parts, dim=1))
         points, cells = self.cameras([observation[name] for name in self._names], condition)
         return Features(torch.cat([points, *parts], dim=1), cells)
-
-
-class _Own(nn.Module):
-    """As for the agents that learn by acting, a lone "state" is an array, and not a dict."""
-
-    def __init__(self, config: CloningConfig, inputs: Mapping[str, Field], condition: int) -> None:
-        super().__init__()
-        boxes = {
-            name: box_of(_cropped(field, config.vision.crop)) for name, field in inputs.items()
-        }
-        self._is_lone = [*boxes] == ["state"]
-        space = boxes["state"] if self._is_lone else gym.spaces.Dict([*boxes.items()])
-        self.own = OwnEncoder(config.encoder or "", space, config.history)
-        self.sizes = FeatureSizes(self.own.width)
-
-    def forward(
-        self, observation: Mapping[str, Tensor], state: Tensor, condition: Tensor | None
-    ) -> Features:
-        raw = {k: v if v.dtype == torch.uint8 else v.float() for k, v in observation.items()}
-        return Features(self.own(raw["state"] if self._is_lone else raw))
-
-
-def _cropped(field: Field, share: float) -> Field:
-    if not field.is_image:
-        return field
-    height, width, channels = field.shape
-    return Field((cropped_side(height, share), cropped_side(width, share), channels), field.dtype)

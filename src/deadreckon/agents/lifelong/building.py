@@ -38,7 +38,7 @@ def build_policy(
     train = [episode for task in tasks for episode in task.train]
     # An environment that recorded its own demonstrations needs no comparing with them.
     foreign = envs.values() if config.data else ()
-    starts = [Episodes(env, "validation", (config.seed,)).observation for env in foreign]
+    starts = [Episodes(env, "validation", (config.seed,)) for env in foreign]
     spec |= describe_live(train, {name: train[0].fields[name] for name in inputs}, starts)
     policy = new_policy(config, spec).train()
     if isinstance(policy, ChunkImitator):

@@ -89,7 +89,8 @@ class Learner:
 @contextlib.contextmanager
 def _statistics_held(network: nn.Module) -> Iterator[None]:
     """A user's encoder may have BatchNorm, which then uses its running statistics unchanged."""
-    norms = [m for m in network.modules() if m.training and getattr(m, "track_running_stats", 0)]
+    learning = (module for module in network.modules() if module.training)
+    norms = [module for module in learning if getattr(module, "track_running_stats", False)]
     try:
         for norm in norms:
             norm.eval()

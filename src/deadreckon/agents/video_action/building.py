@@ -33,7 +33,7 @@ def build_policy(config: VideoActionConfig, corpus: Corpus) -> tuple[WorldPolicy
         with make_env(config.task) as env:
             observations, actions = datasets.spaces_for(corpus.inputs, action, {config.task: env})
             first = Episodes(env, "validation", (config.seed,))
-            instructed, starts = bool(first.instruction), [first.observation]
+            instructed, starts = bool(first.instruction), [first]
     before = earlier.spec["instructions"] if earlier else {}
     # Only training's words count: any other would have weights that nothing has trained.
     language = instructions.describe(
