@@ -89,7 +89,8 @@ class Cameras(nn.Module):
         for number, frames in enumerate(pictures):
             stacks = frames.unflatten(1, (-1, self._stack))
             # Channels stay last in memory, where convolutions are fastest.
-            pixels = stacks.flatten(0, 1).movedim(1, 3).flatten(3).movedim(3, 1) / 255
+            channels = torch.cat(stacks.flatten(0, 1).unbind(1), dim=3)
+            pixels = channels.movedim(3, 1).float().div_(255)
             each = (
                 condition if condition is None else condition.repeat_interleave(stacks.shape[1], 0)
             )

@@ -32,7 +32,7 @@ class ResNet(nn.Module):
             channels = outputs
 
     def forward(self, pictures: Tensor, condition: Tensor | None = None) -> Tensor:
-        maps = self.stem(2 * pictures - 1)
+        maps = self.stem((2 * pictures).sub_(1))
         for block in self.blocks:
             maps = block(maps, condition)
         return maps
