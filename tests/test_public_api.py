@@ -76,7 +76,7 @@ def surface():
     for name in BY_FULL_NAME:
         yield from described(f"deadreckon.{name}", pkgutil.resolve_name(f"deadreckon.{name}"))
     for agent in POLICIES:
-        policy = dr.load_policy(LISTED.with_name("formats") / "v1" / agent)
+        policy = dr.load_policy(min(LISTED.with_name("formats").glob(f"v*/{agent}")))
         for name, value in inspect.getmembers(policy):
             if not name.startswith("_"):
                 yield f"{agent} policy.{name}{arguments(value) if inspect.ismethod(value) else ''}"

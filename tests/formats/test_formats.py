@@ -21,7 +21,7 @@ from support.stored_state import as_of_today, differing, read_checkpoint
 RUNS = sorted(path.parent for path in FORMATS.glob("v*/*/policy"))
 RECORDED = sorted(path.with_suffix("") for path in FORMATS.glob("v*/*.npz"))
 UNRECORDED = [run for run in RUNS if run not in RECORDED]
-TRAINED_PARTS = "model/", "network/", "networks/", "policy/"
+TRAINED_PARTS = "model/", "network/", "networks/", "policy/", "trained/"
 
 # Another machine or version makes the resume inexact, and moves the last digits.
 pytestmark = pytest.mark.filterwarnings("ignore::deadreckon.InexactResumeWarning")

@@ -18,9 +18,10 @@ from deadreckon.run.manifests import digest
 from support.stored_runs import FORMATS, own_loop
 
 STORED = FORMATS / "v1"
+SECOND = FORMATS / "v2-0.2.0"
 LATER = {  # Agents that the first format lacks.
-    "ppo": FORMATS / "v2-0.2.0" / "ppo-continuous",
-    "alphazero": FORMATS / "v2-0.2.0" / "alphazero",
+    "ppo": SECOND / "ppo-continuous",
+    **{name: SECOND / name for name in ("alphazero", "bc", "diffusion-policy", "act")},
 }
 STRANGE = [None, -1, 10**12, 0.5, "text", "../up", [], [[]], {}, {"$": "tensor", "value": 0}, True]
 

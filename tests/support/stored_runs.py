@@ -45,6 +45,10 @@ _LIFELONG = (
     "lifelong --steps 200 --demonstrations 8 --log-every 50 --eval-every 0 --lr 0.01 "
     "--model.hidden 8 --model.layers 1 --model.channels 2 --model.modes 2"
 )
+_CLONING = (
+    "--steps 100 --lr-updates 200 --demonstrations 8 --batch-size 16 --log-every 25 --eval-every 0 "
+    "--chunk 4 --vision.keypoints 2"
+)
 _TWO_TASKS = f"--env {_ENVS}:Lamps-v0 {_ENVS}:ShiftedLamps-v0"
 COMMANDS = {
     "muzero": f"muzero {_MUZERO} --env {_ENVS}:Lamps-v0 --frame-stack 2",
@@ -81,6 +85,18 @@ COMMANDS = {
     ),
     "lifelong-ewc": f"{_LIFELONG} --method ewc --model.temporal lstm {_TWO_TASKS}",
     "lifelong-packnet": f"{_LIFELONG} --method packnet {_TWO_TASKS}",
+    "lifelong-resnet-t": (
+        f"{_LIFELONG} --method agem --model.temporal resnet-t --model.history 2 "
+        "--head.kind mixture --head.width 32 --head.layers 1 --head.modes 2 --chunk 2 --lr 0.003 "
+        f"--env {_ENVS}:CameraLamps-v0 {_ENVS}:ShiftedCameraLamps-v0"
+    ),
+    "bc": f"bc {_CLONING} --env {_ENVS}:CameraLamps-v0 --head.modes 2",
+    "diffusion-policy": f"diffusion-policy {_CLONING} --env {_ENVS}:ContinuousLamps-v0",
+    "diffusion-policy-unet": (
+        f"diffusion-policy {_CLONING} --env {_ENVS}:ContinuousLamps-v0 --head.denoiser unet "
+        "--ensembling 0.1"
+    ),
+    "act": f"act {_CLONING} --env {_ENVS}:Lamps-v0 --head.latent 2 --execute 1",
     "video-action": (
         f"video-action --env {_ENVS}:CameraLamps-v0 --steps 100 --lr-updates 200 --ema 0.8 "
         "--log-every 25 --eval-every 0 --history 2 --chunk 2 --execute 2 "
@@ -169,8 +185,8 @@ def _inputs(name):
         for number in range(_INPUTS):
             seen, legal = dr.nested.take((envs.situation.observation, envs.situation.legal), 0)
             row = seen if isinstance(seen, dict) else {"observation": seen}
-            if hasattr(policy, "instructions"):
-                row["instruction"] = np.array(policy.instructions[2 * number // _INPUTS])
+            if told := getattr(policy, "instructions", None):
+                row["instruction"] = np.array(told[len(told) * number // _INPUTS])
             rows.append(row if legal is None else {**row, "legal": legal})
             anything = policy.action_space.sample()
             envs.step(np.array([anything if legal is None else rng.choice(legal.nonzero()[0])]))
