@@ -75,7 +75,7 @@ class HeadConfig:
     # diffusion: DDIM steps for each chunk.
     sampling_steps: Annotated[int, Range(1, NOISE_LEVELS)] = 10
     # diffusion: scales the noise that sampling starts from. Below 1, chunks are more typical.
-    temperature: NonNegative = 0.5
+    temperature: NonNegative = 0.7
     # diffusion: noisy copies of each chunk in an update. They share one pass through the encoder.
     # The default is 1, or 4 with cameras.
     draws: Count | None = None

@@ -6,6 +6,12 @@ from deadreckon.agents.cloning.config import BUILT_IN, CloningConfig
 from deadreckon.config.imitation import HeadConfig
 from deadreckon.config.recipe import Recipe, lazy
 
+_TUNED = {
+    BUILT_IN: {"steps": 3_000, "history": 1, "chunk": 4},
+    "PushT/state": {"steps": 24_000, "chunk": 12},
+    "PushT/pixels": {"steps": 12_000, "chunk": 12},
+    "robosuite/Lift": {"steps": 3_000},
+}
 _recipe = partial(
     Recipe,
     experiment=lazy("deadreckon.agents.cloning.experiment:Experiment"),
@@ -14,7 +20,7 @@ _recipe = partial(
     deploy=lazy("deadreckon.agents.cloning.actor:ChunkActor"),
     policy_in={"network.": "ema.model."},
     paced=lambda steps: {"lr_updates": steps, "eval_every": -(-steps // 4)},
-    tuned={BUILT_IN: {"steps": 3_000, "history": 1, "chunk": 4}},
+    tuned=_TUNED,
     smoke={
         "demonstrations": 4,
         "steps": 24,
@@ -46,4 +52,5 @@ ACT = _recipe(
     defaults=CloningConfig(
         head=HeadConfig(kind="act", width=128, layers=2), batch_size=64, lr=1e-3
     ),
+    tuned=_TUNED | {"PushT/state": {"steps": 6_000, "chunk": 12}},  # As much CPU as the others.
 )
