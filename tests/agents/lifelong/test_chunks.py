@@ -26,13 +26,13 @@ def chunked(kind, *names, **values):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_head_learns_two_tasks_and_packnet_keeps_the_first_bit_for_bit(kind):
     torch.manual_seed(0)
-    config = LIFELONG.configure(chunked(kind, "Left", "Right", method="packnet", steps=160))
+    config = LIFELONG.configure(chunked(kind, "Left", "Right", method="packnet", steps=400))
     experiment = LIFELONG.experiment(config, torch.device("cpu"))
     points = np.random.default_rng(0).normal(size=(20, 2))
     timestep, actions = TimeStep(points, np.ones(20, bool), None, ["go left"] * 20), []
-    for step in range(1, 161):
+    for step in range(1, 401):
         experiment.advance(step)
-        if step % 80 == 0:
+        if step % 200 == 0:
             policy = experiment.policy.for_task(0).eval()
             actions.append(policy.act(timestep, None, np.random.default_rng(0))[0])
     assert np.array_equal(*actions)
@@ -48,7 +48,7 @@ def test_replay_keeps_what_a_diffusion_head_would_forget():
 
 
 def test_a_chunk_of_discrete_actions_is_learned_from_a_history():
-    values = chunked("mixture", "Recall", steps=80, execute=1) | {"model.history": 3}
+    values = chunked("mixture", "Recall", steps=160, execute=1) | {"model.history": 3}
     assert run("run", values)["score"] == 1
     seen = {"seen": np.eye(4)[0]}
     assert dr.load_policy("run").act(seen, legal=[False, False, True, False]) == 3

@@ -55,7 +55,7 @@ def started(values):
 
 def test_a_backbone_learns_where_to_look_from_random_crops():
     vision = {"vision.backbone": "small", "vision.crop": 0.875, "augment.jitter": 0.1}
-    values = settings("Look", steps=40, batch_size=16, test_episodes=20, lr=5e-3)
+    values = settings("Look", steps=120, batch_size=16, test_episodes=20, lr=5e-3)
     assert run("run", values | vision)["score"] == 1
 
 

@@ -26,6 +26,9 @@ class GatedNetwork(Network):
         nn.init.normal_(self.gates.weight)
         nn.init.constant_(self.gates.bias, 0.2)
         self.temporal = TEMPORAL[model.temporal](model.hidden, model.frames, model.layers)
+        # A chunk head adds features to tokens or noise of unit size, which would drown them.
+        norm = nn.Identity if config.head.kind == "step" else nn.LayerNorm
+        self.norm = norm(model.hidden, elementwise_affine=False)
         self.head = self._new_head(model.hidden, actions)
 
     def encode(
@@ -39,4 +42,4 @@ class GatedNetwork(Network):
 
     def summarise(self, frames: Tensor, instruction: Tensor) -> Tensor:
         before, after = self.gates(instruction).relu().chunk(2, dim=1)
-        return (self.temporal(frames * before[:, None]) * after)[:, None]
+        return self.norm(self.temporal(frames * before[:, None]) * after)[:, None]

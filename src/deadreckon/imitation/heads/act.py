@@ -31,13 +31,18 @@ class ACTHead(Head):
         self.chunk_positions = _positions(1 + steps, width)
         self.posterior = _encoder(width, 1)
         self.latent_out = nn.Linear(width, 2 * config.latent)
+        # At first the latent is pure noise, which would teach the decoder to ignore its tokens.
+        for weights in self.latent_in.weight, *self.latent_out.parameters():
+            nn.init.zeros_(weights)
 
     def forward(self, features: Features, noise: Tensor | None) -> Tensor:
         latent = features.vector.new_zeros(features.vector.shape[0], self.config.latent)
         return self._decode(features, latent)
 
     def loss(self, features: Features, chunk: Tensor) -> dict[str, Tensor]:
-        tokens = torch.cat([self.vector_in(features.vector)[:, None], self.chunk_in(chunk)], dim=1)
+        # The KL term would otherwise train the encoder to say nothing.
+        seen = self.vector_in(features.vector).detach()
+        tokens = torch.cat([seen[:, None], self.chunk_in(chunk)], dim=1)
         summary = self.posterior(tokens + self.chunk_positions)[:, 0]
         mean, log_variance = self.latent_out(summary).chunk(2, dim=1)
         latent = mean + (log_variance / 2).exp() * torch.randn_like(mean)
