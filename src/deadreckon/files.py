@@ -1,6 +1,7 @@
 """Files that a crash leaves whole or absent, and the reading of files that may be neither."""
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -8,6 +9,8 @@ import secrets
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+from bs4 import UnicodeDammit
 
 from deadreckon.errors import InputError
 
@@ -68,11 +71,8 @@ def read_text(path: PathLike, limit: int = BYTES) -> str:
         content = Path(path).read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    decoded = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "cp1252"])
+    return io.StringIO(decoded.unicode_markup, newline=None).read()
 
 
 def read_json(path: PathLike, limit: int = BYTES) -> Any:

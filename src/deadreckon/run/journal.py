@@ -1,11 +1,14 @@
 """Append-only JSON Lines files that a resume can cut back, and reading them."""
 
+import io
 import json
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+
+import msgspec
 
 from deadreckon import files
 from deadreckon.errors import InputError
@@ -16,6 +19,8 @@ Row = Record
 
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _strict_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+# The second is slower, and also takes a bare NaN or a lone surrogate.
+_LOADERS: tuple[Callable[[str], object], ...] = msgspec.json.decode, json.loads
 _log = logging.getLogger("deadreckon")
 
 
@@ -68,24 +73,39 @@ def to_line(row: Row) -> str:
         return _strict_json(plain_value(row)) + "\n"
 
 
-def read_rows(path: Path, start: int = 0) -> Iterator[Row]:
-    """A journal's rows from byte `start`. It is safe to read while a run is writing."""
+def read_rows(
+    path: Path, start: int = 0, on_damage: Callable[[int], object] | None = None
+) -> Iterator[Row]:
+    """A journal's rows from byte `start`. It is safe to read while a run is writing.
+
+    A damaged line is skipped with a warning, or else its number is passed to `on_damage`.
+    """
     with path.open("rb") as file:
+        encoding = json.detect_encoding(file.peek().lstrip(b"\0"))  # A crash can leave zeros.
         file.seek(start)
-        for number, line in enumerate(file, 1):
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError):
-                row = None
-            if not isinstance(row, dict) or not isinstance(row.get("step"), int):
-                if line.endswith(b"\n") and line.strip():  # A torn last line is no surprise.
-                    _log.warning("Skipped line %d of %s, which is damaged.", number, path)
-            elif b'NaN"' in line or b'Infinity"' in line:
-                yield {
-                    k: _NON_FINITE.get(v, v) if isinstance(v, str) else v for k, v in row.items()
-                }
-            else:
+        for number, line in enumerate(io.TextIOWrapper(file, encoding, "replace"), 1):
+            if row := _parse(line):
                 yield row
+            elif not (line.endswith("\n") and line.strip()):
+                continue  # A torn last line is no surprise.
+            elif on_damage:
+                on_damage(number)
+            else:
+                _log.warning("Skipped line %d of %s, which is damaged.", number, path)
+
+
+def _parse(line: str) -> Row | None:
+    for loads in _LOADERS:
+        try:
+            row = loads(line)
+        except (ValueError, RecursionError):
+            continue
+        if type(row) is not dict or type(row.get("step")) is not int:
+            return None
+        if 'NaN"' in line or 'Infinity"' in line:
+            return {k: _NON_FINITE.get(v, v) if isinstance(v, str) else v for k, v in row.items()}
+        return row
+    return None
 
 
 def one_row_per_step(rows: Iterable[Row]) -> Iterator[Row]:

@@ -22,8 +22,8 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
         raise unknown("device", str(name), ["auto", "cpu", "cuda", "cuda:0", "mps"]) from None
     if device.type == "cpu":
         return device
-    accelerator = torch.accelerator.current_accelerator()
-    present = accelerator is not None and accelerator.type == device.type
+    accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+    present = accelerator and accelerator.type == device.type
     count = torch.accelerator.device_count() if present else 0
     if count == 0:
         raise InputError(
