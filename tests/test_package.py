@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import deadreckon as dr
 
 
@@ -12,11 +14,16 @@ def test_importing_loads_no_library():
     assert not {"torch", "numpy", "gymnasium"} & set(loaded)
 
 
+@pytest.mark.parametrize("imports", ["deadreckon, gymnasium", "gymnasium, deadreckon"])
+def test_gymnasium_makes_our_own_environment_whichever_is_imported_first(imports):
+    code = f"import {imports}; print(gymnasium.make('deadreckon/PickAndPlace').action_space.shape)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "(3,)\n"
+
+
 def test_every_public_name_loads_and_type_checkers_see_the_same_ones():
     assert all(getattr(dr, name).__doc__ for name in dr.__all__)
     source = ast.parse(Path(dr.__file__).read_text())
-    imports = (node for node in ast.walk(source) if isinstance(node, ast.ImportFrom))
-    typed = [alias.name for node in imports if node.module != "typing" for alias in node.names]
+    typed = [alias.name for node in source.body[-1].body for alias in node.names]
     assert sorted(typed) == dr.__all__
 
 

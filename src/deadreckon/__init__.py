@@ -1,16 +1,22 @@
 """A toolkit and agents for decision-making research whose runs resume bit for bit.
 
-Each name is imported on first use, so `import deadreckon` costs nothing and changes nothing.
+Each name is imported on first use, so `import deadreckon` loads no numerical library.
 """
 
 import importlib
 import os
 from typing import TYPE_CHECKING
 
+import wrapt
+
+from deadreckon.envs.registration import register
+
 __version__ = "0.2.0"
 
 if "DEADRECKON_VERIFY" in os.environ:  # In case the command has dropped verify's PYTHONPATH.
     importlib.import_module("deadreckon.run.guard").install()
+
+wrapt.register_post_import_hook(register, "gymnasium")  # Whichever is imported first.
 
 _MODULES = {
     "agents": "agents",

@@ -19,8 +19,6 @@ _HOMES = {
     "robosuite": "robosuite_tasks",
     "LIBERO": "libero_tasks",
     "BabyAI": "babyai",
-    "PushT": "push_t",
-    "deadreckon": "pick_and_place",
 }
 
 

@@ -85,6 +85,3 @@ class PickAndPlace(gym.Env):
 
 def _near(a: np.ndarray, b: np.ndarray, share: float = 1) -> bool:
     return bool(np.linalg.norm(a - b) < share * _REACH)
-
-
-gym.register("deadreckon/PickAndPlace", f"{__name__}:PickAndPlace", max_episode_steps=60)

@@ -1,7 +1,4 @@
-"""Push-T (Florence et al., 2021), with the physics and pictures of Diffusion Policy's data.
-
-Importing this module registers `PushT/state` and `PushT/pixels`.
-"""
+"""Push-T (Florence et al., 2021), with the physics and pictures of Diffusion Policy's data."""
 
 import itertools
 import math
@@ -147,9 +144,3 @@ def _draw_edges(surface: Any, colour: str, corners: Points) -> None:
     pygame.draw.lines(surface, colour, True, corners, 5)
     for corner in corners:
         pygame.draw.circle(surface, colour, corner, 2)
-
-
-for _name, _pixels in ("state", False), ("pixels", True):
-    gym.register(
-        f"PushT/{_name}", f"{__name__}:PushT", max_episode_steps=300, kwargs={"pixels": _pixels}
-    )
