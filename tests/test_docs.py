@@ -13,10 +13,10 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 # The runs that a page's code opens, by the flags that make them.
 RUNS = {
-    "policies.md": "dqn",
-    "imitation.md": "diffusion-policy",
-    "lifelong.md": "lifelong",
-    "video-action.md": "video-action",
+    "policies.md": "dqn --dir runs/dqn/CartPole-v1/seed-0",
+    "imitation.md": "diffusion-policy --dir runs/diffusion-policy/deadreckon-PickAndPlace/seed-0",
+    "lifelong.md": "lifelong --dir runs/lifelong/cw10-er/seed-0",
+    "video-action.md": "video-action --dir runs/video-action/deadreckon-PickAndPlace/seed-0",
     "procedure-planning.md": "procedure --horizon 4 --dir runs/procedure/kitchen-T4/seed-0",
 }
 

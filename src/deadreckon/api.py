@@ -61,7 +61,7 @@ def train_agent(
 
     Args:
         agent: A name from `deadreckon list`, or "module:recipe".
-        folder: The default is runs/AGENT/ENV/seed-N.
+        folder: The default is runs/AGENT/ENV/seed-N, or with `smoke` runs/smoke/AGENT/ENV/seed-N.
         smoke: Shrink the run to seconds, to see that everything works.
         fresh: Start in the next free numbered folder instead of resuming.
         trust: Let someone else's run import the modules, and read the paths, that it names.

@@ -39,7 +39,7 @@ def test_python_and_the_command_line_make_the_same_run(cli):
     flags = "--smoke", "--no-video", "--search.simulations", 3, "--dir", "typed"
     assert cli("train", "muzero", *flags).status == 0
     result = dr.train_agent("muzero", smoke=True, video=False, search={"simulations": 3})
-    assert result.folder == Path("runs/muzero/CartPole-v1/seed-0").absolute()
+    assert result.folder == Path("runs/smoke/muzero/CartPole-v1/seed-0").absolute()
     for name in (WEIGHTS, "config.json", "metrics.jsonl", "summary.json"):
         assert (result.folder / name).read_bytes() == Path("typed", name).read_bytes()
     assert result.summary == json.loads(Path("typed/summary.json").read_text())
@@ -261,12 +261,21 @@ def test_neither_a_result_nor_an_object_of_the_same_name_vouches_for_a_folders_c
 
 def test_a_smoke_run_does_not_pass_for_the_real_one(cli):
     smoke = dr.train_agent("dqn", smoke=True, video=False)
-    assert "holds a smoke run" in cli("train", "dqn").err
+    brief = {"steps": 16, "test_episodes": 1, "random_episodes": 0, "video": False}
+    real = dr.train_agent("dqn", **brief)
+    assert real.folder == Path("runs/dqn/CartPole-v1/seed-0").absolute() != smoke.folder
+    assert real.config.warmup > smoke.config.warmup
     assert "This is a smoke run" in cli("train", "dqn", "--dir", smoke.folder).out
     assert "smoke run" in cli("sweep", "dqn", "--seeds", 0, "--dir", smoke.folder.parent).out
     dr.train_agent("dqn", smoke=True, steps=280)
     with pytest.raises(dr.InputError, match="has trained on since"):
         _ = smoke.policy
+
+
+def test_a_smoke_run_that_an_earlier_release_put_in_the_real_folder_stays_a_smoke_run(cli):
+    first = dr.train_agent("dqn", smoke=True, video=False, folder="runs/dqn/CartPole-v1/seed-0")
+    assert dr.train_agent("dqn", smoke=True, video=False).folder == first.folder
+    assert "holds a smoke run" in cli("train", "dqn").err
 
 
 def test_a_smoke_run_can_be_repeated_after_the_smoke_values_have_changed(monkeypatch):

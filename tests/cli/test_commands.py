@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -12,12 +13,13 @@ import numpy as np
 import pytest
 
 import deadreckon as dr
+from deadreckon.agents.catalogue import CATALOGUE, find_recipe
 from deadreckon.run.folder import checkpoint_steps
 
 from support.processes import deadreckon, ranks
 
 SMOKE = "train", "muzero", "--smoke", "--no-video"
-RUN = Path("runs/muzero/CartPole-v1/seed-0")
+RUN = Path("runs/smoke/muzero/CartPole-v1/seed-0")
 TINY = "support.tiny_envs"
 
 
@@ -198,6 +200,26 @@ def test_help_and_list_load_no_numerical_library(words):
     assert "muzero" in ended.stdout
     imported = {line.split("|")[-1].strip() for line in ended.stderr.splitlines()}
     assert not imported & {"torch", "numpy", "numba", "gymnasium"}
+
+
+@pytest.mark.parametrize("agent", CATALOGUE)
+def test_help_describes_no_group_in_the_words_of_another_option(cli, agent, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    shown = cli("train", agent, "--help").out
+    headings = re.findall(r" [a-z]+ options.*\n(?:\W+\n)?\W+(.*?)\W*\n", shown)
+    assert headings
+    assert [shown.count(heading[:40]) for heading in headings] == [1] * len(headings)
+
+
+def test_help_gives_the_defaults_that_the_command_would_get(cli, monkeypatch):
+    def steps(*flags):
+        shown = cli("train", "bc", *flags, "--help").out
+        return int(re.search(r"--steps INT .*default: (\d+)", shown)[1])
+
+    monkeypatch.setenv("COLUMNS", "400")
+    recipe = find_recipe("bc")
+    assert steps() == steps("--data", "mine.hdf5") == recipe.defaults.steps
+    assert steps("--env", "PushT/state") == recipe.tuned["PushT/state"]["steps"] != steps()
 
 
 def test_list_gives_each_agent_its_default_and_tuned_environments(cli):

@@ -1,6 +1,8 @@
 """deadreckon train AGENT [flags]"""
 
 import os
+import textwrap
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 
@@ -9,6 +11,8 @@ from deadreckon.agents.catalogue import CATALOGUE, find_recipe
 from deadreckon.cli import flags
 from deadreckon.cli.parsing import Parser
 from deadreckon.cli.wording import score_line, typed
+from deadreckon.config.recipe import Recipe
+from deadreckon.config.training import TrainConfig
 from deadreckon.errors import RESUMABLE
 from deadreckon.run.signals import handling_stops
 from deadreckon.types import Settings
@@ -16,7 +20,7 @@ from deadreckon.types import Settings
 _SHARED_FLAGS = """\
 --dir DIR      The run's folder. The default is runs/AGENT/ENV/seed-N.
 --config FILE  Settings in YAML, TOML or JSON. Flags override them.
---smoke        Shrink the run to seconds, to see that everything works.
+--smoke        Shrink the run to seconds, to see that it works. It goes in runs/smoke.
 --fresh        Start in the next free numbered folder, instead of resuming.
 --trust        Let someone else's run use the modules and paths that it names."""
 
@@ -40,11 +44,24 @@ def main(arguments: list[str]) -> None:
     options, rest = parser.parse_known_args(arguments[1:])
     settings = flags.typed_settings(name, recipe.defaults, rest, options.config)
     if wants_help:
-        config = recipe.configure(settings, smoke=options.smoke)
-        flags.show_help(config, f"deadreckon train {name}", f"{recipe.summary}\n\n{_SHARED_FLAGS}")
+        config, whose = _defaults_to_show(recipe, settings, options.smoke)
+        description = f"{recipe.summary}\n\n{_SHARED_FLAGS}\n\n{textwrap.fill(whose, 80)}"
+        flags.show_help(config, f"deadreckon train {name}", description)
     launch(
         name, settings, options.dir, smoke=options.smoke, fresh=options.fresh, trust=options.trust
     )
+
+
+def _defaults_to_show(recipe: Recipe, settings: Settings, smoke: bool) -> tuple[TrainConfig, str]:
+    """The values for `--help`, and a note on which runs get them."""
+    config = recipe.configure(settings, smoke=smoke)
+    if settings or smoke:
+        return config, f"The defaults below are those of this command, for {config.subject}."
+    whose = "The defaults below are those that your own environment or data gets."
+    if tuned := [*(f"{family}/*" for family in recipe.families), *recipe.tuned]:
+        whose += f" These have some of their own: {', '.join(tuned)}."
+        whose += " To see them, add --help to the whole command."
+    return replace(recipe, tuned={}, families={}).configure({}), whose
 
 
 def launch(name: str, settings: Settings, folder: Path | None, **options: bool) -> None:

@@ -73,6 +73,7 @@ class TrainConfig:
     video: Annotated[bool, FREE] = True
     # Also log to TensorBoard, in the run's tensorboard/ folder.
     tensorboard: Annotated[bool, FREE] = False
+    # Weights & Biases, which is off until a project is named.
     wandb: Annotated[WandBConfig, FREE, UPLOAD] = WandBConfig()
 
     @property

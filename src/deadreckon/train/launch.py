@@ -40,9 +40,8 @@ def plan_launch(
     """A new run takes the defaults for what was not `typed`. An existing one keeps its own."""
     typed = dotted(recipe.defaults, typed)
     config = asked = settings.with_full_paths(recipe.configure(typed, smoke=smoke))
-    names = "runs", name, config.subject, f"seed-{config.seed}"
     named = folder is not None
-    folder = Path(*map(files.safe_name, names)) if folder is None else Path(folder)
+    folder = _default_folder(name, recipe, config, smoke) if folder is None else Path(folder)
     source, note = folder, ""
     stored = None if fresh else earlier_config(folder)
     if recipe.length and not (stored or smoke or "steps" in typed):
@@ -75,6 +74,14 @@ def plan_launch(
     settings.check_ranges(config)
     config.check()
     return Launch(config, redirected(folder), note)
+
+
+def _default_folder(name: str, recipe: Recipe, config: TrainConfig, smoke: bool) -> Path:
+    """A smoke run stays out of the real run's way, unless an earlier release began it there."""
+    names = [*map(files.safe_name, (name, config.subject, f"seed-{config.seed}"))]
+    real = Path("runs", *names)
+    is_apart = smoke and not _is_smoke(earlier_config(real) or {}, recipe)
+    return Path("runs", "smoke", *names) if is_apart else real
 
 
 def earlier_config(folder: Path) -> Record | None:

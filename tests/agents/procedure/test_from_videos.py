@@ -47,7 +47,7 @@ def home(tmp_path_factory):
 
 @pytest.fixture
 def run(home):
-    return home / "runs/procedure/kitchen-T3/seed-0"
+    return home / "runs/smoke/procedure/kitchen-T3/seed-0"
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def kitchen(home):
 @pytest.mark.download
 def test_the_example_goes_from_videos_to_a_plan_in_two_commands(cli):
     train, plan = write_kitchen("kitchen", "--videos", 10)
-    assert cli(*train, "--smoke").status == 0
+    assert cli(*train, "--smoke", "--dir", plan[1]).status == 0
     assert " > ".join(TEA) in cli(*plan).out.splitlines()[2]
 
 

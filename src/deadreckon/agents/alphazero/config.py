@@ -87,7 +87,9 @@ class AlphaZeroConfig(LearnerConfig, OnlineConfig):
     weight_decay: NonNegative = 0.05
     # The largest gradient norm.
     max_grad_norm: Positive = 2.0
+    # The network that predicts moves and values.
     model: Annotated[ModelConfig, NETWORK] = ModelConfig()
+    # The tree search behind every action.
     search: SearchConfig = SearchConfig()
 
     def check(self) -> None:

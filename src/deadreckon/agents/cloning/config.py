@@ -97,8 +97,11 @@ class CloningConfig(TrainConfig):
     test_episodes: Annotated[Count, FREE] = 100
     # Evaluation cuts an episode after this many steps, as some environments never do.
     episode_limit: Annotated[Count, FREE] = 2_000
+    # The part of the network that turns features into a chunk of actions.
     head: HeadConfig = HeadConfig()
+    # How each camera is resized, cropped and encoded.
     vision: VisionConfig = VisionConfig()
+    # Random changes to pictures in training.
     augment: AugmentConfig = AugmentConfig()
 
     @property

@@ -182,11 +182,17 @@ class LifelongConfig(TrainConfig):
     workers: Annotated[Natural, FREE] = 0
     # Steps between extra validations on all tasks so far. 0 turns them off.
     eval_every: Annotated[Natural, FREE] = 0
+    # The policy's network.
     model: ModelConfig = ModelConfig()
+    # The part of the network that turns features into actions.
     head: LifelongHeadConfig = LifelongHeadConfig()
+    # How each camera is resized, cropped and encoded.
     vision: LifelongVisionConfig = LifelongVisionConfig()
+    # Random changes to pictures in training.
     augment: AugmentConfig = AugmentConfig()
+    # For --method ewc: elastic weight consolidation.
     ewc: EwcConfig = EwcConfig()
+    # For --method packnet: how the weights are shared out among the tasks.
     packnet: PackNetConfig = PackNetConfig()
 
     @property

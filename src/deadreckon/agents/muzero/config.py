@@ -178,7 +178,9 @@ class MuZeroConfig(OffPolicyConfig):
     consistency_weight: NonNegative = 2.0
     # Weight of a bonus for the policy's entropy.
     entropy_weight: NonNegative = 0.0
+    # The representation, dynamics and prediction networks.
     model: Annotated[ModelConfig, NETWORK] = ModelConfig()
+    # The tree search behind every action.
     search: SearchConfig = SearchConfig()
 
     @property

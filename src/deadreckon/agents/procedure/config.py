@@ -112,9 +112,13 @@ class ProcedureConfig(TrainConfig):
     ema: Share = 0.99
     # Updates for which that average is a plain copy.
     ema_start: Natural = 100
+    # The task classifier and the model of plans.
     model: ModelConfig = ModelConfig()
+    # Random changes to the training features, which are often cleaner than those of new videos.
     augment: AugmentConfig = AugmentConfig()
+    # How plans get their probabilities.
     sampling: SamplingConfig = SamplingConfig()
+    # The conformal sets, which should hold the true plan.
     conformal: ConformalConfig = ConformalConfig()
 
     def __post_init__(self) -> None:

@@ -164,8 +164,11 @@ class VideoActionConfig(TrainConfig):
     test_episodes: Annotated[Count, FREE] = 100
     # An episode that has not succeeded after this many steps has failed.
     episode_limit: Annotated[Count, FREE] = 1_000
+    # The transformer, and the encoders of what it is conditioned on.
     model: ModelConfig = ModelConfig()
+    # How each camera is resized, cropped and encoded.
     vision: CameraConfig = CameraConfig()
+    # Random changes to pictures in training.
     augment: AugmentConfig = AugmentConfig()
 
     @property
