@@ -34,6 +34,8 @@ def test_each_agent_follows_the_instruction_of_its_environment(agent):
     assert min(result.score, dr.evaluate("run", env=right).score) >= 0.9
     with pytest.raises(InputError, match="needs an instruction"):
         result.policy.act(np.zeros(2))
+    with pytest.raises(InputError, match="needs an instruction"):
+        result.policy.act(np.zeros((2, 2)), instruction=["go left", None])
 
 
 @pytest.mark.parametrize(("task", "history"), [("Look", 1), ("Recall", 3)])
@@ -208,6 +210,19 @@ def test_a_batch_acts_as_its_episodes_would_alone(arm):
     assert np.array(found) == pytest.approx(wanted, abs=1e-5)
     with pytest.raises(InputError, match="had 2 episodes, and now 1"):
         policy.act(a)
+
+
+def test_each_observation_of_a_list_brings_its_own_legal_actions():
+    policy = train(steps=1, env=f"{TASKS}:Recall-v0", demonstrations=20, test_episodes=1).policy
+    seen = {"seen": np.zeros(4)}
+    batch = [seen | {"action_mask": mask} for mask in np.eye(4, dtype=bool)]
+    assert policy.act([*batch, seen])[:4].tolist() == [1, 2, 3, 4]
+
+
+def test_a_batch_of_actions_is_not_named_as_if_it_were_one(arm):
+    policy, pair = arm
+    with pytest.raises(InputError, match=r"one action of 2 numbers, not \(2, 2\)"):
+        policy.named(policy.act(pair))
 
 
 def test_an_observation_in_other_units_warns_once_and_its_action_stays_in_range(arm, caplog):

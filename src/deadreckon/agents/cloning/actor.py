@@ -63,8 +63,8 @@ class ChunkActor(Actor):
             raise InputError(
                 f"The batch had {len(self._begun)} episodes, and now {count}. Call reset."
             )
-        if legal is None and isinstance(observation, Mapping):
-            legal = observation.get("action_mask") if self.module.chunks.is_discrete else None
+        if legal is None and self.module.chunks.is_discrete:
+            legal = self._legal_in(observation)
         if legal is not None:
             legal = np.stack([*map(self._mask, host(legal) if is_batch else [legal])])
         timestep = TimeStep(inputs, ~self._begun, legal, self._texts(instruction, count))
@@ -88,7 +88,9 @@ class ChunkActor(Actor):
         """One action by the names of the robot's joints, as LeRobot's robots take it."""
         if self.action_names is None:
             raise InputError("The demonstrations did not name the numbers of their actions.")
-        return dict(zip(self.action_names, host(action).tolist(), strict=True))
+        if (values := host(action)).shape != (count := len(self.action_names),):
+            raise InputError(f"named takes one action of {count} numbers, not {values.shape}.")
+        return dict(zip(self.action_names, values.tolist(), strict=True))
 
     @contextlib.contextmanager
     def replanning_in_background(self) -> Iterator[None]:
@@ -112,6 +114,15 @@ class ChunkActor(Actor):
             self.module.ranges.check(nested.take(inputs, row))
         return inputs, is_batch
 
+    def _legal_in(self, observation: Nested) -> ArrayLike | None:
+        if isinstance(observation, Mapping):
+            return observation.get("action_mask")
+        masks = [*map(self._legal_in, observation)] if isinstance(observation, list) else []
+        if all(mask is None for mask in masks):
+            return None
+        anything = np.ones(self.module.chunks.shape[1], bool)
+        return np.stack([anything if mask is None else self._mask(mask) for mask in masks])
+
     def _texts(self, instruction: str | Sequence[str] | None, count: int) -> list[str] | None:
         if instruction is None:
             return None
@@ -121,5 +132,7 @@ class ChunkActor(Actor):
         if len(texts) != count:
             raise InputError(f"There are {len(texts)} instructions for {count} episodes.")
         for text in texts if self.module.needs_instruction else ():
+            if text is None:
+                raise InputError("This policy needs an instruction for every episode of a batch.")
             self.module.instructions.check(text)
         return texts
