@@ -12,6 +12,7 @@ from deadreckon.envs.experts import named_fields
 from deadreckon.errors import InputError
 from deadreckon.imitation import live
 from deadreckon.imitation.renaming import parse_renames
+from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
 
 _ASPECT = 0.05  # The share by which a camera's aspect ratio may differ from the data's.
@@ -37,9 +38,9 @@ class Keys:
         """Checked copies [B, ...] of the inputs, and whether `observation` was a batch."""
         if isinstance(observation, list) and any(isinstance(o, Mapping) for o in observation):
             each = [self.batch_of(one)[0] for one in observation]
-            return {
-                name: np.concatenate([one[name] for one in each]) for name in self._inputs
-            }, True
+            for name in self._inputs:
+                check_one_size(name, *(one[name].shape[1:] for one in each))
+            return nested.concatenate(each), True
         given: dict[str, Nested] = named_fields(observation)
         if len(self._inputs) == 1 and not isinstance(observation, Mapping):
             given = dict.fromkeys(self._inputs, observation)
@@ -60,7 +61,7 @@ class Keys:
                 return host(given[name])
             if parts and all(part.field in given for part in parts):
                 pieces = [part.of(host(given[part.field])) for part in parts]
-                return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=-1)
+                return pieces[0] if len(pieces) == 1 else _joined(pieces, self._inputs[name])
             if joints and all(joint in given for joint in joints):
                 return np.stack([host(given[joint]) for joint in joints], axis=-1)
         except (TypeError, ValueError, IndexError) as error:
@@ -68,6 +69,23 @@ class Keys:
         absent = [joint for joint in joints if joint not in given]
         hint = f", or its joint {absent[0]!r}" if 0 < len(absent) < len(joints) else ""
         raise InputError(f"The observation lacks {name!r}{hint}. It has {list(given)}.")
+
+
+def check_one_size(camera: str, *shapes: tuple[int, ...]) -> None:
+    if len(sizes := sorted({*shapes})) > 1:
+        raise InputError(
+            f"The pictures of {camera!r} have the shapes {sizes}. Keep to one in a batch, and "
+            "call reset before you change it."
+        )
+
+
+def _joined(pieces: Sequence[np.ndarray], field: Field) -> np.ndarray:
+    """Flat and end to end, as in the data. A piece may be a lone number, or a matrix."""
+    count = sum(piece.size for piece in pieces) / field.shape[0]
+    has_axis = all(piece.shape[:1] == (count,) for piece in pieces)
+    is_batch = has_axis and (count > 1 or any(piece.ndim > 1 for piece in pieces))
+    rows = [piece.reshape(len(piece), -1) if is_batch else piece.ravel() for piece in pieces]
+    return np.concatenate(rows, axis=-1)
 
 
 def _batch(name: str, values: np.ndarray, field: Field) -> tuple[np.ndarray, bool]:

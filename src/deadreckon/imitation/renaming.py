@@ -59,6 +59,9 @@ def renamed(episodes: Sequence[Episode], renames: Iterable[str]) -> list[Episode
         shape = fields[part.field].shape
         if part.span and not (len(shape) == 1 and range(shape[0])[part.span]):
             raise InputError(f"That slice of {part.field!r} does not fit its shape, {list(shape)}.")
+    for part in (part for parts in parsed.values() if len(parts) > 1 for part in parts):
+        if fields[part.field].is_image:
+            raise InputError(f"rename joins vectors, and {part.field!r} is a camera.")
     return [_renamed(episode, parsed) for episode in episodes] if parsed else list(episodes)
 
 

@@ -186,6 +186,8 @@ def test_a_robot_may_use_the_names_and_the_forms_of_lerobot(arm):
     for wrong, message in (
         ({"elbow.pos": elbow, "top": seen["top"]}, "lacks 'state', or its joint 'wrist.pos'"),
         (seen | {"top": seen["top"][:, :24]}, "24 high and 32 wide"),
+        (larger, "call reset before you change it"),
+        ([seen, larger], "Keep to one in a batch"),
         (seen | {"state": [0, np.nan]}, "not finite"),
         (seen | {"state": np.zeros(3)}, r"has shape \(3,\), not \(2,\)"),
         (seen | {"state": np.zeros((3, 2))}, "differ in their batch sizes"),

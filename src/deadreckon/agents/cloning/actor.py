@@ -12,7 +12,7 @@ from deadreckon.arrays import host
 from deadreckon.envs.batch import TimeStep
 from deadreckon.errors import InputError
 from deadreckon.imitation.execution import Background
-from deadreckon.imitation.keys import Keys
+from deadreckon.imitation.keys import Keys, check_one_size
 from deadreckon.policy.actor import Actor
 from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import nested
@@ -63,6 +63,9 @@ class ChunkActor(Actor):
             raise InputError(
                 f"The batch had {len(self._begun)} episodes, and now {count}. Call reset."
             )
+        else:
+            for name, recent in self._memory[0].items():
+                check_one_size(name, recent.shape[2:], inputs[name].shape[1:])
         if legal is None and self.module.chunks.is_discrete:
             legal = self._legal_in(observation)
         if legal is not None:
