@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 import gymnasium as gym
-import torch
 from torch import Tensor, nn
 
 from deadreckon.data.demos import Field
@@ -29,11 +28,12 @@ class InputsEncoder(nn.Module):
     def __init__(self, name: str, inputs: Mapping[str, Field], history: int = 1) -> None:
         super().__init__()
         boxes = {key: box_of(field) for key, field in inputs.items()}
+        self._bytes = {key for key, field in inputs.items() if field.dtype == "uint8"}
         self._is_lone = [*boxes] == ["state"]
         space = boxes["state"] if self._is_lone else gym.spaces.Dict([*boxes.items()])
         self.own = OwnEncoder(name, space, history)
         self.width = self.own.width
 
     def forward(self, observation: Mapping[str, Tensor]) -> Tensor:
-        raw = {k: v if v.dtype == torch.uint8 else v.float() for k, v in observation.items()}
+        raw = {k: v.byte() if k in self._bytes else v.float() for k, v in observation.items()}
         return self.own(raw["state"] if self._is_lone else raw)

@@ -126,6 +126,19 @@ def test_an_encoder_a_loss_and_an_augmentation_of_ones_own_train_and_resume():
     assert extra == sorted(set(extra), reverse=True)
 
 
+def test_an_encoder_gets_the_same_types_when_it_acts_as_in_training():
+    seen = set()
+
+    class Watching(nn.Linear):
+        def forward(self, batch):
+            seen.add(batch.dtype)
+            return super().forward(batch.flatten(1).float())
+
+    demos.write("a.hdf5", [{"state": np.eye(3, dtype=np.uint8), "action": np.eye(3)}] * 3)
+    train(steps=1, data="a.hdf5", encoder=lambda _: Watching(6, 4)).policy.act([0, 1, 0])
+    assert seen == {torch.uint8}
+
+
 def test_a_policy_with_a_fine_tuned_backbone_loads_as_it_was_scored():
     vision = {"backbone": str(tiny_backbone(Path("backbone").absolute(), "vit")), "fine_tune": True}
     result = train("act", 5, data=robomimic("a.hdf5"), vision=vision, augment={"jitter": 0.2})
