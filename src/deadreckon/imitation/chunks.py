@@ -71,7 +71,7 @@ class Chunks(nn.Module):
     def _vectors(self, actions: Tensor) -> Tensor:
         flat = actions.reshape(*actions.shape[:2], -1)
         if isinstance(space := self._space, gym.spaces.Discrete):
-            flat = flat - int(space.start) == torch.arange(int(space.n), device=flat.device)
+            flat = flat.long() - int(space.start) == torch.arange(int(space.n), device=flat.device)
         return flat.float()
 
     def _held(self, state: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from deadreckon.run.config import config_hash
 from deadreckon.runtime.nested import Nested
 
 _CACHED = "MetaWorld/", "BabyAI/", "robosuite/"  # Slow to record, and never edited by the user.
+_CLIPPED = 0.1  # The share of actions that may miss their bounds by more than those are wide.
 _log = logging.getLogger("deadreckon")
 
 
@@ -145,10 +146,20 @@ def checked_actions(
         return gym.spaces.Discrete(high - low + 1, start=low)
     if isinstance(space, gym.spaces.Discrete):
         for episode in episodes:
-            taken = episode.read("action").astype(int)
-            if taken.min() not in space or taken.max() not in space:
+            if not np.isin(episode.read("action"), space.start + np.arange(space.n)).all():
                 raise InputError(f"{episode} has an 'action' outside the environment's {space}.")
+    if isinstance(space, gym.spaces.Box):
+        _warn_of_clipping(episodes, space)
     return box_of(action) if space is None else space
+
+
+def _warn_of_clipping(episodes: Sequence[Episode], space: gym.spaces.Box) -> None:
+    """A controller often overshoots its bounds, so only a wide and common miss counts."""
+    taken = np.concatenate([each.read("action") for each in episodes]).astype(float)
+    is_far = abs(taken - taken.clip(space.low, space.high)) > space.high.astype(float) - space.low
+    if (share := is_far.reshape(len(taken), -1).any(1).mean()) > _CLIPPED:
+        message = "%.0f%% of the actions lie far outside the environment's %s. Check their units."
+        _log.warning(message, 100 * share, space)
 
 
 def box_of(field: Field) -> gym.spaces.Box:

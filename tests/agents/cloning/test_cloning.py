@@ -145,6 +145,27 @@ def test_a_policy_with_a_fine_tuned_backbone_loads_as_it_was_scored():
     assert dr.evaluate("run").score == result.score
 
 
+def write(actions, **fields):
+    demos.write("a.hdf5", [{"state": np.eye(3, 2), "action": np.array(actions), **fields}] * 3)
+    return "a.hdf5"
+
+
+def test_a_switch_is_learned_as_a_choice_of_two():
+    assert train(steps=60, data=write([True, False, True]), chunk=1).score == 0
+
+
+def test_fractions_are_no_discrete_actions():
+    data = write([1.0, 1.5, 2.0], seen=np.eye(3, 4))
+    with pytest.raises(InputError, match=r"outside the environment's Discrete\(4"):
+        train(steps=1, data=data, env=f"{TASKS}:Recall-v0")
+
+
+@pytest.mark.parametrize(("size", "warns"), [(1.5, False), (57, True)])
+def test_actions_that_the_environment_would_clip_away_get_a_warning(size, warns, caplog):
+    train(steps=1, data=write(size * np.eye(3, 2)), env=f"{TASKS}:Left-v0", test_episodes=1)
+    assert ("67% of the actions lie far outside" in caplog.text) == warns
+
+
 def test_demonstrations_at_two_rates_are_refused():
     rates = [json.dumps({"env_kwargs": {"control_freq": rate}}) for rate in (10, 20)]
     files = [robomimic(f"{n}.hdf5", env_args=rate) for n, rate in enumerate(rates)]
