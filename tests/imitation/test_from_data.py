@@ -18,6 +18,7 @@ from deadreckon.agents.video_action import building, corpus, examples
 from deadreckon.config.settings import restore
 from deadreckon.data import demos
 from deadreckon.envs.experts import expert_of, record
+from deadreckon.imitation import live
 from deadreckon.imitation.datasets import expert_demonstrations
 from deadreckon.imitation.inputs import choose_inputs
 from deadreckon.imitation.splits import divide
@@ -163,8 +164,27 @@ def test_an_environment_is_compared_with_the_data_before_training(
     found = [text for text in caplog.messages if "looks" in text or "outside" in text]
     assert [warning in text for text in found] == [True] * bool(warning)
     if not warning:
-        live = dr.nested.stack([gym.make(f"Table{env}-v0").reset()[0]])
-        assert np.array_equal(policy.as_recorded(live)["front"][0], SKY)
+        seen = dr.nested.stack([gym.make(f"Table{env}-v0").reset()[0]])
+        assert np.array_equal(policy.as_recorded(seen)["front"][0], SKY)
+
+
+@pytest.mark.parametrize(
+    ("libero", "down", "across", "how"),
+    [
+        (False, 1, 1, None),
+        (False, 1, -1, "mirrored"),
+        (False, -1, -1, "upside down"),
+        (True, -1, 1, None),
+        (True, -1, -1, "mirrored"),
+    ],
+)
+def test_a_mirrored_camera_is_noticed_too(libero, down, across, how, caplog):
+    corner = SKY // 2 + SKY.swapaxes(0, 1) // 2
+    episodes = demos.read(write(corner[::-1] if libero else corner, libero))
+    start = {"front": corner[::down, ::across]}
+    live.upside_down(episodes, {"front": episodes.fields["front"]}, start, upright=False)
+    found = [text for text in caplog.messages if "looks" in text]
+    assert [f"looks {how} against" in text for text in found] == [True] * bool(how)
 
 
 def test_an_experts_own_camera_is_a_camera_in_any_layout():

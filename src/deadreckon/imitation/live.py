@@ -14,6 +14,7 @@ from deadreckon.types import Record
 _SPANS = 3  # How many times its span a number may lie outside its range in training.
 _MOST_NUMBERS = 256  # A larger field has one range for all its numbers.
 _STARTS, _THUMBNAIL = 8, (16, 16)
+_CLEAR = 2  # How many times nearer the demonstrations one view must be than another.
 _log = logging.getLogger("deadreckon")
 
 
@@ -74,29 +75,31 @@ def upside_down(
     """The cameras whose live frames must be turned over to look like those of `episodes`.
 
     Those are the ones that the reader turned, as LIBERO's, unless the environment says that its
-    frames are `upright`, or its first observation `start` shows it. Any other camera that looks
-    flipped gets a warning.
+    frames are `upright`, or its first observation `start` shows it. A camera that still looks
+    flipped, either way, gets a warning.
     """
     turned = []
     for name in (name for name, field in inputs.items() if field.is_image):
         shown = [episode for episode in episodes if recorded(episode, name)][:_STARTS]
-        looks_flipped = _looks_flipped(shown, name, start[name]) if start and shown else None
+        errors = _errors_by_view(shown, name, start[name]) if start and shown else np.zeros((2, 2))
+        flip = 0
         if not upright and any(name in episode.turned for episode in shown):
-            turned += [name] * (looks_flipped is not False)
-        elif looks_flipped:
-            _log.warning("The environment's %r looks upside down against the demonstrations.", name)
+            flip = int(not errors[1, 0] > _CLEAR * errors[0, 0])
+            turned += [name] * flip
+        if errors[flip, 0] > _CLEAR * errors.min():
+            how = "upside down" if errors[flip].min() > _CLEAR * errors.min() else "mirrored"
+            _log.warning("The environment's %r looks %s against the demonstrations.", name, how)
     if turned:
         _log.warning("The policy turns %s upright, as was done to the data.", ", ".join(turned))
     return turned
 
 
-def _looks_flipped(episodes: Sequence[Episode], name: str, frame: np.ndarray) -> bool | None:
-    """Whether `frame` is clearly nearer the episodes' first ones when turned. None if unclear."""
+def _errors_by_view(episodes: Sequence[Episode], name: str, frame: np.ndarray) -> np.ndarray:
+    """How far `frame` is from the episodes' first ones, at [is turned over, is mirrored]."""
     live = _outline(pictures(frame[None], name))
     usual = np.mean([_outline(episode.read(name, [0])) for episode in episodes], axis=0)
-    as_given, flipped = (np.square(each - usual).mean() for each in (live, live[::-1]))
-    is_clear = max(as_given, flipped) > 2 * min(as_given, flipped)
-    return bool(flipped < as_given) if is_clear else None
+    views = [[live[::down, ::across] for across in (1, -1)] for down in (1, -1)]
+    return np.square(views - usual).mean((2, 3))
 
 
 def _outline(frames: np.ndarray) -> np.ndarray:
