@@ -27,7 +27,7 @@ class Chunks(nn.Module):
 
     def __init__(self, space: gym.Space, steps: int, state: int) -> None:
         super().__init__()
-        self._space, width = space, gym.spaces.flatdim(space)
+        self.space, width = space, gym.spaces.flatdim(space)
         self.shape, self.is_discrete = (steps, width), isinstance(space, gym.spaces.Discrete)
         shapes = {"follows": (state, width), "centre": self.shape, "scale": self.shape}
         for name, shape in (shapes | {"low": (width,), "high": (width,)}).items():
@@ -38,7 +38,7 @@ class Chunks(nn.Module):
         vectors, every = self._vectors(actions), self._vectors(every)[:, 0]
         self.low.copy_(every.amin(0))
         self.high.copy_(every.amax(0))
-        if relative and state.numel() and isinstance(self._space, gym.spaces.Box):
+        if relative and state.numel() and isinstance(self.space, gym.spaces.Box):
             first = vectors[:, 0].double()
             distances = torch.cdist(state.double().T, first.T).square() / len(state)
             nearest, which = distances.min(0)
@@ -59,7 +59,7 @@ class Chunks(nn.Module):
 
     def as_actions(self, vectors: np.ndarray, legal: np.ndarray | None = None) -> np.ndarray:
         """Decoded vectors [..., A], as an environment takes them."""
-        if isinstance(space := self._space, gym.spaces.Discrete):
+        if isinstance(space := self.space, gym.spaces.Discrete):
             scores = vectors if legal is None else np.where(legal, vectors, -np.inf)
             return scores.argmax(-1) + space.start
         assert isinstance(space, gym.spaces.Box)
@@ -70,7 +70,7 @@ class Chunks(nn.Module):
 
     def _vectors(self, actions: Tensor) -> Tensor:
         flat = actions.reshape(*actions.shape[:2], -1)
-        if isinstance(space := self._space, gym.spaces.Discrete):
+        if isinstance(space := self.space, gym.spaces.Discrete):
             flat = flat.long() - int(space.start) == torch.arange(int(space.n), device=flat.device)
         return flat.float()
 

@@ -15,7 +15,7 @@ from deadreckon.data import demos
 from deadreckon.envs.experts import expert_of, record
 
 from support.backbones import tiny_backbone
-from support.demonstrations import Reach, encode, lerobot, robomimic, shown
+from support.demonstrations import Reach, encode, lerobot, libero, robomimic, shown
 
 TASKS = "support.demonstrations"
 SMALL = {"head": {"width": 32, "layers": 1}, "batch_size": 32, "eval_every": 0, "video": False}
@@ -311,3 +311,44 @@ def test_a_policy_is_recorded_in_the_environment_that_it_trained_in(cli):
     train(steps=2, demonstrations=2, test_episodes=1, **lamps)
     assert cli("data", "collect", "run", "--episodes", 1, "--out", "again.hdf5").status == 0
     assert demos.read("again.hdf5")[0].fields["action"].shape == (2,)
+
+
+SKY = np.arange(0, 240, 15, dtype=np.uint8)[:, None, None] * np.ones((20, 3), np.uint8)
+
+
+class Bench(gym.Env):
+    """One step, with the fields of `robomimic`."""
+
+    metadata = {"upright": True}  # noqa: RUF012
+    action_space = gym.spaces.Box(np.float32([-9, 0.5]), 9)
+
+    def __init__(self, front=SKY, state=(1, 1)):
+        self.seen = {"front": front, "state": np.float32(state)}
+        self.observation_space = gym.spaces.Dict(
+            front=gym.spaces.Box(0, 255, front.shape, np.uint8), state=gym.spaces.Box(-99, 99, (2,))
+        )
+
+    def reset(self, *, seed=None, options=None):
+        return self.seen, {}
+
+    def step(self, action):
+        assert action in self.action_space
+        return self.seen, float(action[0]), True, False, {}
+
+
+def test_a_policy_is_fitted_to_an_environment_that_it_meets_only_in_evaluation(caplog):
+    policy = train(steps=1, data=libero("a.hdf5", "lift")).policy
+    wanted = policy.act({"front": SKY[::-1], "state": [1, 1]})[0]  # As LIBERO gives its frames.
+    assert dr.evaluate("run", env=Bench, episodes=1).score == wanted
+    assert "far outside" not in caplog.text
+    dr.evaluate("run", env=lambda: Bench(state=(57, 57)), episodes=1)
+    assert "'state' is far outside its range" in caplog.text
+
+
+def test_an_environment_whose_camera_has_another_shape_is_refused():
+    data, tall = robomimic("a.hdf5"), lambda: Bench(SKY.swapaxes(0, 1))
+    with pytest.raises(InputError, match="16 high and 20 wide"):
+        train(steps=1, data=data, env=tall)
+    train(steps=1, data=data, env=lambda: Bench(SKY.repeat(2, 0).repeat(2, 1)), test_episodes=1)
+    with pytest.raises(InputError, match="16 high and 20 wide"):
+        dr.evaluate("run", env=tall)

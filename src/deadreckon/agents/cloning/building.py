@@ -1,4 +1,4 @@
-"""A new policy that fits a corpus, and an environment if there is one."""
+"""A policy that fits a corpus, and an environment if there is one."""
 
 import logging
 
@@ -12,6 +12,7 @@ from deadreckon.envs.episodes import Episodes
 from deadreckon.errors import InputError
 from deadreckon.imitation import datasets
 from deadreckon.imitation.examples import Examples, distinct_instructions
+from deadreckon.imitation.keys import Keys
 from deadreckon.imitation.policy import describe, describe_live
 from deadreckon.models import instructions
 from deadreckon.runtime import nested
@@ -41,14 +42,38 @@ def build_policy(
     }
     foreign = starts if config.data else []
     policy = ChunkPolicy(config, spec := spec | describe_live(corpus.train, corpus.inputs, foreign))
-    if policy.needs_instruction and not all(start.instruction for start in starts):
-        raise InputError(
-            f"The demonstrations have several instructions, and {config.subject} gives none. Have "
-            "its reset return info['instruction'], or add --language none."
-        )
+    for start in starts:
+        _check_start(policy, start)
     policy.fit(corpus.train, to="range")
     _fit_chunks(policy, corpus)
     return policy, spec
+
+
+def fit_to_env(policy: ChunkPolicy, env: gym.Env) -> None:
+    """For a saved policy, which may have been trained with another environment, or with none."""
+    datasets.check_env(policy.config.subject, env, policy.inputs, policy.action_field)
+    start, space = Episodes(env, "validation", (policy.config.seed,)), env.action_space
+    _check_start(policy, start)
+    policy.ranges.check(datasets.matched(start.observation, policy.inputs))
+    if env.metadata.get("upright"):
+        policy.upside_down = frozenset()
+    if isinstance(space, gym.spaces.Discrete) != policy.chunks.is_discrete:
+        raise InputError(f"The environment takes {space}, and the policy gives {policy.actions}.")
+    if isinstance(space, gym.spaces.Box):
+        policy.chunks.space = space
+
+
+def _check_start(policy: ChunkPolicy, start: Episodes) -> None:
+    """What `act` would refuse on a robot, such as a camera of another shape, gets no score."""
+    Keys(policy.inputs, {}, ()).batch_of(datasets.matched(start.observation, policy.inputs))
+    if not policy.needs_instruction:
+        return
+    if not start.instruction:
+        raise InputError(
+            f"The demonstrations have several instructions, and {policy.config.subject} gives "
+            "none. Have its reset return info['instruction'], or train with --language none."
+        )
+    policy.instructions.check(start.instruction)
 
 
 def _fit_chunks(policy: ChunkPolicy, corpus: Corpus) -> None:

@@ -31,7 +31,6 @@ def rollouts(
     """The score is what the metadata "score" names, or else success, or else the return."""
     limit = policy.config.episode_limit
     with env.make() as sample:
-        datasets.check_env(policy.config.subject, sample, policy.inputs, policy.action_field)
         by_best_reward = sample.metadata.get("score") == "best_reward"
     found = run_episodes(policy, env, count, split=split, seed=seed, limit=limit, copies=_COPIES)
     wins, over = int(found.successes.sum()), f"over {count} episode{'s' * (count > 1)}"

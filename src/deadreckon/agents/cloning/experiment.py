@@ -8,7 +8,7 @@ import torch
 
 from deadreckon.agents.cloning import evaluation
 from deadreckon.agents.cloning.agent import Cloning
-from deadreckon.agents.cloning.building import build_policy
+from deadreckon.agents.cloning.building import build_policy, fit_to_env
 from deadreckon.agents.cloning.config import CloningConfig
 from deadreckon.agents.cloning.corpus import load_corpus, maker_for
 from deadreckon.data.batches import Batches
@@ -78,6 +78,8 @@ def evaluate_saved(
     config = saved.config
     seed = config.seed if seed is None else seed
     if env := maker_for(config):
+        with env.make() as sample:
+            fit_to_env(saved.module, sample)
         count = episodes or config.test_episodes
         return evaluation.rollouts(saved.module, env, "test", count, seed, video)
     corpus = load_corpus(config, None)
