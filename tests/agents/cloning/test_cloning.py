@@ -38,6 +38,15 @@ def test_each_agent_follows_the_instruction_of_its_environment(agent):
         result.policy.act(np.zeros((2, 2)), instruction=["go left", None])
 
 
+def test_a_new_instruction_is_followed_at_once():
+    files = [shown(name, 3)[0] for name in ("Left", "Right")]
+    policy, seen = train(steps=2, data=files, chunk=8, ensembling=0.0).policy, np.zeros(2)
+    left, right = (policy.predict_actions(seen, instruction=f"go {to}") for to in ("left", "right"))
+    policy.act(seen, instruction="go left")
+    assert policy.act(seen, instruction="go left") == pytest.approx(left[1])
+    assert policy.act(seen, instruction="go right") == pytest.approx(right[0])
+
+
 @pytest.mark.parametrize(("task", "history"), [("Look", 1), ("Recall", 3)])
 def test_choices_are_learned_from_a_camera_and_from_memory(task, history):
     result = train(env=f"{TASKS}:{task}-v0", history=history, chunk=1, demonstrations=40)

@@ -99,7 +99,7 @@ class ChunkActor(Actor):
     def replanning_in_background(self) -> Iterator[None]:
         """Within this, another thread predicts the next chunk while `act` goes on with the last.
 
-        `act` waits only at an episode's first step, and if a chunk runs out before the next is in.
+        `act` waits only at a new episode or instruction, and if a chunk runs out before the next.
         """
         execution = self.module.execution
         if execution.execute == execution.shape[0]:
