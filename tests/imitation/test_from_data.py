@@ -201,6 +201,25 @@ def test_labels_are_no_inputs_unless_they_are_asked_for(caplog):
     assert choose_inputs(found, ["discount"]) == ["discount"]
 
 
+@pytest.mark.parametrize("agent", AGENTS)
+@pytest.mark.parametrize(("other", "warns"), [("Red on blue.", False), ("blue on red", True)])
+def test_instructions_that_differ_only_in_their_order_get_a_warning(agent, other, warns, caplog):
+    untrained(agent, write(instruction=["red on blue", other] * 2))
+    assert ("cannot tell 'red on blue' from" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(("joints", "warns"), [("ab", False), ("ba", True)])
+def test_data_sets_that_order_their_joints_differently_get_a_warning(joints, warns, caplog):
+    for folder, names in ("sets/one", "ab"), ("sets/other", joints):
+        columns = {"observation.state": STEPS, "action": STEPS * [1, 2]}
+        path = lerobot(folder, [columns]) / "meta/info.json"
+        info = json.loads(path.read_text())
+        info["features"]["action"]["names"] = [*names]
+        path.write_text(json.dumps(info))
+    choose_inputs(demos.read("sets"), ())
+    assert ("the joints of 'action' in different orders" in caplog.text) == warns
+
+
 def test_an_input_that_equals_the_action_is_named_whatever_it_is_called(caplog):
     choose_inputs(demos.read(write(command=np.cos(STEPS))), ())
     assert "'command' equals the action" in caplog.text

@@ -1,5 +1,6 @@
 """Which fields of the demonstrations a policy observes."""
 
+import itertools
 import logging
 from collections.abc import Collection, Sequence
 
@@ -49,7 +50,18 @@ def choose_inputs(
     for episode in found.having("action", *chosen)[:1]:
         for name in filter(lambda name: _repeats_action(episode, name), chosen):
             _log.warning("The input %r equals the action, which a policy will only copy.", name)
+    for name in *chosen, "action":
+        _warn_of_joint_order(episodes, name)
     return chosen
+
+
+def _warn_of_joint_order(episodes: Sequence[Episode], name: str) -> None:
+    sources = {each.names[name]: each.source for each in episodes if each.names.get(name)}
+    for (one, here), (other, there) in itertools.combinations(sources.items(), 2):
+        if sorted(one) == sorted(other):
+            message = "%s and %s list the joints of %r in different orders, which get mixed up."
+            _log.warning(message, here, there, name)
+            return
 
 
 def _is_observation(name: str, field: Field, extras: frozenset[str]) -> bool:

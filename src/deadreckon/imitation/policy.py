@@ -1,5 +1,7 @@
 """What surrounds a network that learns from demonstrations: spaces, normalisation, language."""
 
+import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypeVar
 
@@ -20,6 +22,7 @@ from deadreckon.runtime.nested import Nested
 from deadreckon.types import Record, Spec
 
 A = TypeVar("A", np.ndarray, Tensor)  # A batch is read as arrays, and then moved to a device.
+_log = logging.getLogger("deadreckon")
 
 
 def describe(observations: gym.Space, actions: gym.Space, inputs: Mapping[str, Field]) -> Record:
@@ -94,6 +97,8 @@ class ImitationPolicy(nn.Module):
         if labelled and isinstance(self.actions, gym.spaces.Box):
             self.action_normaliser.fit(labelled, "action")
         self.instructions.fit()
+        if self.instructions.encoder == "words":
+            _warn_of_word_order(self._taught)
 
     def as_recorded(self, observations: Nested) -> dict[str, np.ndarray]:
         """A batch of live observations, with the names and the kind of images that the data has."""
@@ -128,3 +133,18 @@ class ImitationPolicy(nn.Module):
         if instructions is None and (self.needs_instruction or (required and others)):
             raise InputError(f"This policy needs an instruction, such as instruction={default!r}.")
         return instructions if instructions and self._taught else [default] * count
+
+
+def _warn_of_word_order(texts: Sequence[str]) -> None:
+    """A bag of words gives "red on blue" and "blue on red" one vector."""
+    firsts: dict[tuple[str, ...], tuple[str, list[str]]] = {}
+    for text in texts:
+        words = re.findall(r"\w+", text.casefold())
+        other, order = firsts.setdefault(tuple(sorted(words)), (text, words))
+        if order != words:
+            _log.warning(
+                "The policy cannot tell %r from %r, as the language 'words' ignores their order. "
+                "Choose one-hot, or a text model.",
+                *(other, text),
+            )
+            return
