@@ -163,6 +163,12 @@ def test_a_switch_is_learned_as_a_choice_of_two():
     assert train(steps=60, data=write([True, False, True]), chunk=1).score == 0
 
 
+def test_the_error_leaves_out_the_padding_after_a_short_episode():
+    result = train(steps=1, data=write([[0.0], [1.0], [5.0]]), chunk=8)
+    chunk = result.policy.predict_actions([1, 0])[:3, 0]
+    assert result.score == pytest.approx(np.square(chunk - [0, 1, 5]).mean())
+
+
 def test_fractions_are_no_discrete_actions():
     data = write([1.0, 1.5, 2.0], seen=np.eye(3, 4))
     with pytest.raises(InputError, match=r"outside the environment's Discrete\(4"):

@@ -70,7 +70,8 @@ def action_error(
             usual = chunks.decode(0 * chunks.centre, policy.newest_state(observation))
             answers = chunks.as_actions(np.stack([predicted, usual.numpy(force=True)]))
             gaps.append(answers - batch.actions.reshape(answers.shape[1:]).astype(float))
-        gap = np.concatenate(gaps, axis=1).reshape(2, -1)
+        # A chunk that is longer than its episode ends in padding.
+        gap = np.concatenate(gaps, axis=1)[:, :, : len(episode)].reshape(2, -1)
         errors.append(
             (gap != 0 if isinstance(policy.actions, gym.spaces.Discrete) else gap**2).mean(1)
         )
