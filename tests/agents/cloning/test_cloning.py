@@ -367,3 +367,12 @@ def test_an_environment_whose_camera_has_another_shape_is_refused():
     train(steps=1, data=data, env=lambda: Bench(SKY.repeat(2, 0).repeat(2, 1)), test_episodes=1)
     with pytest.raises(InputError, match="16 high and 20 wide"):
         dr.evaluate("run", env=tall)
+
+
+def test_an_environment_that_lacks_some_of_a_policys_choices_is_refused():
+    train(steps=60, data=write([1, 2, 4], seen=np.eye(3, 4)), inputs=["seen"])
+    env = gym.make(f"{TASKS}:Recall-v0").unwrapped
+    dr.evaluate("run", env=lambda: env, episodes=1)
+    env.action_space = gym.spaces.Discrete(4)
+    with pytest.raises(InputError, match=r"takes Discrete\(4.* gives Discrete\(5"):
+        dr.evaluate("run", env=lambda: env, episodes=1)

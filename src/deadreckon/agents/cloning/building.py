@@ -57,10 +57,13 @@ def fit_to_env(policy: ChunkPolicy, env: gym.Env) -> None:
     policy.ranges.check(datasets.matched(start.observation, policy.inputs))
     if env.metadata.get("upright"):
         policy.upside_down = frozenset()
-    if isinstance(space, gym.spaces.Discrete) != policy.chunks.is_discrete:
+    chunks = policy.chunks
+    if isinstance(space, gym.spaces.Box) and not chunks.is_discrete:
+        chunks.space = space
+        return
+    taught = chunks.as_actions(np.eye(chunks.shape[1]))[chunks.high.numpy(force=True) > 0]
+    if not (chunks.is_discrete and all(action in space for action in taught)):
         raise InputError(f"The environment takes {space}, and the policy gives {policy.actions}.")
-    if isinstance(space, gym.spaces.Box):
-        policy.chunks.space = space
 
 
 def _check_start(policy: ChunkPolicy, start: Episodes) -> None:
