@@ -21,6 +21,17 @@ def play(execution, firsts, length):
     return np.array(taken)
 
 
+@pytest.mark.parametrize("in_background", [False, True])
+def test_a_new_instruction_gets_a_new_chunk_at_once(in_background):
+    execution, plan, asked_at = Execution((8, 2), execute=6, ensembling=0.0), None, []
+    with ThreadPoolExecutor(1) as worker:
+        stepper = Background(execution, worker) if in_background else execution
+        for step, text in enumerate(["open", "open", "close", "close"]):
+            action, plan = stepper.step(plan, np.array([step == 0]), chunks_at(step, 8), [text])
+            asked_at.append(action[0, 0])
+    assert asked_at == [0, 0, 2, 2]
+
+
 def test_each_episode_follows_its_own_chunk_until_the_next_is_due():
     firsts = [[1, 1], [0, 0], [0, 1], *[[0, 0]] * 5]
     taken = play(Execution((4, 2), execute=3), firsts, 4)

@@ -1,4 +1,4 @@
-"""What both imitation agents make of demonstrations, and of the observations that follow."""
+"""What lifelong and video-action make of demonstrations, and of the observations that follow."""
 
 import json
 import shutil
@@ -21,6 +21,7 @@ from deadreckon.envs.experts import expert_of, record
 from deadreckon.imitation import live
 from deadreckon.imitation.datasets import expert_demonstrations
 from deadreckon.imitation.inputs import choose_inputs
+from deadreckon.imitation.policy import ImitationPolicy
 from deadreckon.imitation.splits import divide
 
 from support.demonstrations import lerobot, robomimic
@@ -129,6 +130,18 @@ def encoded(run, observation):
 )
 def test_act_takes_an_image_in_any_usual_form_and_turns_it_as_training_did(run, form):
     assert np.array_equal(encoded(run, {"front": form(SKY[::-1]), "joint": [0.5]}), SKY)
+
+
+def test_scoring_in_an_upright_environment_does_not_turn_its_frames_over(monkeypatch):
+    gym.register("TableDeclared-v0", type("Declared", (Table,), {"metadata": {"upright": True}}))
+    settings = {"data": [write(SKY[::-1], libero=True)], "video": False, "batch_size": 2}
+    dr.train_agent("video-action", folder="run", **AGENTS["video-action"], **settings)
+    seen, convert = [], ImitationPolicy.as_recorded
+    monkeypatch.setattr(
+        ImitationPolicy, "as_recorded", lambda *given: seen.append(convert(*given)) or seen[-1]
+    )
+    dr.evaluate("run", env="TableDeclared-v0", episodes=1)
+    assert np.array_equal(seen[0]["front"][0], SKY)
 
 
 def test_act_refuses_an_image_that_is_already_normalised(run):

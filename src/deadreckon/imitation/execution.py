@@ -1,6 +1,6 @@
 """Acting one step at a time on chunks of actions: a receding horizon, and temporal ensembling."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,6 +9,8 @@ import numpy as np
 
 Predict = Callable[[np.ndarray], np.ndarray]
 """From the numbers of some of the episodes to a chunk [T, A] for each."""
+Texts = Sequence[str] | None
+"""Each episode's instruction, if the policy follows any."""
 
 
 class Plan(NamedTuple):
@@ -17,6 +19,7 @@ class Plan(NamedTuple):
     actions: np.ndarray  # [B, T, A]
     votes: np.ndarray  # [B, T]: how many chunks have gone into each. 0 where none reaches.
     age: np.ndarray  # [B]: steps since the observation that the newest chunk was asked for.
+    instruction: np.ndarray  # [B]: the text that the actions follow.
 
 
 @dataclass(frozen=True)
@@ -35,22 +38,25 @@ class Execution:
     ensembling: float | None = None
 
     def step(
-        self, plan: Plan | None, first: np.ndarray, predict: Predict
+        self, plan: Plan | None, first: np.ndarray, predict: Predict, texts: Texts = None
     ) -> tuple[np.ndarray, Plan]:
         """The actions [B, A] for now, and the plan for the next call."""
-        plan = self.cleared(plan, first)
+        plan = self.cleared(plan, first, texts)
         due = np.flatnonzero((plan.age >= self.execute) | (plan.votes[:, 0] == 0))
         if len(due):
             plan.age[due] = 0
             self.merge(plan, due, predict(due))
         return advanced(plan)
 
-    def cleared(self, plan: Plan | None, first: np.ndarray) -> Plan:
-        """A copy of `plan`, with nothing planned for the episodes that have just begun."""
+    def cleared(self, plan: Plan | None, first: np.ndarray, texts: Texts) -> Plan:
+        """A copy of `plan`, with nothing planned where an episode or an instruction is new."""
+        instruction = np.array(texts or [""] * len(first))
         if plan is None:
-            votes = np.zeros((len(first), self.shape[0]), int)
-            return Plan(np.zeros((len(first), *self.shape), np.float32), votes, votes[:, 0].copy())
-        return Plan(plan.actions.copy(), plan.votes * ~first[:, None], plan.age.copy())
+            actions = np.zeros((len(first), *self.shape), np.float32)
+            votes = np.zeros(actions.shape[:2], int)
+            return Plan(actions, votes, votes[:, 0].copy(), instruction)
+        holds = ~first & (instruction == plan.instruction)
+        return Plan(plan.actions.copy(), plan.votes * holds[:, None], plan.age.copy(), instruction)
 
     def merge(self, plan: Plan, rows: np.ndarray, chunks: np.ndarray, late: int = 0) -> None:
         """Write new chunks into `plan`, without the `late` actions whose time has passed."""
@@ -76,12 +82,12 @@ class Background:
         self._pending: Future[np.ndarray] | None = None
 
     def step(
-        self, plan: Plan | None, first: np.ndarray, predict: Predict
+        self, plan: Plan | None, first: np.ndarray, predict: Predict, texts: Texts = None
     ) -> tuple[np.ndarray, Plan]:
         execution, everyone = self._execution, np.arange(len(first))
-        plan = execution.cleared(plan, first)
-        if first.any():
-            self._pending = None  # It was asked for in an episode that has ended.
+        before, plan = plan, execution.cleared(plan, first, texts)
+        if before is None or first.any() or (plan.instruction != before.instruction).any():
+            self._pending = None  # It was asked for in another episode, or for another instruction.
         while True:
             stranded = not plan.votes[:, 0].all()
             if not self._pending and (stranded or plan.age.max() >= execution.execute):
@@ -96,4 +102,4 @@ class Background:
 def advanced(plan: Plan) -> tuple[np.ndarray, Plan]:
     actions, votes = np.roll(plan.actions, -1, axis=1), np.roll(plan.votes, -1, axis=1)
     votes[:, -1] = 0
-    return plan.actions[:, 0], Plan(actions, votes, plan.age + 1)
+    return plan.actions[:, 0], Plan(actions, votes, plan.age + 1, plan.instruction)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from deadreckon.data.demos import Episode, Field, Normaliser
 from deadreckon.envs import spaces
+from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.episodes import Episodes
 from deadreckon.errors import InputError
 from deadreckon.imitation import live
@@ -121,6 +122,15 @@ class ImitationPolicy(nn.Module):
         assert isinstance(self.actions, gym.spaces.Box)
         values = self.action_normaliser.undo(actions).numpy(force=True)
         return values.clip(self.actions.low, self.actions.high).astype(self.actions.dtype)
+
+    def followed(self, timestep: TimeStep) -> Sequence[str] | None:
+        """The instructions, if they decide what the policy does."""
+        return timestep.instruction if self.needs_instruction else None
+
+    def orient_to(self, env: gym.Env) -> None:
+        """Stop turning frames over if `env` gives them upright, as training may not have known."""
+        if env.metadata.get("upright"):
+            self.upside_down = frozenset()
 
     def or_default(
         self, instructions: Sequence[str] | None, count: int, required: bool = False

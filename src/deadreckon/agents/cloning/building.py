@@ -55,8 +55,7 @@ def fit_to_env(policy: ChunkPolicy, env: gym.Env) -> None:
     start, space = Episodes(env, "validation", (policy.config.seed,)), env.action_space
     _check_start(policy, start)
     policy.ranges.check(datasets.matched(start.observation, policy.inputs))
-    if env.metadata.get("upright"):
-        policy.upside_down = frozenset()
+    policy.orient_to(env)
     chunks = policy.chunks
     if isinstance(space, gym.spaces.Box) and not chunks.is_discrete:
         chunks.space = space

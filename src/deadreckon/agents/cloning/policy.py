@@ -83,8 +83,8 @@ class ChunkPolicy(ImitationPolicy):
         rng: np.random.Generator,
         background: Background | None = None,
     ) -> tuple[np.ndarray, Nested]:
-        """Memory is the recent observations, as they came, the plan, and its instructions."""
-        earlier, plan, planned_for = memory or (None, None, None)
+        """Memory is the recent observations, as they came, and the plan."""
+        earlier, plan = memory or (None, None)
         seen = TimeStep(matched(timestep.observation, self.inputs), timestep.first)
         recent = recent_observations(seen, earlier, self.config.history)
         texts = self.or_default(timestep.instruction, len(timestep.first))
@@ -93,10 +93,9 @@ class ChunkPolicy(ImitationPolicy):
             instruction = self.instruction_vectors([texts[row] for row in rows])
             return self.predict(self.as_trained(nested.take(recent, rows)), instruction, rng)
 
-        followed = np.array(texts if self.needs_instruction else [""] * len(texts))
-        is_stale = timestep.first | (followed != planned_for)
-        vectors, plan = (background or self.execution).step(plan, is_stale, predict)
-        return self.chunks.as_actions(vectors, timestep.legal), (recent, plan, followed)
+        execution = background or self.execution
+        vectors, plan = execution.step(plan, timestep.first, predict, self.followed(timestep))
+        return self.chunks.as_actions(vectors, timestep.legal), (recent, plan)
 
     def instruction_vectors(self, texts: Sequence[str]) -> Tensor:
         if self.needs_instruction:

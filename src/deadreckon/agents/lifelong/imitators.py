@@ -104,7 +104,7 @@ class ChunkImitator(Imitator):
                 raise FloatingPointError("The policy's actions are not finite.")
             return chunks.numpy(force=True)
 
-        vectors, plan = self._execution.step(plan, timestep.first, predict)
+        vectors, plan = self._execution.step(plan, timestep.first, predict, self.followed(timestep))
         return self.chunks.as_actions(vectors, timestep.legal), (recent, plan)
 
     @property

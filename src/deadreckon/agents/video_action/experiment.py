@@ -19,6 +19,7 @@ from deadreckon.agents.video_action.policy import WorldPolicy
 from deadreckon.data.batches import Batches
 from deadreckon.data.demos import Episode
 from deadreckon.envs.episodes import Split
+from deadreckon.envs.making import make_env
 from deadreckon.errors import InputError
 from deadreckon.imitation import datasets
 from deadreckon.policy.saved import SavedPolicy
@@ -73,7 +74,10 @@ def evaluate_saved(
 ) -> Outcome:
     """With an environment, roll out, which needs no data. Without, measure the held-out errors."""
     config, corpus = saved.config, None
-    if not config.task:
+    if config.task:
+        with make_env(config.task) as env:
+            saved.module.orient_to(env)
+    else:
         corpus = load_corpus(config)
         if datasets.digest(corpus) != saved.spec["digest"]:
             raise InputError(f"{config.data[0]} has changed since this model was trained on it.")

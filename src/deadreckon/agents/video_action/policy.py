@@ -148,7 +148,7 @@ class WorldPolicy(ImitationPolicy):
             present = nested.take(self.present(recent, timestep.instruction), rows)
             return self._denoise("actions", present, rng).reshape(-1, *self.execution.shape)
 
-        actions, plan = self.execution.step(plan, timestep.first, predict)
+        actions, plan = self.execution.step(plan, timestep.first, predict, self.followed(timestep))
         return self._bounded(actions.reshape(-1, *self.action_shape)), (recent, plan)
 
     def fit_inputs(self, observations: Nested) -> dict[str, np.ndarray]:
