@@ -15,7 +15,7 @@ from deadreckon.data import demos
 from deadreckon.envs.experts import expert_of, record
 
 from support.backbones import tiny_backbone
-from support.demonstrations import Reach, encode, lerobot, robomimic, shown
+from support.demonstrations import Reach, encode, lerobot, libero, robomimic, shown
 
 TASKS = "support.demonstrations"
 SMALL = {"head": {"width": 32, "layers": 1}, "batch_size": 32, "eval_every": 0, "video": False}
@@ -34,6 +34,17 @@ def test_each_agent_follows_the_instruction_of_its_environment(agent):
     assert min(result.score, dr.evaluate("run", env=right).score) >= 0.9
     with pytest.raises(InputError, match="needs an instruction"):
         result.policy.act(np.zeros(2))
+    with pytest.raises(InputError, match="needs an instruction"):
+        result.policy.act(np.zeros((2, 2)), instruction=["go left", None])
+
+
+def test_a_new_instruction_is_followed_at_once():
+    files = [shown(name, 3)[0] for name in ("Left", "Right")]
+    policy, seen = train(steps=2, data=files, chunk=8, ensembling=0.0).policy, np.zeros(2)
+    left, right = (policy.predict_actions(seen, instruction=f"go {to}") for to in ("left", "right"))
+    policy.act(seen, instruction="go left")
+    assert policy.act(seen, instruction="go left") == pytest.approx(left[1])
+    assert policy.act(seen, instruction="go right") == pytest.approx(right[0])
 
 
 @pytest.mark.parametrize(("task", "history"), [("Look", 1), ("Recall", 3)])
@@ -124,10 +135,50 @@ def test_an_encoder_a_loss_and_an_augmentation_of_ones_own_train_and_resume():
     assert extra == sorted(set(extra), reverse=True)
 
 
+def test_an_encoder_gets_the_same_types_when_it_acts_as_in_training():
+    seen = set()
+
+    class Watching(nn.Linear):
+        def forward(self, batch):
+            seen.add(batch.dtype)
+            return super().forward(batch.flatten(1).float())
+
+    demos.write("a.hdf5", [{"state": np.eye(3, dtype=np.uint8), "action": np.eye(3)}] * 3)
+    train(steps=1, data="a.hdf5", encoder=lambda _: Watching(6, 4)).policy.act([0, 1, 0])
+    assert seen == {torch.uint8}
+
+
 def test_a_policy_with_a_fine_tuned_backbone_loads_as_it_was_scored():
     vision = {"backbone": str(tiny_backbone(Path("backbone").absolute(), "vit")), "fine_tune": True}
     result = train("act", 5, data=robomimic("a.hdf5"), vision=vision, augment={"jitter": 0.2})
     assert dr.evaluate("run").score == result.score
+
+
+def write(actions, **fields):
+    demos.write("a.hdf5", [{"state": np.eye(3, 2), "action": np.array(actions), **fields}] * 3)
+    return "a.hdf5"
+
+
+def test_a_switch_is_learned_as_a_choice_of_two():
+    assert train(steps=60, data=write([True, False, True]), chunk=1).score == 0
+
+
+def test_the_error_leaves_out_the_padding_after_a_short_episode():
+    result = train(steps=1, data=write([[0.0], [1.0], [5.0]]), chunk=8)
+    chunk = result.policy.predict_actions([1, 0])[:3, 0]
+    assert result.score == pytest.approx(np.square(chunk - [0, 1, 5]).mean())
+
+
+def test_fractions_are_no_discrete_actions():
+    data = write([1.0, 1.5, 2.0], seen=np.eye(3, 4))
+    with pytest.raises(InputError, match=r"outside the environment's Discrete\(4"):
+        train(steps=1, data=data, env=f"{TASKS}:Recall-v0")
+
+
+@pytest.mark.parametrize(("size", "warns"), [(1.5, False), (57, True)])
+def test_actions_that_the_environment_would_clip_away_get_a_warning(size, warns, caplog):
+    train(steps=1, data=write(size * np.eye(3, 2)), env=f"{TASKS}:Left-v0", test_episodes=1)
+    assert ("67% of the actions lie far outside" in caplog.text) == warns
 
 
 def test_demonstrations_at_two_rates_are_refused():
@@ -184,6 +235,8 @@ def test_a_robot_may_use_the_names_and_the_forms_of_lerobot(arm):
     for wrong, message in (
         ({"elbow.pos": elbow, "top": seen["top"]}, "lacks 'state', or its joint 'wrist.pos'"),
         (seen | {"top": seen["top"][:, :24]}, "24 high and 32 wide"),
+        (larger, "call reset before you change it"),
+        ([seen, larger], "Keep to one in a batch"),
         (seen | {"state": [0, np.nan]}, "not finite"),
         (seen | {"state": np.zeros(3)}, r"has shape \(3,\), not \(2,\)"),
         (seen | {"state": np.zeros((3, 2))}, "differ in their batch sizes"),
@@ -208,6 +261,19 @@ def test_a_batch_acts_as_its_episodes_would_alone(arm):
     assert np.array(found) == pytest.approx(wanted, abs=1e-5)
     with pytest.raises(InputError, match="had 2 episodes, and now 1"):
         policy.act(a)
+
+
+def test_each_observation_of_a_list_brings_its_own_legal_actions():
+    policy = train(steps=1, env=f"{TASKS}:Recall-v0", demonstrations=20, test_episodes=1).policy
+    seen = {"seen": np.zeros(4)}
+    batch = [seen | {"action_mask": mask} for mask in np.eye(4, dtype=bool)]
+    assert policy.act([*batch, seen])[:4].tolist() == [1, 2, 3, 4]
+
+
+def test_a_batch_of_actions_is_not_named_as_if_it_were_one(arm):
+    policy, pair = arm
+    with pytest.raises(InputError, match=r"one action of 2 numbers, not \(2, 2\)"):
+        policy.named(policy.act(pair))
 
 
 def test_an_observation_in_other_units_warns_once_and_its_action_stays_in_range(arm, caplog):
@@ -260,3 +326,53 @@ def test_a_policy_is_recorded_in_the_environment_that_it_trained_in(cli):
     train(steps=2, demonstrations=2, test_episodes=1, **lamps)
     assert cli("data", "collect", "run", "--episodes", 1, "--out", "again.hdf5").status == 0
     assert demos.read("again.hdf5")[0].fields["action"].shape == (2,)
+
+
+SKY = np.arange(0, 240, 15, dtype=np.uint8)[:, None, None] * np.ones((20, 3), np.uint8)
+
+
+class Bench(gym.Env):
+    """One step, with the fields of `robomimic`."""
+
+    metadata = {"upright": True}  # noqa: RUF012
+    action_space = gym.spaces.Box(np.float32([-9, 0.5]), 9)
+
+    def __init__(self, front=SKY, state=(1, 1)):
+        self.seen = {"front": front, "state": np.float32(state)}
+        self.observation_space = gym.spaces.Dict(
+            front=gym.spaces.Box(0, 255, front.shape, np.uint8), state=gym.spaces.Box(-99, 99, (2,))
+        )
+
+    def reset(self, *, seed=None, options=None):
+        return self.seen, {}
+
+    def step(self, action):
+        assert action in self.action_space
+        return self.seen, float(action[0]), True, False, {}
+
+
+def test_a_policy_is_fitted_to_an_environment_that_it_meets_only_in_evaluation(caplog):
+    policy = train(steps=1, data=libero("a.hdf5", "lift")).policy
+    wanted = policy.act({"front": SKY[::-1], "state": [1, 1]})[0]  # As LIBERO gives its frames.
+    assert dr.evaluate("run", env=Bench, episodes=1).score == wanted
+    assert "far outside" not in caplog.text
+    dr.evaluate("run", env=lambda: Bench(state=(57, 57)), episodes=1)
+    assert "'state' is far outside its range" in caplog.text
+
+
+def test_an_environment_whose_camera_has_another_shape_is_refused():
+    data, tall = robomimic("a.hdf5"), lambda: Bench(SKY.swapaxes(0, 1))
+    with pytest.raises(InputError, match="16 high and 20 wide"):
+        train(steps=1, data=data, env=tall)
+    train(steps=1, data=data, env=lambda: Bench(SKY.repeat(2, 0).repeat(2, 1)), test_episodes=1)
+    with pytest.raises(InputError, match="16 high and 20 wide"):
+        dr.evaluate("run", env=tall)
+
+
+def test_an_environment_that_lacks_some_of_a_policys_choices_is_refused():
+    train(steps=60, data=write([1, 2, 4], seen=np.eye(3, 4)), inputs=["seen"])
+    env = gym.make(f"{TASKS}:Recall-v0").unwrapped
+    dr.evaluate("run", env=lambda: env, episodes=1)
+    env.action_space = gym.spaces.Discrete(4)
+    with pytest.raises(InputError, match=r"takes Discrete\(4.* gives Discrete\(5"):
+        dr.evaluate("run", env=lambda: env, episodes=1)

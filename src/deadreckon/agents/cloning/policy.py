@@ -93,7 +93,8 @@ class ChunkPolicy(ImitationPolicy):
             instruction = self.instruction_vectors([texts[row] for row in rows])
             return self.predict(self.as_trained(nested.take(recent, rows)), instruction, rng)
 
-        vectors, plan = (background or self.execution).step(plan, timestep.first, predict)
+        execution = background or self.execution
+        vectors, plan = execution.step(plan, timestep.first, predict, self.followed(timestep))
         return self.chunks.as_actions(vectors, timestep.legal), (recent, plan)
 
     def instruction_vectors(self, texts: Sequence[str]) -> Tensor:
