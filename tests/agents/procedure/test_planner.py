@@ -73,7 +73,9 @@ def test_the_export_lets_another_tool_make_the_same_sets(run, planner, held):
 def test_a_higher_level_gives_larger_sets_and_then_everything(planner, held):
     ends = held["start"][2], held["goal"][2]
     low, high = (planner.plan(*ends, level=level).sets.plans for level in (0.5, 0.98))
-    assert set(low.plans()) < set(high.plans())
+    smaller, larger = dict(low.plans()), dict(high.plans())
+    assert smaller.keys() < larger.keys()
+    assert smaller == pytest.approx({steps: larger[steps] for steps in smaller}, rel=1e-12)
     with pytest.warns(UserWarning, match="need 999 calibration videos, and there are 90"):
         sets = planner.plan(*ends, level=0.999).sets
     assert (sets.plans.full, sets.plans.size) == (True, len(planner.actions) ** 3)
