@@ -25,11 +25,11 @@ class ModelConfig:
 class SearchConfig:
     # Simulations for each move of a finished policy.
     simulations: Count = 400
-    # The rule that it searches by. Self-play uses Gumbel's.
+    # The search rule of a finished policy. Self-play always uses Gumbel's.
     rule: Literal["gumbel", "puct"] = "puct"
-    # The rules alone try every line of so many moves from each new position, to find quick wins
-    # and losses; one fewer in self-play. The default is up to 2 in a game with a batched step, and
-    # otherwise 0. With both, a finished policy also looks as far from the root as is cheap.
+    # The depth of an exhaustive search from each new position, which finds quick wins and losses
+    # without the network. Self-play goes one less deep. The default is up to 2 in a game with a
+    # batched step, and otherwise 0.
     lookahead: Natural | None = None
     # PUCT's weight of the prior against Q.
     exploration: Positive = 2.5
@@ -39,7 +39,7 @@ class SearchConfig:
     considered: Count = 8
     # Gumbel's weight of Q against the prior.
     value_scale: Positive = 0.1
-    # Values of sibling moves that differ by less than this are not told further apart.
+    # Gumbel scales Q to [0, 1] as if moves differed by at least this, so as not to chase noise.
     least_spread: Positive = 0.5
 
 
@@ -55,7 +55,7 @@ class AlphaZeroConfig(LearnerConfig, OnlineConfig):
     log_every: Annotated[Count, FREE] = 4_096
     # Games played side by side. A long run has twice as many.
     envs: Count = 256
-    # Moves that each of them makes between updates. Their searches share subtrees.
+    # Moves in each game between one round of updates and the next. Their searches share subtrees.
     moves: Count = 4
     # Games of self-play begin with up to so many random moves.
     opening: Natural = 20
@@ -63,7 +63,7 @@ class AlphaZeroConfig(LearnerConfig, OnlineConfig):
     eval_episodes: Annotated[Count, FREE] = 8
     # Games against MCTS behind the final score.
     test_episodes: Annotated[Count, FREE] = 40
-    # The simulations of that MCTS. The default is 1,000, or 100 for a game in Python.
+    # Simulations of the MCTS opponent. The default is 1,000, or 100 for a game in Python.
     mcts_simulations: Annotated[Count | None, FREE] = None
     # Moves before the first update.
     warmup: Natural = 2_048
@@ -73,7 +73,7 @@ class AlphaZeroConfig(LearnerConfig, OnlineConfig):
     batch_size: Count = 256
     # It must be 1: a win is worth the same whenever it comes.
     discount: Share = 1.0
-    # Value targets: from 0, the search's value of the position, to 1, how the game went on.
+    # TD(lambda) for value targets: 0 is the search's value, and 1 is the game's result.
     td_lambda: Share = 0.8
     # Turn and mirror each batch in the ways that the game allows.
     symmetries: bool = True

@@ -75,13 +75,15 @@ class AlphaZeroExperiment:
         return {"score": climb_ladder(policy.rules, player, strongest, config.eval_episodes, rng)}
 
     def conclude(self, folder: Path) -> Outcome:
-        return _assess(self.policy, self._config)
+        return _evaluate(self.policy, self._config)
 
     def close(self) -> None:
         """Nothing is held open."""
 
 
-def assess(saved: SavedPolicy, *, episodes: int | None, seed: int | None, video: bool) -> Outcome:
+def evaluate_saved(
+    saved: SavedPolicy, *, episodes: int | None, seed: int | None, video: bool
+) -> Outcome:
     """With the run's own games and seed, this repeats its final score."""
     config = dataclasses.replace(
         saved.config,
@@ -89,10 +91,10 @@ def assess(saved: SavedPolicy, *, episodes: int | None, seed: int | None, video:
         seed=saved.config.seed if seed is None else seed,
         video=video,
     )
-    return _assess(saved.module, config)
+    return _evaluate(saved.module, config)
 
 
-def _assess(policy: Planner, config: AlphaZeroConfig) -> Outcome:
+def _evaluate(policy: Planner, config: AlphaZeroConfig) -> Outcome:
     rules, rng, games = policy.rules, generator(config.seed, "test"), config.test_episodes
     simulations, starts = _opponent(policy, config), [rules.start(rng) for _ in range(games)]
     shown = starts[:1]

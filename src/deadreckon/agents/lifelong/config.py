@@ -91,7 +91,7 @@ class EwcConfig:
     decay: Share = 1.0
     # Steps at the end of each task that estimate the Fisher information.
     steps: Count = 10
-    # Examples in each of those steps.
+    # Examples in each step that estimates the Fisher information.
     examples: Count = 25
 
 
@@ -172,7 +172,7 @@ class LifelongConfig(TrainConfig):
     validation_episodes: Count = 3
     # Episodes that test each task just after it is learned, and at the end.
     test_episodes: Count = 10
-    # How many of those are run again after each task in between.
+    # Episodes that test each earlier task again after a new one, to measure forgetting.
     retest_episodes: Count = 3
     # An episode that has not succeeded after this many steps has failed.
     episode_limit: Count = 200

@@ -38,18 +38,19 @@ class ModelConfig:
     value_limit: Positive | None = None
     # Bins that values and rewards are spread over.
     bins: Annotated[int, Range(2)] = 63
-    # Decode the bins by their mean. MuZero takes it on a square-root scale, which shuns risks.
+    # Decode a value as the mean of its bins. Without this, the mean is taken on MuZero's
+    # square-root scale, which undervalues a small chance of a large return.
     unbiased: Annotated[bool, Formerly(False)] = True
     # Residual blocks of a convolutional model, for images and boards. 0 is an MLP.
     blocks: Natural = 0
     # For boards: an MLP's first layer becomes a convolution of this side. 0 keeps it dense.
     kernel: Natural = 0
-    # For square boards: that layer instead reads each row and each column, with the same weights.
+    # For square boards: an MLP's first layer reads each row and each column, with shared weights.
     lines: bool = False
-    # For small images, if none of those three is chosen: two convolutions come before the MLP, with
-    # max pooling between them, so that what is learned in one place holds nearby.
+    # For small images: two convolutions with max pooling come before the MLP, so that what is
+    # learned in one place holds nearby. blocks, kernel and lines each override it.
     pooling: bool = False
-    # Channels of those convolutions, or features of each line.
+    # Channels of the convolutions, or with lines the features of each row and column.
     channels: Count = 16
     # The deviation of a discrete action's first embedding. At 1 or more, the embedding gates the
     # dynamics' hidden units, so that an action can do different things in different states.
@@ -60,8 +61,8 @@ class ModelConfig:
     projection: Natural = 0
     # Chance outcomes to learn after each action, as Stochastic MuZero does. 0 assumes none.
     codes: Natural = 0
-    # What names the outcome of a real step: the code whose prediction came nearest, or as in the
-    # paper an encoder, which may fall back on a single code.
+    # How a real step gets its chance code: the one whose prediction came nearest, or as in the
+    # paper from an encoder, which may collapse to a single code.
     code_choice: Annotated[Literal["nearest", "encoder"], Formerly("encoder")] = "nearest"
     # efficientzero is that paper's network, for images. It takes channels, blocks, head and
     # projection from here, and hidden is the width of its LSTM. board is for square boards whose
@@ -80,7 +81,8 @@ class ModelConfig:
 class SearchConfig:
     """The tree search behind every action."""
 
-    # PUCT trains the policy towards the visits. Gumbel needs far fewer simulations.
+    # The search rule. PUCT's policy target is the visit counts. Gumbel's is its improved policy,
+    # and needs far fewer simulations.
     rule: Literal["puct", "gumbel"] = "puct"
     # Nodes added to the tree for each action taken.
     simulations: Count = 16
@@ -92,12 +94,13 @@ class SearchConfig:
     scaling: Literal["siblings", "min-max"] = "siblings"
     # PUCT draws its action from the visits at this temperature, at the start of collecting.
     temperature: NonNegative = 1.0
-    # The temperature that it falls to.
+    # PUCT's temperature once it has finished falling.
     final_temperature: NonNegative = 0.25
-    # Environment steps over which it falls. The default is half of the run's.
+    # Environment steps over which the temperature falls. The default is half of the run's.
     temperature_steps: Count | None = None
-    # The share of a continuous action's distance from the policy's mean that evaluation keeps.
-    # While collecting, environments keep from this or the temperature up to all of it.
+    # With continuous actions, evaluation acts this share of the way from the policy's mean to the
+    # search's choice. While collecting, each environment has a share of its own, from this or the
+    # temperature up to 1.
     shrink: Annotated[Share, Formerly(1.0)] = 0.25
     # Root actions that enter Gumbel's sequential halving.
     considered: Count = 16
@@ -132,9 +135,9 @@ class MuZeroConfig(OffPolicyConfig):
     # V-trace: a return counts each step by how likely today's policy is to take its action, as a
     # share of the likeliest action's probability, to this power. 0 counts all steps alike.
     trace_exponent: Annotated[NonNegative, Formerly(0.0)] = 0.5
-    # The share of steps on which a random action is held instead, just after the warm-up.
+    # Exploration: the share of steps that repeat one random action, just after the warm-up.
     hold: Annotated[Share, Formerly(0.0)] = 0.15
-    # Environment steps over which that share falls to 0. The default is all of the run's.
+    # Environment steps over which --hold falls to 0. The default is all of the run's.
     hold_steps: Count | None = None
     # The most steps that one action is held for.
     longest_hold: Count = 50
@@ -142,30 +145,30 @@ class MuZeroConfig(OffPolicyConfig):
     uniform_mix: Annotated[Share, Formerly(0.0)] = 0.04
     # The share of each batch whose policy targets come from a new search. 0 turns reanalysis off.
     reanalyse: Share | None = None
-    # Instead, search all of replay again every so many updates. If neither is set, that is whenever
-    # the batches since the last pass add up to twice the size of replay.
+    # Updates between passes that reanalyse all of replay, in place of --reanalyse. If neither is
+    # set, a pass comes whenever the batches since the last add up to twice the size of replay.
     reanalyse_every: Annotated[Natural | None, Formerly(0)] = None
-    # The states that such a pass searches at once.
+    # The states that a pass of reanalysis searches at once.
     reanalyse_batch: Annotated[Count, FREE] = 1_024
-    # After so many updates, the values of those searches replace n-step returns as targets.
+    # After so many updates, the values from reanalysis replace n-step returns as value targets.
     search_values_after: Natural | None = None
-    # But not for this many of the newest environment steps.
+    # This many of the newest environment steps keep their n-step returns even then.
     search_values_age: Natural = 5_000
-    # Training shifts each stack of images by up to so many pixels.
+    # Augmentation: shift each stack of images by up to so many pixels.
     shift: Natural = 0
-    # The deviation of a random factor on its brightness.
+    # Augmentation: the deviation of a random factor on each stack's brightness.
     intensity: Annotated[float, Range(0, 0.5)] = 0.0
     # Replay draws by value error to this power. 0 draws uniformly.
     priority_exponent: Share = 0.0
-    # How far the loss's weights undo the bias of that, from 0 to 1.
+    # The exponent of the importance weights that undo the bias of priorities, from 0 to 1.
     priority_correction: Share = 0.4
-    # The least of those weights, where the largest in a batch is 1.
+    # The smallest importance weight, where the largest in a batch is 1.
     least_weight: Share = 0.0
     # sgd has a momentum of 0.9, and a constant rate after a warm-up of 1% of lr_updates.
     optimizer: Literal["adamw", "sgd"] = "adamw"
     # The peak learning rate.
     lr: Positive = 2e-3
-    # Updates over which AdamW's learning rate falls to a tenth of that. The default is the run's.
+    # Updates over which AdamW's learning rate falls to a tenth. The default is all of the run's.
     lr_updates: Count | None = None
     # The optimizer's weight decay.
     weight_decay: NonNegative = 1e-4

@@ -57,13 +57,14 @@ class DQNConfig(ModelFreeConfig):
     clip: Positive = 10.0
     # Updates between copies to the target network.
     target_every: Count = 100
-    # The chance of a random action, once it has fallen from 1.
+    # Epsilon-greedy: the chance of a random action, once it has fallen from 1.
     epsilon: Share = 0.05
-    # Environment steps over which it falls, after the warm-up. The default is a fifth of the run's.
+    # Environment steps over which epsilon falls, after the warm-up. The default is a fifth of the
+    # run's.
     epsilon_steps: Count | None = None
     # Replay transitions more often the larger their last error.
     prioritised: bool = False
-    # How strongly, from 0 (uniformly) to 1 (in proportion).
+    # With --prioritised, replay draws by error to this power. 0 draws uniformly.
     priority_exponent: Share = 0.6
-    # How far the loss's weights undo the bias of that, from 0 to 1.
+    # The exponent of the importance weights that undo the bias of priorities, from 0 to 1.
     priority_correction: Share = 0.4

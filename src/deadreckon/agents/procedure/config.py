@@ -55,7 +55,7 @@ class SamplingConfig:
 
     # Plans sampled for each start and goal, for the mode metrics and for diffusion's vote.
     samples: Count = 32
-    # Diffusion's denoising steps for each.
+    # Diffusion's denoising steps for each sampled plan.
     steps: Count = 10
     # The exponent of the prior on which step follows which. The default is fitted on validation.
     prior: Annotated[float, Range(0, 4)] | None = None
@@ -65,9 +65,9 @@ class SamplingConfig:
 class ConformalConfig:
     """The sets that should hold the true plan."""
 
-    # How often they should.
+    # The coverage: how often a set should hold the true plan.
     level: Fraction = 0.9
-    # Widen them until that is guaranteed even if each video's windows all fail together.
+    # Widen the sets until coverage is guaranteed even if each video's windows all fail together.
     strict: bool = False
 
 

@@ -47,7 +47,8 @@ _SIZES = {
 class ModelConfig:
     """The transformer, and the encoders of what it is conditioned on."""
 
-    # small suits a CPU, and the others a GPU. It decides those of the next five that are not set.
+    # A preset for width, layers, image-size, patch and channels. small suits a CPU, and the others
+    # a GPU.
     size: Literal["small", "medium", "large"] = "small"
     # The width of a token's embedding.
     width: Count | None = None
@@ -109,14 +110,14 @@ class VideoActionConfig(TrainConfig):
     # Use the data as runs of the first release do: labels are inputs too, cameras stay as stored,
     # and later instructions and the data's own splits are ignored.
     legacy_data: Annotated[bool, Formerly(True)] = False
-    # The most episodes of --data to train on. Without it, those to record, a tenth to be held out:
-    # by default 600, or 80 in Meta-World.
+    # The most episodes of --data to train on. Without --data, the number to record, of which a
+    # tenth is held out: by default 600, or 80 in Meta-World.
     demonstrations: Count | None = None
     # The steps a second that episodes are resampled to. The default is the most common rate.
     fps: Positive | None = None
     # A video-action run, or its policy/ folder, whose weights to start from.
     pretrained: Annotated[str | None, LOCATION] = None
-    # Your own encoder of the present, as module:name. It is called with the space of the inputs.
+    # Your own encoder of the recent observations, as module:name. It is called with their space.
     encoder: Annotated[str | None, ENCODER, OBJECT, NETWORK] = None
     # Recent steps that the model sees.
     history: Count = 2
@@ -133,7 +134,7 @@ class VideoActionConfig(TrainConfig):
     steps: Annotated[Count, FREE] = 4_000
     # Windows in an update, on each rank.
     batch_size: Count = 32
-    # The share of them that has no actions, if episodes of both kinds are present.
+    # The share of each batch that comes from video without actions, if there is any.
     video_share: Fraction = 0.5
     # Windows in the shuffle buffer. Training data with more, and with video files, is drawn from
     # stretches of 128 steps that take turns in it, so that decoding is fast. 0 is a full shuffle.
