@@ -98,7 +98,7 @@ def _parse(line: str) -> Row | None:
     for loads in _LOADERS:
         try:
             row = loads(line)
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError, msgspec.DecodeError):
             continue
         if type(row) is not dict or type(row.get("step")) is not int:
             return None
