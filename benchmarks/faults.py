@@ -1,6 +1,7 @@
-"""Break every agent's --smoke run in many ways, and compare its end with an unbroken run's.
+"""Break a run in many ways, and compare its end with an unbroken run's.
 
-Needs fork, so Linux or macOS. It exits with status 1 if any run differs or loses a checkpoint.
+The runs are every agent's, and examples/sharded.py, which saves in the background, on one rank and
+on two. It needs fork, so Linux or macOS. Its status is 1 if any run differs or loses a checkpoint.
 """
 
 import argparse
@@ -12,8 +13,10 @@ import os
 import random
 import re
 import resource
+import runpy
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -21,14 +24,15 @@ import time
 import traceback
 from pathlib import Path
 
-from harness import ONE_THREAD, QUIET, header, row
+from harness import HERE, ONE_THREAD, QUIET, header, row
 
 import deadreckon
 from deadreckon.agents.catalogue import CATALOGUE
 from deadreckon.cli import main
 from deadreckon.run.folder import checkpoint_steps
 
-COMPARED = "policy/weights.safetensors", "metrics.jsonl", "metrics.csv", "summary.json"
+EXAMPLES = HERE.parent / "examples"
+RANKS = {"background": 1, "sharded": 2}
 
 STAGES = {  # Python's audit event, and the path at which it comes just before each stage.
     "opening the run": ("os.rename", r"\.(provenance|config)\.json\."),
@@ -47,43 +51,66 @@ STAGES = {  # Python's audit event, and the path at which it comes just before e
 
 
 class Subject:
-    """One agent's unbroken run, and the means to make others."""
+    """An unbroken run, and the means to make others like it."""
 
-    def __init__(self, agent, home, rng):
-        self.agent, self.home, self.rng = agent, home, rng
-        self.words = ["train", agent, "--smoke", "--keep", "2", "--no-video"]
-        self._folders = (home / f"{agent}-{number}" for number in itertools.count())
+    ranks = 1
+    compared = "metrics.jsonl", "metrics.csv"
+
+    def __init__(self, name, home, rng):
+        self.name, self.home, self.rng = name, home, rng
+        self._folders = (home / f"{name}-{number}" for number in itertools.count())
         self.whole = self.folder()
-        # Here, so that forks inherit what it has imported and compiled.
-        with contextlib.redirect_stdout(sys.stderr):
-            assert main([*self.words, "--dir", str(self.whole)]) == 0
         began = time.monotonic()
-        assert self.ends_alike(self.folder())
+        assert self.launch(self.whole) == 0, (home / "log").read_text()
         self.seconds = time.monotonic() - began
+
+    def train(self, folder):
+        """Train in this process, and return its exit status."""
+        raise NotImplementedError
 
     def folder(self):
         return next(self._folders)
 
     def launch(self, folder, prepare=lambda: None, kill_after=None):
-        """Train in a process of its own. Returns its exit status, or minus the signal."""
-        sys.stdout.flush()
-        if (pid := os.fork()) == 0:
-            log = os.open(self.home / "log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-            for descriptor in (1, 2):
-                os.dup2(log, descriptor)
-            try:
-                prepare()
-                os._exit(main([*self.words, "--dir", str(folder)]))
-            except BaseException:
-                traceback.print_exc()
-                os._exit(99)
+        """Train in a process for each rank. Returns the exit status, or minus the signal.
+
+        `prepare` runs on every rank, and `kill_after` picks one. Once a rank has failed, the rest
+        are killed, as under torchrun.
+        """
+        (self.home / "log").write_text("")
+        job = job_on_this_machine(self.ranks)
+        running = [self._fork(folder, prepare, variables) for variables in job]
         if kill_after is not None:
             time.sleep(kill_after)
-            os.kill(pid, signal.SIGKILL)
-        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            os.kill(self.rng.choice(running), signal.SIGKILL)
+        first_failure = 0
+        while running:
+            pid, status = os.wait()
+            running.remove(pid)
+            if status and not first_failure:
+                first_failure = os.waitstatus_to_exitcode(status)
+                for other in running:
+                    os.kill(other, signal.SIGKILL)
+        return first_failure
+
+    def _fork(self, folder, prepare, variables):
+        sys.stdout.flush()
+        if pid := os.fork():
+            return pid
+        log = os.open(self.home / "log", os.O_WRONLY | os.O_APPEND)
+        for descriptor in (1, 2):
+            os.dup2(log, descriptor)
+        os.environ.update(variables)
+        try:
+            prepare()
+            os._exit(self.train(folder))
+        except BaseException:
+            traceback.print_exc()
+            os._exit(99)
 
     def same(self, folder):
-        return all((folder / n).read_bytes() == (self.whole / n).read_bytes() for n in COMPARED)
+        pairs = ((folder / name, self.whole / name) for name in self.compared)
+        return all(ours.read_bytes() == unbroken.read_bytes() for ours, unbroken in pairs)
 
     def ends_alike(self, folder, prepare=lambda: None):
         return self.launch(folder, prepare) == 0 and self.same(folder)
@@ -96,6 +123,48 @@ class Subject:
     def newest_file(self, folder):
         newest = folder / "checkpoints" / str(checkpoint_steps(folder)[-1])
         return self.rng.choice(sorted(newest.iterdir()))
+
+
+class Agent(Subject):
+    """`deadreckon train`, with `--smoke` or at the size that its defaults give."""
+
+    compared = *Subject.compared, "policy/weights.safetensors", "summary.json"
+
+    def __init__(self, name, home, rng, full_size):
+        words = ["train", name, "--keep", "2", "--no-video"]
+        with contextlib.redirect_stdout(sys.stderr):  # Forks inherit what it imports and compiles.
+            assert main([*words, "--smoke", "--dir", str(home / "warm-up")]) == 0
+        self.words = words if full_size else [*words, "--smoke"]
+        super().__init__(name, home, rng)
+
+    def train(self, folder):
+        return main([*self.words, "--dir", str(folder)])
+
+
+class Script(Subject):
+    """examples/sharded.py, whose model is sharded if it has several ranks."""
+
+    compared = *Subject.compared, "model.safetensors"
+
+    def __init__(self, name, home, rng):
+        sys.path.insert(0, str(EXAMPLES))
+        self.ranks, self._main = RANKS[name], runpy.run_path(EXAMPLES / "sharded.py")["main"]
+        super().__init__(name, home, rng)
+
+    def train(self, folder):
+        self._main(argparse.Namespace(dir=folder, device="cpu", steps=200))
+        return 0
+
+
+def job_on_this_machine(ranks):
+    """The variables that torchrun would give each rank."""
+    if ranks == 1:
+        return [{}]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
+    job["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    return [job | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
 
 
 def dying(stage, count):
@@ -218,18 +287,22 @@ def two_first_runs_compiling(subject):
 def trials(subject, options):
     for kind, fine in kills(subject, options.kills / len(options.agents)):
         yield f"SIGKILL at {kind}", fine
+    if options.full_size or isinstance(subject, Script):
+        return
     faults = flipped_byte, flipped_byte, missing_file, torn_journal_line, moved_and_copied
     for fault in (*faults, no_hard_links, full_disk):
         yield fault.__name__.replace("_", " "), fault(subject, options)
-    if subject.agent == "muzero":  # The first agent that compiles.
+    if subject.name == "muzero":  # The first agent that compiles.
         for fault in (read_only_install, two_first_runs_compiling):
             yield fault.__name__.replace("_", " "), fault(subject)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=500, help="in all, at least")
-    parser.add_argument("--agents", nargs="+", choices=CATALOGUE, default=list(CATALOGUE))
+    parser.add_argument("--kills", type=int, default=1_000, help="in all, at least")
+    everything = [*CATALOGUE, *RANKS]
+    parser.add_argument("--agents", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--full-size", action="store_true", help="no --smoke, and only kills")
     parser.add_argument("--seed", type=int, default=0)
     why = "an empty file system of under 100 MB to fill; default: a limit on file size"
     parser.add_argument("--small-disk", type=Path, metavar="FOLDER", help=why)
@@ -243,7 +316,8 @@ if __name__ == "__main__":
     tally = collections.defaultdict(list)
     for agent in options.agents:
         with tempfile.TemporaryDirectory() as home:
-            subject = Subject(agent, Path(home), random.Random(f"{agent} {options.seed}"))
+            given = agent, Path(home), random.Random(f"{agent} {options.seed}")
+            subject = Script(*given) if agent in RANKS else Agent(*given, options.full_size)
             for name, fine in trials(subject, options):
                 tally[name].append(fine)
                 if not fine:
