@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 import wrapt
 
 from deadreckon.envs.registration import register
-
-__version__ = "0.2.0"
+from deadreckon.version import __version__
 
 if "DEADRECKON_VERIFY" in os.environ:  # In case the command has dropped verify's PYTHONPATH.
     importlib.import_module("deadreckon.run.guard").install()

@@ -8,8 +8,8 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 
-from deadreckon import __version__
 from deadreckon.errors import RESUMABLE, InputError, RunError, unknown
+from deadreckon.version import __version__
 
 COMMANDS = {
     "train": "Train an agent, or continue the run that the same command began",

@@ -14,7 +14,7 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from deadreckon import __version__, files
+from deadreckon import files
 from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.spaces import as_arrays, rebuild
 from deadreckon.errors import InputError, RunError, require
@@ -22,6 +22,7 @@ from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
 from deadreckon.runtime.seeds import generator
+from deadreckon.version import __version__
 
 if TYPE_CHECKING:
     import onnx

@@ -10,11 +10,12 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from deadreckon import __version__, files
+from deadreckon import files
 from deadreckon.report import curves, drawing, wording
 from deadreckon.report.gallery import Gallery
 from deadreckon.report.series import OUTLINE_POINTS
 from deadreckon.report.study import Section, Study
+from deadreckon.version import __version__
 
 # At up to nine bytes a point, these and the gallery's allowance keep a page under 20 MB.
 _POINTS, _CHARTS, _CHARTS_IN_A_SECTION = 1_000_000, 400, 60

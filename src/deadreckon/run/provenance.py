@@ -12,10 +12,10 @@ from pathlib import Path
 
 import torch
 
-from deadreckon import __version__
 from deadreckon.run.config import is_secret
 from deadreckon.runtime import ranks
 from deadreckon.types import Record
+from deadreckon.version import __version__
 
 _version = functools.cache(importlib.metadata.version)  # It takes milliseconds, at every save.
 

@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from deadreckon import __version__, files
+from deadreckon import files
 from deadreckon.data.demos import video
 from deadreckon.data.demos.episodes import Column, Field
+from deadreckon.version import __version__
 
 _BLOCK_STEPS = 512
 
