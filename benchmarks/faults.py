@@ -8,12 +8,12 @@ import argparse
 import collections
 import contextlib
 import errno
+import importlib
 import itertools
 import os
 import random
 import re
 import resource
-import runpy
 import shutil
 import signal
 import socket
@@ -31,7 +31,6 @@ from deadreckon.agents.catalogue import CATALOGUE
 from deadreckon.cli import main
 from deadreckon.run.folder import checkpoint_steps
 
-EXAMPLES = HERE.parent / "examples"
 RANKS = {"background": 1, "sharded": 2}
 
 STAGES = {  # Python's audit event, and the path at which it comes just before each stage.
@@ -147,8 +146,9 @@ class Script(Subject):
     compared = *Subject.compared, "model.safetensors"
 
     def __init__(self, name, home, rng):
-        sys.path.insert(0, str(EXAMPLES))
-        self.ranks, self._main = RANKS[name], runpy.run_path(EXAMPLES / "sharded.py")["main"]
+        sys.path.insert(0, str(HERE.parent / "examples"))
+        importlib.import_module("torch._dynamo")  # Or random kills would land in this import.
+        self.ranks, self._main = RANKS[name], importlib.import_module("sharded").main
         super().__init__(name, home, rng)
 
     def train(self, folder):
