@@ -86,6 +86,48 @@ def test_an_environment_with_its_own_state_resumes_by_that_with_its_time_limit()
     assert [step.returns for step in roll(restored, 2)] == [[], [6 + 7 + 8 + 9 + 10]]
 
 
+class Instructed(Counter):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], {"instruction": "open the door"}
+
+    def step(self, action):
+        *result, _ = super().step(action)
+        return *result, {"instruction": "close it"} if self.total == 2 else {}
+
+
+def test_an_environment_with_its_own_state_resumes_with_its_latest_instruction():
+    original, restored = dr.Envs(Instructed), dr.Envs(Instructed)
+    roll(original, 3)
+    restored.load_state_dict(saved(original))
+    assert restored.timestep.instruction == original.timestep.instruction == ["close it"]
+
+
+@pytest.mark.filterwarnings("error::deadreckon.InexactResumeWarning")
+@pytest.mark.parametrize("steps", [0, 3, 60])
+def test_a_wrapper_that_counts_its_resets_resumes_in_any_episode(steps):
+    def make():
+        return gym.wrappers.NormalizeObservation(gym.make("CartPole-v1"))
+
+    original, restored = dr.Envs(make), dr.Envs(make)
+    roll(original, steps)
+    restored.load_state_dict(saved(original))
+    assert same(roll(restored, 5, seed=1), roll(original, 5, seed=1))
+
+
+def test_a_leaky_environment_resumes_its_first_episode_in_a_new_instance(monkeypatch):
+    monkeypatch.setattr("deadreckon.envs.families._LEAKY", (Drip.__module__,))
+    made = []
+
+    def make():
+        made.append(Drip())
+        return made[-1]
+
+    envs = dr.Envs(make)
+    assert len(made) == 1
+    envs.load_state_dict(saved(envs))
+    assert len(made) == 2
+
+
 class Moody(Drip):
     def step(self, action):
         raise KeyError(action)

@@ -150,6 +150,7 @@ class Episodes:
             "score": self.score,
             "length": self.length,
             "success": self.success,
+            "instruction": str(self.instruction) if isinstance(self.instruction, str) else None,
         }
 
     def restore(self, state: StateDict) -> bool:
@@ -162,6 +163,7 @@ class Episodes:
             self.observation, self.legal = state["observation"], state["legal"]
             self.score, self.length = state["score"], state["length"]
             self.success = state.get("success")
+            self.instruction = state.get("instruction") or self.instruction
             for layer in layers_of(self.env):  # Not every checkpoint has the wrappers' state.
                 if isinstance(layer, gym.wrappers.TimeLimit):
                     vars(layer)["_elapsed_steps"] = self.length

@@ -75,11 +75,12 @@ class _Renewed(gym.Wrapper):
 
     def __init__(self, env: gym.Env, make: Callable[[], gym.Env]) -> None:
         super().__init__(env)
-        self._make, self._used = make, False
+        self._make = make
+        self._unused: gym.Env | None = env  # Not a flag, which a resume would set back.
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[object, dict]:
-        if self._used:
+        if self._unused is None:
             self.env.close()
             self.env = self._make()
-        self._used = True
+        self._unused = None
         return self.env.reset(seed=seed, options=options)

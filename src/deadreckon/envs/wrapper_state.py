@@ -44,8 +44,17 @@ class WrapperState:
 
     def load_state_dict(self, state: StateDict) -> None:
         for path, owner in list(self._owners()):
-            for name, value in state.get(path, {}).items():
-                setattr(owner, name, copy.deepcopy(value))
+            if path in state:
+                for name, value in (self._initial(path, owner) | state[path]).items():
+                    setattr(owner, name, copy.deepcopy(value))
+
+    def _initial(self, path: str, owner: object) -> StateDict:
+        """A checkpoint omits the numbers that had not changed, and a reset since may have."""
+        return {
+            name: value
+            for (home, name), value in self._settings.items()
+            if home == path and self._is_data(getattr(owner, name, ...))
+        }
 
     def _changed(self, path: str, owner: object) -> StateDict:
         """A number that is as it was when the wrapper was made is a setting, and not state."""
