@@ -246,3 +246,10 @@ def test_what_is_written_is_read_back_and_a_failed_write_leaves_nothing():
     with pytest.raises(InputError, match=r"Episode 1 has \['wrist'\], and episode 0"):
         demos.write("other.hdf5", [episode, {"wrist": frames}])
     assert [path.name for path in Path().iterdir()] == ["made.hdf5"]
+
+
+@pytest.mark.parametrize("kind", [list, tuple, np.array])
+def test_instructions_for_each_step_are_read_back_from_any_sequence(kind):
+    texts = ["open", "open", "close"]
+    demos.write("made.hdf5", [{"state": np.zeros((3, 2)), "instruction": kind(texts)}])
+    assert demos.read("made.hdf5")[0].instructions == texts

@@ -84,6 +84,11 @@ def test_a_normaliser_fits_only_the_episodes_given_and_travels_with_a_state_dict
     assert (ranged.amin(0).tolist(), ranged.amax(0).tolist()) == ([-1, -1], [1, 1])
 
 
+def test_a_normaliser_refuses_an_unknown_aim(episodes):
+    with pytest.raises(dr.InputError, match="minmax"):
+        demos.Normaliser([2]).fit(episodes, "action", to="minmax")
+
+
 def test_a_constant_field_normalises_to_zero(episodes):
     constant = demos.Normaliser([2]).fit(episodes[:1], "state")
     assert constant(torch.zeros(2)).tolist() == [0, 0]

@@ -170,6 +170,15 @@ class Demonstrations(Sequence[Episode]):
                         pass
 
 
+def per_step(instruction: str | Iterable[str | None] | None, length: int) -> list[str | None]:
+    """An episode's one instruction repeated, or else the one that it has for each step."""
+    if isinstance(instruction, np.ndarray):
+        instruction = instruction.tolist()
+    if isinstance(instruction, str) or not isinstance(instruction, Iterable):
+        return [instruction] * length
+    return list(instruction)
+
+
 def changes(texts: Iterable[str | None]) -> tuple[str | None, tuple[tuple[int, str], ...]]:
     """Each step's text as an `instruction` and `later_instructions`. A blank changes nothing."""
     found: list[tuple[int, str]] = []

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from deadreckon.data.demos.episodes import Episode
-from deadreckon.errors import InputError
+from deadreckon.errors import InputError, unknown
 
 _FLOOR = 0.01  # Of the widest number's scale, for one that stands still.
 
@@ -33,6 +33,8 @@ class Normaliser(nn.Module):
         Each number has its own scale, whatever the units of its neighbours. One that stands still,
         but for jitter, is not blown up. Episodes without the field are passed over.
         """
+        if to not in ("unit", "range"):
+            raise unknown("normalisation", to, ("unit", "range"))
         count, (mean, squares) = 0, np.zeros((2, *self.centre.shape))
         low, high = mean + np.inf, mean - np.inf
         for episode in episodes:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from deadreckon.data.demos.episodes import Column, Episode, Field, changes
+from deadreckon.data.demos.episodes import Column, Episode, Field, changes, per_step
 
 
 def in_memory(source: str, name: str, recorded: Mapping[str, Any], fps: float | None) -> Episode:
@@ -16,8 +16,7 @@ def in_memory(source: str, name: str, recorded: Mapping[str, Any], fps: float | 
     arrays = {key: np.asarray(each) for key, each in recorded.items() if key != "instruction"}
     columns = {key: _Array(Path(source), values) for key, values in arrays.items()}
     length = min(map(len, arrays.values()))
-    said = recorded.get("instruction")
-    first, later = changes(said if isinstance(said, list) else [said])
+    first, later = changes(per_step(recorded.get("instruction"), length))
     return Episode(Path(source), name, length, columns, first, fps, later_instructions=later)
 
 
@@ -59,7 +58,7 @@ class Blank:
 
 
 class Joined:
-    """An action that was stored in parts, as one vector."""
+    """Columns concatenated into one vector, such as an action that was stored in parts."""
 
     def __init__(self, parts: Sequence[Column]) -> None:
         self.file, self._parts = parts[0].file, parts

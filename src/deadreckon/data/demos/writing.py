@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from deadreckon import files
-from deadreckon.data.demos.episodes import Field, changes
+from deadreckon.data.demos.episodes import Field, changes, per_step
 from deadreckon.errors import InputError, require
 
 if TYPE_CHECKING:
@@ -66,10 +66,10 @@ def _write_episode(group: "h5py.Group", episode: Mapping[str, Any], number: int)
     length = max(lengths.values())
     group["dones"] = (np.arange(length) == length - 1).astype(np.uint8)
     group.attrs["num_samples"] = length
-    said = episode.get("instruction")
-    if isinstance(said, list) and len(said) != length:
-        raise InputError(f"Episode {number} has {len(said)} instructions for {length} steps.")
-    first, later = changes(said if isinstance(said, list) else [said])
+    texts = per_step(episode.get("instruction"), length)
+    if len(texts) != length:
+        raise InputError(f"Episode {number} has {len(texts)} instructions for {length} steps.")
+    first, later = changes(texts)
     if first:
         meta = {"lang": first, "later_lang": later} if later else {"lang": first}
         group.attrs["ep_meta"] = json.dumps(meta)
