@@ -215,7 +215,9 @@ def test_labels_are_no_inputs_unless_they_are_asked_for(caplog):
 
 
 @pytest.mark.parametrize("agent", AGENTS)
-@pytest.mark.parametrize(("other", "warns"), [("Red on blue.", False), ("blue on red", True)])
+@pytest.mark.parametrize(
+    ("other", "warns"), [("Red on blue.", False), ("blue on red", True), ("blue_on_red", True)]
+)
 def test_instructions_that_differ_only_in_their_order_get_a_warning(agent, other, warns, caplog):
     untrained(agent, write(instruction=["red on blue", other] * 2))
     assert ("cannot tell 'red on blue' from" in caplog.text) == warns

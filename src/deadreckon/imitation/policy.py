@@ -1,7 +1,6 @@
 """What surrounds a network that learns from demonstrations: spaces, normalisation, language."""
 
 import logging
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, TypeVar
 
@@ -18,7 +17,7 @@ from deadreckon.errors import InputError
 from deadreckon.imitation import live
 from deadreckon.imitation.datasets import matched, recorded
 from deadreckon.imitation.legacy import SharedFloorNormaliser
-from deadreckon.models.instructions import Instructions
+from deadreckon.models.instructions import Instructions, words_of
 from deadreckon.runtime.nested import Nested
 from deadreckon.types import Record, Spec
 
@@ -149,7 +148,7 @@ def _warn_of_word_order(texts: Sequence[str]) -> None:
     """A bag of words gives "red on blue" and "blue on red" one vector."""
     firsts: dict[tuple[str, ...], tuple[str, list[str]]] = {}
     for text in texts:
-        words = re.findall(r"\w+", text.casefold())
+        words = words_of(text)
         other, order = firsts.setdefault(tuple(sorted(words)), (text, words))
         if order != words:
             _log.warning(

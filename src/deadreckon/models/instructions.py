@@ -90,7 +90,12 @@ class Instructions(nn.Module):
         return nn.functional.normalize(counts, dim=1)
 
 
+def words_of(text: str) -> list[str]:
+    """The tokens of the bag-of-words encoder."""
+    return re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold())
+
+
 def _tokens(encoder: str, text: str) -> list[str]:
     if encoder == "words":
-        return re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold())
+        return words_of(text)
     return [text] if encoder == "one-hot" else []
