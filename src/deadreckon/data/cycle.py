@@ -97,7 +97,7 @@ class Cycle(Generic[T]):
                 set_epoch(self._epoch)
             if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
                 generator.manual_seed(self._derived("generator"))
-        with self._sheltering_workers():
+        with self._workers_ignoring_stops():
             stream = iter(self._loader)
         for index in range(self._taken):
             try:
@@ -110,7 +110,7 @@ class Cycle(Generic[T]):
         return stream
 
     @contextlib.contextmanager
-    def _sheltering_workers(self) -> Iterator[None]:
+    def _workers_ignoring_stops(self) -> Iterator[None]:
         """A scheduler's signal to the whole group must not end the workers before the save."""
         if not isinstance(loader := self._loader, DataLoader) or not loader.num_workers:
             yield

@@ -1,4 +1,4 @@
-"""The forward process, and what a denoiser is trained to say about it."""
+"""The forward process, and what a denoiser is trained to predict."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple, get_args
@@ -49,7 +49,7 @@ class Diffusion:
         self.levels, self.predicts = len(betas), predicts
         self.alpha_bar = torch.cat([betas.new_ones(1), (1 - betas).cumprod(0)])
         """The signal's share of the variance at each level, [levels + 1]."""
-        self._shares = self.alpha_bar.tolist()  # As numbers, which tracing leaves as constants.
+        self._alpha_bars = self.alpha_bar.tolist()  # As numbers, which tracing leaves as constants.
         table = torch.stack([self.alpha_bar, 1 - self.alpha_bar]).sqrt().float()
         self._tables = {table.device: table}
 
@@ -115,18 +115,20 @@ class Diffusion:
         """
         noisy, level, target = self.corrupt(clean, level, generator=generator)
         answer = denoiser(project(noisy) if project else noisy, level)
-        return nested.apply(lambda want, got: (_fitting(got, want) - want).square(), target, answer)
+        return nested.apply(
+            lambda want, got: (_checked_shape(got, want) - want).square(), target, answer
+        )
 
     def estimate(
         self, answer: torch.Tensor, noisy: torch.Tensor, level: torch.Tensor | int
     ) -> torch.Tensor:
         """The clean data that a denoiser's answer implies, for one modality."""
         if self.predicts == "clean":
-            return _fitting(answer, noisy)
+            return _checked_shape(answer, noisy)
         signal, spread = self.scales(level, noisy)
         if self.predicts == "noise":
-            return (noisy - spread * _fitting(answer, noisy)) / signal
-        return signal * noisy - spread * _fitting(answer, noisy)
+            return (noisy - spread * _checked_shape(answer, noisy)) / signal
+        return signal * noisy - spread * _checked_shape(answer, noisy)
 
     def _blend(
         self, clean: torch.Tensor, noise: torch.Tensor, level: torch.Tensor | int
@@ -141,7 +143,7 @@ def noise_like(data: torch.Tensor, generator: torch.Generator | None) -> torch.T
     return torch.randn(data.shape, generator=generator, dtype=data.dtype, device=data.device)
 
 
-def _fitting(answer: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+def _checked_shape(answer: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     """Broadcasting would hide a wrong shape, and train on nonsense."""
     if answer.shape != data.shape:
         raise InputError(

@@ -53,12 +53,12 @@ def sample(
         def level(x: torch.Tensor, pin: int | None) -> torch.Tensor:
             return torch.full(x.shape[:1], now if pin is None else pin, device=x.device)
 
-        def step(x: torch.Tensor, answer: torch.Tensor, pin: int | None) -> torch.Tensor:
+        def step(x: torch.Tensor, prediction: torch.Tensor, pin: int | None) -> torch.Tensor:
             if pin is not None:
                 return x
-            clean = diffusion.estimate(answer, x, now)
+            clean = diffusion.estimate(prediction, x, now)
             clean = clean if clip is None else clean.clamp(-clip, clip)
-            of_clean, of_noisy, of_fresh = _weights(diffusion, now, then, method == "ddpm")
+            of_clean, of_noisy, of_fresh = _coefficients(diffusion, now, then, method == "ddpm")
             x = (of_noisy * x).add_(clean, alpha=of_clean)
             return x.add_(noise_like(x, generator), alpha=of_fresh) if of_fresh else x
 
@@ -75,9 +75,11 @@ def sample(
     return state
 
 
-def _weights(diffusion: Diffusion, now: int, then: int, fresh: bool) -> tuple[float, float, float]:
-    """The shares of the estimate, the noisy data and new noise in the data at level `then`."""
-    here, there = diffusion._shares[now], diffusion._shares[then]
-    variance = (1 - there) / (1 - here) * (1 - here / there) if fresh else 0.0
-    of_noisy = math.sqrt(max(1 - there - variance, 0) / (1 - here))
-    return math.sqrt(there) - of_noisy * math.sqrt(here), of_noisy, math.sqrt(variance)
+def _coefficients(
+    diffusion: Diffusion, level: int, next_level: int, stochastic: bool
+) -> tuple[float, float, float]:
+    """Of the clean estimate, the noisy data and new noise, in DDIM's step with eta 0 or 1."""
+    alpha_bar, next_bar = diffusion._alpha_bars[level], diffusion._alpha_bars[next_level]
+    variance = (1 - next_bar) / (1 - alpha_bar) * (1 - alpha_bar / next_bar) if stochastic else 0.0
+    of_noisy = math.sqrt(max(1 - next_bar - variance, 0) / (1 - alpha_bar))
+    return math.sqrt(next_bar) - of_noisy * math.sqrt(alpha_bar), of_noisy, math.sqrt(variance)

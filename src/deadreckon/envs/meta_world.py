@@ -19,7 +19,7 @@ _TASKS = require("metaworld.env_dict", "robots").ALL_V3_ENVIRONMENTS
 _EXPERTS = require("metaworld.policies", "robots").ENV_POLICY_MAP
 _HAND = 4  # An observation begins with the hand's position and opening.
 _VIDEO_SIDE = 160
-_JUDGED_BY_TOUCH = ("stick-push",)  # Their success requires the object to be in the gripper.
+_NEED_CONTACT = ("stick-push",)  # Their success requires the object to be in the gripper.
 
 
 class MetaWorld(gym.Env):
@@ -42,7 +42,7 @@ class MetaWorld(gym.Env):
         del world.sawyer_observation_space  # Cached with the goal clipped to zero.
         # These cost more than the physics, and serve only the shaped reward of most tasks.
         world._gripper_caging_reward = lambda *_, **__: 0.0
-        if task not in _JUDGED_BY_TOUCH:
+        if task not in _NEED_CONTACT:
             world.touching_object = lambda *_: False
         self._camera = Camera(world.model, world.data, "corner2", upside_down=True)
         self.action_space = spaces.Box(-1, 1, (4,))

@@ -1,4 +1,4 @@
-"""A manipulation task that needs no simulator. Importing this module registers its id."""
+"""A manipulation task that needs no simulator."""
 
 from typing import Any, ClassVar
 

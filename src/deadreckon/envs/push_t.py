@@ -26,7 +26,7 @@ _GOAL = (256, 256), math.pi / 4
 _RADIUS = 15
 _TICK, _TICKS = 0.01, 10  # Seconds in a step of the physics, and how many an action lasts.
 _STIFFNESS, _DAMPING = 100, 20  # Of the controller that draws the pusher to its target.
-_ENOUGH = 0.95
+_SUCCESS_COVERAGE = 0.95
 
 Points = Sequence[tuple[float, float]]
 
@@ -83,8 +83,14 @@ class PushT(gym.Env):
             self._world.step(_TICK)
         block = _shape(_outline(self._block.position, self._block.angle))
         coverage = block.intersection(self._goal).area / self._goal.area
-        info = {"success": coverage > _ENOUGH, "coverage": coverage}
-        return self._observation(), min(1.0, coverage / _ENOUGH), info["success"], False, info
+        info = {"success": coverage > _SUCCESS_COVERAGE, "coverage": coverage}
+        return (
+            self._observation(),
+            min(1.0, coverage / _SUCCESS_COVERAGE),
+            info["success"],
+            False,
+            info,
+        )
 
     def render(self) -> Any:
         surface = pygame.Surface((_TABLE, _TABLE))

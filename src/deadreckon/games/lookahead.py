@@ -1,4 +1,4 @@
-"""What the rules alone can tell of positions, by trying every line of play from them."""
+"""Minimax lookahead: what the rules alone prove of positions, by trying every line of play."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from deadreckon.runtime.nested import Nested
 
 Stepper = Callable[[Nested, np.ndarray], Positions]
 
-_DELAY = 1e-12  # What each move takes from a win or a loss. It is too small to show in float32.
+_DELAY = 1e-12  # A discount per move, so that quicker wins rank higher. float32 cannot show it.
 _WIN = 1 - 1e-8
 # Where positions recur, lines neither end nor grow. These limit their length, and their total.
 _DEEPEST, _WIDTHS = 64, 5
@@ -46,9 +46,9 @@ def look_ahead(step: Stepper, positions: Positions, depth: int, width: int = 0) 
         return positions
     values = np.full(levels[-1].onto.max(initial=0) + 1, np.nan)
     for level in reversed(levels):
-        values, wasted = _minimax(level, values)
+        values, pruned = _minimax(level, values)
     result = np.where(np.isnan(values), positions.result, values.astype(np.float32))
-    return positions._replace(legal=positions.legal * ~wasted, result=result)
+    return positions._replace(legal=positions.legal * ~pruned, result=result)
 
 
 def _levels(step: Stepper, positions: Positions, depth: int, width: int) -> Iterator[_Level]:
@@ -91,10 +91,10 @@ def _minimax(level: _Level, below: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Player 0's values [B], with NaN where they are open, and the moves not to play [B, A]."""
     outcomes, side = level.results.astype(np.float64), 1 - 2 * level.positions.player
     outcomes[level.followed] = below[level.onto]
-    worth = np.full(level.positions.legal.shape[::-1], -np.inf)  # [A, B] is faster to reduce.
-    worth[level.moves, level.rows] = outcomes * side[level.rows]
-    best = np.fmax.reduce(worth)
-    decided = (best > _WIN) | (np.isfinite(best) & ~np.isnan(worth).any(0))
-    wasted = np.where(decided, worth != best, np.isfinite(worth) & (worth < -_WIN))
+    q = np.full(level.positions.legal.shape[::-1], -np.inf)  # [A, B] is faster to reduce.
+    q[level.moves, level.rows] = outcomes * side[level.rows]
+    best = np.fmax.reduce(q)
+    decided = (best > _WIN) | (np.isfinite(best) & ~np.isnan(q).any(0))
+    pruned = np.where(decided, q != best, np.isfinite(q) & (q < -_WIN))
     delayed = best * (1 - _DELAY * (abs(best) > _WIN))
-    return np.where(decided, side * delayed, np.nan), wasted.T
+    return np.where(decided, side * delayed, np.nan), pruned.T

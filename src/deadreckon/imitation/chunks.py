@@ -5,7 +5,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-_FOLLOWING = 0.5  # The most of an action's variance that its distance from a state may keep.
+_FOLLOWING = 0.5  # Relative if its mean squared offset is below this share of its variance.
 _STILL = 1e-6
 
 
@@ -44,18 +44,20 @@ class Chunks(nn.Module):
             nearest, which = distances.min(0)
             follows = nearest < _FOLLOWING * first.var(0, correction=0)
             self.follows[which, torch.arange(len(which))] = follows.float()
-        offsets = vectors - self._held(state)
+        offsets = vectors - self._reference(state)
         self.centre.copy_(offsets.mean(0))
         # The sample may have missed the few steps on which an action moves.
         floor = ((self.high - self.low) / 1000).clamp(min=_STILL)
         self.scale.copy_(offsets.std(0, correction=0).maximum(floor))
 
     def encode(self, actions: Tensor, state: Tensor) -> Tensor:
-        return (self._vectors(actions) - self._held(state) - self.centre) / self.scale
+        return (self._vectors(actions) - self._reference(state) - self.centre) / self.scale
 
     def decode(self, chunks: Tensor, state: Tensor) -> Tensor:
         """Vectors in the actions' own units, and within the range of the demonstrations."""
-        return (chunks * self.scale + self.centre + self._held(state)).clamp(self.low, self.high)
+        return (chunks * self.scale + self.centre + self._reference(state)).clamp(
+            self.low, self.high
+        )
 
     def as_actions(self, vectors: np.ndarray, legal: np.ndarray | None = None) -> np.ndarray:
         """Decoded vectors [..., A], as an environment takes them."""
@@ -74,6 +76,7 @@ class Chunks(nn.Module):
             flat = flat.long() - int(space.start) == torch.arange(int(space.n), device=flat.device)
         return flat.float()
 
-    def _held(self, state: Tensor) -> Tensor:
+    def _reference(self, state: Tensor) -> Tensor:
+        # What relative actions are offsets from, [B, 1, A].
         # Not a matrix product, which a GPU may round to fewer bits.
         return (state[:, :, None] * self.follows).sum(1, keepdim=True)

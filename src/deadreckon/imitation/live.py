@@ -14,7 +14,7 @@ from deadreckon.types import Record
 _SPANS = 3  # How many times its span a number may lie outside its range in training.
 _MOST_NUMBERS = 256  # A larger field has one range for all its numbers.
 _STARTS, _THUMBNAIL = 8, (16, 16)
-_CLEAR = 2  # How many times nearer the demonstrations one view must be than another.
+_ERROR_RATIO = 2  # How many times nearer the demonstrations one view must be than another.
 _log = logging.getLogger("deadreckon")
 
 
@@ -84,10 +84,10 @@ def upside_down(
         errors = _errors_by_view(shown, name, start[name]) if start and shown else np.zeros((2, 2))
         flip = 0
         if not upright and any(name in episode.turned for episode in shown):
-            flip = int(not errors[1, 0] > _CLEAR * errors[0, 0])
+            flip = int(not errors[1, 0] > _ERROR_RATIO * errors[0, 0])
             turned += [name] * flip
-        if errors[flip, 0] > _CLEAR * errors.min():
-            how = "upside down" if errors[flip].min() > _CLEAR * errors.min() else "mirrored"
+        if errors[flip, 0] > _ERROR_RATIO * errors.min():
+            how = "upside down" if errors[flip].min() > _ERROR_RATIO * errors.min() else "mirrored"
             _log.warning("The environment's %r looks %s against the demonstrations.", name, how)
     if turned:
         _log.warning("The policy turns %s upright, as was done to the data.", ", ".join(turned))
@@ -96,12 +96,12 @@ def upside_down(
 
 def _errors_by_view(episodes: Sequence[Episode], name: str, frame: np.ndarray) -> np.ndarray:
     """How far `frame` is from the episodes' first ones, at [is turned over, is mirrored]."""
-    live = _outline(pictures(frame[None], name))
-    usual = np.mean([_outline(episode.read(name, [0])) for episode in episodes], axis=0)
+    live = _thumbnail(pictures(frame[None], name))
+    usual = np.mean([_thumbnail(episode.read(name, [0])) for episode in episodes], axis=0)
     views = [[live[::down, ::across] for across in (1, -1)] for down in (1, -1)]
     return np.square(views - usual).mean((2, 3))
 
 
-def _outline(frames: np.ndarray) -> np.ndarray:
+def _thumbnail(frames: np.ndarray) -> np.ndarray:
     grey = resize(frames, _THUMBNAIL)[0, ..., :3].mean(-1)
     return grey - grey.mean()

@@ -56,7 +56,7 @@ class ImitationPolicy(nn.Module):
 
     Args:
         language: The encoder of instructions.
-        taught: The instructions of the demonstrations.
+        training_instructions: Those of the demonstrations.
         is_image: Picks the inputs for an image encoder. The others are state, and are normalised.
         legacy: Whether to fit the normalisation as runs with `legacy_data` do.
     """
@@ -65,7 +65,7 @@ class ImitationPolicy(nn.Module):
         self,
         spec: Spec,
         language: str,
-        taught: Sequence[str],
+        training_instructions: Sequence[str],
         is_image: Callable[[Field], bool],
         legacy: bool = False,
     ) -> None:
@@ -79,7 +79,8 @@ class ImitationPolicy(nn.Module):
         self.action_shape = self.actions.shape or ()
         self.action_normaliser = normaliser(self.action_shape)
         self.instructions = Instructions(language, **spec["instructions"])
-        self._taught, self.needs_instruction = taught, len(taught) > 1 and language != "none"
+        self._training_instructions = training_instructions
+        self.needs_instruction = len(training_instructions) > 1 and language != "none"
         self.ranges = live.Ranges(spec.get("ranges", {}), self.inputs)
         self.cameras = [name for name, field in self.inputs.items() if field.is_image]
         self.upside_down = frozenset(spec.get("upside_down", ()))
@@ -98,7 +99,7 @@ class ImitationPolicy(nn.Module):
             self.action_normaliser.fit(labelled, "action")
         self.instructions.fit()
         if self.instructions.encoder == "words":
-            _warn_of_word_order(self._taught)
+            _warn_of_word_order(self._training_instructions)
 
     def as_recorded(self, observations: Nested) -> dict[str, np.ndarray]:
         """A batch of live observations, with the names and the kind of images that the data has."""
@@ -134,14 +135,14 @@ class ImitationPolicy(nn.Module):
     def or_default(
         self, instructions: Sequence[str] | None, count: int, required: bool = False
     ) -> Sequence[str]:
-        """The instructions of `count` episodes. A policy that was taught only one needs none.
+        """The instructions of `count` episodes. A policy that was trained on only one needs none.
 
         Nor does one that ignores language, unless one is `required` for something else.
         """
-        default, *others = self._taught or [""]
+        default, *others = self._training_instructions or [""]
         if instructions is None and (self.needs_instruction or (required and others)):
             raise InputError(f"This policy needs an instruction, such as instruction={default!r}.")
-        return instructions if instructions and self._taught else [default] * count
+        return instructions if instructions and self._training_instructions else [default] * count
 
 
 def _warn_of_word_order(texts: Sequence[str]) -> None:

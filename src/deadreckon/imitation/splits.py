@@ -16,14 +16,14 @@ def by_own_splits(episodes: Sequence[Episode]) -> list[list[Episode]]:
 
     Where a data set names no part "train", all that it does not hold out is for training.
     """
-    choosy = {episode.source for episode in episodes if "train" in episode.splits}
+    with_train_split = {episode.source for episode in episodes if "train" in episode.splits}
     parts: list[list[Episode]] = [[], [], []]
     for episode in episodes:
         if "test" in episode.splits:
             parts[2].append(episode)
         elif _VALIDATION.intersection(episode.splits):
             parts[1].append(episode)
-        elif "train" in episode.splits or episode.source not in choosy:
+        elif "train" in episode.splits or episode.source not in with_train_split:
             parts[0].append(episode)
     if not parts[0]:
         raise InputError(f"The splits of {episodes[0].source} leave no episode to train on.")

@@ -118,9 +118,8 @@ class FlooredReturnScale(ReturnScale):
 
     def update(self, returns: np.ndarray, rewards: np.ndarray) -> None:
         super().update(returns, rewards)
-        added, total = ranks.gather(np.array([np.count_nonzero(rewards), abs(rewards).sum()])).sum(
-            0
-        )
+        ours = np.array([np.count_nonzero(rewards), abs(rewards).sum()])
+        added, total = ranks.gather(ours).sum(0)
         count = int(self.reward_count) + added
         mean = ((count - added) * float(self.reward_mean) + total) / max(1, count)
         _store(self, reward_count=count, reward_mean=mean, unit=max(float(self.unit), mean))

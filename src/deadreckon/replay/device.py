@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deadreckon.replay.buffer import Replay
-from deadreckon.replay.priorities import Priorities
+from deadreckon.replay.priorities import SMALLEST_ERROR, Priorities
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
 from deadreckon.types import StateDict
@@ -17,7 +17,7 @@ from deadreckon.types import StateDict
 _log = logging.getLogger("deadreckon")
 _LARGEST_SHARE = 0.5  # Of the device's memory. Updates and searches need the rest.
 _UPLOAD_BYTES = 2**26
-_PRIORITY_LEVELS, _SMALLEST_ERROR = 2**30, 1e-6
+_PRIORITY_LEVELS = 2**30
 
 Encoding = Callable[[np.ndarray], np.ndarray]
 """From the environment's actions [B, ...] to what a network takes them as."""
@@ -188,7 +188,7 @@ class DevicePriorities(Priorities):
         leaves = self._leaves
         assert leaves is not None
         errors = errors.detach().float().abs().nan_to_num(0, 0)
-        priorities = errors.clamp(min=_SMALLEST_ERROR) ** self._exponent
+        priorities = errors.clamp(min=SMALLEST_ERROR) ** self._exponent
         self._top.copy_(self._top.maximum(priorities.max()))
         # A row that was drawn twice keeps the larger, so that the order of writing cannot matter.
         leaves.scatter_reduce_(0, rows % len(leaves), priorities, "amax", include_self=False)

@@ -9,7 +9,7 @@ from deadreckon.runtime.seeds import generator
 from deadreckon.types import StateDict
 
 _FAN = 16  # A wide tree is a shallow one, and each level costs several NumPy calls.
-_SMALLEST_ERROR = 1e-6
+SMALLEST_ERROR = 1e-6
 
 
 class Priorities:
@@ -54,7 +54,7 @@ class Priorities:
         """Record the errors [B] of the windows that began at `rows` [B]."""
         if not np.isfinite(errors).all():
             raise RunError("The errors that set the priorities are not finite.")
-        priorities = np.maximum(np.abs(errors), _SMALLEST_ERROR) ** self._exponent
+        priorities = np.maximum(np.abs(errors), SMALLEST_ERROR) ** self._exponent
         self._highest = max(self._highest, float(priorities.max()))
         held = rows >= self._known.start
         self._set(rows[held], priorities[held])

@@ -40,9 +40,9 @@ class ACTHead(Head):
         return self._decode(features, latent)
 
     def loss(self, features: Features, chunk: Tensor) -> dict[str, Tensor]:
-        # The KL term would otherwise train the encoder to say nothing.
-        seen = self.vector_in(features.vector).detach()
-        tokens = torch.cat([seen[:, None], self.chunk_in(chunk)], dim=1)
+        # The KL term would otherwise collapse the observation's features.
+        observation = self.vector_in(features.vector).detach()
+        tokens = torch.cat([observation[:, None], self.chunk_in(chunk)], dim=1)
         summary = self.posterior(tokens + self.chunk_positions)[:, 0]
         mean, log_variance = self.latent_out(summary).chunk(2, dim=1)
         latent = mean + (log_variance / 2).exp() * torch.randn_like(mean)
