@@ -185,6 +185,13 @@ def test_a_users_own_loop_is_labelled_as_that_or_by_the_setting_that_it_lacks(re
     assert labels.keys() == {"without dropout", "dropout=0.1", "muzero"}
 
 
+def test_alphazero_runs_scored_against_different_opponents_are_not_pooled(report):
+    for seed, simulations in enumerate([10, 1000]):
+        agent_run(f"runs/{seed}", 1, seed=seed, agent="alphazero", mcts_simulations=simulations)
+    [section] = report("runs")["environments"]
+    assert counts(section) == {"mcts_simulations=10": 1, "mcts_simulations=1000": 1}
+
+
 def test_a_repeated_seed_is_never_counted_as_another_seed(report):
     seeds("runs/before", LOW)
     seeds("runs/after", HIGH)
@@ -228,6 +235,7 @@ def test_another_metric_can_be_the_score(report):
 def test_a_familys_own_results_are_summarised_and_can_be_the_score(report):
     for folder, value in zip(seeds("runs", LOW), HIGH, strict=True):
         summary = {"steps": 40, "score": 1, "nbt": value, "by_task": {"a": 1}}
+        summary |= {"test_episodes": 100, "episode_limit": 10_000}  # Settings, and not results.
         (folder / "summary.json").write_text(json.dumps(summary))
     [section] = report("runs", "--metric", "nbt", "--out", "page.html")["environments"]
     [setting] = section["settings"]

@@ -12,6 +12,7 @@ from deadreckon.errors import InputError
 from deadreckon.report.runs import StoredRun
 from deadreckon.report.series import LARGEST
 from deadreckon.report.validation import ASIDES, Merit
+from deadreckon.train.results import SCORING
 
 FEWEST_SEEDS = 3
 """For an interval. Two seeds would only ever give their own range."""
@@ -19,7 +20,7 @@ MOST_COMPARED = 12
 
 _GOOD = "score|return|reward|success|acc"
 _HELD_OUT = "(eval|test|val(?!ue))"
-_NOT_RESULTS = ("score", "seed", "steps", "validation_score", "lower_is_better")
+_NOT_RESULTS = ("score", "seed", "validation_score", "lower_is_better", *SCORING)
 _LIKELY_METRICS = ["^eval/score$", f"{_HELD_OUT}.*({_GOOD})", _GOOD, _HELD_OUT, "loss"]
 
 Scores = Mapping[str, Sequence[float]]  # For each environment, a score for each run.

@@ -12,7 +12,7 @@ from deadreckon.runtime.seeds import preserve_rng
 from deadreckon.train.protocols import Experiment
 from deadreckon.types import Settings, Values
 
-_VALIDATION = "eval_episodes", "episode_limit"
+_VALIDATION = "eval_episodes", "episode_limit", "mcts_simulations"
 
 
 class Validator:

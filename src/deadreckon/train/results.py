@@ -8,7 +8,7 @@ from deadreckon.run.config import flatten
 from deadreckon.run.folder import read_config, read_provenance
 from deadreckon.types import Record, Settings
 
-SCORING = "steps", "test_episodes", "episode_limit"
+SCORING = "steps", "test_episodes", "episode_limit", "mcts_simulations"
 """The settings that may change between launches, and that the final score depends on."""
 
 _DRIVER_SETTINGS = {"steps", "save_every", "wandb.job_type"}
