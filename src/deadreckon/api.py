@@ -190,7 +190,8 @@ def _own_globals() -> Iterator[None]:
     from deadreckon.runtime.seeds import preserve_rng
 
     threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    switches = torch.utils.deterministic
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    switches, benchmark = torch.utils.deterministic, torch.backends.cudnn.benchmark
     fills = switches.fill_uninitialized_memory  # type: ignore[attr-defined]
     try:
         with preserve_rng(), torch.enable_grad():
@@ -198,5 +199,6 @@ def _own_globals() -> Iterator[None]:
     finally:
         torch.set_num_threads(threads)
         switches.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
-        if deterministic != torch.are_deterministic_algorithms_enabled():
-            torch.use_deterministic_algorithms(deterministic)
+        torch.backends.cudnn.benchmark = benchmark
+        if warn_only or deterministic != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)

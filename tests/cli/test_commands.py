@@ -11,6 +11,7 @@ import av
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 import deadreckon as dr
 from deadreckon.agents.catalogue import CATALOGUE, find_recipe
@@ -226,3 +227,29 @@ def test_list_gives_each_agent_its_default_and_tuned_environments(cli):
     muzero = json.loads(cli("list", "--json").out)[0]
     assert (muzero["agent"], muzero["env"]) == ("muzero", "CartPole-v1")
     assert "OpenSpiel/2048" in muzero["tuned"]
+
+
+def test_another_opponent_makes_a_finished_alphazero_run_evaluate_again():
+    common = {"env": "support.own_games:Pile", "folder": "run", "smoke": True, "video": False}
+    dr.train_agent("alphazero", **common)
+    again = dr.train_agent("alphazero", mcts_simulations=3, **common)
+    assert not again.already_finished
+    assert again.summary["measure"].endswith("with 3 simulations")
+
+
+def test_training_leaves_the_callers_choice_of_kernels_as_it_was(monkeypatch):
+    def seed_as_on_cuda(seed, deterministic):
+        dr.seed_all(seed, deterministic=True)
+        raise dr.RunError("Seeded.")
+
+    monkeypatch.setattr("deadreckon.train.driver.seed_all", seed_as_on_cuda)
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with pytest.raises(dr.RunError, match="Seeded"):
+            dr.train_agent("dqn", smoke=True)
+        assert torch.backends.cudnn.benchmark
+        assert torch.is_deterministic_algorithms_warn_only_enabled()
+    finally:
+        torch.use_deterministic_algorithms(False)
