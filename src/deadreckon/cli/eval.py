@@ -18,7 +18,9 @@ def main(arguments: list[str]) -> None:
     parser.add_policy()
     parser.add_argument("--episodes", type=count, help="default: as many as the final score had")
     parser.add_argument("--seed", type=int, help="picks the starts; default: the run's seed")
-    parser.add_argument("--video", type=Path, metavar="FILE", help="film an episode: .mp4 or .gif")
+    parser.add_argument(
+        "--video", type=Path, metavar="FILE", help="record an episode: .mp4 or .gif"
+    )
     parser.add_argument("--device", default="cpu", help="cpu, cuda, cuda:N, mps or auto")
     parser.add_json()
     options, flags = parser.parse_known_args(arguments)

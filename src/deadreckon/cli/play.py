@@ -30,17 +30,17 @@ def main(arguments: list[str]) -> None:
     parser.add_policy()
     parser.add_argument("--second", action="store_true", help="let the agent begin")
     parser.add_argument("--show", action="store_true", help="show its visits before it moves")
-    parser.add_argument("--seed", type=natural, help="of the dice; default: a new one each time")
+    parser.add_argument("--seed", type=natural, help="seeds chance events; default: a new one")
     options, flags = parser.parse_known_args(arguments)
     settings = policy_settings(options.dir, flags, options.trust)
     load = functools.partial(
         open_policy, options.dir, trust=options.trust, using=TO_EVALUATE, step=options.step
     )
-    table = _Table(lambda more: load(settings={**settings, **more}), options.seed)
-    table.play(second=options.second, show=options.show)
+    match = _Match(lambda more: load(settings={**settings, **more}), options.seed)
+    match.play(second=options.second, show=options.show)
 
 
-class _Table:
+class _Match:
     """One game between a person and an agent. `load` opens its policy with some settings."""
 
     def __init__(self, load: Callable[[Settings], "SavedPolicy"], seed: int | None) -> None:

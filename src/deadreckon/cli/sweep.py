@@ -64,7 +64,7 @@ def main(arguments: list[str]) -> int:
         print(f"Training {at_once} at a time, with logs such as {typed(todo[0].log)}.", flush=True)
         waiting = iter(todo)
         local.run_here(lambda: next(waiting, None), at_once, tally.tell)
-    return tally.conclude(options.dir)
+    return tally.summarise(options.dir)
 
 
 def _parser() -> Parser:
@@ -140,7 +140,7 @@ class _Tally:
             line += f"\n     {printable(ending.reason)}\n     Log: {typed(ending.job.log)}"
         print(line, flush=True)
 
-    def conclude(self, folder: Path) -> int:
+    def summarise(self, folder: Path) -> int:
         left = self._total - self._finished - self._failed
         counts = {"finished": self._finished, "failed": self._failed, "left to do": left}
         print(f"\n{', '.join(f'{n} {state}' for state, n in counts.items() if n)}.")

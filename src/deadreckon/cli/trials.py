@@ -69,7 +69,7 @@ class Search:
             )
             trials = Trials(study, self._total, self._plan, self._tell, prune=options.prune)
             local.run_here(trials.next_job, at_once, trials.on_end, trials.should_stop)
-            return self._conclude(study)
+            return self._summarise(study)
         finally:
             lock.release()
 
@@ -140,7 +140,7 @@ class Search:
         else:
             print(f"{line}  {why or f'validation {number(trial.score)}'}", flush=True)
 
-    def _conclude(self, study: "Study") -> int:
+    def _summarise(self, study: "Study") -> int:
         states = collections.Counter(trial.state for trial in study.trials)
         counts: dict[str, int] = {s: states[s] for s in ("finished", "pruned", "failed")}
         counts["left to do"] = left = self._total - sum(counts.values())

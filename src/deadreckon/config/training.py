@@ -129,7 +129,7 @@ class OnlineConfig(RLConfig):
     warmup: Natural = 1_000
     # Updates for each environment step.
     updates_per_step: Positive = 0.25
-    # Environment steps that replay holds.
+    # The replay buffer's capacity, in environment steps.
     replay_size: Annotated[int, Range(2)] = 100_000
 
     def updates_by(self, step: int) -> int:
@@ -172,7 +172,7 @@ class LearnerConfig(RLConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicyConfig(LearnerConfig, OnlineConfig):
-    # Real rewards in a target, before the network's own estimate takes over.
+    # The n of n-step returns: rewards in a target before it bootstraps from the network's value.
     return_steps: Count = 1
     # With --device cuda: keep replay and the search on the GPU, and run updates and searches as
     # CUDA graphs while the environments step. This has not yet run on a GPU.

@@ -43,7 +43,7 @@ class EMA(Generic[M]):
         source: The model being trained, already on its device.
         decay: The share of the average that each update keeps.
         start: Until this many calls of `update`, copy instead of averaging.
-        every: Act on only every this-many-th call.
+        every: Update the average once in this many calls.
         share: Types of layer that the copy uses in common with the source, such as normalisers.
     """
 

@@ -9,7 +9,7 @@ from deadreckon.types import StateDict
 
 
 class TensorCosine:
-    """`warmup_cosine` without a warm-up. The rate and the counter stay beside the optimizer's."""
+    """`warmup_cosine` without a warm-up. All parameter groups share one rate, a tensor."""
 
     def __init__(self, optimizer: Optimizer, total: int, floor: float) -> None:
         self._optimizer, self._total, self._floor = optimizer, total, floor

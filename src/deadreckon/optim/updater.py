@@ -129,7 +129,7 @@ class Updater:
             parameter.grad = None if gradient is None else gradient.to(parameter.device, copy=True)
 
     def _parameters_with_gradients(self) -> list[torch.Tensor]:
-        """A `Run` asks this, and leaves their gradients to us, who know when they are spent."""
+        """A `Run` does not save their gradients: `state_dict` does, while they are accumulating."""
         return self._parameters()
 
     def _parameters(self) -> list[torch.Tensor]:

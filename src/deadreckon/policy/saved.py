@@ -183,13 +183,13 @@ def _no_larger_than(weights: StateDict) -> Iterator[None]:
     A parameter is registered before it is filled in, and until then takes no room.
     """
     tensors, thread = list(filter(torch.is_tensor, weights.values())), threading.get_ident()
-    numbers, count = 4 * sum(tensor.numel() for tensor in tensors) + 10**6, 4 * len(tensors) + 100
+    elements, count = 4 * sum(tensor.numel() for tensor in tensors) + 10**6, 4 * len(tensors) + 100
 
     def tally(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        nonlocal numbers, count
+        nonlocal elements, count
         if threading.get_ident() == thread and not nn.parameter.is_lazy(parameter):
-            numbers, count = numbers - parameter.numel(), count - 1
-            if min(numbers, count) < 0:
+            elements, count = elements - parameter.numel(), count - 1
+            if min(elements, count) < 0:
                 raise InputError("policy.json asks for a far larger model than the weights hold.")
 
     with nn.modules.module.register_module_parameter_registration_hook(tally):

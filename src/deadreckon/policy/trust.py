@@ -91,9 +91,8 @@ def _is_factory(name: str) -> bool:
     from deadreckon.envs.making import names_an_object
 
     if not _agreed(*reach_of_agent(name)):
-        return (
-            name.partition(":")[2].removesuffix("()").replace(".", "_").isidentifier()
-        )  # We may not import to see.
+        # The module is not trusted yet, so only the form of the name can tell.
+        return name.partition(":")[2].removesuffix("()").replace(".", "_").isidentifier()
     try:
         return names_an_object(name)
     except ImportError:

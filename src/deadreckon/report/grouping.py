@@ -96,7 +96,7 @@ def group_runs(
         settings = json.loads(text)
         for folder, some in _by_folder(equal, ignore).items():
             parts.append((environment, settings | ({FOLDER: folder} if folder else {}), some))
-    names = _telling_names([(environment, settings) for environment, settings, _ in parts])
+    names = _distinguishing_names([(environment, settings) for environment, settings, _ in parts])
     parts.sort(key=lambda part: (in_natural_order(part[0]), _rank(part[1], names)))
     return [
         Group(environment, _label(settings, names), settings, seeds)
@@ -201,12 +201,12 @@ def _by_folder(runs: list[StoredRun], ignore: Collection[str]) -> dict[str, list
     return split
 
 
-def _telling_names(parts: list[tuple[str, Settings]]) -> dict[str, list[str]]:
+def _distinguishing_names(parts: list[tuple[str, Settings]]) -> dict[str, list[str]]:
     """For each agent, the names that tell its settings apart within an environment."""
     rivals: dict[str, dict[str, list[Settings]]] = defaultdict(lambda: defaultdict(list))
     for environment, settings in parts:
         rivals[_agent(settings)][environment].append(settings)
-    telling = {}
+    distinguishing = {}
     for agent, by_environment in rivals.items():
         sets = list(by_environment.values())
         names = sorted({name for one in sets for name in differing(one)})
@@ -218,8 +218,8 @@ def _telling_names(parts: list[tuple[str, Settings]]) -> dict[str, list[str]]:
                 len({_picked(one, rest) for one in some}) == len(some) for some in sets
             ):
                 names = rest
-        telling[agent] = names
-    return telling
+        distinguishing[agent] = names
+    return distinguishing
 
 
 def _agent(settings: Settings) -> str:

@@ -14,7 +14,7 @@ from deadreckon.report.scores import FEWEST_SEEDS, MOST_COMPARED, Ranking
 from deadreckon.report.validation import Merit, merits_of
 from deadreckon.report.wording import counted, label, some
 
-_TRUSTY_SEEDS = 10
+_RELIABLE_SEEDS = 10
 
 
 @dataclass(frozen=True)
@@ -132,8 +132,8 @@ def _notes_on_seeds(ranking: Ranking) -> Iterator[str]:
     scored = [standing for standing in ranking.standings if standing.scores]
     if few := [one.label for one in scored if len(one.scores) < FEWEST_SEEDS]:
         yield f"Too few seeds for an interval, which takes {FEWEST_SEEDS}: {some(few)}."
-    if any(FEWEST_SEEDS <= len(one.scores) < _TRUSTY_SEEDS for one in scored):
-        yield f"With under {_TRUSTY_SEEDS} seeds, bootstrap intervals tend to be too narrow."
+    if any(FEWEST_SEEDS <= len(one.scores) < _RELIABLE_SEEDS for one in scored):
+        yield f"With under {_RELIABLE_SEEDS} seeds, bootstrap intervals tend to be too narrow."
     if len(scored) > MOST_COMPARED:
         yield f"Only the first {MOST_COMPARED} settings are compared in pairs."
 

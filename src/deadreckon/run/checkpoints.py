@@ -233,7 +233,7 @@ def read_part(run: Path, part: str, step: int | None = None) -> Any:
 
 
 def _put(draft: Path, tensors: Mapping[str, torch.Tensor]) -> str:
-    """The name comes first, so that no rank writes what another does. That takes two passes."""
+    """Write a file named by its checksum. Hashing comes first, so that no two ranks write it."""
     small = sum(tensor.nbytes for tensor in tensors.values()) <= tensor_files.BLOCK_BYTES
     kept = [b"".join(tensor_files.content(tensors))] if small else None
     checksum = tensor_files.checksum(kept or tensor_files.content(tensors))

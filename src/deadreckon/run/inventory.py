@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 _PLAIN = int, float, str, type(None)
-_FEW = 100  # An attribute with more items than this is data, and not a list of networks.
+_MOST_ITEMS = 100  # An attribute with more items than this is data, and not a list of networks.
 
 
 class Inventory:
-    """Each under the first name that leads to it, such as "model.0.weight"."""
+    """Each object is listed under the first name that leads to it, such as "model.0.weight"."""
 
     def __init__(self, parts: Mapping[str, object]) -> None:
         self.layers: dict[str, nn.Module] = {}
@@ -29,7 +29,7 @@ class Inventory:
         self.buffers: dict[str, torch.Tensor | None] = {}
         self.optimizers: dict[str, Optimizer] = {}
         self._seen: set[int] = set()
-        self._cared_for: set[int] = set()  # The parameters whose gradients an `Updater` saves.
+        self._saved_by_updater: set[int] = set()  # The parameters whose gradients it saves.
         for name in sorted(parts, key=lambda name: (not isinstance(parts[name], nn.Module), name)):
             self._visit(name, parts[name], whole=True)
 
@@ -51,7 +51,9 @@ class Inventory:
                     now.detach().copy_(saved)
                 else:
                     tensor.grad = _strided_like(tensor, saved.to(tensor.device))
-        if lost := {name: each for name, each in lost.items() if not self._is_cared_for(name)}:
+        if lost := {
+            name: each for name, each in lost.items() if not self._is_saved_by_updater(name)
+        }:
             message = f"the gradient of {min(lost)} has no tensor to go back to"
             warnings.warn(InexactResumeWarning(message), stacklevel=2)
 
@@ -77,11 +79,11 @@ class Inventory:
                         value = shards.laid_out_like(parameter, value)
                         state[key] = _strided_like(parameter, value) if fused else value
 
-    def _is_cared_for(self, name: str) -> bool:
-        return id(self.tensors.get(name)) in self._cared_for
+    def _is_saved_by_updater(self, name: str) -> bool:
+        return id(self.tensors.get(name)) in self._saved_by_updater
 
     def _with_gradients(self) -> dict[str, torch.Tensor]:
-        return {name: t for name, t in self.tensors.items() if id(t) not in self._cared_for}
+        return {name: t for name, t in self.tensors.items() if id(t) not in self._saved_by_updater}
 
     def _visit(self, name: str, thing: object, whole: bool = False) -> None:
         if isinstance(thing, _PLAIN) or id(thing) in self._seen:
@@ -98,10 +100,10 @@ class Inventory:
                 self._visit(f"{name}[{index}]", parameter)
         elif hasattr(type(thing), "load_state_dict"):
             if own := getattr(type(thing), "_parameters_with_gradients", None):
-                self._cared_for.update(map(id, own(thing)))
+                self._saved_by_updater.update(map(id, own(thing)))
             for key, value in getattr(thing, "__dict__", {}).items():
                 self._visit(f"{name}.{key}", value)
-        elif isinstance(thing, dict | list | tuple) and (whole or len(thing) <= _FEW):
+        elif isinstance(thing, dict | list | tuple) and (whole or len(thing) <= _MOST_ITEMS):
             for key, value in thing.items() if isinstance(thing, dict) else enumerate(thing):
                 if isinstance(key, int | str) and not isinstance(value, _PLAIN):
                     self._visit(f"{name}[{key!r}]", value, whole)

@@ -240,7 +240,7 @@ def _resize(module: nn.Module, saved: Mapping[str, torch.Tensor | None]) -> None
             continue  # Which loading goes on to report, if the checkpoint has it.
         old = getattr(layer, key, None)
         if key in layer._non_persistent_buffers_set or (old is not None and is_lazy(old)):
-            continue  # The one sizes itself as it loads, and the other is not saved.
+            continue  # A non-persistent buffer is not saved, and a lazy tensor sizes itself.
         if tensor is not None:
             tensor = tensor.to(device if old is None else old.device)
         if not isinstance(old, nn.Parameter):

@@ -37,7 +37,7 @@ class Place:
 
 @dataclass
 class Doubts:
-    """What is harmless before a script's only loop, and a fault once a second one begins."""
+    """Suspected causes of an inexact resume, which count only if a second loop begins."""
 
     parts: Parts
     skipped: bool  # A finished loop gave way to a longer one, as it does when a run is extended.

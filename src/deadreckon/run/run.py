@@ -134,7 +134,7 @@ class Run:
         try:
             self._load(parts)
         except (InputError, MemoryError):
-            if self._earlier_config is not None:  # This launch has come to nothing.
+            if self._earlier_config is not None:  # A failed launch must not change the config.
                 files.write_json(self.folder / "config.json", self._earlier_config)
             raise
         self._parts = parts
@@ -160,8 +160,8 @@ class Run:
         """Record numbers, text, nested dicts of them, figures, and `Image`, `Video`, `Histogram`.
 
         Outside `steps`, `step` says where the values belong, and each replaces any earlier one
-        of its name there. Inside, `step=step` asks for a row
-        at this very step, whatever `log_every` says.
+        of its name there. Inside, `step=step` asks for a row at this very step, whatever
+        `log_every` says.
         """
         self._check_open()
         merged: Record = {**values, **more} if values else more
@@ -201,7 +201,7 @@ class Run:
             self._checkpoints.wait()
             if step in folders.checkpoint_steps(self.folder):
                 return  # That one is exact, and the state now may not be.
-        self._own_up_to_unfinished_step()
+        self._note_unfinished_step()
         advanced, self.step, self._resuming = step > self.step, step, None
         self._place.saves = 0 if advanced or self._latest_total is None else self._place.saves + 1
         stopping = self._probe and advanced and self._probe.end(step, self._named, self.inexact)[1]
@@ -353,7 +353,7 @@ class Run:
             self._catch_up(self._resuming, loop if self.step < loop.total else None)
             if self.stopped_early and self.step < loop.total and ranks.is_main():
                 _log.warning("The run in %s stopped early, at step %d.", self.folder, self.step)
-        self._own_up_to_unfinished_step()
+        self._note_unfinished_step()
         if self._parts:
             self._parts.note_switches()
         if self._metrics and self.step == 0:
@@ -393,10 +393,10 @@ class Run:
             error = error or sys.exception() or getattr(sys, "last_value", None)  # In a notebook.
             ended = Exit.BROKE if self.step < loop.total else Exit.EXHAUSTED
             if not (raised := loop.raised(error)):
-                self._own_up_to_late_save(loop)
+                self._note_late_save(loop)
             self._leave(loop, Exit.RAISED if raised else ended)
 
-    def _own_up_to_late_save(self, loop: Loop) -> None:
+    def _note_late_save(self, loop: Loop) -> None:
         asked = self._save_wanted and loop.state_at_save
         if ranks.anyone(bool(asked) and asked != self._fingerprints())[0]:
             reason = (
@@ -437,7 +437,7 @@ class Run:
         if error is not None:
             raise error
 
-    def _own_up_to_unfinished_step(self) -> None:
+    def _note_unfinished_step(self) -> None:
         """Call it before the state that a failed step left behind is saved or trained on."""
         if (step := self._unfinished) is not None:
             self._unfinished = None

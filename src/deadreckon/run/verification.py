@@ -78,7 +78,9 @@ def verify(command: Sequence[str], passes: int, tell: Callable[[str], None]) -> 
             stopped = launch(f"up to {where}", last=pause)
             if lines := _unrepeatable(first, stopped, pause):
                 return Verdict(False, lines)
-            return _judge(first, second, stopped, launch("on from there, in a new process", pause))
+            return _compare_resumed(
+                first, second, stopped, launch("on from there, in a new process", pause)
+            )
 
         first = launch("unbroken")
         _check_usable(first, passes)
@@ -159,7 +161,9 @@ def _unrepeatable(first: _Launch, second: _Launch, passes: int | None = None) ->
     return []
 
 
-def _judge(first: _Launch, second: _Launch, stopped: _Launch, resumed: _Launch) -> Verdict:
+def _compare_resumed(
+    first: _Launch, second: _Launch, stopped: _Launch, resumed: _Launch
+) -> Verdict:
     stop = stopped.final
     opening = f"Not exact: resumed after step {stop['step']}, the run"
     if resumed.passes and resumed.final["folder"] != stop["folder"]:

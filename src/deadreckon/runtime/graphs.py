@@ -174,13 +174,13 @@ def _record(work: Callable[[], None], device: torch.device) -> Callable[[], None
     graph, side = torch.cuda.CUDAGraph(), _side_stream(device)
     # Other threads, such as a checkpoint's writer, may go on using CUDA.
     capture = torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local")
-    with _on_side_stream(device), _without_collecting(), capture, _refusing_to_wait():
+    with _on_side_stream(device), _without_gc(), capture, _raising_on_sync():
         work()
     return graph.replay
 
 
 @contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
+def _without_gc() -> Iterator[None]:
     """Garbage may include an earlier graph, and destroying one would spoil a capture."""
     enabled = gc.isenabled()
     gc.disable()
@@ -192,8 +192,8 @@ def _without_collecting() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """Make torch raise before it waits inside an operation, which would spoil the stream."""
+def _raising_on_sync() -> Iterator[None]:
+    """Make torch raise before it synchronises with the host, which would invalidate a capture."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # That this mode is a prototype.
         torch.cuda.set_sync_debug_mode("error")

@@ -16,7 +16,7 @@ from deadreckon.runtime import nested
 _aten = torch.ops.aten
 _COPIES = _aten._to_copy, _aten.copy_
 _INDEXING = _aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_
-_PLUMBING = str(Path(torch.__file__).parent), __file__
+_INTERNAL_FILES = str(Path(torch.__file__).parent), __file__
 
 
 class Operation(NamedTuple):
@@ -49,7 +49,7 @@ class Operations(TorchDispatchMode):
         compared = () if "attention_backward" in func.name() else given
         self.seen.append(Operation(str(func), tuple(map(self._describe, compared))))
         result = func(*args, **kwargs)
-        if self.obstacle is None and (reason := self._objection(func, args, given, result)):
+        if self.obstacle is None and (reason := self._obstacle_in(func, args, given, result)):
             self.obstacle = f"{func} {reason}{_caller()}"
         return result
 
@@ -71,7 +71,7 @@ class Operations(TorchDispatchMode):
             return str(argument.item())  # A kernel takes it as a constant.
         return f"{argument.dtype}{list(argument.shape)}"
 
-    def _objection(
+    def _obstacle_in(
         self, func: OpOverload, args: Sequence[object], given: list[object], result: object
     ) -> str | None:
         tensors = [each for each in (*given, *nested.leaves(result)) if isinstance(each, Tensor)]
@@ -98,5 +98,7 @@ def is_watched() -> bool:
 
 
 def _caller() -> str:
-    frames = (f for f in traceback.extract_stack()[::-1] if not f.filename.startswith(_PLUMBING))
+    frames = (
+        f for f in traceback.extract_stack()[::-1] if not f.filename.startswith(_INTERNAL_FILES)
+    )
     return next((f" ({frame.filename}, line {frame.lineno})" for frame in frames), "")

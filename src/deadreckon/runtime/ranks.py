@@ -20,7 +20,7 @@ T = TypeVar("T")
 CONTROL = "control"
 # Rank 0 may evaluate for hours while the others wait. A rank that dies is noticed at once even so,
 # because its connections close.
-_PATIENCE = datetime.timedelta(days=14)
+_TIMEOUT = datetime.timedelta(days=14)
 
 
 def rank() -> int:
@@ -142,4 +142,4 @@ def _connected() -> bool:
 
 @functools.cache
 def _gloo_beside(world: dist.ProcessGroup, name: str) -> dist.ProcessGroup:
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+    return dist.new_group(backend="gloo", timeout=_TIMEOUT)

@@ -92,9 +92,9 @@ class Training:
         if status < 0:
             reason = f"Ended by a signal ({signal.strsignal(-status)})."
             return Ending(self.job, "failed", reason, killed=-status == signal.SIGKILL)
-        return Ending(self.job, "failed", self._last_words() or f"Exit status {status}.")
+        return Ending(self.job, "failed", self._last_log_line() or f"Exit status {status}.")
 
-    def _last_words(self) -> str:
+    def _last_log_line(self) -> str:
         with contextlib.suppress(OSError), self.job.log.open("rb") as log:
             log.seek(max(self._log_start, self.job.log.stat().st_size - 2000))
             last = log.read().decode(errors="replace").strip().rpartition("\n")[2]

@@ -22,7 +22,7 @@ _GRACE = 0.25  # The share of its steps in which no run is pruned, as early scor
 
 
 @dataclasses.dataclass
-class _Open:
+class _OpenTrial:
     """A trial that has not ended."""
 
     trial: "Trial"
@@ -32,7 +32,7 @@ class _Open:
     killed: list[Job] = dataclasses.field(default_factory=list)
     failure: str = ""
     journal_size: int = 0
-    judged_until: int = 0
+    checked_until: int = 0
     pruned_at: int | None = None
 
 
@@ -52,7 +52,7 @@ class Trials:
         prune: bool,
     ) -> None:
         self._study, self._plan, self._on_trial, self._prune = study, plan, on_trial, prune
-        self._open: list[_Open] = []
+        self._open: list[_OpenTrial] = []
         self._resumed = [trial for trial in study.trials if trial.state == "running"]
         self._unasked = total - len(study.trials)
 
@@ -66,12 +66,12 @@ class Trials:
         return ready[0].waiting.pop(0)
 
     def should_stop(self, job: Job) -> bool:
-        one = self._holder(job)
+        one = self._trial_of(job)
         return job == one.jobs[0] and self._is_pruned(one)
 
     def on_end(self, ending: Ending) -> None:
         job = ending.job
-        one = self._holder(job)
+        one = self._trial_of(job)
         one.running -= 1
         if self.should_stop(job):
             self._end_pruned(one)
@@ -99,22 +99,22 @@ class Trials:
         try:
             jobs = self._plan(trial)
         except InputError as error:
-            self._open.append(one := _Open(trial, [], []))
+            self._open.append(one := _OpenTrial(trial, [], []))
             self._end(one, "failed", str(error))
             return
-        self._open.append(one := _Open(trial, jobs, []))
+        self._open.append(one := _OpenTrial(trial, jobs, []))
         if self._is_pruned(one):
             self._end_pruned(one)
         else:
             one.waiting.append(jobs[0])  # If it has finished, its process only says so.
 
-    def _after_finishing(self, one: _Open, job: Job) -> None:
+    def _after_finishing(self, one: _OpenTrial, job: Job) -> None:
         if _validation(job.folder) is None:
             one.failure = f"{job.folder} has no finite validation score, so it cannot be ranked."
         elif job == one.jobs[0]:
             one.waiting += [other for other in one.jobs[1:] if _validation(other.folder) is None]
 
-    def _end_if_done(self, one: _Open) -> None:
+    def _end_if_done(self, one: _OpenTrial) -> None:
         if one.failure:
             one.waiting.clear()
         if one.running or one.waiting:
@@ -126,8 +126,8 @@ class Trials:
         if len(scores) == len(one.jobs):  # Otherwise one was stopped, and the next launch goes on.
             self._end(one, "finished", "", statistics.fmean(scores))
 
-    def _is_pruned(self, one: _Open) -> bool:
-        """Each validation is judged in turn, so the verdict does not depend on when we look."""
+    def _is_pruned(self, one: _OpenTrial) -> bool:
+        """Each validation is checked in turn, so pruning does not depend on when we poll."""
         first, *others = one.jobs
         journal = first.folder / "metrics.jsonl"
         if (
@@ -139,17 +139,17 @@ class Trials:
             has_passed = any(job.folder.exists() for job in others)
             if self._prune and one.pruned_at is None and not has_passed:
                 curve, total = _curve(first), first.config.steps
-                steps = [s for s in curve if s > one.judged_until and _GRACE * total <= s < total]
+                steps = [s for s in curve if s > one.checked_until and _GRACE * total <= s < total]
                 one.pruned_at = self._study.pruned_at(curve, steps)
-                one.judged_until = max(steps, default=one.judged_until)
+                one.checked_until = max(steps, default=one.checked_until)
         return one.pruned_at is not None
 
-    def _end_pruned(self, one: _Open) -> None:
+    def _end_pruned(self, one: _OpenTrial) -> None:
         assert one.pruned_at is not None
         mark_pruned(one.jobs[0].folder, one.pruned_at)
         self._end(one, "pruned", f"at step {one.pruned_at:,}")
 
-    def _end(self, one: _Open, state: "State", why: str, score: float | None = None) -> None:
+    def _end(self, one: _OpenTrial, state: "State", why: str, score: float | None = None) -> None:
         trial = dataclasses.replace(one.trial, state=state, score=score)
         if state == "failed":
             self._study.tell(trial, {})
@@ -161,7 +161,7 @@ class Trials:
         self._open.remove(one)
         self._on_trial(trial, why)
 
-    def _holder(self, job: Job) -> _Open:
+    def _trial_of(self, job: Job) -> _OpenTrial:
         return next(one for one in self._open if job in one.jobs)
 
 

@@ -97,7 +97,7 @@ class _Driver:
                 own = any(isinstance(v, Reference) for v in nested.leaves(self._stored))
                 print(f"To continue: {'call train_agent again' if own else command}", flush=True)
             raise
-        return ranks.on_main(self._conclude)
+        return ranks.on_main(self._evaluate_and_summarise)
 
     def _loop(self) -> None:
         run, config, experiment = self._run, self._config, self._experiment
@@ -125,13 +125,13 @@ class _Driver:
                     self._save_policy()
                 progress.reach(step)
 
-    def _conclude(self) -> Record:
+    def _evaluate_and_summarise(self) -> Record:
         run, config = self._run, self._config
         self._save_policy()
         with self._naming_the_step():
             validation = self._validate.final(run.step) if config.eval_every else {}
             outcome = self._experiment.conclude(run.folder)
-        self._save_policy()  # Again, because concluding may calibrate it.
+        self._save_policy()  # Again, because the final evaluation may calibrate it.
         summary = {
             "agent": self._stored["agent"],
             "subject": config.subject,

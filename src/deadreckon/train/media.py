@@ -1,4 +1,4 @@
-"""Videos and pictures of a result, which must never cost the result itself."""
+"""Videos and pictures of a result, whose failure must not lose the result."""
 
 import contextlib
 import logging

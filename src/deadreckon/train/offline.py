@@ -2,7 +2,8 @@
 
 from deadreckon.data.batches import Batches
 from deadreckon.errors import InputError
-from deadreckon.train.protocols import OfflineAgent, Values
+from deadreckon.train.protocols import OfflineAgent
+from deadreckon.types import Values
 
 
 class Offline:

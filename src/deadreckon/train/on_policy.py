@@ -43,6 +43,6 @@ class OnPolicy(RLExperiment[OnPolicyConfig, OnPolicyAgent]):
                 return values
             return {**values, **self.agent.learn(self._buffer.drain())}
 
-    def _store(self, transition: Transition, notes: Values) -> None:
+    def _store(self, transition: Transition, extras: Values) -> None:
         ends = transition.terminated, transition.truncated
-        self._buffer.add(Rollout(notes, transition.reward, transition.next_observation, *ends))
+        self._buffer.add(Rollout(extras, transition.reward, transition.next_observation, *ends))

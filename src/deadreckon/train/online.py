@@ -58,8 +58,8 @@ class Online(RLExperiment[OnlineConfig, OnlineAgent]):
             learned = self._learn(step)
             return {**self._collect(decision), **learned}
 
-    def _store(self, transition: Transition, notes: Values) -> None:
-        self._replay.add(*transition.for_replay, **notes)
+    def _store(self, transition: Transition, extras: Values) -> None:
+        self._replay.add(*transition.for_replay, **extras)
         if hasattr(self.agent, "observe"):
             self.agent.observe(transition)
 

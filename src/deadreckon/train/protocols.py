@@ -47,7 +47,7 @@ class RLAgent(Protocol):
     def explore(
         self, timestep: TimeStep, memory: Nested, rng: np.random.Generator, step: int, /
     ) -> Decision:
-        """Act for the sake of learning, in the stride that ends at environment step `step`."""
+        """Choose exploratory actions, in the stride that ends at environment step `step`."""
 
     def parts(self) -> StateDict:
         """Everything that learning changes, by name."""

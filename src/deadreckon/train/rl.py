@@ -108,8 +108,8 @@ class RLExperiment(abc.ABC, Generic[Config, Agent]):
         self._envs.close()
 
     @abc.abstractmethod
-    def _store(self, transition: Transition, notes: Values) -> None:
-        """Keep a step to learn from, with the agent's notes on it."""
+    def _store(self, transition: Transition, extras: Values) -> None:
+        """Keep a step to learn from, with the extra fields of the agent's `Decision`."""
 
     def _more_spec(self) -> Spec:
         """What else the agent has to know about the environment."""

@@ -1,4 +1,4 @@
-"""Filming a policy for one episode, in a copy of the environment that scores nothing."""
+"""Recording a video of one episode, in a separate copy of the environment."""
 
 from operator import attrgetter
 
