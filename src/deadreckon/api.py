@@ -69,7 +69,7 @@ def train_agent(
         more: The same, as keywords. `env`, `wrappers`, `encoder`, `model` and `learner` also take
             Python objects. An existing run keeps its own value for each setting that is not given.
     """
-    recipe, settings = find_recipe(agent), {**(settings or {}), **more}
+    recipe, settings = find_recipe(agent), _merged(settings, more)
     plan = functools.partial(plan_launch, agent, recipe, smoke=smoke, fresh=fresh, trust=trust)
     launch = plan(settings, folder)
 
@@ -126,7 +126,7 @@ def evaluate(
         raise InputError(f"seed must be a whole number, not {seed!r}.")
     if video:
         check_video_path(Path(video))
-    changes = {**(settings or {}), **more}
+    changes = _merged(settings, more)
     saved = open_policy(path, device, trust=trust, using=TO_EVALUATE, step=step, settings=changes)
     with _own_globals():
         torch.set_num_threads(saved.config.threads)
@@ -161,9 +161,19 @@ def load_policy(
         settings: Changes to how it acts, such as {"search.simulations": 400}.
         more: Further settings. An `encoder` or `model` that cannot be imported goes here.
     """
-    saved = open_policy(path, device, trust=trust, step=step, settings={**(settings or {}), **more})
+    saved = open_policy(path, device, trust=trust, step=step, settings=_merged(settings, more))
     with blaming(saved.folder / "policy.json"):
         return saved.recipe.deploy(saved, seed=seed)
+
+
+def _merged(settings: Settings | None, keywords: Settings) -> Settings:
+    """Keywords win, but a group that is given both ways keeps the settings of both."""
+    merged = dict(settings or {})
+    for name, value in keywords.items():
+        group = merged.get(name)
+        both = isinstance(group, dict) and isinstance(value, dict)
+        merged[name] = _merged(group, value) if both else value
+    return merged
 
 
 def _vector_size(launch: Launch, fresh: bool) -> int:

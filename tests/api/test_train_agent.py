@@ -170,6 +170,7 @@ def test_settings_change_how_a_policy_acts_but_not_what_its_weights_mean(cli):
         (dr.load_policy("run"), 4),
         (dr.load_policy("run", settings={"search.simulations": 40}), 40),
         (dr.load_policy("run", search={"simulations": 9}), 9),
+        (dr.load_policy("run", settings={"search": {"simulations": 7}}, search={}), 7),
     ]:
         assert policy.analyse(np.zeros(4)).visits.sum() == visits
     typed = cli("eval", "run", "--step", "best", "--search.simulations", 1, "--json").out

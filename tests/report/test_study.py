@@ -306,11 +306,12 @@ def test_own_loops_are_scored_by_the_mean_pooled_as_asked_and_uneven_lengths_not
     assert says(section, "Settings are scored at different steps")
 
 
-@pytest.mark.parametrize("agent", ["dqn", "sac", "muzero", "efficientzero"])
+@pytest.mark.parametrize("agent", ["dqn", "sac", "muzero", "efficientzero", "procedure"])
 def test_a_stored_run_is_pooled_with_one_of_today_that_behaves_alike(agent, report):
     stored = json.loads((Path(__file__).parents[1] / f"formats/v1/{agent}/config.json").read_text())
     today = plain_config(restore(find_recipe(agent).defaults, stored))
-    for seed, config in enumerate([stored, today, today | {"precision": "bf16"}]):
+    changed = {"context": 2} if agent == "procedure" else {"precision": "bf16"}
+    for seed, config in enumerate([stored, today, today | changed]):
         agent_run(f"runs/{seed}", 1, **config | {"agent": agent, "seed": seed, "steps": 40})
     [section] = report("runs")["environments"]
     assert sorted(counts(section).values()) == [1, 2]

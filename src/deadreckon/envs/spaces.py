@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import warnings
 import zlib
 from collections.abc import Mapping
 
@@ -136,9 +137,12 @@ def as_arrays(space: spaces.Space, value: Nested, name: str = "observation") -> 
     if isinstance(value, str) and isinstance(space, Words):
         return space.encode(value)
     try:
-        array = host(value).astype(space.dtype)
+        array = (raw := host(value)).astype(space.dtype)
     except (TypeError, ValueError) as error:
         raise InputError(f"The {name} is not an array of numbers: {error}.") from error
+    if raw.dtype.kind == "f" and array.dtype.kind in "iu" and (array != raw).any():
+        lost = f"The {name} has floats that its space's type, {space.dtype}, cannot hold."
+        warnings.warn(f"{lost} They are truncated. Declare a space of floats.", stacklevel=1)
     if array.shape != (shape := space.shape or ()):
         # Axes of length 1 may come or go, as with a plain number for a Box of one.
         if array.squeeze().shape != tuple(length for length in shape if length != 1):

@@ -62,6 +62,13 @@ _ADDED_TO_MUZERO: Settings = {
     **dict.fromkeys(["trace_exponent", "hold", "uniform_mix", "model.ema"], 0),
     **dict.fromkeys(["reanalyse_every", "shift", "intensity", "least_weight", "entropy_weight"], 0),
 }
+_ADDED_TO_PROCEDURE: Settings = {
+    "model.kind": "diffusion",
+    "model.dropout": 0.4,
+    "augment.narrow": 0,
+    "context": 0,
+    "keep_overruns": True,
+}
 FOLDER = "(folder)"  # The setting that stands for whatever else tells runs apart.
 _NAMES_IN_A_LABEL = 3
 
@@ -146,6 +153,7 @@ def _settings(run: StoredRun, skip: Collection[str]) -> Settings:
         **(_ADDED_TO_VIDEO_ACTION if "video_share" in run.settings else {}),
         **(_ADDED_TO_MUZERO if "search.rule" in run.settings else {}),
         **(_ADDED_TO_LIFELONG if run.agent == "lifelong" else {}),
+        **(_ADDED_TO_PROCEDURE if run.agent == "procedure" else {}),
     }
     if run.agent == "lifelong":  # Its default head and camera encoder take none of these.
         skip = [*skip, "head"] if run.settings.get("head.kind") == "step" else skip

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 from deadreckon.errors import RunError
@@ -30,7 +31,7 @@ class DeferredRun(Run):
         for step, values in held:
             read = {k: v.item() if _is_scalar(v) else v for k, v in values.items()}
             for name, value in read.items():
-                if isinstance(value, float) and not math.isfinite(value):
+                if isinstance(value, float | np.floating) and not math.isfinite(value):
                     raise RunError(f"{name} was {value} at step {step}, which is not finite.")
             self.log(read)
 

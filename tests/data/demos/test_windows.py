@@ -44,6 +44,16 @@ def test_episodes_without_actions_mix_in_with_no_valid_action(episodes):
         assert batch.values["action"].tolist() == [[[0, -1], [1, -1]], [[0, 0], [0, 0]]]
 
 
+@pytest.mark.parametrize("memory", [0, 10**6])
+def test_a_later_files_wider_integers_keep_their_values(memory):
+    for name, gear in ("a.hdf5", np.int8(1)), ("b.hdf5", np.int32(1000)):
+        demos.write(name, [{"gear": np.full((2, 1), gear), "action": np.zeros((2, 1))}])
+    windows = demos.Windows(
+        [*demos.read("a.hdf5"), *demos.read("b.hdf5")], {"gear": [0]}, memory=memory
+    )
+    assert windows[[0, 2]].values["gear"].flatten().tolist() == [1, 1000]
+
+
 def test_a_missing_camera_is_named_before_anything_is_read(episodes):
     with pytest.raises(dr.InputError, match=r"a.hdf5, episode demo_0: .*'wrist' is missing"):
         demos.Windows(episodes, {"wrist": [0]}, memory=0)

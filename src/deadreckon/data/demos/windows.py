@@ -146,6 +146,8 @@ class Windows:
             common = common or Field(shape, dtype)
             if dtype.startswith("float"):  # Perhaps earlier episodes held only whole numbers.
                 common = common._replace(dtype="float32")
+            elif not common.dtype.startswith("float"):
+                common = common._replace(dtype=np.promote_types(common.dtype, dtype).name)
             if shape != common.shape:
                 problem = f"has shape {shape}, and earlier episodes have {common.shape}"
                 raise fault(episode.source, episode.name, name, problem)
