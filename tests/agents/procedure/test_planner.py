@@ -139,6 +139,12 @@ def test_eval_takes_fewer_videos_and_other_noise(run, cli):
     assert "of 12 synthetic test videos" in result["measure"]
 
 
+def test_a_prior_that_is_given_at_loading_replaces_the_fitted_one(run, planner):
+    changed = dr.load_policy(run, settings={"sampling.prior": 0})
+    assert planner.exponents[1] > 0
+    assert changed.exponents.tolist() == [planner.exponents[0], 0]
+
+
 def test_test_videos_change_nothing_but_the_calibration(cli):
     data = write_steps("data", split=lambda i: "test" if i >= 20 else "train")
     assert cli(*TINY, "--data", data).status == 0

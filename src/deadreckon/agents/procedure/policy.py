@@ -77,7 +77,12 @@ class ProcedurePlanner(nn.Module):
         self.observer = Observer(self.width, context, config.rate, self._encoder)
 
     def note_changes(self, names: list[str]) -> None:
-        """Sets are calibrated for the last weights, and for the way in which those were sampled."""
+        """Apply the settings that were changed at loading, and drop a calibration that they void.
+
+        Sets are calibrated for the last weights, and for the way in which those were sampled.
+        """
+        if "sampling.prior" in names and (prior := self.config.sampling.prior) is not None:
+            self.exponents[1] = prior  # Loading the weights has put the run's own back.
         if any(
             name in ("step", "seed") or name.startswith(("sampling.", "model.")) for name in names
         ):
