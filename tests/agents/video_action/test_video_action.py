@@ -12,6 +12,7 @@ from deadreckon.agents.video_action.agent import VideoAction
 from deadreckon.agents.video_action.corpus import load_corpus
 from deadreckon.agents.video_action.examples import Examples, Mixture
 from deadreckon.envs.making import make_env
+from deadreckon.envs.pick_and_place import PickAndPlace
 from deadreckon.imitation.datasets import recorded
 from deadreckon.run.folder import checkpoint_steps
 
@@ -69,6 +70,22 @@ def test_the_policy_follows_a_chunk_and_then_plans_again(train):
     planned = [planning.predict_actions(seen[: step + 1])[:3] for step in (0, 3)]
     assert np.array_equal(taken, np.concatenate(planned))
     assert {path.stem for path in Path("run/media").iterdir()} == {"episode-24", "predictions-24"}
+
+
+def test_an_environment_that_never_reports_success_is_named(train, monkeypatch):
+    train("--steps", 1, "--no-video")
+    step = PickAndPlace.step
+    monkeypatch.setattr(PickAndPlace, "step", lambda env, action: (*step(env, action)[:4], {}))
+    reset = PickAndPlace.reset
+    monkeypatch.setattr(PickAndPlace, "reset", lambda env, **given: (reset(env, **given)[0], {}))
+    with pytest.warns(UserWarning, match="every episode counts as a failure"):
+        assert dr.evaluate("run").score == 0
+
+
+def test_a_model_of_video_alone_cannot_be_scored_in_an_environment(train):
+    train("--data", write_videos("clips"), "--steps", 1, "--no-video")
+    with pytest.raises(dr.InputError, match="saw only video"):
+        dr.evaluate("run", env="deadreckon/PickAndPlace")
 
 
 def test_the_built_in_expert_succeeds_and_only_the_image_shows_the_goal():

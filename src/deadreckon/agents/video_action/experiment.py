@@ -1,5 +1,6 @@
 """A run of video-action diffusion: train, then score in the environment and on held-out data."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -75,6 +76,11 @@ def evaluate_saved(
     """With an environment, roll out, which needs no data. Without, measure the held-out errors."""
     config, corpus = saved.config, None
     if config.task:
+        if not saved.module.acts:
+            raise InputError(
+                f"This model saw only video, so it cannot act in {config.task}. Fine-tune it on "
+                "demonstrations with --pretrained."
+            )
         with make_env(config.task) as env:
             saved.module.orient_to(env)
     else:
@@ -118,6 +124,12 @@ def _check_scorable(policy: WorldPolicy, test: Sequence[Episode]) -> None:
 def _successes(policy: WorldPolicy, count: int, split: Split, seed: int) -> int:
     env, limit = policy.config.subject, policy.config.episode_limit
     found = run_episodes(policy, env, count, split=split, seed=seed, limit=limit, copies=_AT_ONCE)
+    if not found.reports_success:
+        warnings.warn(
+            f"{env} gives no info['success'] or info['is_success'], so every episode counts as a "
+            "failure. Have its step return one of them.",
+            stacklevel=1,
+        )
     return int(found.successes.sum())
 
 
