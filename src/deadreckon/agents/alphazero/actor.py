@@ -4,7 +4,7 @@ import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from deadreckon.agents.alphazero.policy import Planner
+from deadreckon.agents.alphazero.policy import AlphaZeroPolicy
 from deadreckon.errors import InputError
 from deadreckon.games.base import CHANCE
 from deadreckon.policy.actor import Analysis
@@ -20,7 +20,7 @@ class GameActor:
     """What `load_policy` returns for alphazero. It takes the states of `game`, as it plans."""
 
     def __init__(self, saved: SavedPolicy, seed: int = 0) -> None:
-        self.module: Planner = saved.module
+        self.module: AlphaZeroPolicy = saved.module
         """The torch module behind the policy."""
         self.game = self.module.rules.game
         self._rng = generator(seed, "actor")

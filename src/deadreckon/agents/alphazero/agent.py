@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from deadreckon.agents.alphazero.config import AlphaZeroConfig
 from deadreckon.agents.alphazero.network import value_of
-from deadreckon.agents.alphazero.policy import Planner
+from deadreckon.agents.alphazero.policy import AlphaZeroPolicy
 from deadreckon.games.symmetries import Symmetries, symmetries_of
 from deadreckon.optim.tensor_schedule import TensorCosine
 from deadreckon.optim.updater import Updater
@@ -30,14 +30,14 @@ class Batch(NamedTuple):
 
     observation: Tensor  # [B, ...], whose last plane or number is the player to move.
     legal: Tensor  # [B, A]
-    policy: Tensor  # [B, A]: what the search made of the prior.
+    policy: Tensor  # [B, A]: the search's improved policy.
     value: Tensor  # [B], from -1 to 1, for the player to move.
 
 
-class AlphaZero(Learner[Planner, AlphaZeroConfig, Batch]):
+class AlphaZero(Learner[AlphaZeroPolicy, AlphaZeroConfig, Batch]):
     """`policy.network` gives the logits of the moves, and that of a win."""
 
-    def __init__(self, policy: Planner, config: AlphaZeroConfig) -> None:
+    def __init__(self, policy: AlphaZeroPolicy, config: AlphaZeroConfig) -> None:
         super().__init__(policy, config)
         self._rng = generator(config.seed, "symmetries", ranks.rank())
 
@@ -59,17 +59,20 @@ class AlphaZero(Learner[Planner, AlphaZeroConfig, Batch]):
         # Past this many moves, what is left of a lambda return's weight is under a twentieth.
         horizon = min(int(3 / max(1 - config.td_lambda, 1e-3)), self.policy.rules.longest)
         windows = replay.sample(config.batch_size, horizon)
-        seen = replay.observations(windows.rows[:, 0])
-        flat, legal, policy = seen.reshape(len(seen), -1), *_first(windows, "legal", "policy")
+        observation = replay.observations(windows.rows[:, 0])
+        flat, legal, policy = (
+            observation.reshape(len(observation), -1),
+            *_first(windows, "legal", "policy"),
+        )
         value = (1 - 2 * flat[:, -1]) * _lambda_returns(windows, config.td_lambda)
         if config.symmetries:
-            observations, actions = self.symmetries
-            drawn = self._rng.integers(len(actions), size=len(seen))
-            seen = np.take_along_axis(flat, observations[drawn], 1).reshape(seen.shape)
+            cells, actions = self.symmetries
+            drawn = self._rng.integers(len(actions), size=len(observation))
+            observation = np.take_along_axis(flat, cells[drawn], 1).reshape(observation.shape)
             legal, policy = (np.take_along_axis(x, actions[drawn], 1) for x in (legal, policy))
         for features in self._features:
-            features.update(seen)
-        return Batch(*nested.to_device((seen, legal, policy, value), self.device))
+            features.update(observation)
+        return Batch(*nested.to_device((observation, legal, policy, value), self.device))
 
     @functools.cached_property
     def symmetries(self) -> Symmetries:
@@ -94,7 +97,7 @@ def _first(windows: Windows, *notes: str) -> list[np.ndarray]:
 
 
 def _lambda_returns(windows: Windows, decay: float) -> np.ndarray:
-    """Player 0's: the searches' values along each window, and then the result if there is one."""
+    """TD(lambda) returns for player 0, over the search values and then the game's result."""
     values, last = windows.notes["value"], (np.arange(len(windows.length)), windows.length - 1)
     tail = np.where(windows.terminated, windows.reward[last], values[last])
     along = values @ ((1 - decay) * decay ** np.arange(values.shape[1]))

@@ -11,7 +11,7 @@ import torch
 
 from deadreckon.agents.alphazero.agent import AlphaZero
 from deadreckon.agents.alphazero.config import AlphaZeroConfig
-from deadreckon.agents.alphazero.policy import Planner
+from deadreckon.agents.alphazero.policy import AlphaZeroPolicy
 from deadreckon.agents.alphazero.rules import rules_for
 from deadreckon.agents.alphazero.self_play import SelfPlay
 from deadreckon.envs import spaces
@@ -44,7 +44,7 @@ class AlphaZeroExperiment:
             "action_space": spaces.describe(rules.action_space),
         }
         check_fits(config.replay_size, np.zeros(rules.observation_space.shape, np.float32))
-        self.agent = build_learner(AlphaZero, Planner, config, self.spec, device)
+        self.agent = build_learner(AlphaZero, AlphaZeroPolicy, config, self.spec, device)
         self.policy = self.agent.policy
         self.policy.rules = rules
         if config.symmetries:
@@ -71,7 +71,7 @@ class AlphaZeroExperiment:
         def player(states: Sequence[object], rng: np.random.Generator) -> np.ndarray:
             return policy.search_quickly(states, rng).action
 
-        strongest, rng = _opponent(policy, config), generator(config.seed, "validation")
+        strongest, rng = _opponent_simulations(policy, config), generator(config.seed, "validation")
         return {"score": climb_ladder(policy.rules, player, strongest, config.eval_episodes, rng)}
 
     def conclude(self, folder: Path) -> Outcome:
@@ -94,16 +94,17 @@ def evaluate_saved(
     return _evaluate(saved.module, config)
 
 
-def _evaluate(policy: Planner, config: AlphaZeroConfig) -> Outcome:
+def _evaluate(policy: AlphaZeroPolicy, config: AlphaZeroConfig) -> Outcome:
     rules, rng, games = policy.rules, generator(config.seed, "test"), config.test_episodes
-    simulations, starts = _opponent(policy, config), [rules.start(rng) for _ in range(games)]
+    simulations = _opponent_simulations(policy, config)
+    starts = [rules.start(rng) for _ in range(games)]
     shown = starts[:1]
     results = play_match(rules, (policy.choose, bot(rules, simulations)), starts, rng, shown)
     metrics = {"episodes": games, "against_mcts": tally(results)}
     if count := min(games, config.random_episodes):
         metrics["against_random"] = tally(against_bot(rules, policy.choose, 0, count, rng))
 
-    def film() -> Video:
+    def video() -> Video:
         return Video(np.stack([drawn(rules.game.render(state)) for state in shown]), fps=1)
 
     return Outcome(
@@ -112,9 +113,9 @@ def _evaluate(policy: Planner, config: AlphaZeroConfig) -> Outcome:
         measure=f"share of the points in {games} game{'s' * (games > 1)} "
         f"against MCTS with {simulations:,} simulations",
         metrics=metrics,
-        media={"episode": film} if config.video else {},
+        media={"episode": video} if config.video else {},
     )
 
 
-def _opponent(policy: Planner, config: AlphaZeroConfig) -> int:
+def _opponent_simulations(policy: AlphaZeroPolicy, config: AlphaZeroConfig) -> int:
     return config.mcts_simulations or usual_simulations(policy.rules)

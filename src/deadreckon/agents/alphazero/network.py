@@ -86,7 +86,7 @@ class _Tower(_OnBoard):
 
 
 class _Patches(_OnBoard, Patches):
-    """It takes a quarter of a tower's time."""
+    """One layer of patches, which takes a quarter of a tower's time."""
 
 
 class _Residual(nn.Sequential):
@@ -103,7 +103,7 @@ def _dense(inputs: int, model: ModelConfig) -> nn.Sequential:
 
 
 def _zeroed(layer: nn.Module) -> nn.Module:
-    """A new block changes nothing, and a new head prefers nothing."""
+    """Zero initialisation: a residual block starts as the identity, and a head as uniform."""
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer

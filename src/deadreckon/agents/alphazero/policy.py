@@ -1,4 +1,4 @@
-"""A tree search whose steps are the game's own moves, and whose leaves a network judges."""
+"""A tree search whose steps are the game's own moves, and whose leaves a network evaluates."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from deadreckon.agents.alphazero.cache import EvaluationCache
 from deadreckon.agents.alphazero.config import AlphaZeroConfig
-from deadreckon.agents.alphazero.evaluations import Evaluations
 from deadreckon.agents.alphazero.network import Network, value_of
 from deadreckon.agents.alphazero.rules import rules_for
 from deadreckon.arrays import host
@@ -38,7 +38,7 @@ class _Node(NamedTuple):
     side: np.ndarray  # 1 if its value is player 0's, and -1 if it is player 1's.
 
 
-class Planner(nn.Module):
+class AlphaZeroPolicy(nn.Module):
     def __init__(self, config: AlphaZeroConfig, spec: Spec) -> None:
         super().__init__()
         self._config, self._spaces = config, spaces_of(spec)
@@ -62,16 +62,16 @@ class Planner(nn.Module):
             value=searched_value(found),
             actions=np.tile(np.arange(count), (len(states), 1)),
             probabilities=found.policy[:, :count],
-            q_values=np.where(_judged(found), found.q, np.nan)[:, :count],
+            q_values=np.where(_expanded(found), found.q, np.nan)[:, :count],
             visits=found.visits[:, :count],
         )
 
     def search(self, states: Sequence[object], rng: np.random.Generator) -> Found:
-        """As well as it can."""
-        settings, known, depth = self._config.search, Evaluations(self.network), self._lookahead
+        """The full search of a finished policy: `search.simulations` simulations and no noise."""
+        settings, cache, depth = self._config.search, EvaluationCache(self.network), self._lookahead
         width = _LINES_A_SIMULATION * settings.simulations if depth and self.rules.batched else 0
-        root, legal, exact = self._root(states, rng, known, width)
-        step = functools.partial(self._step, rng, known, depth)
+        root, legal, exact = self._root(states, rng, cache, width)
+        step = functools.partial(self._step, rng, cache, depth)
         rule = functools.partial(puct, exploration=settings.exploration)
         found = (self._gumbel if settings.rule == "gumbel" else rule)(
             root, step, simulations=settings.simulations, legal=legal, solve=True
@@ -86,14 +86,14 @@ class Planner(nn.Module):
         rng: np.random.Generator,
         noise: float = 0.0,
         trees: Subtrees | None = None,
-        known: Evaluations | None = None,
+        cache: EvaluationCache | None = None,
     ) -> Found:
-        """For self-play and validation."""
-        known = known or Evaluations(self.network)
-        root, legal, _ = self._root(states, rng, known)
+        """Gumbel's search with few simulations, for self-play and validation."""
+        cache = cache or EvaluationCache(self.network)
+        root, legal, _ = self._root(states, rng, cache)
         return self._gumbel(
             root,
-            functools.partial(self._step, rng, known, max(0, self._lookahead - 1)),
+            functools.partial(self._step, rng, cache, max(0, self._lookahead - 1)),
             simulations=self._config.search.self_play_simulations,
             legal=legal,
             noise=noise,
@@ -134,47 +134,57 @@ class Planner(nn.Module):
         return next(cheap, 0) if self.rules.batched else 0
 
     def _root(
-        self, states: Sequence[object], rng: np.random.Generator, known: Evaluations, width: int = 0
+        self,
+        states: Sequence[object],
+        rng: np.random.Generator,
+        cache: EvaluationCache,
+        width: int = 0,
     ) -> tuple[Root, np.ndarray, np.ndarray]:
         """With the moves that are left after looking ahead, and the values that it made exact."""
         positions = self._batches.positions(states)
-        root = Root(*self._judge(positions, rng, known))
+        root = Root(*self._evaluate(positions, rng, cache))
         ahead = look_ahead(self._batches.step, positions, self._lookahead, width)
         return root, host(ahead.legal) > 0, ahead.result * root.state.side
 
     def _step(
-        self, rng: np.random.Generator, known: Evaluations, depth: int, parent: _Node, action: Array
+        self,
+        rng: np.random.Generator,
+        cache: EvaluationCache,
+        depth: int,
+        parent: _Node,
+        action: Array,
     ) -> Step:
         batches = self._batches
         positions = look_ahead(batches.step, batches.step(parent.state, host(action)), depth)
-        logits, value, node = self._judge(positions, rng, known)
-        legal, going = host(positions.legal), np.isnan(positions.result)
+        logits, value, node = self._evaluate(positions, rng, cache)
+        legal, ongoing = host(positions.legal), np.isnan(positions.result)
         if (chance := positions.player == CHANCE).any():
             logits[chance] = np.log(legal[chance].clip(1e-30))
-        reward = np.where(going, 0, positions.result) * parent.side
-        return Step(reward, going * parent.side * node.side, logits, value, node, legal > 0, chance)
+        reward = np.where(ongoing, 0, positions.result) * parent.side
+        discount = ongoing * parent.side * node.side
+        return Step(reward, discount, logits, value, node, legal > 0, chance)
 
-    def _judge(
-        self, positions: Positions, rng: np.random.Generator, known: Evaluations
+    def _evaluate(
+        self, positions: Positions, rng: np.random.Generator, cache: EvaluationCache
     ) -> tuple[np.ndarray, np.ndarray, _Node]:
         logits = np.zeros(positions.legal.shape, np.float32)  # Chance may have more moves.
         value, side = np.zeros(len(logits), np.float32), np.ones(len(logits), np.float32)
-        if len(going := np.flatnonzero(np.isnan(positions.result))):
-            seen, player = self._batches.observe(nested.take(positions, going), rng)
-            turn = seen.new_tensor(player).view(-1, *[1] * (seen.ndim - 1))
-            found = known(torch.cat([seen, turn.expand_as(seen[:, :1])], 1))
-            logits[going, : self.rules.game.actions], value[going] = found[:, :-1], found[:, -1]
-            side[going] = 1 - 2 * player
+        if len(ongoing := np.flatnonzero(np.isnan(positions.result))):
+            observation, player = self._batches.observe(nested.take(positions, ongoing), rng)
+            turn = observation.new_tensor(player).view(-1, *[1] * (observation.ndim - 1))
+            found = cache(torch.cat([observation, turn.expand_as(observation[:, :1])], 1))
+            logits[ongoing, : self.rules.game.actions], value[ongoing] = found[:, :-1], found[:, -1]
+            side[ongoing] = 1 - 2 * player
         return logits, value, _Node(positions.state, side)
 
 
 def searched_value(found: Found) -> np.ndarray:
     """Of the improved policy. The root's own mean also counts the bad moves that were tried."""
-    weights = (found.policy + 1e-30) * _judged(found)
+    weights = (found.policy + 1e-30) * _expanded(found)
     total = weights.sum(1)
     return np.divide((weights * found.q).sum(1), total, out=found.value.copy(), where=total > 0)
 
 
-def _judged(found: Found) -> np.ndarray:
-    """A proof may settle a move that no simulation has visited."""
+def _expanded(found: Found) -> np.ndarray:
+    """The root's moves that have a child node. The solver may add one that has no visits."""
     return found.tree.edges["child"][:, 0] > 0

@@ -13,10 +13,11 @@ from deadreckon.runtime.seeds import preserve_rng
 from deadreckon.train.environment import maker_for
 
 _FEWEST_STEPS = 20_000
-# A run takes up to about half an hour of one slow core. The rules' part of that:
+# Limits that keep a run to about half an hour of one slow core: by the cost of the rules, and by
+# the cost of the network, in steps times cells of the board.
 _MOST_STEPS, _MOST_BATCHED_STEPS = 600_000, 1_100_000
-_CELL_STEPS = {"tower": 13_000_000, "patches": 46_000_000}  # And a network's, times the cells.
-_WAYS_PER_STEP = 16
+_CELL_STEPS = {"tower": 13_000_000, "patches": 46_000_000}
+_LEAVES_PER_STEP = 16
 
 
 def rules_for(config: AlphaZeroConfig) -> Rules:
@@ -36,22 +37,22 @@ def rules_for(config: AlphaZeroConfig) -> Rules:
 
 
 def usual_steps(config: AlphaZeroConfig) -> int:
-    """Few for a game that can be played in few ways, and fewer on a larger board."""
+    """The default length of a run: in proportion to the game tree, up to what a core affords."""
     rules, rng = rules_for(config), np.random.default_rng(0)
-    ways = np.mean([_ways_to_play(rules, rng) for _ in range(32)])
+    leaves = np.mean([_game_tree_size(rules, rng) for _ in range(32)])
     shape = rules.observation_space.shape
     most = _MOST_BATCHED_STEPS if rules.batched else _MOST_STEPS
     kind = kind_of(config, shape, rules.game.actions)
     affordable = _CELL_STEPS.get(kind, _CELL_STEPS["tower"]) / math.prod(shape[1:])
-    steps = max(_FEWEST_STEPS, min(ways / _WAYS_PER_STEP, affordable, most))
+    steps = max(_FEWEST_STEPS, min(leaves / _LEAVES_PER_STEP, affordable, most))
     stride = config.envs * config.moves
     return math.ceil(steps / stride) * stride
 
 
-def _ways_to_play(rules: Rules, rng: np.random.Generator) -> int:
+def _game_tree_size(rules: Rules, rng: np.random.Generator) -> int:
     """Knuth's estimate: the product of the numbers of choices along one random game."""
-    ways, state = 1, rules.game.start()
-    while not rules.over(state) and ways < 100 * _WAYS_PER_STEP * _MOST_BATCHED_STEPS:
+    leaves, state = 1, rules.game.start()
+    while not rules.over(state) and leaves < 100 * _LEAVES_PER_STEP * _MOST_BATCHED_STEPS:
         moves = legal_moves(rules.game, state)
-        ways, state = ways * len(moves), rules.game.step(state, int(rng.choice(moves)))
-    return ways
+        leaves, state = leaves * len(moves), rules.game.step(state, int(rng.choice(moves)))
+    return leaves

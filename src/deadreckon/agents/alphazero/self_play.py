@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 
+from deadreckon.agents.alphazero.cache import EvaluationCache
 from deadreckon.agents.alphazero.config import AlphaZeroConfig
-from deadreckon.agents.alphazero.evaluations import Evaluations
-from deadreckon.agents.alphazero.policy import Planner, searched_value
+from deadreckon.agents.alphazero.policy import AlphaZeroPolicy, searched_value
 from deadreckon.games.rules import legal_moves
 from deadreckon.replay.buffer import Replay
 from deadreckon.runtime import ranks
@@ -18,7 +18,7 @@ from deadreckon.types import StateDict, Values
 class SelfPlay:
     """A game is saved as its moves, chance's too, so its states may be any Python values."""
 
-    def __init__(self, policy: Planner, config: AlphaZeroConfig) -> None:
+    def __init__(self, policy: AlphaZeroPolicy, config: AlphaZeroConfig) -> None:
         self._policy, self._rules, self._config = policy, policy.rules, config
         self._rng = generator(config.seed, "self-play", ranks.rank())
         self._histories: list[list[int]] = [[] for _ in range(config.envs)]
@@ -26,7 +26,7 @@ class SelfPlay:
 
     def play(self, replay: Replay) -> Values:
         """Make `moves` moves in each game. Rewards and values are stored as player 0's."""
-        kept = Subtrees(), Evaluations(self._policy.network)  # Until the network changes.
+        kept = Subtrees(), EvaluationCache(self._policy.network)  # Until the network changes.
         ended = [game for _ in range(self._config.moves) for game in self._move(replay, *kept)]
         if not ended:
             return {}
@@ -50,10 +50,12 @@ class SelfPlay:
         self._histories = [moves.tolist() for moves in games]
         self._states = [functools.reduce(game.step, h, game.start()) for h in self._histories]
 
-    def _move(self, replay: Replay, trees: Subtrees, known: Evaluations) -> list[tuple[int, float]]:
+    def _move(
+        self, replay: Replay, trees: Subtrees, cache: EvaluationCache
+    ) -> list[tuple[int, float]]:
         """Returns the length and the result of each game that this ends."""
         rules, game, states = self._rules, self._rules.game, self._states
-        found = self._policy.search_quickly(states, self._rng, 1.0, trees, known)
+        found = self._policy.search_quickly(states, self._rng, 1.0, trees, cache)
         seen, legal = self._observed(), np.zeros((len(states), game.actions), bool)
         side = np.array([1 - 2 * game.player(state) for state in states], np.float32)
         follows, results, ended = found.action.copy(), np.full(len(states), np.nan), []
@@ -94,6 +96,6 @@ class SelfPlay:
         return seen
 
     def _opening(self, history: list[int]) -> object:
-        """Good players never reach the positions that mistakes lead to."""
+        """A random opening, since good play alone never reaches positions after mistakes."""
         longest = min(self._config.opening, self._rules.longest * 2 // 3)
         return self._rules.opening(int(self._rng.integers(longest + 1)), self._rng, history)

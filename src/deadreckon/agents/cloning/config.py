@@ -57,7 +57,7 @@ class CloningConfig(TrainConfig):
     ensembling: NonNegative | None = None
     # Learn actions that are targets, such as joint positions, relative to the state they follow.
     relative: Annotated[bool, NETWORK] = True
-    # The state also enters as sines and cosines, at this many octaves. One joins an angle's ends.
+    # Octaves of Fourier features of the state. The first lets an angle wrap around.
     octaves: Annotated[Natural, NETWORK] = 1
     # words, one-hot, none, or a text model for embed_tasks: bert, clip, a name or a folder.
     language: Annotated[str, ENCODER] = "words"

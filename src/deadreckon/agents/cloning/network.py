@@ -61,7 +61,7 @@ class _Encoder(nn.Module):
         if shapes:
             self.cameras = Cameras(config.vision, [*shapes.values()], config.history, condition)
             seen = self.cameras.sizes
-        # The slowest wave has the period of the range, so an angle's two ends meet.
+        # Fourier features. The longest period is the state's range, so that an angle wraps around.
         self.register_buffer("frequencies", math.pi * 2 ** torch.arange(config.octaves), False)
         state = sum(math.prod(field.shape) for field in inputs.values() if not field.is_image)
         width = config.history * state * (1 + 2 * config.octaves)

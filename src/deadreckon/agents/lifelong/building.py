@@ -87,8 +87,8 @@ def _as_squares(
 def _describe_tasks(
     config: LifelongConfig, tasks: Sequence[Task], earlier: SavedPolicy | None
 ) -> Record:
-    said = (itertools.chain(*map(task.instructions, task.episodes)) for task in tasks)
-    texts = [list(dict.fromkeys(own)) for own in said]
+    per_task = (itertools.chain(*map(task.instructions, task.episodes)) for task in tasks)
+    texts = [list(dict.fromkeys(own)) for own in per_task]
     before = earlier.spec["instructions"] if earlier else {}
     language = instructions.describe(config.model.language, itertools.chain(*texts), before)
     numbers = {text: number for number, text in enumerate(language["known"])}

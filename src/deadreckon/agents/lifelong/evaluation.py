@@ -33,7 +33,7 @@ _VIDEO_FPS, _VIDEO_SIDE = 20, 160
 
 
 class SuccessRate:
-    """Scores by success. An episode ends at its first."""
+    """Scores by rollouts. An episode ends at its first success."""
 
     name, sign = "success rate", 1
 

@@ -39,20 +39,20 @@ class StepImitator(Imitator):
             self.earlier_actions = self.history - 1
 
     def forward(self, batch: Batch[Tensor], rng: Rng = None) -> Tensor:
-        features = self._of_windows(self._centred(batch.observation), batch.instruction)
+        features = self._encode_windows(self._centred(batch.observation), batch.instruction)
         return self.network.head(features.vector[:, -1])
 
     def losses(self, batch: Batch[Tensor]) -> Tensor:
         """The negative log-likelihood of the demonstrated action."""
         head = cast(CategoricalHead | MixtureHead, self.network.head)
-        vectors = self._of_windows(batch.observation, batch.instruction).vector
+        vectors = self._encode_windows(batch.observation, batch.instruction).vector
         log_probs = head.log_prob(vectors.flatten(0, 1), self.target(batch.actions.flatten(0, 1)))
         return -log_probs.unflatten(0, vectors.shape[:2]).mean(1)
 
-    def _decide(
+    def _act(
         self, timestep: TimeStep, instruction: Tensor, memory: Nested, rng: Rng
     ) -> tuple[np.ndarray, Nested]:
-        (vector, _), memory = self._of_step(timestep, instruction, memory)
+        (vector, _), memory = self._encode_step(timestep, instruction, memory)
         if isinstance(self.actions, Discrete):
             choice = self.network.head(vector, nested.to_device(timestep.legal, self.device))
             return choice.numpy(force=True) + self.actions.start, memory
@@ -78,7 +78,7 @@ class ChunkImitator(Imitator):
         self.chunks.fit(sample["action"], self._state(sample), every, self.config.relative)
 
     def forward(self, batch: Batch[Tensor], rng: Rng = None) -> Tensor:
-        features = self._newest(self._centred(batch.observation), batch.instruction)
+        features = self._encode_newest(self._centred(batch.observation), batch.instruction)
         first = self._predict(features, self._state(batch.observation), rng)[:, 0]
         if self.chunks.is_discrete:
             return first.argmax(1)
@@ -86,14 +86,14 @@ class ChunkImitator(Imitator):
 
     def losses(self, batch: Batch[Tensor]) -> Tensor:
         chunk = self.chunks.encode(batch.actions, self._state(batch.observation))
-        terms = self._head.loss(self._newest(batch.observation, batch.instruction), chunk)
+        terms = self._head.loss(self._encode_newest(batch.observation, batch.instruction), chunk)
         return torch.stack([*terms.values()]).sum(0)
 
-    def _decide(
+    def _act(
         self, timestep: TimeStep, instruction: Tensor, memory: Nested, rng: Rng
     ) -> tuple[np.ndarray, Nested]:
         recent, plan = memory or (None, None)
-        features, recent = self._of_step(timestep, instruction, recent)
+        features, recent = self._encode_step(timestep, instruction, recent)
         state = self._state(
             {name: values[:, None] for name, values in timestep.observation.items()}
         )
@@ -111,8 +111,8 @@ class ChunkImitator(Imitator):
     def _head(self) -> Head:
         return cast(Head, self.network.head)
 
-    def _newest(self, observation: Mapping[str, Tensor], numbers: Tensor) -> Features:
-        vectors, cells = self._of_windows(observation, numbers)
+    def _encode_newest(self, observation: Mapping[str, Tensor], numbers: Tensor) -> Features:
+        vectors, cells = self._encode_windows(observation, numbers)
         return Features(vectors[:, -1], cells)
 
     def _predict(self, features: Features, state: Tensor, rng: Rng) -> Tensor:

@@ -87,7 +87,7 @@ class Learner:
 
 
 @contextlib.contextmanager
-def _statistics_held(network: nn.Module) -> Iterator[None]:
+def _frozen_batch_norm(network: nn.Module) -> Iterator[None]:
     """A user's encoder may have BatchNorm, which then uses its running statistics unchanged."""
     learning = (module for module in network.modules() if module.training)
     norms = [module for module in learning if getattr(module, "track_running_stats", False)]
@@ -143,7 +143,7 @@ class Ewc(Learner):
         if at.index == 0:
             torch._foreach_mul_(self.fisher, self._config.ewc.decay)
             torch._foreach_copy_(self._anchor, [weights.detach() for weights in self._weights])
-        with preserve_rng(), _statistics_held(self.policy.network):
+        with preserve_rng(), _frozen_batch_norm(self.policy.network):
             # All ranks must make the same estimate, so they share the noise and the augmentation.
             torch.manual_seed(derive_seed(self._config.seed, "fisher", at.stage, at.index))
             batch, count = self._augmented(batch), len(batch.actions)
@@ -191,7 +191,7 @@ class PackNet(Learner):
         if at.index == 0 or not self._masks:
             own = FREE if at.phase == "learn" else at.stage
             self._masks = [(owner == own).float() for owner in self._packing.buffers()]
-        with _statistics_held(self.policy.network) if at.stage else contextlib.nullcontext():
+        with _frozen_batch_norm(self.policy.network) if at.stage else contextlib.nullcontext():
             return super().learn(batch, at)
 
     def _backward(self, batch: Batch[Tensor]) -> Values:

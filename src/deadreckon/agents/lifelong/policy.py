@@ -54,7 +54,7 @@ class Imitator(ImitationPolicy, abc.ABC):
         """The head's loss on each example, [B]. The batch's cameras are already cropped."""
 
     @abc.abstractmethod
-    def _decide(
+    def _act(
         self, timestep: TimeStep, instruction: Tensor, memory: Nested, rng: Rng
     ) -> tuple[np.ndarray, Nested]:
         """`act`, for inputs that are as training saw them, and on the policy's device."""
@@ -69,10 +69,11 @@ class Imitator(ImitationPolicy, abc.ABC):
         """The policy that does one task. With PackNet, that is a copy without later weights."""
         if self.packing is None:
             return self
-        frozen = {id(weights): weights for weights in self.packing.unowned(self.network)}
-        twin = copy.deepcopy(self, {**frozen, id(self.packing): None, id(self._restricted): {}})
-        self.packing.restrict(twin.network, task)
-        return twin
+        memo: dict[int, object] = {id(self.packing): None, id(self._restricted): {}}
+        memo |= {id(weights): weights for weights in self.packing.unowned(self.network)}
+        restricted = copy.deepcopy(self, memo)
+        self.packing.restrict(restricted.network, task)
+        return restricted
 
     @torch.inference_mode()
     def act(self, timestep: TimeStep, memory: Nested, rng: Rng = None) -> tuple[np.ndarray, Nested]:
@@ -87,13 +88,13 @@ class Imitator(ImitationPolicy, abc.ABC):
             observation[name] = frames if [*frames.shape[1:3]] == size else resize(frames, size)
         inputs = self._centred(nested.to_device(observation, self.device))
         timestep = TimeStep(inputs, timestep.first, timestep.legal)
-        return self._decide(timestep, self.instructions(texts), memory, rng)
+        return self._act(timestep, self.instructions(texts), memory, rng)
 
     def _centred(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
         crop = self.config.vision.crop
         return {**observation, **{n: centre_crop(observation[n], crop) for n in self.cameras}}
 
-    def _of_windows(self, observation: Mapping[str, Tensor], numbers: Tensor) -> Features:
+    def _encode_windows(self, observation: Mapping[str, Tensor], numbers: Tensor) -> Features:
         """Vectors [B, steps, F] for the newest steps of windows, and the cells of the last."""
         frames = {name: values.flatten(0, 1) for name, values in observation.items()}
         instruction, windows = self.instructions.table[numbers], (-1, self.history)
@@ -101,7 +102,7 @@ class Imitator(ImitationPolicy, abc.ABC):
         vectors = self.network.summarise(each.unflatten(0, windows), instruction)
         return Features(vectors, None if cells is None else cells.unflatten(0, windows)[:, -1])
 
-    def _of_step(
+    def _encode_step(
         self, timestep: TimeStep, instruction: Tensor, recent: np.ndarray | None
     ) -> tuple[Features, np.ndarray | None]:
         """`recent` is the features of the last frames, [B, history, ...], each encoded once."""

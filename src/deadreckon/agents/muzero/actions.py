@@ -20,7 +20,7 @@ from deadreckon.runtime.nested import Array, Nested
 from deadreckon.train.environment import unfit_actions
 
 _LOG_STD = -2.0, 0.5  # The floor keeps samples apart, so that the search has something to compare.
-_REACH = 2.5  # Further out on tanh's plateau, every sample is the same action.
+_PRE_TANH_LIMIT = 2.5  # Further out on tanh's plateau, every sample is the same action.
 _BRANCHED_SAMPLES = 16
 
 Draws = np.random.Generator | TensorGenerator
@@ -63,7 +63,7 @@ class Listed:
         return log_probs if candidates is None else log_probs.gather(-1, candidates)
 
     def log_odds(self, policy: Tensor, action: Tensor) -> Tensor:
-        """Of actions [...] against the likeliest, as the mean over an action's dimensions."""
+        """log(p(action) / p(likeliest action)) [...], as the mean over an action's dimensions."""
         policy = policy[..., : self.policy_width]
         return policy.gather(-1, action[..., None]).squeeze(-1) - policy.amax(-1)
 
@@ -152,10 +152,12 @@ class Continuous:
         own = self._samples - self._samples // 4
         draws[:, :own] = mean + log_std.exp() * draws[:, :own]
         # They were drawn from the prior already, so among them it is uniform.
-        return Proposal(draws.new_zeros(draws.shape[:2]), None, draws.clamp(-_REACH, _REACH))
+        return Proposal(
+            draws.new_zeros(draws.shape[:2]), None, draws.clamp(-_PRE_TANH_LIMIT, _PRE_TANH_LIMIT)
+        )
 
     def log_prob(self, policy: Tensor, candidates: Nested) -> Tensor:
-        """Up to what the policy cannot change."""
+        """The Gaussian's, without the terms that do not depend on the policy."""
         mean, log_std = self._gaussian(policy)
         return -(((candidates - mean) / log_std.exp()).square() / 2 + log_std).sum(-1)
 

@@ -81,7 +81,7 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         # SimSiam's two heads, for the consistency loss.
         heads = policy.model.consistency_heads(width) if width else (nn.Identity(), nn.Identity())
         self.projector, self.predictor = heads
-        # Names what chance did, from the states before and after.
+        # Stochastic MuZero's encoder: a transition's chance code, from its two latent states.
         encodes = codes and config.model.code_choice == "encoder"
         self.chance_encoder = mlp(2 * latent, config.model.hidden, codes) if encodes else None
         self._window += config.unroll
@@ -180,7 +180,7 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         frames = recent_observations(timestep, memory, config.frame_stack)
         legal = actions.legal(timestep.legal)
         plan = self.policy.plan(frames, legal, rng, search.noise, temperature)
-        # Some environments still take the samples whole, or the model would forget what they do.
+        # Some environments take the sampled action unshrunk, so that the model keeps seeing those.
         kept = np.linspace(np.clip(temperature, search.shrink, 1), 1, len(plan.action))
         action = self.policy.shrunk(plan, kept[:, None])
         if self._holds:
@@ -218,8 +218,8 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         """[B * K, codes], from the real states [B * K, ...] after each step."""
         model, first = self.policy.model, self.policy.actions.policy_width
 
-        def preceding(root: Tensor, later: Tensor) -> Tensor:
-            path = later.unflatten(0, batch.reward.shape)
+        def preceding(root: Tensor, following: Tensor) -> Tensor:
+            path = following.unflatten(0, batch.reward.shape)
             return torch.cat([root[:, None], path[:, :-1]], dim=1).flatten(0, 1)
 
         before = nested.apply(preceding, model.state(batch.observation), reached)
@@ -269,7 +269,7 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
             notes["policy"][chosen] = plan.policy
             if plan.candidates is not None:
                 notes["candidates"][chosen] = plan.candidates
-        # After the end every action leads nowhere, so the model is shown all of them there.
+        # Past the end the state is absorbing, so the model is trained on random actions there.
         action, ended = notes["move"][:, :-1], ~targets.acted[:, :-1]
         action[ended] = self.policy.actions.random(self._rng, (ended.sum(),))
 

@@ -1,8 +1,8 @@
 """A planning model for square boards whose pieces move along rows and columns.
 
 Its state is the board itself, so the consistency loss teaches it the rules cell by cell, and the
-value of a board that it imagines gains from every board that it has seen. It takes a board to be
-worth the same when it is turned or mirrored.
+same heads evaluate predicted boards and real ones. The value is invariant to rotation and
+reflection.
 """
 
 import gymnasium as gym
@@ -31,7 +31,7 @@ class BoardModel(Model):
         size, self._width = config.model, actions.policy_width
         self.planes = Planes(observations, config.frame_stack)
         side, depth = self.planes.square_side(), self.planes.channels
-        self.latent_size, self._codes = side * side * depth, size.codes
+        self.latent_size = side * side * depth
         self.embedding = actions.embedding(2 * size.hidden, 0, size.move_scale)
         self.dynamics = _Slide(side, depth, size.hidden)
         self.patterns = nn.Embedding(size.codes, self.latent_size) if size.codes else None
@@ -41,7 +41,7 @@ class BoardModel(Model):
         self.reward = nn.Sequential(
             _head_layer(size.hidden, size.head), zero_layer(size.head, size.bins)
         )
-        # A board is worth one thing when the agent is to move, and another when chance is.
+        # A state and an afterstate have value heads of their own, as their boards may look alike.
         self.value = zero_layer(size.head, size.bins)
         self.afterstate_value = zero_layer(size.head, size.bins) if size.codes else None
         self.policy = zero_layer(2 * side * size.channels, self._width + size.codes)
@@ -52,22 +52,22 @@ class BoardModel(Model):
 
     def initial_inference(self, observation: Nested) -> NetworkOutput:
         board = self.state(observation)
-        worth, places = self.trunk(board)
-        return NetworkOutput(self.scalar(self.value(worth)), None, self.policy(places), board)
+        pooled, spatial = self.trunk(board)
+        return NetworkOutput(self.scalar(self.value(pooled)), None, self.policy(spatial), board)
 
     def recurrent_inference(self, state: Tensor, action: Tensor) -> NetworkOutput:
         if self.patterns is None or self.afterstate_value is None:
             board, reward = self._move(state, action)
-            worth, places = self.trunk(board)
-            value = self.value(worth)
+            pooled, spatial = self.trunk(board)
+            value = self.value(pooled)
         else:
             ours = action < self._width
             moved, reward = self._move(state, action.clamp(max=self._width - 1))
             added = self.patterns((action - self._width).clamp(min=0)).view_as(state)
             board = torch.where(ours[:, None, None, None], moved, state + added)
-            worth, places = self.trunk(board)
-            value = self.afterstate_value(worth).where(ours[:, None], self.value(worth))
-        return NetworkOutput(self.scalar(value), self.scalar(reward), self.policy(places), board)
+            pooled, spatial = self.trunk(board)
+            value = self.afterstate_value(pooled).where(ours[:, None], self.value(pooled))
+        return NetworkOutput(self.scalar(value), self.scalar(reward), self.policy(spatial), board)
 
     def outcomes(self, state: Tensor, action: Tensor, codes: range) -> Tensor:
         assert self.patterns
@@ -84,13 +84,13 @@ class BoardModel(Model):
             boards.append(board)
             rewards.append(reward)
         path = torch.stack(boards + afterstates, dim=1)
-        worth, places = self.trunk(path)
-        states, logits, after = len(boards), self.policy(places), None
+        pooled, spatial = self.trunk(path)
+        states, logits, after = len(boards), self.policy(spatial), None
         if self.afterstate_value and codes is not None:
-            value = self.afterstate_value(worth[:, states:])
+            value = self.afterstate_value(pooled[:, states:])
             after = Afterstates(value, logits[:, states:, self._width :], codes)
         return Unrolled(
-            self.value(worth[:, :states]),
+            self.value(pooled[:, :states]),
             torch.stack(rewards, dim=1),
             logits[:, :states, : self._width],
             path[:, 1:states].flatten(2),
@@ -112,7 +112,7 @@ class _Trunk(nn.Module):
         self.combine = _head_layer(self._rings * channels, head)
 
     def forward(self, board: Tensor) -> tuple[Tensor, Tensor]:
-        """Features that all eight views of a board share, and others that keep their places."""
+        """Features that are invariant to the eight symmetries, and others for each line."""
         lines = _lines(board)
         forward = self.read(lines.flatten(-2)).relu_()
         either_way = (forward + self.read(lines.flip(-2).flatten(-2)).relu_()).sum(-3)
@@ -140,7 +140,7 @@ class _Slide(nn.Module):
         hidden = self.think(hidden.relu_()).relu_()
         mix = self.mix(hidden).unflatten(3, (board.shape[1], -1))
         rows, columns = (mix @ torch.cat([lines, self.transform(lines)], dim=3)).unbind(1)
-        # An error grows with each imagined move, and would overflow deep in a search.
+        # An error grows with each predicted move, and would overflow deep in a search.
         limit = board.detach().abs().amax((1, 2, 3), keepdim=True).clamp(min=2)
         return (board + rows + columns.transpose(1, 2)).clamp(-limit, limit), hidden.sum((1, 2))
 

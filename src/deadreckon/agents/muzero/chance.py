@@ -1,4 +1,4 @@
-"""Naming what chance did in a real step, so that the model can learn its codes."""
+"""The chance code of each real transition, which is the target of the model's chance head."""
 
 import torch
 from torch import Tensor, nn
@@ -7,7 +7,7 @@ from torch.nn import functional
 from deadreckon.agents.muzero.model import Model
 from deadreckon.runtime.nested import Nested
 
-_STRAY = 0.05  # Of the steps, that go to a random code.
+_RANDOM_SHARE = 0.05  # Of the steps, that get a random code.
 
 
 @torch.no_grad()
@@ -20,14 +20,14 @@ def nearest_codes(
     would never move, so a few steps go to a random code, which draws it in among the others.
     """
     predicted = functional.normalize(model.outcomes(state, action, codes), dim=-1)
-    closeness = (predicted * reached[:, None]).sum(-1)
-    strays = torch.rand_like(closeness[:, :1]) < _STRAY
-    chosen = torch.where(strays, torch.rand_like(closeness), closeness).argmax(1, keepdim=True)
-    return torch.zeros_like(closeness).scatter(1, chosen, 1.0)
+    similarity = (predicted * reached[:, None]).sum(-1)
+    is_random = torch.rand_like(similarity[:, :1]) < _RANDOM_SHARE
+    chosen = torch.where(is_random, torch.rand_like(similarity), similarity).argmax(1, keepdim=True)
+    return torch.zeros_like(similarity).scatter(1, chosen, 1.0)
 
 
 def encoded_codes(encoder: nn.Module, root: Tensor, reached: Tensor) -> Tensor:
-    """One-hot [B, K, codes], from the first latent state [B, L] and the later ones [B, K, L].
+    """One-hot [B, K, codes], from the first latent state [B, L] and the next ones [B, K, L].
 
     The choice is a straight-through Gumbel-softmax, so that the other losses train the encoder.
     """

@@ -109,7 +109,7 @@ class SearchConfig:
     # Gumbel scales Q to [0, 1] as if actions differed by at least this, so as not to chase noise.
     least_spread: Positive = 1e-8
     # With model.codes: an afterstate's value is a baseline for its outcomes, so that a search which
-    # has visited only some of them is not misled by their luck.
+    # has visited only some of them is not biased by which ones.
     chance_baseline: Annotated[bool, Formerly(False)] = True
 
 

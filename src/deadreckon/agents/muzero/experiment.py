@@ -43,7 +43,7 @@ class MuZeroExperiment(Online):
         config, values = self._config, dict(super().evaluate())
         if self._inspected.players == 2 and not config.wrappers and config.frame_stack == 1:
             with optional("ladder of opponents"):
-                values["ladder"] = self._climb()
+                values["ladder"] = self._ladder_score()
         return values
 
     def conclude(self, folder: Path) -> Outcome:
@@ -61,7 +61,7 @@ class MuZeroExperiment(Online):
         return {"players": self._inspected.players, **layout}
 
     def _warn_of_clipping(self, outcome: Outcome, limit: float) -> Outcome:
-        batch = self._examples()
+        batch = self._sample_batch()
         sizes = torch.maximum(batch.value[:, :-1].abs(), batch.reward.abs())[batch.acted[:, :-1]]
         # Rounding may carry a target just past a bound that no return passes.
         if not (share := float((sizes > 1.0001 * limit).float().mean())):
@@ -72,11 +72,11 @@ class MuZeroExperiment(Online):
             "leave it out, and the range follows the returns."
         )
 
-    def _examples(self) -> Batch:
+    def _sample_batch(self) -> Batch:
         count = -(-_WINDOWS // self._config.batch_size)
         return nested.concatenate([self.agent.sample(self._replay) for _ in range(count)])
 
-    def _climb(self) -> float:
+    def _ladder_score(self) -> float:
         rules, config = rules_for_two(self._maker), self._config
 
         def player(states: Sequence[object], rng: np.random.Generator) -> np.ndarray:
@@ -108,7 +108,7 @@ class MuZeroExperiment(Online):
         @torch.no_grad()
         def steps() -> tuple[torch.Tensor, torch.Tensor]:
             """The chance logits and the codes of some real steps."""
-            batch = self._examples()
+            batch = self._sample_batch()
             chance = self.agent.unroll(batch)[0].chance
             assert chance
             return nested.take((chance.chance_logits, chance.codes), batch.acted[:, :-1])

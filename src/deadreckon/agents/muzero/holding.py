@@ -16,9 +16,9 @@ _ENOUGH_SIGNALS = 10
 class HeldActions:
     """Each environment's held action.
 
-    The agent is blind in the warm-up, and for as long as its rewards say nothing. Then every step
-    is held, for a length n that is drawn in proportion to 1 / n. Afterwards it is 1 / n ** 2, so
-    that most holds just try one other action.
+    In the warm-up, and for as long as rewards are uninformative, every step is held, for a length
+    n that is drawn in proportion to 1 / n. Afterwards it is 1 / n ** 2, so that most holds just
+    try one other action.
     """
 
     def __init__(self, actions: Actions, config: MuZeroConfig) -> None:
@@ -30,7 +30,7 @@ class HeldActions:
         self._signals = 0
 
     def observe(self, reward: np.ndarray, terminated: np.ndarray) -> None:
-        """Count the steps that tell good play from bad: another reward, or an end to rewards."""
+        """Count informative steps: a reward unlike the first, or a termination with a reward."""
         if self._first_reward is None:
             self._first_reward = float(reward[0])
         self._signals += int(((reward != self._first_reward) | (terminated & (reward != 0))).sum())
@@ -47,7 +47,7 @@ class HeldActions:
 
         A hold ends with its episode, or when its action is not `legal`.
         """
-        count, (share, odds) = len(chosen), self._schedule(step)
+        count, (share, length_probs) = len(chosen), self._schedule(step)
         if share <= 0:
             return chosen
         if self._held is None:
@@ -55,11 +55,11 @@ class HeldActions:
         self._left[first] = 0
         # As in Ape-X, some environments explore much and others hardly, about a mean of `share`.
         shares = share + min(share, 1 - share) * ((2 * np.arange(count) + 1) / count - 1)
-        chances = shares / (shares + (1 - shares) * (odds @ self._lengths))
-        starts = (self._left == 0) & (rng.random(count) < chances)
+        start_probs = shares / (shares + (1 - shares) * (length_probs @ self._lengths))
+        starts = (self._left == 0) & (rng.random(count) < start_probs)
         if new := int(starts.sum()):
             self._held[starts] = self._actions.random(rng, (new,))
-            self._left[starts] = rng.choice(self._lengths, new, p=odds)
+            self._left[starts] = rng.choice(self._lengths, new, p=length_probs)
         if legal is not None and isinstance(self._actions, Listed):
             self._left *= self._actions.allows(legal, self._held)
         action, holding = chosen.copy(), self._left > 0
@@ -68,13 +68,15 @@ class HeldActions:
         return action
 
     def _schedule(self, step: int) -> tuple[float, np.ndarray]:
-        """The share of steps to hold, and the odds of each length."""
+        """The share of steps to hold, and the probability of each length."""
         config = self._config
         progress = (step - config.warmup) / (config.hold_steps or config.steps)
         uninformed = self._signals < _ENOUGH_SIGNALS and progress < 1 / 2
-        blind = (progress <= 0 or uninformed) and not config.pretrained
-        odds = 1 / self._lengths ** (1 if blind else 2)
-        return 1 if blind else config.hold * min(1, 1 - progress), odds / odds.sum()
+        all_random = (progress <= 0 or uninformed) and not config.pretrained
+        length_probs = 1 / self._lengths ** (1 if all_random else 2)
+        return 1 if all_random else config.hold * min(
+            1, 1 - progress
+        ), length_probs / length_probs.sum()
 
     def state_dict(self) -> StateDict:
         seen = {"first_reward": self._first_reward, "signals": self._signals}

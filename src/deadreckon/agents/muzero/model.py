@@ -57,7 +57,7 @@ class PrefixState(NamedTuple):
 
 
 class Afterstates(NamedTuple):
-    """The predictions between each of K actions and chance's answer."""
+    """The predictions after each of K actions, before its chance outcome."""
 
     value: Tensor  # [B, K, bins]
     chance_logits: Tensor  # [B, K, codes]
@@ -108,7 +108,7 @@ class Model(nn.Module, abc.ABC):
         return self.latent(self.state(observation))
 
     def outcomes(self, state: Nested, action: Tensor, codes: range) -> Tensor:
-        """The latent states [B, codes, L] that each of chance's answers to an action leads to."""
+        """The latent states [B, codes, L] that each chance outcome of an action leads to."""
         after = self.recurrent_inference(state, action).state
         steps = [self.recurrent_inference(after, torch.full_like(action, code)) for code in codes]
         return torch.stack([self.latent(step.state) for step in steps], dim=1)

@@ -48,8 +48,8 @@ def build_networks(settings: MuZeroConfig, space: gym.Space) -> Networks:
         width = config.channels * sum(planes.sides)
     elif config.kernel and not encoder:
         planes, padding = Planes(space, stack), (config.kernel - 1) // 2
-        found = nn.Conv2d(planes.channels, config.channels, config.kernel, padding=padding)
-        first = nn.Sequential(planes, found, nn.Flatten())
+        conv = nn.Conv2d(planes.channels, config.channels, config.kernel, padding=padding)
+        first = nn.Sequential(planes, conv, nn.Flatten())
         width = config.channels * math.prod(side + config.kernel % 2 - 1 for side in planes.sides)
     elif config.pooling and not encoder:
         first, width = _pooled(Planes(space, stack), config.channels, hidden), hidden
@@ -64,7 +64,7 @@ def build_networks(settings: MuZeroConfig, space: gym.Space) -> Networks:
 
 
 def zero_layer(inputs: int, outputs: int) -> nn.Linear:
-    """A new model predicts 0 and a uniform policy, so that early searches follow no phantom."""
+    """A new model predicts 0 and a uniform policy, so that early searches are not led by noise."""
     layer = nn.Linear(inputs, outputs)
     nn.init.zeros_(layer.weight)
     nn.init.zeros_(layer.bias)

@@ -100,7 +100,7 @@ class Planner(nn.Module):
         return self.actions.to_env(self.shrunk(plan)), frames
 
     def shrunk(self, plan: Plan[np.ndarray], kept: np.ndarray | None = None) -> np.ndarray:
-        """The action to take. The best of a few continuous samples jitters, so it is drawn in.
+        """The action to take. The best of a few continuous samples is noisy, so it is shrunk.
 
         It keeps the share `kept` [B, 1], or else `search.shrink`, of its distance from the mean.
         """
@@ -259,6 +259,8 @@ class Planner(nn.Module):
         width = self.actions.policy_width
         chance, ours = action < width, torch.arange(logits.shape[1], device=action.device) < width
         discount, legal = torch.where(chance, 1.0, self.discount), ours != chance[:, None]
-        luck = (self.discount * value - parent.value) * self._config.search.chance_baseline
-        reward = torch.where(chance, reward, -luck)
+        # The chance baseline: an outcome's reward cancels how far it falls from the afterstate's
+        # value, so that only what the search finds below it changes that value.
+        deviation = (self.discount * value - parent.value) * self._config.search.chance_baseline
+        reward = torch.where(chance, reward, -deviation)
         return step._replace(reward=reward, discount=discount, legal=legal, chance=chance)

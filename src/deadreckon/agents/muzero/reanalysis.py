@@ -17,7 +17,7 @@ from deadreckon.types import StateDict, Values
 
 
 class Reanalysed(NamedTuple):
-    """What is known of some states [...]."""
+    """The stored targets of some states [...]."""
 
     value: Tensor  # The network's, as of the last pass, or of the state's arrival if that is later.
     searched: Tensor  # Whether a pass has filled in the fields below.

@@ -78,7 +78,7 @@ _CONNECT_FOUR = {
     "unroll": 1,  # The model's state is the board, so one step teaches it all.
     "return_steps": 3,
     "value_weight": 2.0,
-    "consistency_weight": 20.0,  # One wrong cell hardly turns a whole board's direction.
+    "consistency_weight": 20.0,  # One wrong cell hardly changes a board's cosine similarity.
     "model.network": "stones",
     "model.channels": 12,
     "model.hidden": 192,
@@ -98,7 +98,7 @@ _2048 = {
     "return_steps": 5,
     "trace_exponent": 0.0,
     "uniform_mix": 0.0,
-    "consistency_weight": 20.0,  # One wrong cell hardly turns a whole board's direction.
+    "consistency_weight": 20.0,  # One wrong cell hardly changes a board's cosine similarity.
     "model.network": "board",
     "model.channels": 96,
     "model.head": 64,
@@ -256,8 +256,8 @@ STOCHASTIC_MUZERO = _member(
         **_GUMBEL,
         "env": "OpenSpiel/2048",
         "model.codes": 4,
-        # Where the codes miss part of an outcome, the next action betrays it, and a longer unroll
-        # would credit that action with chance's doing.
+        # Where the codes miss part of an outcome, the next action leaks it, and a longer unroll
+        # would credit that action with the effect of chance.
         "unroll": 1,
         "batch_size": 256,
         # Telling actions apart through the noise takes many tries of each, with short returns.

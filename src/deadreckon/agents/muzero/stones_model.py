@@ -1,7 +1,7 @@
 """A planning model for games for two, in which a move changes the board near where it is played.
 
 Its state is the board itself, and the consistency loss alone teaches it what a move does. So it
-judges a board that it imagines as it does a real one, however deep in a search.
+evaluates a predicted board as it does a real one, however deep in a search.
 """
 
 from typing import NamedTuple
@@ -24,7 +24,7 @@ _EDITS = 16  # Features of a cell that decide how it changes.
 class Position(NamedTuple):
     planes: Tensor  # [B, planes, rows, columns]
     turn: Tensor  # [B, 1, 1, 1]: the player to move.
-    going: Tensor  # [B]: how likely the game is not to have ended. Its one reward ends it.
+    going: Tensor  # [B]: the probability that the game goes on. Any reward ends it.
 
 
 class StonesModel(Model):
@@ -80,5 +80,5 @@ class StonesModel(Model):
         planes, turn, going = state
         cells = self.around(with_signs(planes, turn)).permute(0, 2, 3, 1)
         change = self.edit((cells + self.embedding(action).view(cells.shape)).relu_())
-        # An error grows with each imagined move, and would overflow deep in a search.
+        # An error grows with each predicted move, and would overflow deep in a search.
         return Position((planes + change.permute(0, 3, 1, 2)).clamp(-1e3, 1e3), 1 - turn, going)

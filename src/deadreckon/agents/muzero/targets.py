@@ -26,7 +26,7 @@ class Targets(NamedTuple, Generic[A]):
 
 
 def return_horizons(ages: np.ndarray, longest: int, stale: int) -> np.ndarray:
-    """How many real rewards to trust: the older the policy that earned them, the fewer."""
+    """Each window's n-step horizon. It shrinks with age, as old steps are further off-policy."""
     trust = 1 - ages / stale if stale else np.ones(len(ages))
     return np.ceil(longest * trust).clip(1, longest).astype(np.int64)
 

@@ -31,7 +31,7 @@ class SACConfig(ModelFreeConfig):
     updates_per_step: Positive = 0.25
     # Environment steps that replay holds.
     replay_size: Count = 300_000
-    # The share of the way that the target critics move to the critics in each update.
+    # Polyak averaging: the share of the way that the target critics move in each update.
     tau: Share = 0.01
     # The entropy bonus's first weight, against normalised returns. It is learned from there.
     temperature: Positive = 0.2

@@ -121,7 +121,7 @@ class DQN(OffPolicyAgent[QNetwork, DQNConfig, Batch]):
         self._priorities = self._all_priorities if config.prioritised else None
 
     def loss(self, batch: Batch) -> Loss:
-        """The squared TD error. An action of several branches is worth the mean of their values."""
+        """The squared TD error. The Q value of an action of several branches is their mean."""
         with torch.no_grad():
             # Double Q-learning: the online network chooses, and the target network evaluates.
             online = self.policy.values(batch.next_observation)

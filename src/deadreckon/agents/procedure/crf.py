@@ -1,8 +1,9 @@
 """A linear-chain conditional random field over the steps of a plan.
 
 p(plan | start, goal, task) is proportional to prod_t votes[t, a_t] * prod_t links[a_t, a_t+1].
-The links are counted, and the votes are learned with the links in the likelihood. So the network
-learns only what the features add to the usual order of steps.
+The votes are the unary potentials, and the links the pairwise ones. The links are counted, and the
+votes are learned with the links in the likelihood. So the network learns only what the features add
+to the usual order of steps.
 """
 
 import torch

@@ -56,8 +56,8 @@ class Distribution:
     a search can drop those plans together.
 
     Args:
-        votes: [N, T, A]: what each of N chains believes about each step.
-        links: [A, A]: a weight for one action following another.
+        votes: [N, T, A]: the unary potentials of each of N chains.
+        links: [A, A]: the pairwise potentials, for one action following another.
         shares: [N]: each chain's probability. Without them, it is as the formula gives.
     """
 
@@ -68,14 +68,14 @@ class Distribution:
         self._votes = votes.astype(np.float64)
         self.horizon, self.actions = votes.shape[1:]
         # [N, T, A]: the weight of all the ways to finish a plan from action a at step t.
-        self._onward = self._votes.copy()
+        self._backward_messages = self._votes.copy()
         for t in reversed(range(self.horizon - 1)):
-            self._onward[:, t] *= self._links.backward(self._onward[:, t + 1])
+            self._backward_messages[:, t] *= self._links.backward(self._backward_messages[:, t + 1])
         if shares is not None:
-            scale = (shares / self._onward[:, 0].sum(1))[:, None]
+            scale = (shares / self._backward_messages[:, 0].sum(1))[:, None]
             self._votes[:, 0] *= scale
-            self._onward[:, 0] *= scale
-        self._total = self._onward[:, 0].sum()
+            self._backward_messages[:, 0] *= scale
+        self._total = self._backward_messages[:, 0].sum()
 
     def given(self, known: np.ndarray) -> "Distribution":
         """Conditioned on the `known` [T] actions, of which -1 is none."""
@@ -91,10 +91,12 @@ class Distribution:
             totals = weights.cumsum(-1)
             return (totals[..., :-1] <= uniform[:, [column]] * totals[..., -1:]).sum(-1)
 
-        chain = draw(self._onward[:, 0].sum(1), 0)
-        steps = [draw(self._onward[chain, 0], 1)]
+        chain = draw(self._backward_messages[:, 0].sum(1), 0)
+        steps = [draw(self._backward_messages[chain, 0], 1)]
         for t in range(1, self.horizon):
-            steps.append(draw(self._links.weights[steps[-1]] * self._onward[chain, t], 1 + t))
+            steps.append(
+                draw(self._links.weights[steps[-1]] * self._backward_messages[chain, t], 1 + t)
+            )
         return np.stack(steps, axis=1)
 
     def probability(self, plan: np.ndarray) -> float:
@@ -107,7 +109,7 @@ class Distribution:
         before = np.ones_like(self._votes)
         for t in range(1, self.horizon):
             before[:, t] = self._links.forward(before[:, t - 1] * self._votes[:, t - 1])
-        return (before * self._onward).sum(0) / self._total
+        return (before * self._backward_messages).sum(0) / self._total
 
     def best(self, count: int, floor: float = 0.0) -> Ranked:
         """The `count` most probable plans, leaving out any below `floor`."""
@@ -130,20 +132,20 @@ class Distribution:
         return round(len(found.plans) * thinning)
 
     @cached_property
-    def _ceilings(self) -> np.ndarray:
+    def _upper_bounds(self) -> np.ndarray:
         """[N, T, A]: no less than the weight of the best way to finish from action a at step t.
 
         A p-norm bounds the maximum far more tightly than the sum does, and unlike the maximum it
         is a matrix product.
         """
-        ceilings = self._votes.copy()
+        bounds = self._votes.copy()
         for t in reversed(range(self.horizon - 1)):
-            peak = ceilings[:, t + 1].max(1, keepdims=True)
+            peak = bounds[:, t + 1].max(1, keepdims=True)
             # The floor keeps powers from underflowing, and can only loosen the bound.
-            relative = (ceilings[:, t + 1] / peak.clip(1e-300)).clip(1e-30)
+            relative = (bounds[:, t + 1] / peak.clip(1e-300)).clip(1e-30)
             norms = self._links.powered.backward(relative**_NORM) ** (1 / _NORM)
-            ceilings[:, t] *= peak * norms * (1 + 1e-12)
-        return ceilings
+            bounds[:, t] *= peak * norms * (1 + 1e-12)
+        return bounds
 
     def _search(self, floor: float, width: int, evenly: bool = False) -> tuple[Ranked, float]:
         """Keep the `width` best prefixes, or an even sample and the number each stands for."""
@@ -151,7 +153,7 @@ class Distribution:
         weights = np.full((1, len(self._votes)), 1 / self._total)  # [P, N]
         for t in range(self.horizon):
             # The most that a plan with each prefix can have. At the last step, what it has.
-            bound = weights @ self._ceilings[:, t]
+            bound = weights @ self._upper_bounds[:, t]
             if t:
                 bound *= self._links.weights[plans[:, -1]]
             bound = bound.ravel()

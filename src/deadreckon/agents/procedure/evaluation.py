@@ -57,7 +57,7 @@ def plan_quality(predictions: Predictions, windows: PlanWindows) -> dict[str, fl
 
 
 def crossed_floors(calibration: Calibration, level: float, strict: bool) -> np.ndarray:
-    """[N, 1 + T]: for each calibration window, floors that were set without its video."""
+    """[N, 1 + T]: by cross-validation, each window's floors as set without its video."""
     fold = np.unique(calibration.video, return_inverse=True)[1] % _FOLDS
     others = [nested.take(calibration, fold != k) for k in range(_FOLDS)]
     if others[0].videos < videos_needed(level) <= calibration.videos:

@@ -11,7 +11,7 @@ from deadreckon.agents.procedure.config import ModelConfig
 from deadreckon.diffusion import Diffusion, cosine_schedule, sample
 
 HEIGHT = 2.5
-"""Of a one-hot step. At 1, noise would drown it for all but the last few denoising steps."""
+"""The scale of a one-hot step. At 1, noise would drown it in all but the last denoising steps."""
 
 _LEAST_VARIANCE = 0.01  # Keeps the evidence of a clean step finite.
 

@@ -18,7 +18,8 @@ from deadreckon.runtime import nested
 from deadreckon.train.loss import Loss
 from deadreckon.types import Values
 
-# The shares of noise levels that are 0 and the highest. Every use holds one modality at either.
+# The shares of examples in which a modality is clean, and in which it is pure noise. Sampling
+# always holds one modality at either of those levels.
 _GIVEN, _HIDDEN = 0.2, 0.35
 
 
@@ -93,10 +94,10 @@ class VideoAction:
         return Batch(example.present, newest, clean, known, noise, level)
 
     def _augmented(self, example: Example[Tensor]) -> Example[Tensor]:
-        """The future changes as the present does. Otherwise the change would look like motion."""
+        """The future frame gets its history's augmentation, or that would look like motion."""
         observation, future = dict(example.present.observation), {}
-        for name, later in example.future.items():
-            frames = self._augment(torch.cat([observation[name], later[:, None]], dim=1))
+        for name, frame in example.future.items():
+            frames = self._augment(torch.cat([observation[name], frame[:, None]], dim=1))
             observation[name], future[name] = frames[:, :-1], frames[:, -1]
         present = example.present._replace(observation=observation)
         return example._replace(present=present, future=future)

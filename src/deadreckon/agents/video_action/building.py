@@ -53,7 +53,7 @@ def build_policy(config: VideoActionConfig, corpus: Corpus) -> tuple[WorldPolicy
             "its reset return info['instruction'], or add --model.language none."
         )
     policy.fit(corpus.train)
-    _mark_followers(policy, corpus.train)
+    _mark_relative_actions(policy, corpus.train)
     if earlier:
         continue_from(earlier.module, policy, str(config.pretrained))
     return policy, spec
@@ -62,13 +62,13 @@ def build_policy(config: VideoActionConfig, corpus: Corpus) -> tuple[WorldPolicy
 def measure_motion(policy: WorldPolicy, examples: Examples) -> float:
     """The mean squared change of the frames, as they are diffused."""
     example = nested.to_device(examples[_spread(np.arange(len(examples)))], policy.device)
-    now, later = map(policy.framing.centred, (example.present.observation, example.future))
-    change = policy.encode_frames(later) - policy.encode_newest(now)
+    now, future = map(policy.framing.centred, (example.present.observation, example.future))
+    change = policy.encode_frames(future) - policy.encode_newest(now)
     return max(float(change.square().mean()), 1e-5)
 
 
-def _mark_followers(policy: WorldPolicy, episodes: Sequence[Episode]) -> None:
-    """Find the numbers of an action that follow the state."""
+def _mark_relative_actions(policy: WorldPolicy, episodes: Sequence[Episode]) -> None:
+    """Mark the action dimensions that track the state, to be diffused relative to it."""
     if not (policy.anchor and policy.acts):
         return
     labelled = [episode for episode in episodes if datasets.recorded(episode, "action")]

@@ -53,7 +53,7 @@ def load_corpus(config: VideoActionConfig) -> Corpus:
     kept = generator(config.seed, "episodes").permutation(len(train))[: config.demonstrations]
     parts = [[train[n] for n in np.sort(kept)], *held_out]
     unlabelled = [episode for episode in episodes if labelled and "action" not in episode.columns]
-    videos = _apart(unlabelled + videos, [episode for part in parts for episode in part])
+    videos = _without_overlap(unlabelled + videos, [episode for part in parts for episode in part])
 
     fps = config.fps or _usual_rate(main) or _usual_rate(videos)
     if config.fps and not _usual_rate(main):
@@ -67,7 +67,7 @@ def load_corpus(config: VideoActionConfig) -> Corpus:
     return corpus
 
 
-def _apart(videos: list[Episode], used: list[Episode]) -> list[Episode]:
+def _without_overlap(videos: list[Episode], used: list[Episode]) -> list[Episode]:
     """The videos that show none of the episodes in use, some of which are held out."""
     files = {column.file for episode in used for column in episode.columns.values()}
     theirs = {file.resolve() for file in files}

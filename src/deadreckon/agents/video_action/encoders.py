@@ -1,4 +1,4 @@
-"""Encoders of the present: from each camera's recent frames to one vector."""
+"""Observation encoders: from each camera's recent frames to one vector."""
 
 from collections.abc import Mapping
 

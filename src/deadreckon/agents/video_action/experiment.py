@@ -64,7 +64,11 @@ class Experiment(Offline):
         if config.task:
             wins = _successes(policy, config.eval_episodes, "validation", config.seed)
             return {"score": wins / config.eval_episodes, **means}
-        return {"score": means[_headline(policy)], **means} if _headline(policy) in means else means
+        return (
+            {"score": means[_score_name(policy)], **means}
+            if _score_name(policy) in means
+            else means
+        )
 
     def conclude(self, folder: Path) -> Outcome:
         return _evaluate(self.policy, self._corpus, None, self._config.seed, self._config.video)
@@ -111,7 +115,7 @@ def _evaluate(
             media["episode"] = partial(record_video, policy, config.task, seed=seed, limit=limit)
         measure = f"success rate over {_episodes(count)}"
         return Outcome(wins / count, stats.success_interval(wins, count), measure, metrics, media)
-    values = found[_headline(policy)]
+    values = found[_score_name(policy)]
     measure = f"{'action' if policy.acts else 'frame'} error over {_episodes(len(values))}"
     return Outcome(fmean(values), datasets.error_interval(values), measure, metrics, media)
 
@@ -133,7 +137,7 @@ def _successes(policy: WorldPolicy, count: int, split: Split, seed: int) -> int:
     return int(found.successes.sum())
 
 
-def _headline(policy: WorldPolicy) -> str:
+def _score_name(policy: WorldPolicy) -> str:
     return "action_error/policy" if policy.acts else "frame_error/video_prediction"
 
 
