@@ -1,5 +1,6 @@
 """A run of video-action diffusion: train, then score in the environment and on held-out data."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -63,7 +64,11 @@ class Experiment(Offline):
         if config.task:
             wins = _successes(policy, config.eval_episodes, "validation", config.seed)
             return {"score": wins / config.eval_episodes, **means}
-        return {"score": means[_headline(policy)], **means} if _headline(policy) in means else means
+        return (
+            {"score": means[_score_name(policy)], **means}
+            if _score_name(policy) in means
+            else means
+        )
 
     def conclude(self, folder: Path) -> Outcome:
         return _evaluate(self.policy, self._corpus, None, self._config.seed, self._config.video)
@@ -75,6 +80,11 @@ def evaluate_saved(
     """With an environment, roll out, which needs no data. Without, measure the held-out errors."""
     config, corpus = saved.config, None
     if config.task:
+        if not saved.module.acts:
+            raise InputError(
+                f"This model saw only video, so it cannot act in {config.task}. Fine-tune it on "
+                "demonstrations with --pretrained."
+            )
         with make_env(config.task) as env:
             saved.module.orient_to(env)
     else:
@@ -105,7 +115,7 @@ def _evaluate(
             media["episode"] = partial(record_video, policy, config.task, seed=seed, limit=limit)
         measure = f"success rate over {_episodes(count)}"
         return Outcome(wins / count, stats.success_interval(wins, count), measure, metrics, media)
-    values = found[_headline(policy)]
+    values = found[_score_name(policy)]
     measure = f"{'action' if policy.acts else 'frame'} error over {_episodes(len(values))}"
     return Outcome(fmean(values), datasets.error_interval(values), measure, metrics, media)
 
@@ -118,10 +128,16 @@ def _check_scorable(policy: WorldPolicy, test: Sequence[Episode]) -> None:
 def _successes(policy: WorldPolicy, count: int, split: Split, seed: int) -> int:
     env, limit = policy.config.subject, policy.config.episode_limit
     found = run_episodes(policy, env, count, split=split, seed=seed, limit=limit, copies=_AT_ONCE)
+    if not found.reports_success:
+        warnings.warn(
+            f"{env} gives no info['success'] or info['is_success'], so every episode counts as a "
+            "failure. Have its step return one of them.",
+            stacklevel=1,
+        )
     return int(found.successes.sum())
 
 
-def _headline(policy: WorldPolicy) -> str:
+def _score_name(policy: WorldPolicy) -> str:
     return "action_error/policy" if policy.acts else "frame_error/video_prediction"
 
 
