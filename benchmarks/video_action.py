@@ -55,7 +55,7 @@ def co_training(seed, options):
     with tempfile.TemporaryDirectory() as clips, make_env(BUILT_IN) as env:
         for number, episode in enumerate(record(env, expert_of(env, BUILT_IN), CLIPS, seed=1)):
             dr.viz.write_video(Path(clips, f"{number}.mp4"), episode["image"], fps=10)
-        few = "--demonstrations", FEW, "--steps", FEW_STEPS, "--lr-updates", FEW_STEPS, "--no-video"
+        few = "--demonstrations", FEW, "--steps", FEW_STEPS, "--no-video"
         alone = report("few", seed, *few)
         return report("few and video", seed, *few, "--videos", clips) - alone
 
@@ -68,7 +68,7 @@ def report_gain(gains):
 
 
 def lerobot(seed, options):
-    report("lerobot", seed, "--data", options.lerobot, "--steps", 600, "--lr-updates", 600)
+    report("lerobot", seed, "--data", options.lerobot, "--steps", 600)
 
 
 def loading(data, ways):

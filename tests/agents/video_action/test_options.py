@@ -112,6 +112,12 @@ def test_each_camera_keeps_its_aspect_ratio_and_other_video_gets_bars():
     assert np.array_equal(frame, run.policy.framing.fit("front", white[:1]))
 
 
+def test_the_learning_rates_schedule_is_as_long_as_the_run():
+    for values in {}, {"steps": 40_000}, {"env": "MetaWorld/reach-pixels"}:
+        config = VIDEO_ACTION.configure(values)
+        assert config.lr_updates == config.steps
+
+
 def test_a_run_from_before_these_settings_has_squares_and_pools_in_reports():
     former = restore(VIDEO_ACTION.defaults, TINY | {"data": [write("a.hdf5", size=(24, 48))]})
     policy = VIDEO_ACTION.experiment(former, torch.device("cpu")).policy

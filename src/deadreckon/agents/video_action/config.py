@@ -143,7 +143,7 @@ class VideoActionConfig(TrainConfig):
     frame_weight: NonNegative = 0.5
     # AdamW's peak learning rate.
     lr: Positive = 2e-3
-    # Updates over which the learning rate rises, and falls to a tenth of that.
+    # Updates over which the learning rate rises, and falls to a tenth. The default is --steps.
     lr_updates: Count = 4_000
     # AdamW's weight decay.
     weight_decay: NonNegative = 1e-2

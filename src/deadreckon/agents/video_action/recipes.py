@@ -11,7 +11,6 @@ VIDEO_ACTION = Recipe(
     tuned={
         BUILT_IN: {
             "steps": 3_000,
-            "lr_updates": 3_000,
             "lr": 3e-3,
             "eval_every": 1_000,
             "save_every": 500,
@@ -26,11 +25,11 @@ VIDEO_ACTION = Recipe(
     families={
         "MetaWorld": {
             "steps": 2_500,
-            "lr_updates": 2_500,
             "history": 1,
             "test_episodes": 50,
         }
     },
+    paced=lambda steps: {"lr_updates": steps},
     smoke={
         "demonstrations": 4,
         "steps": 24,
