@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+OLDEST := .venv-oldest/bin
+PYTEST := pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint install
+.PHONY: demo test test-oldest lint install
 
 demo: .venv/.core  ## Train MuZero on CartPole-v1 and leave a video
 	$(BIN)/deadreckon train muzero --steps 10000
 
 test: .venv/.dev  ## Run the tests
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(BIN)/$(PYTEST)
+
+test-oldest: .venv-oldest/.dev  ## Run them at the lowest versions that pyproject.toml allows
+	$(OLDEST)/$(PYTEST)
 
 lint: .venv/.dev  ## Check style, types and layering
 	$(BIN)/ruff check .
@@ -30,3 +35,13 @@ $(BIN)/python:
 	@# Its own requirements would downgrade NumPy and overwrite OpenCV. The extra has what it needs.
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps robosuite
 	@touch $@ .venv/.core
+
+# pip can only prefer the newest versions. The second install keeps what the first has chosen.
+.venv-oldest/.dev: export VIRTUAL_ENV := .venv-oldest
+.venv-oldest/.dev: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-oldest
+	$(OLDEST)/python -m pip install --quiet uv
+	$(OLDEST)/uv pip install --quiet --resolution lowest-direct --requirements pyproject.toml --extra all
+	$(OLDEST)/uv pip install --quiet --editable '.[dev]'
+	$(OLDEST)/uv pip install --quiet --no-deps robosuite
+	@touch $@

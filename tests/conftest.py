@@ -46,6 +46,8 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
+    if item.get_closest_marker("recent_torch") and torch.__version__ < "2.13":
+        pytest.skip("needs a recent torch")
     if item.get_closest_marker("download") and not os.environ.get("DEADRECKON_TEST_DOWNLOADS"):
         pytest.skip("downloads a model: set DEADRECKON_TEST_DOWNLOADS=1")
 

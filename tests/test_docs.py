@@ -39,7 +39,12 @@ def provide_what_is_assumed(page, cli):
         dr.demos.write("libero_spatial/task.hdf5", [episode] * 10)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def case(page):
+    marks = [pytest.mark.recent_torch] if page.name == "policies.md" else []  # It exports to ONNX.
+    return pytest.param(page, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", [case(p) for p in PAGES if blocks(p, "python")])
 def test_the_code_on_a_page_runs_from_top_to_bottom(page, cli):
     provide_what_is_assumed(page.name, cli)
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {})

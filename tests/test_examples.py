@@ -74,6 +74,7 @@ def test_two_ranks_resume_exactly_after_one_is_killed_or_asked_to_stop():
     assert_same_runs("whole", "killed")
 
 
+@pytest.mark.recent_torch
 def test_two_fsdp_ranks_resume_exactly_after_one_is_killed():
     script = EXAMPLES / "sharded.py"
     for process in ranks(2, script, "--dir", "whole", "--steps", 100):

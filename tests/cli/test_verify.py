@@ -147,7 +147,8 @@ def test_a_planted_fault_is_found_with_its_step_part_and_cause(fault, cli, forke
     "command",
     [
         *(["python", EXAMPLES / f"{n}.py"] for n in ("supervised", "epochs", "own_agent")),
-        *(["two", EXAMPLES / f"{n}.py"] for n in ("distributed", "sharded")),
+        ["two", EXAMPLES / "distributed.py"],
+        pytest.param(["two", EXAMPLES / "sharded.py"], marks=pytest.mark.recent_torch),
         ["python", EXAMPLES / "hydra_config.py", "--config-path", EXAMPLES],
         ["python", "-m", "deadreckon", "train", "new_agent:SARSA"],
         ["python", EXAMPLES / "own_problem.py"],

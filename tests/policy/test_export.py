@@ -38,6 +38,7 @@ MIXED = spaces.Dict(
     ],
     ids=["dqn", "sac"],
 )
+@pytest.mark.recent_torch
 def test_onnxruntime_acts_as_the_policy_does(cli, agent, observations, actions, inputs):
     fresh_policy("policy", agent, observations, actions)
     ended = cli("export", "policy", "--onnx", "out/policy.onnx")
@@ -72,6 +73,7 @@ def test_a_model_that_acts_otherwise_is_not_written(cli, monkeypatch):
         ("stochastic-muzero", spaces.Discrete(2), {"model.network": "board"}),
     ],
 )
+@pytest.mark.recent_torch
 def test_onnxruntime_unrolls_a_planning_model_as_torch_does(cli, agent, actions, settings):
     seen = spaces.Box(0, 1, (3, 3, 4)) if "model.network" in settings else VECTOR
     planner = fresh_policy("policy", agent, seen, actions, **settings)

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
 
 import deadreckon as dr
@@ -33,6 +34,7 @@ with dr.Run("run", seed=0, keep=None) as run:
 """
 
 
+@pytest.mark.recent_torch
 def test_shards_and_their_moments_and_gradients_come_back_at_any_world_size():
     Path("script.py").write_text(RESHARDS)
     for world in (2, 3, 1, 2):
@@ -67,6 +69,7 @@ with dr.Run(f"run-{world}", seed=0) as run:
 """
 
 
+@pytest.mark.recent_torch
 def test_an_updater_trains_a_sharded_model_as_one_process_would_and_save_model_refuses_it():
     Path("script.py").write_text(TRAINS)
     alone, sharded = Process("script.py"), ranks(2, "script.py")

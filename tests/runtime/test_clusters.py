@@ -97,6 +97,7 @@ def test_the_sbatch_example_runs_one_job_of_tasks_that_saves_and_requeues_at_the
     assert [row["rank"] for row in dr.read_metrics("run")] == [0.5] * 3
 
 
+@pytest.mark.recent_torch
 def test_the_manuals_torchrun_line_passes_on_sigusr1_and_waits_for_the_save():
     Path("script.py").write_text(COUNTS)
     page = (ROOT / "docs/distributed.md").read_text().replace("\\\n", "")
@@ -129,6 +130,7 @@ with dr.Run("run") as run:
 """
 
 
+@pytest.mark.recent_torch
 def test_ranks_outlast_an_evaluation_that_is_longer_than_the_jobs_timeout():
     Path("script.py").write_text(EVALUATES)
     for process in ranks(2, "script.py"):

@@ -167,6 +167,7 @@ def test_bad_input_is_named_before_a_kernel_can_misread_it(in_root, in_step, mes
 
 
 @pytest.mark.parametrize("run", [search.puct_on_device, search.gumbel_on_device])
+@pytest.mark.recent_torch
 def test_a_search_reads_nothing_back_and_repeats_its_operations(run):
     t, calls = dr.nested.to_device(tables(5, 0.9), "meta"), []
     for _ in range(3):

@@ -16,6 +16,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv, utils
 
+from deadreckon.errors import InputError
 from deadreckon.runtime import nested
 
 _log = logging.getLogger("deadreckon")
@@ -30,6 +31,8 @@ def take_apart(
         envs.close()
     if type(envs) in (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv):
         makers = vars(envs)["env_fns"]
+        if not isinstance(makers, Sequence):  # A spent generator, as from make_vec before 1.4.
+            makers = [_maker_from_spec(env) for env in vars(envs)["envs"]]
         for make, original in zip(makers, vars(envs).get("envs", ()), strict=False):
             with make() as env:
                 _warn_of_edits(original.unwrapped, env.unwrapped)
@@ -50,6 +53,12 @@ def take_apart(
                 *(type(envs).__name__, count),
             )
     return [lambda: _FirstOf(factory())] * count
+
+
+def _maker_from_spec(env: gym.Env) -> Callable[[], gym.Env]:
+    if env.spec is None:
+        raise InputError("Give the vector environment its functions as a list, not a generator.")
+    return partial(gym.make, env.spec)
 
 
 def _warn_of_edits(original: object, remade: object) -> None:

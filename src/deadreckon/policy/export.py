@@ -123,7 +123,8 @@ def _convert(
             )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise RunError(f"torch cannot convert this policy to ONNX: {cause}") from error
+        old = " Export is tested with torch 2.13." if torch.__version__ < "2.13" else ""
+        raise RunError(f"torch cannot convert this policy to ONNX: {cause}{old}") from error
     assert program
     model = program.model_proto
     # The exporter's notes include stack traces, with the paths of this machine.

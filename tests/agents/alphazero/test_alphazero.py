@@ -99,6 +99,7 @@ def test_it_takes_a_users_encoder_and_loss():
 
 
 @pytest.mark.parametrize("network", ["tower", "patches"])
+@pytest.mark.recent_torch
 def test_the_exported_network_gives_the_same_prior(cli, network):
     policy = train("OpenSpiel/tic_tac_toe", smoke=True, model={"network": network})
     assert cli("export", "run", "--onnx", "net.onnx").status == 0

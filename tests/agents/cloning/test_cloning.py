@@ -305,6 +305,7 @@ def test_a_policy_still_succeeds_while_it_replans_in_the_background():
 
 
 @pytest.mark.parametrize("agent", ["bc", "diffusion-policy", "act"])
+@pytest.mark.recent_torch
 def test_onnx_gives_the_chunk_that_the_policy_predicts(agent, cli):
     import onnxruntime
 

@@ -197,7 +197,8 @@ def test_the_best_validated_weights_are_kept_and_tested_on_other_starts(monkeypa
 def test_a_text_model_embeds_known_and_new_instructions_alike():
     transformers = pytest.importorskip("transformers")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "go", "left", "right", "up"]
-    transformers.BertTokenizer({w: n for n, w in enumerate(words)}).save_pretrained("tiny")
+    vocabulary = {w: n for n, w in enumerate(words)}
+    transformers.BertTokenizer(vocabulary, do_lower_case=True).save_pretrained("tiny")
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.BertConfig(vocab_size=9, intermediate_size=8, **sizes)
     transformers.BertModel(config).save_pretrained("tiny")

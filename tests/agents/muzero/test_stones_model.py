@@ -51,6 +51,7 @@ def test_nothing_is_earned_after_a_move_that_wins():
     )
 
 
+@pytest.mark.recent_torch
 def test_it_is_exported(cli):
     dr.train_agent("gumbel-muzero", env=ENV, smoke=True, video=False, folder="run")
     assert cli("export", "run", "--onnx", "m.onnx").status == 0

@@ -68,6 +68,7 @@ def test_a_checkpoints_policy_and_a_pretrained_run_have_the_weights_and_the_stat
     ],
     ids=["discrete", "continuous"],
 )
+@pytest.mark.recent_torch
 def test_an_exported_policy_acts_as_the_loaded_one(actions, cli):
     onnxruntime = pytest.importorskip("onnxruntime")
     policy = train("ppo", walk(action_space=actions), lr=0.1).policy

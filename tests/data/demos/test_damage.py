@@ -200,6 +200,7 @@ def test_a_group_that_contains_itself_is_refused():
 
 
 def test_a_small_parquet_file_cannot_unpack_to_millions_of_rows():
+    pytest.importorskip("pyarrow", "23", "an older one cannot write so large a page")
     sample("lerobot-2.1")
     rows = pa.table({"episode_index": np.zeros(4_000_000, "i1")})
     pq.write_table(rows, EPISODE, row_group_size=len(rows), max_rows_per_page=len(rows))
