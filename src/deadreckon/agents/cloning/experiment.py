@@ -76,6 +76,7 @@ def evaluate_saved(
 ) -> Outcome:
     """With an environment, roll out. Without, measure the error on the held-out episodes."""
     config = saved.config
+    saved.module.requires_grad_(False)  # Like the run's EMA, or torch would round differently.
     seed = config.seed if seed is None else seed
     if env := maker_for(config):
         with env.make() as sample:

@@ -79,6 +79,7 @@ def evaluate_saved(
 ) -> Outcome:
     """With an environment, roll out, which needs no data. Without, measure the held-out errors."""
     config, corpus = saved.config, None
+    saved.module.requires_grad_(False)  # Like the run's EMA, or torch would round differently.
     if config.task:
         if not saved.module.acts:
             raise InputError(
