@@ -4,6 +4,7 @@ The runs are every agent's, and examples/sharded.py, which saves in the backgrou
 on two. It needs fork, so Linux or macOS. Its status is 1 if any run differs or loses a checkpoint.
 """
 
+import abc
 import argparse
 import collections
 import contextlib
@@ -49,7 +50,7 @@ STAGES = {  # Python's audit event, and the path at which it comes just before e
 }
 
 
-class Subject:
+class Subject(abc.ABC):
     """An unbroken run, and the means to make others like it."""
 
     ranks = 1
@@ -63,9 +64,9 @@ class Subject:
         assert self.launch(self.whole) == 0, (home / "log").read_text()
         self.seconds = time.monotonic() - began
 
+    @abc.abstractmethod
     def train(self, folder):
         """Train in this process, and return its exit status."""
-        raise NotImplementedError
 
     def folder(self):
         return next(self._folders)

@@ -84,13 +84,8 @@ class PushT(gym.Env):
         block = _shape(_outline(self._block.position, self._block.angle))
         coverage = block.intersection(self._goal).area / self._goal.area
         info = {"success": coverage > _SUCCESS_COVERAGE, "coverage": coverage}
-        return (
-            self._observation(),
-            min(1.0, coverage / _SUCCESS_COVERAGE),
-            info["success"],
-            False,
-            info,
-        )
+        reward = min(1.0, coverage / _SUCCESS_COVERAGE)
+        return self._observation(), reward, info["success"], False, info
 
     def render(self) -> Any:
         surface = pygame.Surface((_TABLE, _TABLE))

@@ -95,7 +95,7 @@ class Game(abc.ABC, Generic[State]):
 
     def step_batch(self, packed: "Nested", actions: "Tensor") -> Positions:
         """One move [B] in each state. Optional, for a faster search in a game without chance."""
-        raise NotImplementedError
+        raise NotImplementedError  # Never reached: only a game that overrides it is batched.
 
     def observe_batch(self, packed: "Nested") -> "Tensor":
         """For `step_batch`: what `observe` gives for each state, [B, ...]."""

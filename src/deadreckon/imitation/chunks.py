@@ -55,9 +55,8 @@ class Chunks(nn.Module):
 
     def decode(self, chunks: Tensor, state: Tensor) -> Tensor:
         """Vectors in the actions' own units, and within the range of the demonstrations."""
-        return (chunks * self.scale + self.centre + self._reference(state)).clamp(
-            self.low, self.high
-        )
+        vectors = chunks * self.scale + self.centre + self._reference(state)
+        return vectors.clamp(self.low, self.high)
 
     def as_actions(self, vectors: np.ndarray, legal: np.ndarray | None = None) -> np.ndarray:
         """Decoded vectors [..., A], as an environment takes them."""

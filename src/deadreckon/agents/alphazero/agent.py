@@ -60,10 +60,8 @@ class AlphaZero(Learner[AlphaZeroPolicy, AlphaZeroConfig, Batch]):
         horizon = min(int(3 / max(1 - config.td_lambda, 1e-3)), self.policy.rules.longest)
         windows = replay.sample(config.batch_size, horizon)
         observation = replay.observations(windows.rows[:, 0])
-        flat, legal, policy = (
-            observation.reshape(len(observation), -1),
-            *_first(windows, "legal", "policy"),
-        )
+        flat = observation.reshape(len(observation), -1)
+        legal, policy = _first(windows, "legal", "policy")
         value = (1 - 2 * flat[:, -1]) * _lambda_returns(windows, config.td_lambda)
         if config.symmetries:
             cells, actions = self.symmetries

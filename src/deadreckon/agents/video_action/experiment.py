@@ -64,11 +64,8 @@ class Experiment(Offline):
         if config.task:
             wins = _successes(policy, config.eval_episodes, "validation", config.seed)
             return {"score": wins / config.eval_episodes, **means}
-        return (
-            {"score": means[_score_name(policy)], **means}
-            if _score_name(policy) in means
-            else means
-        )
+        name = _score_name(policy)
+        return {"score": means[name], **means} if name in means else means
 
     def conclude(self, folder: Path) -> Outcome:
         return _evaluate(self.policy, self._corpus, None, self._config.seed, self._config.video)
