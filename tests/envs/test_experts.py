@@ -1,4 +1,6 @@
 import ctypes.util
+import subprocess
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -87,3 +89,17 @@ def test_an_observation_named_like_the_action_is_refused_instead_of_overwritten(
 def test_nested_observations_get_dotted_names():
     assert named_fields(3) == {"state": 3}
     assert named_fields({"arm": (1, {"tip": 2})}) == {"arm.0": 1, "arm.1.tip": 2}
+
+
+DRAWS_THEN_TRAINS = """
+from deadreckon.envs.making import make_env
+make_env("MetaWorld/reach-pixels").reset(seed=0)
+import torch
+torch.optim.AdamW(torch.nn.Linear(1, 1).parameters())
+"""
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs OSMesa")
+def test_an_optimizer_can_be_made_after_drawing_without_a_screen():
+    pytest.importorskip("metaworld")
+    assert subprocess.run([sys.executable, "-c", DRAWS_THEN_TRAINS]).returncode == 0

@@ -1,5 +1,6 @@
 """Plain, quick pictures of a MuJoCo scene, on machines with no screen or GPU too."""
 
+import contextlib
 import ctypes.util
 import importlib
 import os
@@ -73,4 +74,7 @@ def _backend() -> ModuleType:
         return mujoco
     if not ctypes.util.find_library("OSMesa"):
         raise ImportError("there is no screen and no OSMesa")
+    # torch imports Triton with its first optimizer. After OSMesa, their two LLVMs would crash.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("triton")
     return importlib.import_module("mujoco.osmesa")
