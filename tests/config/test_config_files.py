@@ -37,6 +37,7 @@ def test_a_file_reads_alike_however_it_was_saved(name, encoding, newline):
         ("a.yaml", "lrr: 1", "Did you mean 'lr'"),
         ("a.yaml", "lr: 1\nlr: 2", "'lr' is set twice"),
         ("a.json", '{"lr": 1, "lr": 2}', "'lr' is set twice"),
+        ("a.yaml", "search:\n\trule: puct", "a.yaml, line 2: found character"),
         ("a.yaml", "agent: dqn", "another agent"),
         ("a.yaml", "lr: !!python/object/apply:os.getcwd []", "Cannot parse"),
         ("a.yaml", "video: !!bool perhaps", "does not fit its tag"),

@@ -1,8 +1,8 @@
 """Small runs that a release stored, which all later code must open.
 
-`python -m support.stored_runs`, in tests/, adds those of the installed release, in a folder named
-for its checkpoints' format and its version. Stored runs are never written again: that would defeat
-them.
+`python -m support.stored_runs`, in tests/, adds those that the installed release lacks, in a folder
+named for its checkpoints' format and its version. Stored runs are never written again: that would
+defeat them.
 """
 
 import collections
@@ -41,6 +41,16 @@ _PPO = (  # It ends 16 steps short of a whole rollout.
     "ppo --steps 1200 --envs 4 --rollout-size 76 --batch-size 38 --discount 0.5 --hidden 8 8 "
     "--lr 0.02 --log-every 300 --eval-every 600 --eval-episodes 1 --test-episodes 2"
 )
+_ALPHAZERO = (
+    "alphazero --env OpenSpiel/tic_tac_toe --steps 1200 --envs 4 --replay-size 128 "
+    "--log-every 300 --eval-every 600 --eval-episodes 1 --test-episodes 2 --lr 0.01 "
+    "--lr-updates 600 --model.channels 4 --model.hidden 8"
+)
+_VIDEO_ACTION = (
+    f"video-action --env {_ENVS}:CameraLamps-v0 --steps 100 --lr-updates 200 --ema 0.8 "
+    "--log-every 25 --eval-every 0 --history 2 --chunk 2 --execute 2 "
+    "--model.image-size 16 --model.patch 2 --model.channels 1"
+)
 _LIFELONG = (
     "lifelong --steps 200 --demonstrations 8 --log-every 50 --eval-every 0 --lr 0.01 "
     "--model.hidden 8 --model.layers 1 --model.channels 2 --model.modes 2"
@@ -66,11 +76,19 @@ COMMANDS = {
         f"stochastic-muzero {_MUZERO} --env {_ENVS}:ImageLamps-v0 --model.lines "
         "--lr 0.005 --model.channels 4 --search.rule gumbel"
     ),
-    "alphazero": (
-        "alphazero --env OpenSpiel/tic_tac_toe --steps 1200 --envs 4 --replay-size 128 "
-        "--log-every 300 --eval-every 600 --eval-episodes 1 --test-episodes 2 --lr 0.01 "
-        "--lr-updates 600 --model.channels 4 --model.hidden 8"
+    "muzero-pooling": (
+        f"muzero {_MUZERO} --env {_ENVS}:ImageLamps-v0 --model.pooling --model.channels 4 "
+        "--steps 3600 --lr-updates 1800 --lr 0.003 --model.ema 0 --search.rule gumbel"
     ),
+    "gumbel-muzero-stones": (
+        f"gumbel-muzero {_MUZERO} --env OpenSpiel/tic_tac_toe --model.network stones"
+    ),
+    "stochastic-muzero-board": (
+        f"stochastic-muzero {_MUZERO} --env {_ENVS}:ImageLamps-v0 --model.network board "
+        "--lr 0.005 --model.channels 4 --model.codes 4 --search.rule gumbel"
+    ),
+    "alphazero": _ALPHAZERO,
+    "alphazero-patches": f"{_ALPHAZERO} --env OpenSpiel/connect_four --model.network patches",
     "dqn": (
         f"dqn {_OFF_POLICY} --env {_ENVS}:ImageLamps-v0 --frame-stack 2 --prioritised "
         "--lr-updates 600 --lr 0.002 --target-every 25"
@@ -97,11 +115,8 @@ COMMANDS = {
         "--ensembling 0.1"
     ),
     "act": f"act {_CLONING} --env {_ENVS}:Lamps-v0 --head.latent 2 --execute 1",
-    "video-action": (
-        f"video-action --env {_ENVS}:CameraLamps-v0 --steps 100 --lr-updates 200 --ema 0.8 "
-        "--log-every 25 --eval-every 0 --history 2 --chunk 2 --execute 2 "
-        "--model.image-size 16 --model.patch 2 --model.channels 1"
-    ),
+    "video-action": _VIDEO_ACTION,
+    "video-action-registers": f"{_VIDEO_ACTION} --model.registers 2",
     "procedure": "procedure --steps 300 --log-every 75 --eval-every 0 --model.hidden 4 --lr 0.01",
     "new-agent": f"formats.new_agent:SARSA {_ONLINE}",
 }
@@ -207,15 +222,17 @@ def _record(name):
 
 
 def _write(home):
-    own_loop("own", 5)
+    if not (home / "own").exists():
+        own_loop("own", 5)
     for name in COMMANDS:
-        _train(name)
-        _record(name)
+        if not (home / name).exists():
+            _train(name)
+            _record(name)
     for path in Path().glob("*/provenance.json"):
         record = json.loads(path.read_text())
         record["launches"][0]["command"] = ["deadreckon"]
         path.write_text(json.dumps(record, indent=2))
-    shutil.copytree(Path.cwd(), home, ignore=shutil.ignore_patterns(".lock"))
+    shutil.copytree(Path.cwd(), home, ignore=shutil.ignore_patterns(".lock"), dirs_exist_ok=True)
 
 
 if __name__ == "__main__":

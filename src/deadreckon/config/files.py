@@ -25,6 +25,9 @@ def read_settings(path: files.PathLike, agent: str | None = None) -> Record:
         values = parse(text) if text.strip() else None
     except RecursionError:
         raise files.too_deep(path, DEPTH) from None
+    except yaml.MarkedYAMLError as error:
+        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"Cannot parse {path}{where}: {error.problem}.") from error
     except (ValueError, yaml.YAMLError) as error:
         raise InputError(f"Cannot parse {path}: {' '.join(str(error).split())}") from error
     files.check_depth(values, path, DEPTH)
