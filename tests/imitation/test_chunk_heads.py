@@ -18,11 +18,11 @@ from deadreckon.imitation.vision import (
 from support.backbones import tiny_backbone
 
 
-def trained(chunks_of, updates=300, **settings):
+def trained(chunks_of, updates=300, joints=1, **settings):
     """A head for chunks of three steps, and its answers to the two features -1 and 1."""
     torch.manual_seed(0)
     config = HeadConfig(width=32, layers=2, **settings)
-    head = HEADS[config.kind](config, FeatureSizes(1), (3, 1))
+    head = HEADS[config.kind](config, FeatureSizes(1), (3, joints))
     optimizer = torch.optim.Adam(head.parameters(), 3e-3, fused=True)
     cue = torch.tensor([[-1.0], [1.0]]).repeat(32, 1)
     for _ in range(updates):
@@ -30,7 +30,7 @@ def trained(chunks_of, updates=300, **settings):
         sum(head.loss(Features(cue), chunks_of(cue)).values()).mean().backward()
         optimizer.step()
     with torch.no_grad():
-        return cue, head.eval()(Features(cue), torch.randn(64, 3, 1))[..., 0]
+        return cue, head.eval()(Features(cue), torch.randn(64, 3, joints))[..., 0]
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,11 @@ def test_a_head_learns_a_chunk_that_depends_on_its_features(settings):
     ramp = torch.tensor([-1.0, 0.3, 1.0])
     cue, found = trained(lambda cue: (cue * ramp)[..., None], 120, **settings)
     assert (found - cue * ramp).abs().mean() < 0.15
+
+
+def test_a_chunk_with_more_numbers_than_the_denoiser_is_wide_comes_out_free_of_noise():
+    cue, found = trained(lambda cue: cue[..., None].expand(-1, 3, 44), 120, joints=44)
+    assert (found - cue).abs().mean() < 0.1
 
 
 @pytest.mark.parametrize("kind", ["mixture", "diffusion"])

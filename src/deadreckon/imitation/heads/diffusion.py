@@ -15,7 +15,11 @@ _FREQUENCIES = 16
 
 
 class DiffusionHead(Head):
-    """It predicts the velocity, which stays accurate with few DDIM steps."""
+    """It predicts the velocity, which stays accurate with few DDIM steps.
+
+    A velocity holds the noise of every number, which a narrow MLP cannot carry. For a chunk that
+    large it predicts the chunk itself, whose numbers vary together.
+    """
 
     samples = True
     waves: Tensor
@@ -23,7 +27,9 @@ class DiffusionHead(Head):
     def __init__(self, config: HeadConfig, sizes: FeatureSizes, shape: tuple[int, int]) -> None:
         super().__init__(config, sizes, shape)
         width = config.width
-        self.diffusion = diffusion.Diffusion(diffusion.cosine_schedule(NOISE_LEVELS), "velocity")
+        is_narrow = config.denoiser == "mlp" and 2 * math.prod(shape) > width
+        betas = diffusion.cosine_schedule(NOISE_LEVELS)
+        self.diffusion = diffusion.Diffusion(betas, "clean" if is_narrow else "velocity")
         self._draws = config.draws or (4 if sizes.cells else 1)
         levels = torch.linspace(0, 1, NOISE_LEVELS + 1)
         angles = levels.outer(torch.logspace(0, 1.5, _FREQUENCIES))
