@@ -26,6 +26,8 @@ _ADDED_TO_IMITATION: Settings = {"legacy_data": True}
 _ADDED_TO_LIFELONG: Settings = {
     "legacy_cameras": True,
     "libero_order": 0,
+    "packnet.reserve": 0,
+    "packnet.reinitialise": False,
     "rename": [],
     "relative": True,
     "vision.fine_tune": False,
@@ -157,6 +159,8 @@ def _settings(run: StoredRun, skip: Collection[str]) -> Settings:
     }
     if run.agent == "lifelong":  # Its default head and camera encoder take none of these.
         skip = [*skip, "head"] if run.settings.get("head.kind") == "step" else skip
+        if run.settings.get("method") != "packnet":
+            skip = [*skip, "packnet.reserve", "packnet.reinitialise"]
         if not run.settings.get("vision.backbone"):
             skip = [*skip, "vision.keypoints", "vision.stages"]
 

@@ -103,6 +103,18 @@ def test_packnet_leaves_earlier_tasks_outputs_bit_for_bit():
     assert outcome.score >= 0.9
 
 
+def test_packnet_leaves_its_last_task_the_reserve_and_weights_that_can_learn():
+    values = settings("Left", "Right", "Down", method="packnet", steps=60, episode_limit=2)
+    experiment = LIFELONG.experiment(LIFELONG.configure(values), torch.device("cpu"))
+    for step in range(1, 61):
+        experiment.advance(step)
+    pairs = experiment.policy.packing.pairs(experiment.policy.network)
+    for weights, owner in (pair for pair in pairs if pair[0].ndim > 1):
+        shares = owner.flatten().bincount() / owner.numel()
+        assert shares.tolist() == pytest.approx([0.25, 0.25, 0.5], abs=0.01)
+        assert weights.all()
+
+
 def test_packnet_without_language_needs_an_instruction_or_the_name_of_the_task():
     values = settings("Left", "Right", method="packnet", steps=8, episode_limit=2)
     run("run", values | {"model.language": "none"})

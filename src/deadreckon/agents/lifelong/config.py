@@ -100,8 +100,14 @@ class PackNetConfig:
     """PackNet."""
 
     # The share of the free weights that each task gives up to later ones. The paper's is 0.75.
-    # The default leaves every task the same number.
+    # By default, the tasks get equal numbers, apart from the reserve.
     prune: Fraction | None = None
+    # Without --packnet.prune: the share of the weights that the last task gets on top of its own.
+    # It is left those that no earlier task wanted, and many of them belong to dead units.
+    reserve: Annotated[float, Range(0, 0.9), Formerly(0.0)] = 0.25
+    # Give the free weights new random values before each task. In the paper they stay at zero,
+    # where a unit that has lost all of its weights gets no gradient.
+    reinitialise: Annotated[bool, Formerly(False)] = True
     # The share of a task's steps that come after pruning.
     retrain: Fraction = 0.65
 

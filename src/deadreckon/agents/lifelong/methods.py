@@ -184,15 +184,24 @@ class PackNet(Learner):
 
     def learn(self, batch: Batch[Tensor], at: Position) -> Values:
         if at.phase == "prune":
-            share = self._config.packnet.prune or 1 - 1 / (len(self.policy.tasks) - at.stage)
-            self._packing.prune(self.policy.network, at.stage, share)
+            self._packing.prune(self.policy.network, at.stage, self._share_to_prune(at.stage))
             free = sum(int((owner == FREE).sum()) for owner in self._packing.buffers())
             return {"packnet/free": free / sum(weights.numel() for weights in self._weights)}
+        if at.starts_stage and at.stage and self._config.packnet.reinitialise:
+            seed = derive_seed(self._config.seed, "free weights", at.stage)
+            self._packing.reinitialise(self.policy.network, seed)
         if at.index == 0 or not self._masks:
             own = FREE if at.phase == "learn" else at.stage
             self._masks = [(owner == own).float() for owner in self._packing.buffers()]
         with _frozen_batch_norm(self.policy.network) if at.stage else contextlib.nullcontext():
             return super().learn(batch, at)
+
+    def _share_to_prune(self, task: int) -> float:
+        config, tasks = self._config.packnet, len(self.policy.tasks)
+        if config.prune or task == tasks - 1:
+            return config.prune or 0.0
+        spare = tasks * config.reserve / (1 - config.reserve)  # The reserve, in tasks' shares.
+        return 1 - 1 / (tasks - task + spare)
 
     def _backward(self, batch: Batch[Tensor]) -> Values:
         metrics = super()._backward(batch)

@@ -45,6 +45,16 @@ class Packing(nn.Module):
             owner.view(-1)[ranked[dropped:]] = task
 
     @torch.no_grad()
+    def reinitialise(self, network: nn.Module, seed: int) -> None:
+        """Draw the free weights afresh, at the scale of a new linear or convolutional layer."""
+        generator = torch.Generator().manual_seed(seed)
+        for weights, owner in self.pairs(network):
+            if weights.ndim > 1:
+                bound = weights[0].numel() ** -0.5
+                fresh = torch.empty(weights.shape).uniform_(-bound, bound, generator=generator)
+                weights.copy_(fresh.to(weights).where(owner == FREE, weights))
+
+    @torch.no_grad()
     def restrict(self, network: nn.Module, task: int) -> None:
         """Zero every weight that `task` did not have when it was finished, if it has been."""
         if task <= max(int(owner.max()) for owner in self.buffers()):

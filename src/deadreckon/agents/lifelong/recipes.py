@@ -32,6 +32,7 @@ _LIBERO = {
     "lr": 1e-4,
     "memory": 72,
     "packnet.prune": 0.75,
+    "packnet.reinitialise": False,
     "checks": 10,
     "validation_episodes": 20,
     "test_episodes": 20,
@@ -46,7 +47,7 @@ LIFELONG = Recipe(
     policy=lazy("deadreckon.agents.lifelong.imitators:new_policy"),
     tuned={
         "cw10-multitask": {"batch_size": 128},
-        "cw10-packnet": {"steps": 25_000, "lr": 5e-3},
+        "cw10-packnet": {"steps": 30_000, "lr": 2e-3, "batch_size": 128},
         **{f"babyai-{method}": _BABYAI for method in get_args(Method)},
     },
     families={"LIBERO": _LIBERO},
