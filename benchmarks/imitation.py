@@ -24,7 +24,11 @@ ENVS = {
     "built-in": "deadreckon/PickAndPlace",
 }
 # From the cameras alone, since a robot's state tells most of its next action to any encoder.
-ENCODING = "--history", 1, "--vision.size", 112, "--batch-size", 16, "--steps", 200, "--lr", 1e-3
+# Every episode of the GR1 data has an instruction of its own, so none is given.
+ENCODING = (
+    *("--language", "none", "--history", 1, "--chunk", 8, "--vision.size", 112),
+    *("--batch-size", 16, "--steps", 400, "--lr", 1e-3, "--head.temperature", 0),
+)
 BACKBONES = "facebook/dinov2-small", "resnet18", "small"
 RATE, CALLS = 30, 900
 
@@ -46,7 +50,7 @@ def encoders(options):
     for seed in options.seeds:
         for backbone in BACKBONES:
             flags = "--data", options.lerobot, "--inputs", *cameras, "--vision.backbone", backbone
-            summary, cost = train("bc", *flags, *ENCODING, "--seed", seed, *QUIET)
+            summary, cost = train("diffusion-policy", *flags, *ENCODING, "--seed", seed, *QUIET)
             errors = summary["score"], summary["error_of_the_mean_chunk"]
             row(backbone, seed, *errors, cost.cpu_seconds)
 

@@ -114,6 +114,10 @@ COMMANDS = {
         f"diffusion-policy {_CLONING} --env {_ENVS}:ContinuousLamps-v0 --head.denoiser unet "
         "--ensembling 0.1"
     ),
+    "diffusion-policy-products": (
+        f"diffusion-policy {_CLONING} --env {_ENVS}:ContinuousLamps-v0 --products --chunk 12 "
+        "--execute 1 --state-noise 0.01"
+    ),
     "act": f"act {_CLONING} --env {_ENVS}:Lamps-v0 --head.latent 2 --execute 1",
     "video-action": _VIDEO_ACTION,
     "video-action-registers": f"{_VIDEO_ACTION} --model.registers 2",

@@ -78,6 +78,36 @@ def test_an_environment_with_other_names_needs_a_rename_and_the_policy_takes_bot
     assert np.array_equal(by_env, result.policy.predict_actions({"state": [0.5, -0.5]}))
 
 
+def test_products_are_of_every_pair_of_the_newest_steps_features():
+    fields = {"rename": ["state[:1]=x", "state[1:]=y"], "inputs": ["x", "y"]}
+    policy = train(steps=1, data=shown("Left")[0], products=True, **fields).policy.module
+    state = torch.tensor([[9.0, 0.2, 9.0, 0.3]])  # Two steps of one field, and then of the other.
+    found = policy.network.encoder({}, state, None).vector[0, 12:]
+    newest = state[0, 1::2]
+    features = torch.cat([newest, (torch.pi * newest).sin(), (torch.pi * newest).cos()])
+    assert found.allclose(torch.combinations(features, with_replacement=True).prod(1))
+
+
+def test_noise_shifts_a_whole_window_by_a_share_of_the_states_range():
+    shifts = []
+
+    class Watching(dr.agents.Cloning):
+        def learn(self, batch):
+            self.clean = batch.observation["state"]
+            return super().learn(batch)
+
+        def loss(self, batch):
+            shifts.append(batch.observation["state"] - self.clean)
+            return super().loss(batch)
+
+    path, env = shown("Left")
+    train(steps=20, data=path, env=env, learner=Watching, state_noise=0.1, test_episodes=1)
+    span = np.ptp(np.concatenate([each.read("state") for each in demos.read(path)]), axis=0)
+    older, newer = torch.cat(shifts).unbind(1)
+    assert older.allclose(newer, atol=1e-5)
+    assert newer.std(0).tolist() == pytest.approx(0.1 * span, rel=0.1)
+
+
 def test_without_an_environment_the_score_is_an_error_on_held_out_episodes():
     result = train(data=shown("Down", 40)[0])
     assert result.summary["measure"] == "action error over 2 unseen episodes"
@@ -310,7 +340,7 @@ def test_onnx_gives_the_chunk_that_the_policy_predicts(agent, cli):
     import onnxruntime
 
     head = SMALL["head"] | {"sampling_steps": 2}
-    policy = train(agent, 3, data=robomimic("a.hdf5"), head=head).policy
+    policy = train(agent, 3, data=robomimic("a.hdf5"), head=head, products=agent != "bc").policy
     assert cli("export", "run", "--onnx", "model.onnx").status == 0
     recent = {name: demos.read("a.hdf5")[1].read(name, [2, 3]) for name in ("state", "front")}
     given = {"observation.front": recent["front"][None]}

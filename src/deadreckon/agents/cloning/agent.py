@@ -1,5 +1,7 @@
 """Training: augment a batch, minimise the head's loss, and average the weights."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -29,7 +31,7 @@ class Cloning(Learner[ChunkPolicy, CloningConfig, Batch[Tensor]]):
         self._augment = Augmentation(config.augment, config.vision.crop)
 
     def loss(self, batch: Batch[Tensor]) -> Loss:
-        """The head's own terms. The batch's pictures are already augmented."""
+        """The head's own terms. The batch is already augmented."""
         policy = self.policy
         chunk = policy.chunks.encode(batch.actions, policy.newest_state(batch.observation))
         instruction = policy.instructions.table[batch.instruction]
@@ -40,14 +42,24 @@ class Cloning(Learner[ChunkPolicy, CloningConfig, Batch[Tensor]]):
         return Loss(zero).plus(**{name: term.float().mean() for name, term in terms.items()})
 
     def learn(self, batch: Batch[Tensor]) -> Values:
-        pictures = {name: self._augment(batch.observation[name]) for name in self.policy.images}
-        loss = self.update(batch._replace(observation=batch.observation | pictures))
+        seen = batch.observation
+        pictures = {name: self._augment(seen[name]) for name in self.policy.images}
+        loss = self.update(batch._replace(observation=seen | pictures | self._noisy_state(seen)))
         self.ema.update()
         return {name: value.detach() for name, value in loss.metrics.items()}
 
     def parts(self) -> StateDict:
         trained = {name: part for name, part in self.named_children() if name != "policy"}
         return {"trained": torch.nn.ModuleDict(trained), "updater": self.updater, "ema": self.ema}
+
+    def _noisy_state(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """All the steps of a window move alike, which keeps their velocity."""
+        noisy = {}
+        for name, normaliser in self.policy.state.items():
+            if self.config.state_noise and (state := observation[name]).is_floating_point():
+                deviation = self.config.state_noise * 2 * normaliser.scale
+                noisy[name] = state + deviation * torch.randn_like(state[:, :1])
+        return noisy
 
     def _make_updater(self) -> Updater:
         config, updates = self.config, self.config.lr_updates

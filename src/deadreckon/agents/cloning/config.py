@@ -59,6 +59,9 @@ class CloningConfig(TrainConfig):
     relative: Annotated[bool, NETWORK] = True
     # Octaves of Fourier features of the state. The first lets an angle wrap around.
     octaves: Annotated[Natural, NETWORK] = 1
+    # Also give the network the product of each pair of those features, at the newest step. One
+    # object's position in another's frame is a sum of these. It suits a state of a few numbers.
+    products: Annotated[bool, NETWORK] = False
     # words, one-hot, none, or a text model for embed_tasks: bert, clip, a name or a folder.
     language: Annotated[str, ENCODER] = "words"
     # Your own encoder of all the inputs, as module:name. It is called with their space.
@@ -76,6 +79,9 @@ class CloningConfig(TrainConfig):
     lr_updates: Count = 20_000
     # AdamW's weight decay.
     weight_decay: NonNegative = 0.1
+    # In training, shift each number of the state by Gaussian noise with this share of its range
+    # as its deviation. The policy then does better between demonstrations, and is less precise.
+    state_noise: Share = 0.0
     # The largest gradient norm.
     clip: Positive = 1.0
     # Decay of the exponential moving average of the weights, which is the policy.

@@ -53,6 +53,7 @@ class Network(nn.Module):
 
 class _Encoder(nn.Module):
     frequencies: Tensor
+    pairs: Tensor  # [2, P]: the features of the state that are multiplied together.
 
     def __init__(self, config: CloningConfig, inputs: Mapping[str, Field], condition: int) -> None:
         super().__init__()
@@ -63,16 +64,31 @@ class _Encoder(nn.Module):
             seen = self.cameras.sizes
         # Fourier features. The longest period is the state's range, so that an angle wraps around.
         self.register_buffer("frequencies", math.pi * 2 ** torch.arange(config.octaves), False)
-        state = sum(math.prod(field.shape) for field in inputs.values() if not field.is_image)
-        width = config.history * state * (1 + 2 * config.octaves)
+        sizes = [math.prod(field.shape) for field in inputs.values() if not field.is_image]
+        self.register_buffer("pairs", _pairs(config, sizes), persistent=False)
+        width = config.history * sum(sizes) * (1 + 2 * config.octaves) + self.pairs.shape[1]
         self.sizes = seen._replace(vector=seen.vector + width)
 
     def forward(
         self, observation: Mapping[str, Tensor], state: Tensor, condition: Tensor | None
     ) -> Features:
         angles = (state[..., None] * self.frequencies).flatten(1)
-        parts = [state, angles.sin(), angles.cos()]
+        features = torch.cat([state, angles.sin(), angles.cos()], dim=1)
+        parts = [features]
+        if self.pairs.numel():
+            parts.append(features[:, self.pairs[0]] * features[:, self.pairs[1]])
         if self.cameras is None:
             return Features(torch.cat(parts, dim=1))
         points, cells = self.cameras([observation[name] for name in self._names], condition)
         return Features(torch.cat([points, *parts], dim=1), cells)
+
+
+def _pairs(config: CloningConfig, sizes: list[int]) -> Tensor:
+    """The state has each field's steps in turn. Its sines and its cosines follow it."""
+    if not (config.products and sizes):
+        return torch.zeros(2, 0, dtype=torch.long)
+    steps = torch.arange(config.history)
+    newest = torch.cat([steps.repeat_interleave(size) for size in sizes]) == steps[-1]
+    waves = newest.repeat_interleave(config.octaves)
+    features = torch.cat([newest, waves, waves]).nonzero()[:, 0]
+    return features[torch.triu_indices(len(features), len(features))]

@@ -6,10 +6,11 @@ from deadreckon.agents.cloning.config import BUILT_IN, CloningConfig
 from deadreckon.config.imitation import HeadConfig
 from deadreckon.config.recipe import Recipe, lazy
 
+_PUSH_T = {"chunk": 12, "products": True, "state_noise": 0.007}
 _TUNED = {
     BUILT_IN: {"steps": 3_000, "history": 1, "chunk": 4},
-    "PushT/state": {"steps": 24_000, "chunk": 12},
-    "PushT/pixels": {"steps": 12_000, "chunk": 12},
+    "PushT/state": {**_PUSH_T, "steps": 24_000},
+    "PushT/pixels": {"steps": 16_000, "chunk": 12},
     "robosuite/Lift": {"steps": 3_000},
 }
 _recipe = partial(
@@ -52,5 +53,5 @@ ACT = _recipe(
     defaults=CloningConfig(
         head=HeadConfig(kind="act", width=128, layers=2), batch_size=64, lr=1e-3
     ),
-    tuned=_TUNED | {"PushT/state": {"steps": 6_000, "chunk": 12}},  # As much CPU as the others.
+    tuned=_TUNED | {"PushT/state": {**_PUSH_T, "steps": 6_000}},  # As much CPU as the others.
 )
