@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -39,6 +40,10 @@ def pytest_configure():
 
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when it is first imported.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # No collection, and no search for an object's referrers, walks the imports again.
 
 
 def pytest_runtest_setup(item):
