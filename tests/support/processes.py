@@ -40,12 +40,12 @@ class Process:
 
     def wait_until(self, condition):
         """Whether `condition()` came true before the process ended."""
-        deadline = time.monotonic() + _PATIENCE
+        began = time.monotonic()
         while not condition():
             if not self.alive:
                 return False
-            assert time.monotonic() < deadline, self.signal(9).wait()
-            time.sleep(0.0005)
+            assert (waited := time.monotonic() - began) < _PATIENCE, self.signal(9).wait()
+            time.sleep(min(0.005, 0.0005 + waited / 200))  # Busy polling would slow the process.
         return True
 
     def signal(self, number):
