@@ -100,6 +100,9 @@ torch.optim.AdamW(torch.nn.Linear(1, 1).parameters())
 
 
 @pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="needs OSMesa")
-def test_an_optimizer_can_be_made_after_drawing_without_a_screen():
+@pytest.mark.parametrize("chosen", [False, True])
+def test_an_optimizer_can_be_made_after_drawing_without_a_screen(chosen, monkeypatch):
     pytest.importorskip("metaworld")
+    if chosen:
+        monkeypatch.setenv("MUJOCO_GL", "osmesa")
     assert subprocess.run([sys.executable, "-c", DRAWS_THEN_TRAINS]).returncode == 0

@@ -14,13 +14,15 @@ from typing import TypeVar
 import gymnasium as gym
 
 from deadreckon import imports
-from deadreckon.envs import vector
+from deadreckon.envs import osmesa, vector
 from deadreckon.envs.families import is_registered, make_registered, repeatable
 from deadreckon.errors import InputError, unknown
 from deadreckon.games import environment, openspiel
 from deadreckon.games.loading import is_game, rules_of
 from deadreckon.games.rules import Rules
 from deadreckon.types import Settings
+
+osmesa.prepare_if_chosen()  # Before any environment's module is imported.
 
 Source = TypeVar("Source")
 Factory = Callable[..., object]

@@ -1,6 +1,5 @@
 """Plain, quick pictures of a MuJoCo scene, on machines with no screen or GPU too."""
 
-import contextlib
 import ctypes.util
 import importlib
 import os
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from deadreckon.envs import osmesa
 from deadreckon.errors import InputError, require
 
 mujoco = require("mujoco", "robots")
@@ -74,7 +74,5 @@ def _backend() -> ModuleType:
         return mujoco
     if not ctypes.util.find_library("OSMesa"):
         raise ImportError("there is no screen and no OSMesa")
-    # torch imports Triton with its first optimizer. After OSMesa, their two LLVMs would crash.
-    with contextlib.suppress(ImportError):
-        importlib.import_module("triton")
+    osmesa.import_triton_first()
     return importlib.import_module("mujoco.osmesa")
