@@ -44,7 +44,8 @@ class Process:
         while not condition():
             if not self.alive:
                 return False
-            assert (waited := time.monotonic() - began) < _PATIENCE, self.signal(9).wait()
+            waited = time.monotonic() - began
+            assert waited < _PATIENCE, self.signal(9).wait()
             time.sleep(min(0.005, 0.0005 + waited / 200))  # Busy polling would slow the process.
         return True
 

@@ -5,9 +5,10 @@ from functools import partial
 from deadreckon.agents.cloning.config import BUILT_IN, CloningConfig
 from deadreckon.config.imitation import HeadConfig
 from deadreckon.config.recipe import Recipe, lazy
+from deadreckon.types import Settings
 
 _PUSH_T = {"chunk": 12, "products": True, "state_noise": 0.007}
-_TUNED = {
+_TUNED: dict[str, Settings] = {
     BUILT_IN: {"steps": 3_000, "history": 1, "chunk": 4},
     "PushT/state": {**_PUSH_T, "steps": 24_000},
     "PushT/pixels": {"steps": 16_000, "chunk": 12},
