@@ -15,6 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import deadreckon as dr
+from deadreckon.run import rows as open_rows
+from deadreckon.run.folder import checkpoint_steps
 from deadreckon.run.journal import Journal, read_rows
 from deadreckon.run.table import Table
 
@@ -71,6 +73,42 @@ def test_logging_a_gpu_tensor_does_not_wait_for_the_gpu():
         torch.cuda.set_sync_debug_mode("default")
         loss += 1
     assert dr.read_metrics("run") == [{"step": 0, "loss": 1.0}]
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(open_rows, "_is_at_hand", lambda tensor: False)
+
+
+def test_tensors_that_are_read_late_give_the_rows_of_those_read_at_once(request):
+    def launch(folder):
+        loss = torch.zeros(1)
+        with dr.Run(folder) as run:
+            for step in run.steps(9, log_every=4, save_every=6):
+                loss += 0.1
+                run.log(loss=loss if step % 3 else 1e9, count=torch.tensor(step), word="a")
+            run.log(score=loss, step=9)
+            run.log(score=loss * 2, step=9)
+        return Path(folder, "metrics.jsonl").read_text()
+
+    at_once = launch("cpu")
+    request.getfixturevalue("as_on_a_gpu")
+    assert launch("gpu") == at_once
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_no_save_passes_a_value_that_is_not_finite(request, late):
+    def launch():
+        with dr.Run("run", check_finite=True) as run:
+            for step in run.steps(9, save_every=3):
+                run.log(score=math.nan, step=step)
+                run.log(loss=1 / torch.tensor(step - 5.0))
+
+    if late:
+        request.getfixturevalue("as_on_a_gpu")
+    with pytest.raises(dr.RunError, match="loss was inf at step 5"):
+        launch()
+    assert checkpoint_steps(Path("run")) == [3]
 
 
 def test_a_row_holds_the_mean_since_the_last_and_an_explicit_step_forces_one():

@@ -3,6 +3,7 @@
 They are forked from a server that has imported torch already, which saves seconds on each.
 """
 
+import contextlib
 import multiprocessing
 import os
 import runpy
@@ -51,7 +52,8 @@ class Process:
 
     def signal(self, number):
         if self.alive:
-            os.kill(self.pid, number)
+            with contextlib.suppress(ProcessLookupError):  # It may have ended just now.
+                os.kill(self.pid, number)
         return self
 
     def wait(self):

@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Self
 
 from deadreckon import files
-from deadreckon.errors import InexactResumeWarning, InputError, Stopped, blaming
+from deadreckon.errors import InexactResumeWarning, InputError, RunError, Stopped, blaming
 from deadreckon.run import codec, provenance
 from deadreckon.run import folder as folders
 from deadreckon.run.checkpoints import Checkpoints
@@ -24,6 +24,7 @@ from deadreckon.run.metrics import Metrics
 from deadreckon.run.parts import OWN, Parts
 from deadreckon.run.probe import Probe
 from deadreckon.run.resuming import ONE_LOOP, Doubts, Place, Resumption
+from deadreckon.run.rows import Rows
 from deadreckon.run.signals import StopRequest, Watchdog, handling_stops
 from deadreckon.run.trackers import Tracker, Trackers
 from deadreckon.runtime import launchers, ranks
@@ -60,6 +61,8 @@ class Run:
         deterministic: Use only kernels that repeat exactly, which matters on a GPU.
         background_saves: Hold the loop only while a save copies the state, and write it from a
             thread. The copy's memory stays allocated until the run closes.
+        check_finite: Raise `RunError` if a step logs NaN or infinity, at the latest before the
+            next save. Values logged with `step=`, such as an evaluation's, are exempt.
     """
 
     def __init__(
@@ -74,6 +77,7 @@ class Run:
         fresh: bool = False,
         deterministic: bool = False,
         background_saves: bool = False,
+        check_finite: bool = False,
     ) -> None:
         _check_positive(keep=keep)
         settings = None if config is None else plain_config(config)
@@ -99,7 +103,8 @@ class Run:
         self._background, self._alone = background_saves, ranks.world_size() == 1
         self._resuming: Resumption | None = None
         self._doubts: Doubts | None = None
-        self._metrics: Metrics | None = None
+        self._rows, self._check_finite = Rows(), check_finite
+        self._metrics: Metrics | None = None  # Only rank 0 writes.
         self._earlier_config: Record | None = None
         self._loop: Loop | None = None
         self._place, self._stop = Place(), StopRequest()
@@ -170,11 +175,27 @@ class Run:
         if self._loop and at != self.step:
             raise InputError(f"Cannot log at step {at} while steps() is at step {self.step}.")
         self._row_wanted |= self._loop is not None and given is not None
-        if self._metrics and self._loop:
-            self._metrics.add(merged, at)
+        if self._loop and (self._metrics or self._check_finite):
+            self._rows.add(merged, at, check=self._check_finite and given is None)
+            if self._rows.not_finite:
+                raise RunError(self._rows.not_finite)
         elif self._metrics:
             # The code between finished loops logs again what it logged before, and that is cut.
-            self._metrics.put(merged, at, may_replace=given is not None or self._is_repeating)
+            self._rows.put(merged, at, may_replace=given is not None or self._is_repeating)
+            self._metrics.flush_if_due()
+
+    def raise_if_not_finite(self) -> None:
+        """Make the check of `check_finite` now, which waits for the GPU if logged values do."""
+        self._rows.read()
+        if self._rows.not_finite:
+            raise RunError(self._rows.not_finite)
+
+    def flag_inexact(self, *reasons: str) -> None:
+        """Record and warn that the run may now differ from one that never stopped.
+
+        Every rank must call it. With no reasons on any rank, it does nothing.
+        """
+        self._note_resume(list(reasons))
 
     def save(self, step: int | None = None) -> None:
         """Save now, as having completed `step`. Inside `steps`, save when this step ends."""
@@ -475,7 +496,7 @@ class Run:
             if config is not None or self._earlier_config is None:
                 files.write_json(self.folder / "config.json", config or {})
             mirrors = Trackers(trackers, self.folder, folders.read_config(self.folder))
-            self._metrics = Metrics(self.folder, mirrors)
+            self._metrics = Metrics(self.folder, self._rows, mirrors)
             self._lock = undo.pop_all()
 
     def _load(self, parts: Parts) -> None:
@@ -537,6 +558,8 @@ class Run:
     def _save(self) -> None:
         """Every save passes through here, and nothing has been captured before."""
         self._checkpoints.wait()
+        if self._check_finite:
+            ranks.together(self.raise_if_not_finite)
         mark = ranks.on_main(lambda: self._metrics and self._metrics.mark())
 
         def capture() -> dict[str, codec.Encoded]:

@@ -19,14 +19,13 @@ from deadreckon.policy.saved import save_policy
 from deadreckon.policy.trust import reach_of, reach_of_agent, remember
 from deadreckon.run import folder as folders
 from deadreckon.run.config import plain_config
-from deadreckon.run.run import is_due
+from deadreckon.run.run import Run, is_due
 from deadreckon.run.trackers import TensorBoard, Tracker, WandB
 from deadreckon.runtime import nested, ranks
 from deadreckon.runtime.devices import pick_device
 from deadreckon.runtime.seeds import seed_all
 from deadreckon.train import media
 from deadreckon.train.best import Validator
-from deadreckon.train.deferred import DeferredRun
 from deadreckon.train.progress import Progress
 from deadreckon.train.protocols import Experiment
 from deadreckon.train.results import SCORING
@@ -64,7 +63,7 @@ def train(
         if hasattr(experiment, RESOLVED):
             stored[RESOLVED] = getattr(experiment, RESOLVED)
         free, changes = ranks.on_main(lambda: may_change(recipe, stored, folder))
-        with DeferredRun(
+        with Run(
             folder,
             config=stored,
             seed=config.seed,
@@ -72,15 +71,16 @@ def train(
             keep=config.keep,
             trackers=trackers,
             fresh=fresh,
+            check_finite=True,
         ) as run:
             if run.restore(**experiment.parts()):
-                run._note_inexact(changes, f"The resume at step {run.step}")
+                run.flag_inexact(*changes)
             return Trained(run.folder, _Driver(run, experiment, config, stored).finish())
 
 
 class _Driver:
     def __init__(
-        self, run: DeferredRun, experiment: Experiment, config: TrainConfig, stored: Record
+        self, run: Run, experiment: Experiment, config: TrainConfig, stored: Record
     ) -> None:
         self._run, self._experiment, self._config, self._stored = run, experiment, config, stored
         self._validate = Validator(run.folder, experiment, stored)
@@ -108,16 +108,16 @@ class _Driver:
         with Progress(f"{self._stored['agent']} on {config.subject}", run.step, total) as progress:
             for step in steps:
                 try:
-                    run.hold(experiment.advance(step))
+                    run.log(experiment.advance(step))
                 except Exception:
-                    run.release()  # A loss that was not finite explains what failed after it.
+                    run.raise_if_not_finite()  # Such a loss explains what failed after it.
                     raise
                 logs, validates, saves = (
                     is_due(step, every, stride)
                     for every in (config.log_every, config.eval_every, config.save_every)
                 )
                 if logs or validates or saves or step >= total:
-                    run.release()
+                    run.raise_if_not_finite()
                 if validates and ranks.is_main():
                     run.log({"eval": (measured := self._validate(step))}, step=step)
                     progress.score = measured.get("score", progress.score)
