@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from deadreckon import files
 from deadreckon.agents.catalogue import find_recipe, open_policy
-from deadreckon.config.settings import ENCODER, marked
+from deadreckon.config.settings import ENCODER, dotted, marked
 from deadreckon.config.training import RLConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
 from deadreckon.imports import Reference
@@ -117,6 +117,7 @@ def evaluate(
     import torch
 
     from deadreckon.run.media import Video
+    from deadreckon.train.fingerprint import check_environment
     from deadreckon.train.media import made
     from deadreckon.viz.writing import check_video_path, write_video
 
@@ -130,6 +131,7 @@ def evaluate(
     saved = open_policy(path, device, trust=trust, using=TO_EVALUATE, step=step, settings=changes)
     with _own_globals():
         torch.set_num_threads(saved.config.threads)
+        check_environment(saved, dotted(saved.config, changes))
         outcome = saved.recipe.assess(saved, episodes=episodes, seed=seed, video=bool(video))
         media = dict(made(outcome.media)) if video else {}
     clips = [item for item in media.values() if isinstance(item, Video)]

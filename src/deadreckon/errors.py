@@ -6,6 +6,8 @@ import importlib
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 
+from deadreckon.redaction import redact_message
+
 RESUMABLE = 75
 """Exit status of a run that a signal stopped: EX_TEMPFAIL, which schedulers read as "try again"."""
 
@@ -19,9 +21,15 @@ MALFORMED = (
 class InputError(ValueError):
     """Something that the caller supplied is wrong. The command line exits with status 2."""
 
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redact_message(str(message)))  # It may quote a setting.
+
 
 class RunError(RuntimeError):
     """Training cannot go on, for a known cause. The command line exits with status 1."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redact_message(str(message)))  # It may quote an environment's error.
 
 
 class Stopped(SystemExit):

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from deadreckon.errors import InputError
+from deadreckon.redaction import redact
 
 
 class Reference(str):
@@ -67,6 +68,8 @@ def same_object(stored: object, given: object) -> bool:
         return len(stored) == len(given) and all(map(same_object, stored, given))
     if not (isinstance(stored, str) and isinstance(given, str)):
         return False
+    if isinstance(given, Reference) and stored == f"<{_label(given.target, hide=False)}>":
+        return True  # Up to release 0.2, secrets were part of the digest.
     names = [name.removesuffix("()") for name in (stored, given)]
     if any(name.startswith(("<", "__main__:")) for name in names):
         names = [name.strip("<>").rpartition(":")[2] for name in names]
@@ -93,11 +96,13 @@ def _imported(name: str) -> object:
     return found
 
 
-def _label(target: object) -> str:
+def _label(target: object, hide: bool = True) -> str:
     if isinstance(target, functools.partial):
-        # A digest, as the arguments may be long or secret.
-        given = re.sub(r" at 0x\w+", "", repr((target.args, sorted(target.keywords.items()))))
-        return f"{_label(target.func)}({hashlib.sha256(given.encode()).hexdigest()[:8]})"
+        # A digest, as the arguments may be long. A renewed token leaves it the same.
+        given = target.args, target.keywords
+        args, keywords = redact(given) if hide else given
+        text = re.sub(r" at 0x\w+", "", repr((args, sorted(keywords.items()))))
+        return f"{_label(target.func)}({hashlib.sha256(text.encode()).hexdigest()[:8]})"
     return getattr(target, "__name__", type(target).__name__).strip("<>")
 
 

@@ -71,8 +71,14 @@ def test_an_edited_lambda_is_noticed():
     Path("run/summary.json").unlink()
     with pytest.raises(dr.InputError, match="CartPoleEnv"):
         train(env=lambda: gym.make("CartPole-v1"), steps=120)
-    with pytest.warns(dr.InexactResumeWarning, match="length was 4 and is now 5"):
-        assert "length was 4" in train(env=lambda: Walk(5, pay=1), steps=120).summary["inexact"][0]
+    with pytest.raises(dr.InputError, match="length was 4 and is now 5"):
+        train(env=lambda: Walk(5, pay=1), steps=120)
+
+
+def test_an_argument_that_a_few_steps_do_not_show_makes_a_resume_inexact():
+    train(env=lambda: Walk(400))
+    with pytest.warns(dr.InexactResumeWarning, match="length was 400 and is now 500"):
+        assert "length was 400" in train(env=lambda: Walk(500), steps=120).summary["inexact"][0]
 
 
 NAMESAKES = """

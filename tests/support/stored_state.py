@@ -18,6 +18,7 @@ For example, `r"networks/project\\.": "networks/projector."`.
 """
 
 DROPPED = {
+    "(record/data|data/digest)$": "config.json has the fingerprint of the data",
     r"updater/schedule/(?!last_epoch)": "the rest of a schedule follows from the config",
 }
 """Patterns for the start of the paths that are no longer kept, each with the reason."""

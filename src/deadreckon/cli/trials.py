@@ -13,6 +13,7 @@ from deadreckon.config.recipe import Recipe
 from deadreckon.config.settings import with_full_paths
 from deadreckon.config.training import TrainConfig
 from deadreckon.errors import RESUMABLE, InputError, require
+from deadreckon.redaction import redact, redact_command
 from deadreckon.run import folder as folders
 from deadreckon.run.config import plain_config
 from deadreckon.sweep import grid, local
@@ -81,6 +82,9 @@ class Search:
             )
         if "env" in self._space and self._space["env"].size > 1:
             raise InputError("Scores on different environments do not compare. Search each apart.")
+        for name, axis in self._space.items():
+            if redact(values := {name: axis.extremes}) != values:
+                raise InputError(f"A search stores its values, so {name} cannot hold a secret.")
         grid.check_size(self._total * len(self._options.seeds))
         configs: list[TrainConfig] = []
 
@@ -172,7 +176,7 @@ class Search:
         folder = options.dir.resolve()
         beside = folder.with_name(f"{folder.name}-best")
         print("\nThe best of many trials is partly lucky. Train it on fresh seeds:")
-        print(f"  {printable(shlex.join(words))} --dir {typed(beside)}")
+        print(f"  {printable(shlex.join(redact_command(words)))} --dir {typed(beside)}")
         print(f"Next   deadreckon report {typed(options.dir)}")
 
 

@@ -68,8 +68,8 @@ OBJECT = "object"
 NETWORK = "network"
 """Marks a field, or a group of them, without which trained weights would mean something else."""
 
-RESOLVED = "env_resolved"
-"""The entry of a stored config that is no setting: what its environment was made with."""
+DERIVED = RESOLVED, FINGERPRINT = "env_resolved", "fingerprint"
+"""The entries of a stored config that are no settings, but say what the run was made from."""
 
 Count = Annotated[int, Range(1)]
 Natural = Annotated[int, Range(0)]
@@ -103,7 +103,7 @@ def dotted(config: object, values: Settings, prefix: str = "") -> Record:
     for key, value in values.items():
         head, dot, rest = str(key).partition(".")
         name, fields = head.replace("-", "_"), _fields(config)
-        if name == RESOLVED:
+        if name in DERIVED:
             continue
         if name not in fields:
             known = [prefix + known for known, _, _ in _walk(config)]

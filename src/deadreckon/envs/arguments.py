@@ -7,7 +7,7 @@ import numpy as np
 
 from deadreckon.envs.spaces import as_array_space, describe
 from deadreckon.envs.wrapper_state import layers_of
-from deadreckon.run.config import config_hash, is_secret, plain_config
+from deadreckon.run.config import config_hash, plain_config
 from deadreckon.types import Record, Settings
 
 _CHECKERS = gym.wrappers.OrderEnforcing | gym.wrappers.PassiveEnvChecker
@@ -45,9 +45,9 @@ def _attributes(layer: gym.Env) -> Record:
 
 
 def _brief(values: Settings) -> Record:
-    """As JSON, with a digest in place of what is long or secret."""
+    """As JSON, with a digest in place of what is long."""
     return {
-        name: config_hash({name: value}) if is_secret(name) or len(str(value)) > _LONGEST else value
+        name: config_hash({name: value}) if len(str(value)) > _LONGEST else value
         for name, value in plain_config(dict(values)).items()
         if name != "render_mode"
     }

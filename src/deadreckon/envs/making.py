@@ -20,6 +20,7 @@ from deadreckon.errors import InputError, unknown
 from deadreckon.games import environment, openspiel
 from deadreckon.games.loading import is_game, rules_of
 from deadreckon.games.rules import Rules
+from deadreckon.run.config import refuse_redacted
 from deadreckon.types import Settings
 
 osmesa.prepare_if_chosen()  # Before any environment's module is imported.
@@ -59,6 +60,7 @@ class EnvMaker:
     def make(self, index: int = 0, render: bool = False) -> gym.Env:
         """Copy number `index`. With `render`, it draws RGB frames if it is able to."""
         name = getattr(self.source, "__name__", self.source)
+        refuse_redacted({"env_kwargs": self.kwargs})
         try:
             return repeatable(partial(self._wrapped, index, render))
         except (gym.error.NameNotFound, gym.error.NamespaceNotFound) as error:

@@ -3,17 +3,19 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
+import json
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import filelock
 import gymnasium as gym
 import numpy as np
 
-from deadreckon import files, stats
+from deadreckon import files, fingerprints, stats
 from deadreckon.data import demos
-from deadreckon.data.demos import Episode, Field
+from deadreckon.data.demos import Episode, Field, video
 from deadreckon.data.demos.cameras import picture_shape, standardised
 from deadreckon.data.demos.episodes import listing
 from deadreckon.data.demos.views import Blank, in_memory
@@ -21,11 +23,13 @@ from deadreckon.envs import spaces
 from deadreckon.envs.experts import expert_of, named_fields, record
 from deadreckon.envs.making import EnvMaker, make_env, maker_of
 from deadreckon.errors import InputError, require
-from deadreckon.run.config import config_hash
+from deadreckon.imitation import legacy
 from deadreckon.runtime.nested import Nested
+from deadreckon.types import Record
 
 _CACHED = "MetaWorld/", "BabyAI/", "robosuite/"  # Slow to record, and never edited by the user.
 _CLIPPED = 0.1  # The share of actions that may miss their bounds by more than those are wide.
+_LARGE = 16_384  # Bytes a step, beyond which a field is sampled like a camera: depth, or points.
 _log = logging.getLogger("deadreckon")
 
 
@@ -86,16 +90,36 @@ def without(episodes: Iterable[Episode], others: Iterable[Episode]) -> list[Epis
     return list(kept.values())
 
 
-def digest(*splits: Splits) -> str:
-    """Changes if any split has other episodes, or clearly other actions."""
+def fingerprint(splits: Iterable[Splits], inputs: Iterable[str], *, from_files: bool) -> Record:
+    """Of which episodes each split has, and of their actions and `inputs`.
 
-    def outline(episode: Episode) -> list[object]:
-        actions = episode.read("action") if "action" in episode.columns else 0
-        total = np.abs(actions).sum(dtype=float)
-        return [episode.name, len(episode), episode.instruction, f"{total:.4g}"]
+    Every number counts, but only three pictures of each camera in an episode, and a sample of each
+    video file's bytes. What is not `from_files` is recorded anew by an expert, so its numbers may
+    round differently, and its pictures come from another renderer.
+    """
+    parts = [part for each in splits for part in (each.train, each.validation, each.test)]
+    episodes, sampled = [*itertools.chain(*parts)], functools.cache(fingerprints.sampled)
 
-    parts = (part for each in splits for part in (each.train, each.validation, each.test))
-    return config_hash({"parts": [[*map(outline, part)] for part in parts]})
+    def values(name: str) -> Iterator[np.ndarray]:
+        for episode in (each for each in episodes if recorded(each, name)):
+            column = episode.columns[name]
+            if column.file.suffix.lower() in video.SUFFIXES:
+                yield np.frombuffer(sampled(column.file).encode(), np.uint8)
+            elif not (column.field.is_image or column.field.bytes > _LARGE):
+                yield from episode.blocks(name)
+            elif from_files:
+                yield episode.read(name, [0, len(episode) // 2, -1])
+
+    def outline(episode: Episode) -> object:
+        texts = ((0, episode.instruction), *episode.later_instructions)
+        return json.dumps([episode.name, int(episode.length), texts], default=int)
+
+    summarise = fingerprints.hashed if from_files else fingerprints.sketch
+    return {
+        "episodes": fingerprints.hashed([*map(outline, part)] for part in parts),
+        **{f"values of {name!r}": summarise(values(name)) for name in ["action", *inputs]},
+        fingerprints.FORMER: legacy.digest(parts),
+    }
 
 
 def error_interval(errors: Sequence[float]) -> tuple[float, float] | None:

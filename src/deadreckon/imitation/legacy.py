@@ -1,13 +1,17 @@
-"""The data as runs with `legacy_data` know it. Their weights fit no other reading of it."""
+"""The data as earlier releases knew it. Runs with `legacy_data` fit no other reading of it."""
 
 import dataclasses
 import math
+from collections.abc import Iterable
+
+import numpy as np
 
 from deadreckon.data.demos import Episode, Field, Normaliser
 from deadreckon.data.demos.cameras import Camera
 from deadreckon.data.demos.episodes import Column
 from deadreckon.data.demos.video import Frames
 from deadreckon.data.demos.views import Joined
+from deadreckon.run.config import config_hash
 
 
 class SharedFloorNormaliser(Normaliser):
@@ -23,6 +27,17 @@ def as_known(episode: Episode) -> Episode:
     return Episode(
         episode.source, episode.name, episode.length, columns, episode.instruction, episode.fps
     )
+
+
+def digest(parts: Iterable[Iterable[Episode]]) -> str:
+    """All that releases up to 0.2 kept of their data, by which their runs still know it."""
+
+    def outline(episode: Episode) -> list[object]:
+        actions = episode.read("action") if "action" in episode.columns else 0
+        total = np.abs(actions).sum(dtype=float)
+        return [episode.name, len(episode), episode.instruction, f"{total:.4g}"]
+
+    return config_hash({"parts": [[*map(outline, part)] for part in parts]})
 
 
 def _as_stored(column: Column) -> Column:

@@ -34,8 +34,10 @@ from deadreckon.config.training import RLConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
 from deadreckon.imports import Reference, is_lost, same_object
 from deadreckon.policy import hub
+from deadreckon.policy.paths import with_paths, without_paths
+from deadreckon.redaction import REDACTED
 from deadreckon.run.checkpoints import read_part
-from deadreckon.run.config import differences, flatten, is_secret, plain_config
+from deadreckon.run.config import differences, flatten, plain_config
 from deadreckon.run.weights import load_model, save_model
 from deadreckon.runtime.modules import check_fit
 from deadreckon.runtime.seeds import preserve_rng
@@ -62,10 +64,10 @@ def save_policy(
     """`config` is the run's, with the agent's name. A kill leaves the earlier policy whole."""
     save_model(folder / "weights.safetensors", module)
     settings = {key: value for key, value in config.items() if key not in ("agent", "wandb")}
-    if arguments := settings.get("env_kwargs"):  # A policy is meant to be shared.
-        settings["env_kwargs"] = {k: v for k, v in arguments.items() if not is_secret(k)}
+    if arguments := settings.get("env_kwargs"):  # Whoever evaluates it may need no key.
+        settings["env_kwargs"] = {k: v for k, v in arguments.items() if v != REDACTED}
     record = {"format": FORMAT, "agent": config["agent"], "config": settings, "spec": spec}
-    files.write_json(folder / "policy.json", record | about)
+    files.write_json(folder / "policy.json", without_paths(record | about))
 
 
 def find_policy(path: Path, step: Step = None) -> tuple[Path, Record]:
@@ -89,7 +91,7 @@ def find_policy(path: Path, step: Step = None) -> tuple[Path, Record]:
             files.check_format(version, FORMAT, folder)
     match record:
         case {"format": _, "agent": str(), "config": dict(), "spec": dict()}:
-            return folder, record
+            return folder, with_paths(record, folder)
     raise InputError(f"{folder / 'policy.json'} does not describe a deadreckon policy.")
 
 

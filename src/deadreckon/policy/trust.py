@@ -24,6 +24,7 @@ from deadreckon.config.settings import (
     names_of,
 )
 from deadreckon.errors import InputError
+from deadreckon.redaction import REDACTED
 
 TO_ACT = (ENCODER,)
 TO_EVALUATE = *TO_ACT, ENVIRONMENT, LOCATION
@@ -58,7 +59,8 @@ def reach_of(
                 continue
             for name in value if isinstance(value, tuple) else [value]:
                 if isinstance(name, Mapping):  # Text could be a path, an address or a command.
-                    if '"' in json.dumps([*name.values()], default=float):
+                    values = json.dumps([*name.values()], default=float)
+                    if '"' in values and REDACTED not in values:  # No environment is given those.
                         text = json.dumps(name, sort_keys=True, default=float)
                         yield Reach("give its environment", text)
                 elif mark == ENVIRONMENT or setting in objects:

@@ -1,16 +1,14 @@
 """The newest rows of an append-only table, stored so that a checkpoint costs only what is new."""
 
-import contextlib
 import math
-import os
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 
 from deadreckon.errors import InputError
 from deadreckon.run.codec import Sealed, SealedFile
 from deadreckon.runtime import launchers
+from deadreckon.runtime.capacity import host_memory
 from deadreckon.types import StateDict
 
 _LARGEST_CHUNK_BYTES = 2**25
@@ -105,23 +103,10 @@ class Ring:
 def check_memory(rows: int, row_bytes: int) -> None:
     """Zeroed memory is handed out lazily, so without this the run would die hours later."""
     sharing = launchers.local_world_size()
-    needed, have = rows * row_bytes * sharing, _memory()
+    needed, have = rows * row_bytes * sharing, host_memory()
     if needed > have:
         whose = f" for the {sharing} ranks here" if sharing > 1 else ""
         raise InputError(
             f"A replay of {rows:,} steps needs {needed / 1e9:,.1f} GB{whose}, and there is "
             f"{have / 1e9:,.1f} GB of memory. Choose a smaller replay."
         )
-
-
-def _memory() -> float:
-    """The machine's memory in bytes, or the limit that a container or a scheduler has set."""
-    if not hasattr(os, "sysconf"):
-        return math.inf  # Windows commits memory at once, and raises by itself.
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    with contextlib.suppress(OSError):
-        group = Path(Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip())
-        for level in (group, *group.parents):
-            with contextlib.suppress(OSError, ValueError):  # No limit reads "max".
-                limits.append(int(Path(f"/sys/fs/cgroup/{level}/memory.max").read_text()))
-    return min(limits)

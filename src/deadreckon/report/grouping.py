@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from deadreckon.config.settings import DERIVED
 from deadreckon.errors import unknown
 from deadreckon.report.runs import StoredRun, in_natural_order
 from deadreckon.report.wording import label
@@ -130,7 +131,7 @@ def differing(settings: Sequence[Settings]) -> list[str]:
 
 def _environment_name(key: str, value: Json) -> str | None:
     """The text of a setting that names the environment, or lists data sets."""
-    if _among(key, ["env_kwargs", "env_resolved"]) or not _ENVIRONMENT.search(key):
+    if _among(key, ["env_kwargs", *DERIVED]) or not _ENVIRONMENT.search(key):
         return None
     items = value if isinstance(value, list) else [value]
     return " + ".join(map(str, items)) if all(isinstance(item, str) for item in items) else None
@@ -169,10 +170,10 @@ def _settings(run: StoredRun, skip: Collection[str]) -> Settings:
         return key == "seed" or (is_nested and run.seed in (None, value))
 
     def says_nothing(key: str, value: Json) -> bool:
-        # The driver derives env_resolved from the other settings and the installed packages.
+        # The driver derives some entries from the other settings and the installed packages.
         is_empty = key in _OPTIONAL and value in (None, [], {})
         is_as_before = key in added and value == added[key]
-        return bool(run.agent) and (is_empty or is_as_before or _among(key, ["env_resolved"]))
+        return bool(run.agent) and (is_empty or is_as_before or _among(key, DERIVED))
 
     def is_whole(value: Json) -> bool:  # One config's 1.0 is another's 1.
         return isinstance(value, float) and value.is_integer() and abs(value) < 1e15

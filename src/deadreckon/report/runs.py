@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from deadreckon.errors import InputError
+from deadreckon.redaction import redact
 from deadreckon.report.series import Series, read_columns, read_series
-from deadreckon.run.config import flatten, is_secret
+from deadreckon.run.config import flatten
 from deadreckon.run.folder import read_config, read_provenance
 from deadreckon.train.results import agent_of, read_pruned, read_summary
 from deadreckon.types import Record, Settings
@@ -144,7 +145,7 @@ def _read(folder: Path, name: str) -> StoredRun:
         name=name,
         agent=agent_of(settings),
         seed=next((seed for seed in seeds if isinstance(seed, int)), None),
-        settings={key: "***" if is_secret(key) else value for key, value in settings.items()},
+        settings=redact(settings),
         summary=summary,
         series=series,
         clock=_clock(folder / "timing.jsonl"),

@@ -16,19 +16,14 @@ from typing import Any
 
 from deadreckon import files
 from deadreckon.errors import InputError
+from deadreckon.redaction import REDACTED, could_be, redact
 from deadreckon.types import Record, Settings
-
-_SECRET = re.compile(
-    r"[-+]*([\w.-]*[_.-])?"
-    r"(token|secret|password|passwd|credentials?|(api|access|auth|hf|secret)[_-]?(key|token))",
-    re.IGNORECASE,
-)
 
 
 def plain_config(config: object) -> Record:
     """A dataclass, dict, argparse namespace, OmegaConf, ConfigDict or absl flags as plain JSON.
 
-    Nothing is dropped: a callable keeps its name, and any other object its description.
+    A callable keeps its name, and any other object its description. Secrets are redacted.
     """
     try:
         plain = plain_value(config)
@@ -37,7 +32,7 @@ def plain_config(config: object) -> Record:
     files.check_depth(plain, "The config", files.DEPTH // 2)
     if not isinstance(plain, dict):
         raise InputError(f"A config has named settings, and this is a {type(config).__name__}.")
-    return plain
+    return redact(plain)
 
 
 def config_hash(config: object) -> str:
@@ -57,14 +52,23 @@ def flatten(tree: Settings) -> Record:
     return flat
 
 
-def is_secret(name: str) -> bool:
-    """Whether a setting or flag is named like one whose value must not be shown."""
-    return bool(_SECRET.fullmatch(name))
+def refuse_redacted(settings: Settings) -> None:
+    """Raise if settings that were stored are about to be used as if they were whole."""
+    for name, value in flatten(plain_value(settings)).items():
+        if REDACTED in str(value):
+            setting = "env_kwargs" if name.startswith("env_kwargs.") else name
+            raise InputError(
+                f"{name} holds a secret or a local path, so it was not stored. Give {setting} "
+                f"again, as --{setting.replace('_', '-')} or in Python."
+            )
 
 
 def differences(old: Settings, new: Settings, skip: Collection[str]) -> list[str]:
-    """One phrase for each setting that differs, leaving out the names and groups in `skip`."""
-    before, after = flatten(old), flatten(new)
+    """One phrase for each setting that differs, leaving out the names and groups in `skip`.
+
+    A secret is never shown, and never differs.
+    """
+    before, after = flatten(redact(old)), flatten(redact(new))
 
     def shown(settings: Record, key: str) -> str:
         return json.dumps(settings[key]) if key in settings else "not set"
@@ -72,13 +76,13 @@ def differences(old: Settings, new: Settings, skip: Collection[str]) -> list[str
     return [
         f"{key} was {shown(before, key)} and is now {shown(after, key)}"
         for key in before | after
-        if before.get(key, ...) != after.get(key, ...)
+        if not could_be(before.get(key, ...), after.get(key, ...))
         and not any(f"{key}.".startswith(f"{name}.") for name in skip)
     ]
 
 
 def plain_value(value: object) -> Any:
-    """Any value as strict JSON. Non-finite floats become "NaN", "Infinity" and "-Infinity"."""
+    """Any value as strict JSON, secrets and all. A float that is not finite becomes text."""
     if isinstance(value, enum.Enum):
         return value.name
     if value is None or isinstance(value, bool | int | str):

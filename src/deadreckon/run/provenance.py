@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from deadreckon.run.config import is_secret
+from deadreckon.redaction import redact_command
 from deadreckon.runtime import ranks
 from deadreckon.types import Record
 from deadreckon.version import __version__
@@ -38,7 +38,7 @@ def launch() -> Record:
     """A record of this process. It holds no environment variable and no git remote."""
     return {
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "command": _without_secrets(sys.argv),
+        "command": redact_command(sys.argv),
         "git": _git(),
         "system": platform.platform(),
         "cores": os.cpu_count(),
@@ -52,19 +52,6 @@ def _processor() -> str:
     named = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
     model = named[1] if named else platform.machine()
     return f"{model} ({torch.backends.cpu.get_cpu_capability()})"
-
-
-def _without_secrets(words: list[str]) -> list[str]:
-    shown = []
-    for before, word in zip(["", *words], words, strict=False):
-        name, equals, _ = word.partition("=")
-        if before.startswith("-") and is_secret(before):
-            shown.append("***")
-        elif equals and is_secret(name):
-            shown.append(f"{name}=***")
-        else:
-            shown.append(re.sub(r"(?<=://)[^/@\s]+@", "***@", word))
-    return shown
 
 
 def _git() -> Record | None:

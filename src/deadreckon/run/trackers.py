@@ -11,12 +11,16 @@ import PIL.Image
 
 from deadreckon import files, viz
 from deadreckon.errors import require
+from deadreckon.redaction import redact_message
+from deadreckon.run.config import plain_config
 from deadreckon.run.journal import Row
 from deadreckon.run.media import Histogram, Video
 from deadreckon.runtime.seeds import preserve_rng
-from deadreckon.types import Settings
+from deadreckon.types import Record, Settings
 
 _WANDB_BINS = 512  # It refuses a histogram with more.
+# W&B would record the command line, the git remote and the diff. provenance.json has the rest.
+_PRIVATE = {"x_disable_meta": True, "disable_git": True, "disable_code": True, "save_code": False}
 _log = logging.getLogger("deadreckon")
 
 
@@ -41,7 +45,7 @@ class WandB:
 
     def __init__(self, project: str | None = None, *, job_type: str = "train", **options: object):
         self._wandb = require("wandb", "wandb")
-        self._options = {"project": project, "job_type": job_type, **options}
+        self._options: Record = {"project": project, "job_type": job_type, **options}
 
     def open(self, folder: Path, config: Settings, step: int | None) -> None:
         record = folder / "wandb.json"
@@ -51,8 +55,10 @@ class WandB:
             ids[job_type] = self._options.get("id") or secrets.token_hex(6)
             files.write_json(record, ids)
         ours = {"dir": folder, "id": ids[job_type], "resume": "allow", "reinit": "create_new"}
-        self._run = self._wandb.init(**ours | self._options)
-        self._run.config.update(dict(config), allow_val_change=True)
+        given = self._options.get("settings") or {}
+        asked = given if isinstance(given, dict) else given.model_dump(exclude_unset=True)
+        self._run = self._wandb.init(**ours | self._options | {"settings": _PRIVATE | asked})
+        self._run.config.update(plain_config(config), allow_val_change=True)
         # W&B drops rows at a step that it has seen, so ours travels as an ordinary value.
         self._run.define_metric("*", step_metric="step")
 
@@ -159,5 +165,7 @@ def _survivors(trackers: list[Tracker], call: Callable[[Tracker], None]) -> list
             survivors.append(tracker)
         except Exception as error:
             name = type(tracker).__name__
-            _log.warning("%s failed (%s). The run goes on without it.", name, error)
+            _log.warning(
+                "%s failed (%s). The run goes on without it.", name, redact_message(str(error))
+            )
     return survivors

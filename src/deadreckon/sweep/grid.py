@@ -18,7 +18,8 @@ from deadreckon.config.files import parse_yaml
 from deadreckon.config.settings import dotted, override
 from deadreckon.config.training import TrainConfig
 from deadreckon.errors import InputError
-from deadreckon.run.config import plain_config
+from deadreckon.redaction import redact
+from deadreckon.run.config import plain_value
 from deadreckon.types import Json
 
 MAX_RUNS = 10_000
@@ -55,8 +56,10 @@ def read_values(name: str, texts: Iterable[str], defaults: TrainConfig) -> list[
 
 def distinct(name: str, texts: list[str], defaults: TrainConfig) -> list[Json]:
     values = read_values(name, texts, defaults)
-    if any(values.count(value) > 1 for value in values):
-        raise InputError(f"The grid repeats a value of {name}: {','.join(texts)}.")
+    shown = [redact({name: value}) for value in values]  # A secret tells no runs apart.
+    if any(shown.count(value) > 1 for value in shown):
+        listed = redact({name: ",".join(texts)})[name]
+        raise InputError(f"The grid repeats a value of {name}: {listed}.")
     return values
 
 
@@ -73,7 +76,8 @@ def cells(grid: Mapping[str, list[Json]], seeds: int) -> list[dict[str, Json]]:
 
 def cell_folder(cell: Mapping[str, Json]) -> Path:
     """Such as batch_size=64/lr=0.001, however the values were spelled or ordered."""
-    return Path(*(f"{name}={_file_name(cell[name])}" for name in sorted(cell)))
+    shown = redact(dict(cell))
+    return Path(*(f"{name}={_file_name(shown[name])}" for name in sorted(shown)))
 
 
 def _split(listed: str) -> list[str]:
@@ -92,7 +96,7 @@ def _value(defaults: TrainConfig, name: str, text: str) -> Json:
     def converted(value: Json) -> Json:
         if [*dotted(defaults, {name: value})] != [name]:
             raise InputError(f"{name} is a group of settings. Name one of them in the grid.")
-        settings = plain_config(override(defaults, {name: value}))
+        settings = plain_value(override(defaults, {name: value}))
         return functools.reduce(operator.getitem, name.split("."), settings)
 
     if name.startswith("env_kwargs."):  # No type is declared, so the text has to say it.

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import itertools
+import json
 import os
 import signal
 import subprocess
@@ -11,12 +13,15 @@ from typing import Literal
 
 from deadreckon import files
 from deadreckon.config.recipe import Recipe
+from deadreckon.config.settings import dotted, override
 from deadreckon.config.training import TrainConfig
 from deadreckon.errors import RESUMABLE, InputError
-from deadreckon.run.config import plain_config
+from deadreckon.run.config import plain_config, plain_value
 from deadreckon.run.folder import read_config
+from deadreckon.sweep.tether import FLAGS
 from deadreckon.train.results import read_summary
 from deadreckon.train.resuming import finished_summary
+from deadreckon.types import Json, Record
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +29,17 @@ class Job:
     agent: str
     config: TrainConfig  # Every setting, so that later edits of a config file change nothing.
     folder: Path
+    variable: str = dataclasses.field(init=False, compare=False)
+    """The environment variable with the flags that hold secrets, since no file may have those."""
+
+    def __post_init__(self) -> None:
+        whole = dotted(self.config, plain_value(self.config))
+        flags = [word for name in self._redacted() for word in _flag(name, whole[name])]
+        object.__setattr__(self, "variable", _exported(json.dumps(flags)) if flags else "")
+
+    def __getstate__(self) -> Record:
+        """A cluster's jobs are pickled into files."""
+        return vars(self) | {"config": override(self.config, self._redacted())}
 
     @property
     def log(self) -> Path:
@@ -35,7 +51,27 @@ class Job:
             read_config(self.folder), read_summary(self.folder)
         except InputError:
             return False  # It is new, or damaged, which training will say and which stops no other.
-        return finished_summary(self.agent, recipe, self.config, self.folder) is not None
+        if finished_summary(self.agent, recipe, self.config, self.folder) is None:
+            return False
+        from deadreckon.train.fingerprint import is_current
+
+        return is_current(self.config, self.folder)
+
+    def _redacted(self) -> Record:
+        """The settings that hold secrets, without those."""
+        whole, shown = (dotted(self.config, f(self.config)) for f in (plain_value, plain_config))
+        return {name: value for name, value in shown.items() if value != whole[name]}
+
+
+def _flag(name: str, value: Json) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    return [f"--{name}", *(item if isinstance(item, str) else json.dumps(item) for item in items)]
+
+
+def _exported(text: str) -> str:
+    """The name of an environment variable that holds `text`. Jobs with equal secrets share one."""
+    names = (f"DEADRECKON_SWEEP_FLAGS_{number}" for number in itertools.count())
+    return next(name for name in names if os.environ.setdefault(name, text) == text)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +94,7 @@ class Training:
             self._log_start = log.tell()
             self._process = subprocess.Popen(
                 [sys.executable, "-uP", "-m", "deadreckon.sweep.tether", job.folder, *train],
+                env=os.environ | {FLAGS: os.environ.get(job.variable, "[]")},
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

@@ -4,6 +4,7 @@ Standard input is a pipe from the sweep. It closes however the sweep ends, even 
 then the run saves and stops instead of living on as an orphan.
 """
 
+import json
 import os
 import runpy
 import signal
@@ -12,6 +13,9 @@ import threading
 from pathlib import Path
 
 import filelock
+
+FLAGS = "DEADRECKON_SWEEP_FLAGS"
+"""The variable with further words, as JSON, which other users must not see in a process list."""
 
 
 def turn(folder: Path) -> filelock.BaseFileLock:
@@ -29,5 +33,6 @@ if __name__ == "__main__":
     if sys.platform != "win32":
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # A scheduler's word to submitit, not to us.
     threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
+    sys.argv += json.loads(os.environ.pop(FLAGS, "[]"))
     with turn(Path(sys.argv.pop(1))):
         runpy.run_module("deadreckon", run_name="__main__", alter_sys=True)

@@ -11,14 +11,15 @@ import torch
 
 from deadreckon import files
 from deadreckon.config.recipe import Recipe
-from deadreckon.config.settings import RESOLVED
+from deadreckon.config.settings import FINGERPRINT, RESOLVED
+from deadreckon.config.sizes import refusing_what_does_not_fit
 from deadreckon.config.training import AlreadyLoaded, LearnerConfig, TrainConfig
 from deadreckon.errors import RunError, Stopped
 from deadreckon.imports import Reference
 from deadreckon.policy.saved import save_policy
 from deadreckon.policy.trust import reach_of, reach_of_agent, remember
 from deadreckon.run import folder as folders
-from deadreckon.run.config import plain_config
+from deadreckon.run.config import plain_config, refuse_redacted
 from deadreckon.run.run import Run, is_due
 from deadreckon.run.trackers import TensorBoard, Tracker, WandB
 from deadreckon.runtime import nested, ranks
@@ -26,6 +27,7 @@ from deadreckon.runtime.devices import pick_device
 from deadreckon.runtime.seeds import seed_all
 from deadreckon.train import media
 from deadreckon.train.best import Validator
+from deadreckon.train.fingerprint import Fingerprint, is_current
 from deadreckon.train.progress import Progress
 from deadreckon.train.protocols import Experiment
 from deadreckon.train.results import SCORING
@@ -47,21 +49,30 @@ def train(
 ) -> Trained:
     """Start, resume or extend the run of agent `name` in `folder`, and see it to its end."""
     remember([*reach_of_agent(name), *reach_of(config)])
-    if not fresh and (
-        summary := ranks.on_main(lambda: finished_summary(name, recipe, config, folder))
-    ):
+    summary = (
+        None if fresh else ranks.on_main(lambda: finished_summary(name, recipe, config, folder))
+    )
+    if summary and ranks.on_main(lambda: is_current(config, folder)):
         return Trained(folder, summary, already=True)
+    refuse_redacted(vars(config))
     trackers, device = _trackers(config), pick_device(config.device)
     torch.set_num_threads(config.threads)
     seed_all(config.seed, deterministic=device.type == "cuda")
     resumes = not fresh and ranks.on_main(lambda: folders.checkpoint_steps(folder))
     if resumes and isinstance(config, LearnerConfig) and config.pretrained:
         config = dataclasses.replace(config, pretrained=AlreadyLoaded(config.pretrained))
+    fingerprint = ranks.on_main(lambda: Fingerprint(config, None if fresh else folder))
     # The experiment comes first, so that bad input leaves no folder behind.
-    with contextlib.closing(recipe.experiment(config, device)) as experiment:
+    with refusing_what_does_not_fit():
+        experiment = recipe.experiment(config, device)
+    with contextlib.closing(experiment):
         stored = {"agent": name, **plain_config(config)}
         if hasattr(experiment, RESOLVED):
             stored[RESOLVED] = getattr(experiment, RESOLVED)
+        data = getattr(experiment, FINGERPRINT, {})
+        stored[FINGERPRINT] = ranks.on_main(lambda: fingerprint.checked(stored, data))
+        if summary:
+            return Trained(folder, summary, already=True)
         free, changes = ranks.on_main(lambda: may_change(recipe, stored, folder))
         with Run(
             folder,

@@ -10,10 +10,11 @@ from deadreckon import files
 from deadreckon.config import settings
 from deadreckon.config.recipe import Recipe
 from deadreckon.config.settings import FREE, NETWORK, dotted, names_of, override, restore
+from deadreckon.config.sizes import check_sizes
 from deadreckon.config.training import LearnerConfig, RLConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
 from deadreckon.policy.trust import reach_of, require_trust
-from deadreckon.run.config import flatten, is_secret, plain_config
+from deadreckon.run.config import flatten, plain_config
 from deadreckon.run.folder import read_config, redirected
 from deadreckon.train.results import agent_of
 from deadreckon.types import Record, Settings
@@ -73,6 +74,7 @@ def plan_launch(
         require_trust((r for r in reach_of(config, but=typed) if r not in by_default), source)
     settings.check_ranges(config)
     config.check()
+    check_sizes(config)
     return Launch(config, redirected(folder), note)
 
 
@@ -96,7 +98,6 @@ def _kept(config: TrainConfig, usual: TrainConfig) -> str:
         f"{name}={json.dumps(value)}"
         for name, value in own.items()
         if value != new.get(name) and name not in ("env", "seed", "env_kwargs")
-        if not is_secret(name)
     ]
     more = f", and {len(kept) - _SHOWN} more" if len(kept) > _SHOWN else ""
     return f"The run keeps its own settings: {', '.join(kept[:_SHOWN])}{more}." if kept else ""

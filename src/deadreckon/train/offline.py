@@ -1,30 +1,35 @@
 """The part of an experiment that agents trained on fixed data share: one update a step."""
 
 from deadreckon.data.batches import Batches
-from deadreckon.errors import InputError
 from deadreckon.train.protocols import OfflineAgent
-from deadreckon.types import Values
+from deadreckon.types import Record, Values
 
 
 class Offline:
     """A family adds `spec`, `evaluate` and `conclude`.
 
     Args:
-        digest: Of the data. A run refuses to resume with another.
+        digest: A hash or a fingerprint of the data. A run refuses to go on with another.
         accumulate: Batches in a step, as many as the agent's Updater takes for an update.
     """
 
     stride = 1
 
     def __init__(
-        self, agent: OfflineAgent, batches: Batches, total: int, digest: str, accumulate: int = 1
+        self,
+        agent: OfflineAgent,
+        batches: Batches,
+        total: int,
+        digest: str | Record,
+        accumulate: int = 1,
     ) -> None:
         self.agent, self.batches, self.total = agent, batches, total
         self.policy = agent.policy
-        self._data, self._accumulate = _SameData(digest), accumulate
+        self.fingerprint = {"content": digest} if isinstance(digest, str) else digest
+        self._accumulate = accumulate
 
     def parts(self) -> dict[str, object]:
-        return {"data": self._data, **self.agent.parts(), "batches": self.batches}
+        return {"data": _FormerDigest(), **self.agent.parts(), "batches": self.batches}
 
     def advance(self, step: int) -> Values:
         """The values that every batch reported are averaged. The others are the last batch's."""
@@ -37,15 +42,11 @@ class Offline:
         self.batches.close()
 
 
-class _SameData:
-    def __init__(self, digest: str) -> None:
-        self._digest = digest
+class _FormerDigest:
+    """Stands in for the part in which checkpoints up to release 0.2 have a digest of the data."""
 
-    def state_dict(self) -> dict[str, str]:
-        return {"digest": self._digest}
+    def state_dict(self) -> Record:
+        return {}
 
-    def load_state_dict(self, state: dict[str, str]) -> None:
-        if state["digest"] != self._digest:
-            raise InputError(
-                "The data has changed since this run began. Restore it, or add --fresh."
-            )
+    def load_state_dict(self, state: Record) -> None:
+        pass

@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from deadreckon.config.recipe import Recipe
-from deadreckon.config.settings import RESOLVED
-from deadreckon.config.training import RLConfig, TrainConfig
-from deadreckon.errors import InputError, RunError
-from deadreckon.imports import Reference
+from deadreckon.config.settings import FINGERPRINT, RESOLVED
+from deadreckon.config.training import TrainConfig
+from deadreckon.errors import InputError
 from deadreckon.run import folder as folders
 from deadreckon.run.config import differences, plain_config
 from deadreckon.train.launch import earlier_config
@@ -17,10 +16,10 @@ _RANDOM = "graphs", "reanalyse_batch"  # These may change, but then draw other r
 
 
 def finished_summary(name: str, recipe: Recipe, config: TrainConfig, folder: Path) -> Record | None:
-    """The summary, if this very run is done. Raises if the folder holds anything else."""
+    """The summary, if the run is done. Raises if the folder holds one with other settings."""
     now = {"agent": name, **plain_config(config)}
     before = earlier_config(folder)
-    folders.check_usable(folder, now, recipe.may_change(before or now, now))
+    folders.check_usable(folder, now, [*recipe.may_change(before or now, now), FINGERPRINT])
     if before is None:
         return None
     if not isinstance(steps := before.get("steps"), int):
@@ -30,8 +29,8 @@ def finished_summary(name: str, recipe: Recipe, config: TrainConfig, folder: Pat
     if config.steps < min(steps, reached):
         change = f"steps was {steps} and is now {config.steps}, which the run has passed"
         raise folders.changed_settings(folder, [change])
-    if summary and RESOLVED in before and isinstance(config, RLConfig):
-        _check_same_environment(before, config, folder)
+    if summary and folders.checkpoint_steps(folder) and not _has_whole_policy(folder):
+        return None  # A resume takes no step, and writes it again.
     return summary if all(before.get(name) == now.get(name) for name in SCORING) else None
 
 
@@ -50,17 +49,15 @@ def may_change(recipe: Recipe, now: Record, folder: Path) -> tuple[list[str], li
     ]
     earlier = {"graphs": False} | {name: before[name] for name in _RANDOM if name in before}
     changes += differences(earlier, {name: now.get(name, earlier[name]) for name in earlier}, ())
-    return [*free, attributes], changes
+    return [*free, attributes, FINGERPRINT], changes
 
 
-def _check_same_environment(before: Record, config: RLConfig, folder: Path) -> None:
-    from deadreckon.train.environment import inspect_env, maker_for
+def _has_whole_policy(folder: Path) -> bool:
+    from deadreckon.policy.saved import find_policy
+    from deadreckon.run.weights import load_model
 
     try:
-        now = inspect_env(maker_for(config), config.workers).arguments
-    except (InputError, RunError):
-        if isinstance(config.env, Reference):
-            raise
-        return  # Its name cannot be made here, and a finished run does not need it.
-    if changes := differences({RESOLVED: before[RESOLVED]}, {RESOLVED: now}, skip=()):
-        raise folders.changed_settings(folder, changes)
+        load_model(find_policy(folder)[0] / "weights.safetensors")
+    except InputError:
+        return False
+    return True

@@ -170,7 +170,7 @@ def test_without_an_environment_tasks_are_scored_by_held_out_error(cli):
 def test_eval_refuses_data_whose_held_out_episodes_are_no_longer_the_same(cli):
     run("run", settings("Left", steps=4) | {"env": None})
     shown("Left", episodes=30)
-    assert "have changed since training" in cli("eval", "run").err
+    assert "has changed since training" in cli("eval", "run").err
 
 
 def test_a_policy_with_one_environment_is_recorded_there(cli):
@@ -223,7 +223,7 @@ def test_a_run_refuses_to_continue_on_other_demonstrations():
     run("run", values)
     Path("run/summary.json").unlink()
     shown("Left", episodes=21)
-    with pytest.raises(dr.InputError, match="demonstrations have changed"):
+    with pytest.raises(dr.InputError, match="data has changed"):
         run("run", values)
 
 

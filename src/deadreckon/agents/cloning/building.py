@@ -38,7 +38,6 @@ def build_policy(
         "instructions": {**language, "known": distinct_instructions(corpus.episodes)},
         "names": {key: list(names[key]) for key in [*corpus.inputs, "action"] if names.get(key)},
         "renames": corpus.renames,
-        "digest": datasets.digest(corpus),
     }
     foreign = starts if config.data else []
     policy = ChunkPolicy(config, spec := spec | describe_live(corpus.train, corpus.inputs, foreign))

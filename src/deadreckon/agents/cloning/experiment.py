@@ -12,10 +12,10 @@ from deadreckon.agents.cloning.building import build_policy, fit_to_env
 from deadreckon.agents.cloning.config import CloningConfig
 from deadreckon.agents.cloning.corpus import load_corpus, maker_for
 from deadreckon.data.batches import Batches
-from deadreckon.errors import InputError
 from deadreckon.imitation import datasets
 from deadreckon.imitation.examples import Examples, RandomBatches
 from deadreckon.policy.saved import SavedPolicy
+from deadreckon.train.fingerprint import check_data
 from deadreckon.train.learner import learner_class
 from deadreckon.train.offline import Offline
 from deadreckon.train.protocols import Outcome
@@ -49,7 +49,10 @@ class Experiment(Offline):
             device=device,
         )
         agent = learner_class(Cloning, config.learner)(policy.to(device), config).to(device).eval()
-        super().__init__(agent, batches, config.steps, self.spec["digest"])
+        data = datasets.fingerprint(
+            [self._corpus], self._corpus.inputs, from_files=bool(config.data)
+        )
+        super().__init__(agent, batches, config.steps, data)
 
     def evaluate(self) -> Values:
         policy, config = self.policy, self._config
@@ -84,6 +87,5 @@ def evaluate_saved(
         count = episodes or config.test_episodes
         return evaluation.rollouts(saved.module, env, "test", count, seed, video)
     corpus = load_corpus(config, None)
-    if datasets.digest(corpus) != saved.spec["digest"]:
-        raise InputError(f"{config.data[0]} has changed since this policy was trained on it.")
+    check_data(saved, datasets.fingerprint([corpus], corpus.inputs, from_files=bool(config.data)))
     return evaluation.action_error(saved.module, corpus.test[:episodes], "test", seed)

@@ -25,6 +25,7 @@ from deadreckon.policy.saved import SavedPolicy
 from deadreckon.run.media import Video
 from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import derive_seed, generator
+from deadreckon.train.fingerprint import check_data
 from deadreckon.train.media import optional
 from deadreckon.train.protocols import Outcome
 from deadreckon.viz.frames import to_rgb
@@ -169,12 +170,8 @@ def evaluate_saved(
     if envs:
         evaluator = SuccessRate(config, envs, config.seed if seed is None else seed)
     else:  # The seed stays the run's: any other would hold out episodes that it trained on.
-        tasks, _ = load_tasks(config)
-        if saved.spec.get("digest") != datasets.digest(*tasks):
-            raise InputError(
-                f"The demonstrations in {', '.join(config.data)} have changed since training, so "
-                "the episodes that were held out can no longer be identified. Put them back."
-            )
+        tasks, inputs = load_tasks(config)
+        check_data(saved, datasets.fingerprint(tasks, inputs, from_files=bool(config.data)))
         evaluator = ActionError(config, tasks)
     with contextlib.closing(evaluator):
         numbers = range(len(policy.tasks))

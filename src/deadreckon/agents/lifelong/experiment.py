@@ -19,7 +19,6 @@ from deadreckon.agents.lifelong.methods import LEARNERS, Learner
 from deadreckon.agents.lifelong.schedule import Position, Schedule
 from deadreckon.agents.lifelong.tasks import load_tasks
 from deadreckon.data.batches import Batches
-from deadreckon.errors import InputError
 from deadreckon.imitation import datasets
 from deadreckon.models.cost import model_cost
 from deadreckon.optim.parameters import frozen
@@ -32,7 +31,6 @@ from deadreckon.types import StateDict, Values
 class History:
     """What has been measured so far. The lists have an entry for each stage."""
 
-    data: str  # A digest of the tasks, which must not change under a run.
     curves: list[list[float]] = dataclasses.field(default_factory=list)
     chosen: list[int] = dataclasses.field(default_factory=list)  # A place on the curve.
     rows: list[list[list[float]]] = dataclasses.field(default_factory=list)  # [task][episode]
@@ -42,8 +40,6 @@ class History:
         return dict(vars(self))
 
     def load_state_dict(self, state: StateDict) -> None:
-        if state["data"] != self.data:
-            raise InputError("the demonstrations have changed since the run began. Use --fresh.")
         vars(self).update(state)
 
 
@@ -66,8 +62,8 @@ class Lifelong:
             data, 1, shuffle=False, workers=config.workers, collate=itemgetter(0), device=device
         )
         self._example = nested.to_device(data.examples[np.zeros(1, int)], device)
-        self.spec["digest"] = datasets.digest(*tasks)
-        self._history = History(self.spec["digest"])
+        self.fingerprint = datasets.fingerprint(tasks, inputs, from_files=bool(config.data))
+        self._history = History()
 
     def parts(self) -> dict[str, object]:
         ours = {"policy": self.policy, "batches": self._batches, "record": self._history}

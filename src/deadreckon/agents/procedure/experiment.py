@@ -17,9 +17,9 @@ from deadreckon.agents.procedure.policy import ProcedurePlanner
 from deadreckon.agents.procedure.splits import Splits, load_splits
 from deadreckon.data.batches import Batches
 from deadreckon.data.procedures import PlanWindows
-from deadreckon.errors import InputError
 from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import nested, ranks
+from deadreckon.train.fingerprint import check_data
 from deadreckon.train.offline import Offline
 from deadreckon.train.protocols import Outcome, Values
 
@@ -41,7 +41,7 @@ class Experiment(Offline):
         policy = ProcedurePlanner(config, self.spec)
         policy.fit(splits.train)
         agent = ProcedureAgent(policy.to(device))
-        super().__init__(agent, batches, config.steps, self.spec["digest"], config.accumulate)
+        super().__init__(agent, batches, config.steps, splits.fingerprint, config.accumulate)
 
     def evaluate(self) -> Values:
         if not len(windows := self._validation):
@@ -74,9 +74,7 @@ def evaluate_saved(
 def saved_splits(saved: SavedPolicy) -> Splits:
     """The data that a saved planner was trained and tested on."""
     splits = load_splits(saved.config, saved.module.mean.device)
-    if splits.spec["digest"] != saved.spec["digest"]:
-        where = saved.config.data or "The synthetic data"
-        raise InputError(f"{where} has changed since this planner was trained on it.")
+    check_data(saved, splits.fingerprint)
     return splits
 
 

@@ -14,11 +14,13 @@ from deadreckon.data.procedures import PlanWindows, Procedures
 from deadreckon.data.procedures.synthetic import synthetic
 from deadreckon.data.splitting import split
 from deadreckon.errors import InputError
+from deadreckon.fingerprints import FORMER, hashed, sketch
 from deadreckon.models.vision import DEFAULT_BACKBONE, VisionEncoder
 from deadreckon.runtime import nested
 from deadreckon.types import Record
 
 _MOST_CONTEXT = 6
+_ENCODING = 0.01  # How much of the features another device may compute differently.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Splits:
     test: PlanWindows
     videos: np.ndarray  # Their names.
     spec: Record
+    fingerprint: Record
 
 
 def load_splits(config: ProcedureConfig, device: torch.device | str = "cpu") -> Splits:
@@ -56,15 +59,11 @@ def load_splits(config: ProcedureConfig, device: torch.device | str = "cpu") -> 
         encoding = {"encoder": encoder.name, "fingerprint": encoder.fingerprint}
         data = with_features(data, encoder, config.rate)
     context = _default_context(data, roles) if config.context is None else config.context
-    windows, digest = procedures.windows_of(data, config.horizon, context), hashlib.sha256()
-    for array in nested.leaves(windows):
-        digest.update(np.ascontiguousarray(array).data)
-    digest.update(repr((data.actions, data.tasks, roles.tolist())).encode())
+    windows = procedures.windows_of(data, config.horizon, context)
     spec = {
         "actions": data.actions,
         "tasks": data.tasks,
         "width": windows.start.shape[-1],
-        "digest": digest.hexdigest(),
         "context": context,
         **encoding,
     }
@@ -75,7 +74,23 @@ def load_splits(config: ProcedureConfig, device: torch.device | str = "cpu") -> 
     if not (len(train) and len(test)):
         raise InputError(f"{path} has no video left to train on, or none to test on.")
     names = np.array([video.name for video in data.videos])
-    return Splits(train, validation, calibration, test, names, spec)
+    return Splits(
+        train, validation, calibration, test, names, spec, _fingerprint(data, windows, roles)
+    )
+
+
+def _fingerprint(data: Procedures, windows: PlanWindows, roles: np.ndarray) -> Record:
+    """Features that are extracted here may round differently on another machine."""
+    labels, former = (data.actions, data.tasks, roles.tolist()), hashlib.sha256()
+    for array in nested.leaves(windows):
+        former.update(np.ascontiguousarray(array).data)
+    former.update(repr(labels).encode())
+    features = windows.start, windows.goal
+    return {
+        "steps": hashed([labels, windows.plan, windows.task, windows.video]),
+        "features": sketch(features, _ENCODING) if data.videos[0].file else hashed(features),
+        FORMER: former.hexdigest(),
+    }
 
 
 def _default_context(data: Procedures, roles: np.ndarray) -> int:

@@ -25,6 +25,7 @@ from deadreckon.errors import InputError
 from deadreckon.imitation import datasets
 from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import ranks
+from deadreckon.train.fingerprint import check_data
 from deadreckon.train.offline import Offline
 from deadreckon.train.protocols import Outcome, Values
 from deadreckon.train.rollouts import run_episodes
@@ -38,8 +39,7 @@ class Experiment(Offline):
     def __init__(self, config: VideoActionConfig, device: torch.device) -> None:
         self._config, self._corpus = config, load_corpus(config)
         self.lower_is_better = not config.task  # Without an environment, the score is an error.
-        policy, spec = build_policy(config, self._corpus)
-        self.spec = {**spec, "digest": datasets.digest(self._corpus)}
+        policy, self.spec = build_policy(config, self._corpus)
         _check_scorable(policy, self._corpus.test)
         examples = Examples(policy, self._corpus.train, config.cache, config.disk_cache)
         fewest = config.batch_size * ranks.world_size()
@@ -55,7 +55,10 @@ class Experiment(Offline):
             device=device,
         )
         agent = VideoAction(policy.to(device), measure_motion(policy, examples))
-        super().__init__(agent, batches, config.steps, self.spec["digest"])
+        data = datasets.fingerprint(
+            [self._corpus], self._corpus.inputs, from_files=bool(config.data)
+        )
+        super().__init__(agent, batches, config.steps, data)
 
     def evaluate(self) -> Values:
         config, policy = self._config, self.policy
@@ -87,8 +90,9 @@ def evaluate_saved(
             saved.module.orient_to(env)
     else:
         corpus = load_corpus(config)
-        if datasets.digest(corpus) != saved.spec["digest"]:
-            raise InputError(f"{config.data[0]} has changed since this model was trained on it.")
+        check_data(
+            saved, datasets.fingerprint([corpus], corpus.inputs, from_files=bool(config.data))
+        )
     return _evaluate(saved.module, corpus, episodes, config.seed if seed is None else seed, video)
 
 
