@@ -68,12 +68,25 @@ def test_two_seeds_get_no_interval_and_the_report_says_so(report, cli):
     assert "too few seeds" in Path("report.html").read_text()
 
 
-def test_unfinished_and_diverged_runs_are_named_and_kept_out_of_the_scores(report):
+def test_an_unfinished_run_has_no_score_and_one_that_diverged_has_the_worst(report):
     seeds("runs", [1, 2, 3, None, math.nan])
     [section] = report("runs")["environments"]
-    assert (counts(section), section["settings"][0]["iqm"]) == ({"muzero": 3}, 2)
+    assert (counts(section), section["settings"][0]["iqm"]) == ({"muzero": 4}, 1.5)
     assert says(section, "not in the scores: seed-3.")
-    assert says(section, "flatters the rest: seed-4.")
+    assert says(section, "not finite: seed-4.")
+
+
+@pytest.mark.parametrize(
+    "name", ["test_accuracy", "accuracy/test", "test/loss", "test_f1", "eval_loss"]
+)
+def test_runs_are_scored_on_the_test_metric_and_ranked_on_validation(report, name):
+    for lr, validation, test in (1, 0.9, 0.5), (2, 0.8, 0.6):
+        row = {"step": 1, "latest_accuracy": 1.0, "val_accuracy": validation, name: test}
+        own_run(f"runs/{lr}", [row], lr=lr)
+    [section] = report("runs")["environments"]
+    assert section["measure"] == f"last logged {name}"
+    assert [(one["rank"], one["iqm"]) for one in section["settings"]] == [(1, 0.5), (2, 0.6)]
+    assert section["improvement"][0]["probability"] == ("loss" in name)
 
 
 def test_environments_are_averaged_only_on_a_scale_that_the_user_gives(report, cli):

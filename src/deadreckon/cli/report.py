@@ -118,7 +118,7 @@ def _block(
     """A table in order of validation, which compares each setting with one baseline."""
     baseline = min(ranking.improvement, default=[None])[0]
     rows = [["setting", counting, *["validation"] * ranking.has_validation, "IQM (95% interval)"]]
-    rows[0] += [] if baseline is None else ["P(above baseline)"]
+    rows[0] += [] if baseline is None else ["P(beats baseline)"]
     for one in ranking.in_order:
         row, index = [printable(one.label), str(len(one.scores))], ranking.standings.index(one)
         if ranking.has_validation:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from deadreckon import files, stats
@@ -11,17 +11,22 @@ from deadreckon.config.files import read_settings
 from deadreckon.errors import InputError
 from deadreckon.report.runs import StoredRun
 from deadreckon.report.series import LARGEST
-from deadreckon.report.validation import ASIDES, Merit
+from deadreckon.report.validation import ASIDES, BAD, GOOD, VALIDATION, Merit, is_lower_better
 from deadreckon.train.results import SCORING
 
 FEWEST_SEEDS = 3
 """For an interval. Two seeds would only ever give their own range."""
 MOST_COMPARED = 12
 
-_GOOD = "score|return|reward|success|acc"
 _HELD_OUT = "(eval|test|val(?!ue))"
 _NOT_RESULTS = ("score", "seed", "validation_score", "lower_is_better", *SCORING)
-_LIKELY_METRICS = ["^eval/score$", f"{_HELD_OUT}.*({_GOOD})", _GOOD, _HELD_OUT, "loss"]
+_CURVES = ["^eval/score$", f"{_HELD_OUT}.*({GOOD})", GOOD, _HELD_OUT, "loss"]
+_TEST = "(?=.*(?<![a-z])test)"
+_TESTS = [
+    *(f"^{_TEST}.*({kind})" for kind in (GOOD, BAD, "")),
+    "^eval/score$",
+    *(f"^(?=.*eval).*({kind})" for kind in (GOOD, BAD)),
+]
 
 Scores = Mapping[str, Sequence[float]]  # For each environment, a score for each run.
 
@@ -68,17 +73,25 @@ def rank(
     merits: Sequence[Merit | None],
     *,
     one_scale: bool = True,
+    lower_is_better: Collection[str] = (),
 ) -> Ranking:
-    """Compare settings that were all run on the same environments."""
+    """Compare settings that were all run on the same environments.
+
+    `lower_is_better` names the environments in which the score is such as an error.
+    """
     standings = [
         Standing(name, [*itertools.chain(*each.values())], _iqm(each) if one_scale else None, merit)
         for (name, each), merit in zip(settings, merits, strict=True)
     ]
     scored = [index for index, standing in enumerate(standings) if standing.scores]
     compared = sorted(scored, key=lambda index: _place(standings[index]))[:MOST_COMPARED]
+    signed = [
+        {env: [-x if env in lower_is_better else x for x in runs] for env, runs in each.items()}
+        for _, each in settings
+    ]
     improvement = {}
     for first, second in itertools.combinations(sorted(compared), 2):
-        pair = settings[first][1], settings[second][1]
+        pair = signed[first], signed[second]
         chance = stats.probability_of_improvement(*pair)
         interval = stats.improvement_interval(*pair) if all(map(_has_enough, pair)) else None
         improvement[first, second] = Estimate(chance, interval)
@@ -88,12 +101,24 @@ def rank(
     return Ranking(standings, improvement)
 
 
-def likely_metric(runs: Iterable[StoredRun]) -> str | None:
+def main_curve(runs: Iterable[StoredRun]) -> str | None:
     """The metric that sounds most like a result."""
-    names = list(dict.fromkeys(name for run in runs for name in run.series))
-    names = [name for name in names if not ASIDES.search(name)] or names
-    likely = (name for hint in _LIKELY_METRICS for name in names if re.search(hint, name, re.I))
-    return next(likely, names[0] if names else None)
+    names = _results(runs)
+    return _first_match(names, _CURVES) or next(iter(names), None)
+
+
+def scoring_metric(runs: Sequence[StoredRun]) -> str | None:
+    """The metric to score by. One of validation, which settings are chosen on, comes last."""
+    names = [name for name in _results(runs) if not VALIDATION.search(name)]
+    return _first_match(names, _TESTS) or main_curve(runs)
+
+
+def is_error(run: StoredRun, measure: str) -> bool:
+    """Whether a lower score is better, given what `final_score` says that it measures."""
+    summary = run.summary or {}
+    if "lower_is_better" in summary and measure == summary.get("measure"):
+        return bool(summary["lower_is_better"])
+    return bool(is_lower_better(measure))
 
 
 def final_score(run: StoredRun, metric: str | None, guess: str | None) -> tuple[float, str] | None:
@@ -135,6 +160,15 @@ def read_scales(path: files.PathLike) -> dict[str, tuple[float, float]]:
             )
         scales[str(name)] = low, high
     return scales
+
+
+def _results(runs: Iterable[StoredRun]) -> list[str]:
+    names = list(dict.fromkeys(name for run in runs for name in run.series))
+    return [name for name in names if not ASIDES.search(name)] or names
+
+
+def _first_match(names: list[str], hints: list[str]) -> str | None:
+    return next((name for hint in hints for name in names if re.search(hint, name, re.I)), None)
 
 
 def _place(standing: Standing) -> float:

@@ -11,7 +11,7 @@ from deadreckon.report import scores
 from deadreckon.report.grouping import FOLDER, Group, differing, group_runs
 from deadreckon.report.runs import Skipped, StoredRun, read_runs
 from deadreckon.report.scores import FEWEST_SEEDS, MOST_COMPARED, Ranking
-from deadreckon.report.validation import Merit, merits_of
+from deadreckon.report.validation import VALIDATION, Merit, merits_of
 from deadreckon.report.wording import counted, label, some
 
 _RELIABLE_SEEDS = 10
@@ -25,6 +25,7 @@ class Section:
     groups: list[Group]
     scores: dict[StoredRun, float]  # Of the runs that have one. It may be NaN.
     measure: str
+    lower_is_better: bool
     metric: str | None  # The learning curve to show first.
     ranking: Ranking  # A standing for each group.
     notes: list[str]
@@ -108,24 +109,33 @@ def build_study(
 
 def _section(environment: str, groups: list[Group], metric: str | None) -> Section:
     runs = [run for group in groups for run in group.runs]
-    guess = scores.likely_metric(run for run in runs if not run.summary)
+    guess = scores.scoring_metric([run for run in runs if not run.summary])
     finals = {run: final for run in runs if (final := scores.final_score(run, metric, guess))}
     values = {run: value for run, (value, _) in finals.items()}
     measures = list(dict.fromkeys(measure for _, measure in finals.values()))
-    usable = {run: value for run, value in values.items() if math.isfinite(value)}
+    is_error = any(scores.is_error(run, measure) for run, (_, measure) in finals.items())
+    # Leaving out a run that diverged would flatter its setting.
+    finite = [value for value in values.values() if math.isfinite(value)]
+    worst = (max if is_error else min)(finite, default=math.nan)
+    usable = {run: x if math.isfinite(x) else worst for run, x in values.items() if finite}
     merits, notes = merits_of(groups)
     ranking = scores.rank(
         [(g.label, {environment: [usable[r] for r in g.runs if r in usable]}) for g in groups],
         merits,
+        lower_is_better=[environment] * is_error,
     )
     notes += [*_notes_on_seeds(ranking), *_notes_on_runs(runs, values), *_notes_on_groups(groups)]
+    if not metric and guess and VALIDATION.search(guess) and any(merits) and len(groups) > 1:
+        notes.append("No test metric was logged, so the best setting's score is partly luck.")
     if len(measures) > 1:
         notes.insert(
             0, f"These scores are not one measure, so compare with care: {some(measures)}."
         )
     is_logged = any(metric in run.series for run in runs)
-    first = metric if is_logged else scores.likely_metric(runs)
-    return Section(environment, groups, values, " or ".join(measures), first, ranking, notes)
+    first = metric if is_logged else scores.main_curve(runs)
+    return Section(
+        environment, groups, values, " or ".join(measures), is_error, first, ranking, notes
+    )
 
 
 def _notes_on_seeds(ranking: Ranking) -> Iterator[str]:
@@ -143,7 +153,7 @@ def _notes_on_runs(runs: list[StoredRun], values: Mapping[StoredRun, float]) -> 
         "Unfinished, so in the curves but not in the scores": lambda r: r.status == "unfinished",
         "Pruned by a sweep, so in the curves but not in the scores": lambda r: r.pruned,
         "Without a score": lambda r: not r.is_partial and r not in values,
-        "Left out for a score that is not finite, which flatters the rest": lambda r: math.isnan(
+        "Counted as the worst run here, for a score that is not finite": lambda r: math.isnan(
             values.get(r, 0)
         ),
         "Logged values that are not finite": lambda r: any(
@@ -212,7 +222,12 @@ def _overall(
     merits = _merits_overall(named, list(complete))
     if any(merits) and len(merits) > 1:
         notes.append("Settings are ranked by their mean place on validation in each environment.")
-    return Overall(scores.rank(list(complete.items()), merits, one_scale=bool(scales)), notes)
+    errors = [section.environment for section in named if section.lower_is_better]
+    errors = [name for name in errors if not scales or scales[name][0] < scales[name][1]]
+    ranking = scores.rank(
+        [*complete.items()], merits, one_scale=bool(scales), lower_is_better=errors
+    )
+    return Overall(ranking, notes)
 
 
 def _merits_overall(sections: list[Section], labels: list[str]) -> list[Merit | None]:

@@ -15,9 +15,11 @@ from deadreckon.report.series import LARGEST
 from deadreckon.report.wording import some
 
 _OURS = "validation score"
-_VALIDATION = re.compile(r"(?<![a-z])val(id|idation)?(?![a-z])", re.I)
+VALIDATION = re.compile(r"(?<![a-z])val(id|idation)?(?![a-z])", re.I)
 # Words in the name of a user's own metric, and whether lower is then better.
-_KINDS = ("loss|err", True), ("score|return|reward|success|acc", False)
+GOOD = "score|return|reward|success|acc"
+BAD = "loss|(?<![a-z])(err|(r?mse|mae|nll|perplexity)(?![a-z]))"
+_KINDS = (BAD, True), (GOOD, False)
 ASIDES = re.compile(r"(^|[/_.])(std|var|min|max|sem|len|length|time)($|[/_.])", re.I)
 """Matches the metrics that describe a result, and are not one."""
 
@@ -92,14 +94,14 @@ def _of_agent(run: StoredRun) -> Validation | None:
 
 def _of_own_loop(run: StoredRun) -> Validation | None:
     """Only a name such as val/loss says that a metric is validation. eval/ may be the test."""
-    names = [name for name in run.series if _VALIDATION.search(name) and not ASIDES.search(name)]
+    names = [name for name in run.series if VALIDATION.search(name) and not ASIDES.search(name)]
     found = [
         Validation(run.series[name].last, f"last logged {name}", lower_is_better)
         for name in sorted(names)
-        if (lower_is_better := _is_lower_better(name)) is not None
+        if (lower_is_better := is_lower_better(name)) is not None
     ]
     return min(found, key=lambda one: one.lower_is_better, default=None)  # A score before a loss.
 
 
-def _is_lower_better(name: str) -> bool | None:
+def is_lower_better(name: str) -> bool | None:
     return next((lower for words, lower in _KINDS if re.search(words, name, re.I)), None)
