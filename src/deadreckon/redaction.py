@@ -21,7 +21,8 @@ _NAME = re.compile(
     r"|(?<!pad_)(?<![be]os_)(?<!unk_)(?<!sep_)(?<!cls_)(?<!mask_)(?<!start_)(?<!end_)(?<!stop_)token)"
 )
 _IN_TEXT = re.compile(
-    r"(?<=://)[^/\s'\"]+(?=@)"  # A URL's user may itself be a token.
+    r"(?<=://)[^/\s'\":]+:(?!\d+/)[^\s'\",]+(?=@)"  # A password may have a slash.
+    r"|(?<=://)[^/\s'\"]+(?=@)"  # A URL's user may itself be a token.
     r"|(?<=\bBearer )[\w.~+/=-]{8,}"
     r"|(?<=[?&]sig=)[^&\s'\"]+|(?<=Signature=)[^&\s'\"]+|(?<=[?&]key=)[^&\s'\"]+"
     r"|\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|sk-[\w-]{30,})"

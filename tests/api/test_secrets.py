@@ -40,6 +40,7 @@ def leaks(folder="."):
         {"credentials": {"user": "hush"}},
         {"url": "https://me:hush@hush@host/path"},
         {"url": "https://host/file?a=1&access_token=hush&X-Amz-Signature=hush"},
+        {"url": "s3://me:hush/hush@bucket"},
         {"header": "Bearer hushhushhush"},
         {"dsn": "host=db password='hush hush' port=1"},
         {"json": json.dumps({"server": {"password": 'a "hush'}})},
@@ -65,7 +66,7 @@ def test_what_only_looks_like_a_secret_is_kept():
         "obs_key": "image",
         "cookie": [3, 4],
         "secret": 7,
-        "url": "https://host/a@b?c=d",
+        "url": "https://host:80/a@b?c=d",
     }
     assert dr.plain_config(config) == config
 
@@ -140,3 +141,13 @@ def test_a_policy_holds_no_path_and_still_finds_its_data(monkeypatch):
     with pytest.raises(dr.InputError, match=r"<redacted>/\w+/demos.hdf5"):
         dr.evaluate("shared/policy", trust=True)
     assert dr.evaluate("shared/policy", data="hush/demos.hdf5").score == score
+
+
+def test_a_policy_holds_no_path_within_a_text_or_among_its_words():
+    train(env=simulator, env_kwargs={"scene": f"file://{Path('hush/a.xml').absolute()}"})
+    assert (leaks("run/policy"), dr.evaluate("run").score) == ([], 4)
+    rng, data = np.random.default_rng(0), ["hush/lift/demo.hdf5", "hush/can/demo.hdf5"]
+    for path in data:
+        dr.demos.write(path, [{"hand": x, "action": x} for x in rng.random((5, 9, 2))])
+    score = dr.train_agent("lifelong", data=data, smoke=True, video=False, folder="tasks").score
+    assert (leaks("tasks/policy"), dr.evaluate("tasks").score) == ([], score)

@@ -23,7 +23,7 @@ _STAND_IN = re.compile(rf"{REDACTED}/([0-9a-f]{{12}})/[^/]*")
 
 def without_paths(record: Record) -> Record:
     def hide(text: str) -> str:
-        if not _is_local(text):
+        if not _holds_a_path(text):
             return text
         if not (note := _note(_hash(text))).exists():
             with contextlib.suppress(OSError):
@@ -49,10 +49,11 @@ def with_paths(record: Record, folder: Path) -> Record:
     return _each_text(find, record)
 
 
-def _is_local(text: str) -> bool:
+def _holds_a_path(text: str) -> bool:
     """Names such as /observations/qpos look like paths, but lead into no folder of this machine."""
-    path = Path(text)
-    return path.is_absolute() and len(path.parts) > 2 and os.path.exists(Path(*path.parts[:3]))  # noqa: PTH110
+    paths = map(Path, [text, *re.findall(r"(?<![\w.>])/[^\s,;)'\"]+", text)])
+    tops = (Path(*path.parts[:3]) for path in paths if path.is_absolute() and len(path.parts) > 2)
+    return any(map(os.path.exists, tops))
 
 
 def _each_text(change: Callable[[str], str], value: Any) -> Any:

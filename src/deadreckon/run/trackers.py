@@ -55,6 +55,8 @@ class WandB:
             ids[job_type] = self._options.get("id") or secrets.token_hex(6)
             files.write_json(record, ids)
         ours = {"dir": folder, "id": ids[job_type], "resume": "allow", "reinit": "create_new"}
+        if "config" in self._options:
+            self._options["config"] = plain_config(self._options["config"] or {})
         given = self._options.get("settings") or {}
         asked = given if isinstance(given, dict) else given.model_dump(exclude_unset=True)
         self._run = self._wandb.init(**ours | self._options | {"settings": _PRIVATE | asked})

@@ -1,6 +1,7 @@
 """A new policy that fits the tasks: untrained, or continuing from a pretrained one."""
 
 import itertools
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -72,6 +73,18 @@ def _describe_spaces(
     observations, actions = datasets.spaces_for(recorded, fields["action"], envs)
     actions = datasets.checked_actions(episodes, fields["action"], actions if envs else None)
     return describe(observations, actions, {name: fields[name] for name in inputs})
+
+
+def without_folder_words(spec: Record) -> Record:
+    """The spec to publish. A task may be named by its file's path, whose words are then tokens."""
+    language = spec["instructions"]
+    if not (paths := [text for text in language["known"] if Path(text).is_absolute()]):
+        return spec
+    home = os.path.commonpath([Path(path).parent for path in paths])
+    texts = " ".join(text.removeprefix(home) for text in language["known"])
+    private = {*instructions.words_of(home)} - {*instructions.words_of(texts)}
+    tokens = [f"<{n}>" if word in private else word for n, word in enumerate(language["tokens"])]
+    return spec | {"instructions": language | {"tokens": tokens}}
 
 
 def _as_squares(

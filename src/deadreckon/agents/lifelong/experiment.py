@@ -12,7 +12,7 @@ import torch
 from deadreckon import files
 from deadreckon.agents.lifelong import results
 from deadreckon.agents.lifelong.batches import Curriculum
-from deadreckon.agents.lifelong.building import build_policy
+from deadreckon.agents.lifelong.building import build_policy, without_folder_words
 from deadreckon.agents.lifelong.config import LifelongConfig
 from deadreckon.agents.lifelong.evaluation import ActionError, SuccessRate, outcome
 from deadreckon.agents.lifelong.methods import LEARNERS, Learner
@@ -54,8 +54,8 @@ class Lifelong:
         envs = [task.env for task in tasks if task.env]
         evaluator = SuccessRate(config, envs, config.seed) if envs else ActionError(config, tasks)
         self._evaluator, self.lower_is_better = evaluator, evaluator.sign < 0
-        policy, self.spec = build_policy(config, tasks, inputs, evaluator.envs)
-        self.policy = policy.to(device)
+        policy, spec = build_policy(config, tasks, inputs, evaluator.envs)
+        self.policy, self.spec = policy.to(device), without_folder_words(spec)
         self._learner = LEARNERS.get(config.method, Learner)(config, self.policy)
         data = Curriculum(config, tasks, self.policy, self._schedule)  # Each item is a batch.
         self._batches = Batches(
