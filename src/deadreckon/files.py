@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from bs4 import UnicodeDammit
+import chardet
 
 from deadreckon.errors import InputError
 
@@ -19,6 +19,7 @@ PathLike = str | os.PathLike[str]
 BYTES, DEPTH = 200_000_000, 200
 """The limits on a text file that is read whole, and on the nesting of JSON."""
 
+_LIKE_ASCII = "hz", "utf-7"  # Encodings that plain text such as "+AGE-" would be taken for.
 _LEFTOVER = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
 
 
@@ -62,7 +63,7 @@ def write_json(path: PathLike, value: object) -> None:
 
 
 def read_text(path: PathLike, limit: int = BYTES) -> str:
-    """A text file however it was saved: UTF-8, UTF-16 or Windows-1252, with any line ends."""
+    """A text file however it was saved: in Unicode or any code page, with any line ends."""
     try:
         if Path(path).exists() and not (Path(path).is_file() or Path(path).is_dir()):
             raise InputError(f"Cannot read {path}: it is a pipe or a device, and not a file.")
@@ -71,8 +72,11 @@ def read_text(path: PathLike, limit: int = BYTES) -> str:
         content = Path(path).read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    decoded = UnicodeDammit(content, user_encodings=[json.detect_encoding(content), "cp1252"])
-    return io.StringIO(decoded.unicode_markup, newline=None).read()
+    found = chardet.detect(content, max_bytes=limit, exclude_encodings=_LIKE_ASCII)
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), found["encoding"] or "utf-8").read()
+    except UnicodeError as error:
+        raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.") from error
 
 
 def read_json(path: PathLike, limit: int = BYTES) -> Any:

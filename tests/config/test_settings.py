@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import deadreckon as dr
@@ -36,12 +37,26 @@ def test_config_files_work_as_people_type_and_save_them(name, text, encoding):
     assert (config.lr, repr(config.steps), config.search.simulations) == (3e-4, "10000", 7)
 
 
+def test_yaml_has_the_same_numbers_at_any_depth_and_an_empty_group_is_empty():
+    text = "seed: 010\nsearch:\nenv_kwargs:\n  a: [1e-3, 010, -.5, 0x1F, 1:30, 2024-01-02, '010']"
+    config = from_file("a.yaml", text)
+    assert (config.seed, config.search) == (10, MUZERO.configure({}).search)
+    assert config.env_kwargs == {"a": [0.001, 10, -0.5, 31, "1:30", "2024-01-02", "010"]}
+
+
+def test_a_whole_number_may_have_an_exponent_or_come_from_numpy():
+    assert repr(from_file("a.yaml", "", "--steps", "1e6").steps) == "1000000"
+    config = MUZERO.configure({"steps": np.int64(7), "lr": np.float32(0.5)})
+    assert (repr(config.steps), repr(config.lr)) == ("7", "0.5")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("search: {simulation: 7}", "Did you mean 'search.simulations'"),
         ("steps: 1.5", "steps must be a whole number"),
         ("steps: yes", "steps must be a whole number"),
+        ("wandb: {tags: [a, 1]}", "tags must be text, not 1"),
         ("search: 3", "group of settings"),
         ("wandb: {mode: ofline}", "Did you mean 'offline'"),
         ("agent: dqn", "another agent"),

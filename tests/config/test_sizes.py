@@ -10,7 +10,7 @@ from support.own_code import train
 
 
 @pytest.mark.parametrize(
-    "flags", ["ppo --hidden 2000000 2000000", "ppo --envs 10000000000", "bc --head.width 9000000"]
+    "flags", ["ppo --hidden 2000000 2000000", "ppo --envs 10000000000", "sac --batch-size 1e12"]
 )
 def test_an_impossible_size_is_refused_in_one_line_before_torch_is_loaded(flags):
     code = "import sys, deadreckon.cli as c; print(c.main(), 'torch' in sys.modules)"

@@ -9,7 +9,7 @@ from pathlib import Path
 import tyro
 
 from deadreckon.agents.catalogue import stored_recipe
-from deadreckon.config.files import read_settings
+from deadreckon.config.files import number, read_settings
 from deadreckon.config.settings import Arguments, dotted
 from deadreckon.config.training import TrainConfig
 from deadreckon.errors import unknown
@@ -31,6 +31,21 @@ def _json(
         instance_from_str=lambda words: words[0],  # It is parsed, like any setting, by `override`.
         is_instance=lambda value: isinstance(value, dict),
         str_from_instance=lambda value: [json.dumps(value)],
+    )
+
+
+@_TYPES.primitive_rule
+def _whole_number(
+    info: tyro.constructors.PrimitiveTypeInfo,
+) -> tyro.constructors.PrimitiveConstructorSpec | None:
+    if info.type is not int:
+        return None
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="INT",
+        instance_from_str=lambda words: number(words[0]),  # `override` makes 1e6 whole.
+        is_instance=lambda value: isinstance(value, int),
+        str_from_instance=lambda value: [str(value)],
     )
 
 

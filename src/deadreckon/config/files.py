@@ -1,6 +1,7 @@
 """Settings in YAML, TOML and JSON, as people type them."""
 
 import json
+import re
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,6 +13,31 @@ from deadreckon.errors import InputError
 from deadreckon.types import Json, Record
 
 BYTES, VALUES, DEPTH = 100_000, 100_000, 20
+
+
+def number(text: str) -> int | float:
+    """A number as people type it, such as 010, .5, 1e-3 or 10_000. Raises ValueError."""
+    try:
+        return int(text, 0 if re.match("[-+]?0[xob]", text) else 10)
+    except ValueError:
+        return float(text)
+
+
+class _Loader(yaml.SafeLoader):
+    """With the numbers of YAML 1.2. To PyYAML, 1e-3 is text, 010 is 8 and 1:30 is 90."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, form) for tag, form in forms if not tag.endswith(("int", "float", "stamp"))]
+        for first, forms in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+_DECIMAL = r"(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d+)?"
+_NUMBER = re.compile(rf"[-+]?({_DECIMAL}|0x[\da-fA-F]+|0o[0-7]+|0b[01]+)$")
+_NOT_FINITE = re.compile(r"([-+]?\.inf|\.nan)$", re.IGNORECASE)
+_Loader.add_implicit_resolver("!number", _NUMBER, [*"-+.0123456789"])
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _NOT_FINITE, [*"-+."])
+_Loader.add_constructor("!number", lambda loader, node: number(str(node.value)))
 
 
 def read_settings(path: files.PathLike, agent: str | None = None) -> Record:
@@ -40,7 +66,7 @@ def read_settings(path: files.PathLike, agent: str | None = None) -> Record:
 
 def parse_yaml(text: str) -> Json:
     """Like `yaml.safe_load`, but it first counts what the aliases would unfold to."""
-    pending, seen = [yaml.compose(text, yaml.SafeLoader)], 0
+    pending, seen = [yaml.compose(text, _Loader)], 0
     while pending:
         node, seen = pending.pop(), seen + 1
         if seen + len(pending) > VALUES:
@@ -51,7 +77,7 @@ def parse_yaml(text: str) -> Json:
         elif isinstance(node, yaml.SequenceNode):
             pending += node.value
     try:
-        return yaml.safe_load(text)
+        return yaml.load(text, _Loader)
     except (AttributeError, LookupError) as error:  # PyYAML's answer to the likes of "!!bool x".
         raise ValueError("a value does not fit its tag") from error
 

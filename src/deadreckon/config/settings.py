@@ -3,17 +3,17 @@
 This module loads no numerical library, so that `--help` and bad flags answer at once.
 """
 
-import contextlib
 import dataclasses
 import json
 import math
 import os
-import re
 import types
 import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
 
 from deadreckon.errors import InputError, unknown
 from deadreckon.files import is_on_hub
@@ -112,6 +112,8 @@ def dotted(config: object, values: Settings, prefix: str = "") -> Record:
             raise InputError(hint) if inner else unknown("setting", prefix + head, known)
         if not dataclasses.is_dataclass(group := getattr(config, name)):
             flat[name + dot + rest] = value
+            continue
+        if value is None and not dot:  # In YAML, a group whose settings are all commented out.
             continue
         if not (dot or isinstance(value, Mapping)):
             if not hasattr(group, "factory"):
@@ -213,37 +215,35 @@ def _arguments(value: object, name: str) -> Arguments:
 
 def _convert(hint: Any, value: Any, name: str) -> object:
     """`value` as the type `hint`, allowing for how people type it."""
-    origin, options = typing.get_origin(hint), typing.get_args(hint)
     if hint is Arguments:
         return _arguments(value, name)
+    plain = _builtin(value, name)
+    is_list = typing.get_origin(hint) is tuple
+    try:
+        listed = [plain] if is_list and isinstance(plain, str) else plain
+        return msgspec.convert(listed, hint, strict=False)
+    except msgspec.ValidationError:
+        kind = next((each for each in _options(hint) if each is not type(None)), hint)
+        if typing.get_origin(kind) is Literal:
+            raise unknown(name, str(value), map(str, typing.get_args(kind))) from None
+        if typing.get_origin(kind) is tuple and isinstance(plain, list):
+            for item in plain:  # So that the message is about the item that does not fit.
+                _convert(typing.get_args(kind)[0], item, name)
+        wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+        raise InputError(f"{name} must be {wanted.get(kind, 'a list')}, not {value!r}.") from None
+
+
+def _options(hint: object) -> tuple[Any, ...]:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return typing.get_args(hint) if is_union else (hint,)
+
+
+def _builtin(value: Any, name: str) -> object:
+    """Paths, torch's devices and NumPy's numbers as the types that msgspec knows."""
+    if isinstance(value, list | tuple):
+        return [_builtin(item, name) for item in value]
+    if isinstance(value, str) and "\0" in value:
+        raise InputError(f"{name} must be text without a NUL character, not {value!r}.")
     if isinstance(value, os.PathLike) or type(value).__name__ == "device":
-        value = str(value) if hint is str or origin is tuple else value
-    if origin in (typing.Union, types.UnionType):
-        if value is None and type(None) in options:
-            return None
-        *others, last = (option for option in options if option is not type(None))
-        for option in others:
-            with contextlib.suppress(InputError):
-                return _convert(option, value, name)
-        return _convert(last, value, name)
-    if origin is Literal:
-        if not any(type(value) is type(option) and value == option for option in options):
-            raise unknown(name, str(value), map(str, options))
-        return value
-    if origin is tuple and isinstance(value, str) and options[0] is str:
-        return (value,)
-    if origin is tuple and isinstance(value, list | tuple):
-        return tuple(_convert(options[0], item, name) for item in value)
-    if hint in (int, float) and not isinstance(value, bool):
-        # YAML reads 3e-4 and 1e6 as text.
-        with contextlib.suppress(TypeError, ValueError, OverflowError):
-            whole = isinstance(value, int) or re.fullmatch(r"[+-]?\d+", str(value))
-            number = int(value) if whole else float(value)
-            if hint is float or number == int(number):
-                return hint(number)
-    elif type(value) is not bool or hint is bool:
-        kind = origin or hint
-        if isinstance(kind, type) and isinstance(value, kind) and "\0" not in str(value):
-            return value
-    wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-    raise InputError(f"{name} must be {wanted.get(hint, 'a list')}, not {value!r}.")
+        return str(value)
+    return value.tolist() if hasattr(value, "tolist") else value

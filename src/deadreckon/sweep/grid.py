@@ -14,7 +14,7 @@ from pathlib import Path
 import yaml
 
 from deadreckon import files
-from deadreckon.config.files import parse_yaml
+from deadreckon.config.files import number, parse_yaml
 from deadreckon.config.settings import dotted, override
 from deadreckon.config.training import TrainConfig
 from deadreckon.errors import InputError
@@ -109,6 +109,9 @@ def _value(defaults: TrainConfig, name: str, text: str) -> Json:
     if text.lower() in ("true", "false") or text.startswith("["):
         with contextlib.suppress(ValueError, RecursionError, yaml.YAMLError):
             return converted(parse_yaml(text))
+    if not name.startswith("env_kwargs."):
+        with contextlib.suppress(ValueError):
+            return converted(number(text))
     return converted(text)
 
 

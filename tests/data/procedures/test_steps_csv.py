@@ -85,6 +85,22 @@ def test_the_encoding_does_not_matter(encoding):
     assert content(write(encoding=encoding)) == content(write())
 
 
+@pytest.mark.parametrize(
+    ("encoding", "actions"),
+    [
+        ("cp1251", "варить налить подать"),
+        ("cp1250", "míchat nalít vařit"),
+        ("cp1252", "gießen rühren würzen"),
+        ("cp932", "注ぐ 混ぜる 煮る"),
+        ("gbk", "倒入 搅拌 煮沸"),
+    ],
+)
+def test_a_windows_code_page_is_read_rightly(encoding, actions):
+    rows = [f"a,{action},{n},{n + 1}" for n, action in enumerate(actions.split())]
+    text = "\r\n".join(["video,action,start,end", *rows])
+    assert procedures.read(write(text, encoding)).actions == tuple(actions.split())
+
+
 def test_features_may_be_loose_files():
     expected = content(write())
     Path("features").mkdir()
@@ -147,9 +163,10 @@ def test_a_repeated_row_counts_once_with_a_warning():
         assert content(write(CLEAN + BODY[0])) == content(write())
 
 
-def test_times_past_the_features_suggest_a_rate():
-    with pytest.warns(UserWarning, match="row 3.*give the rate"):
+def test_times_far_past_the_features_are_refused_and_a_few_rows_are_not():
+    with pytest.raises(InputError, match=r"row 2.*ends at feature row 25.*--rate"):
         procedures.windows_of(procedures.read(write(), rate=10), 2)
+    assert len(procedures.windows_of(procedures.read(write(a=np.ones((8, 2)))), 2)) == 4
 
 
 def test_times_that_leave_most_rows_unused_suggest_a_rate():

@@ -12,6 +12,8 @@ import numpy as np
 from deadreckon.data.procedures import footage
 from deadreckon.errors import InputError
 
+_SPARE_ROWS, _SPARE_SHARE = 5, 0.05
+
 
 class Step(NamedTuple):
     action: int  # An index into `Procedures.actions`.
@@ -50,6 +52,16 @@ class Video:
                 raise InputError(
                     f"{step.source}: the step ends at {step.end / rate:g} s, and {self.name} is "
                     f"{seconds:.1f} s long. Plain numbers are seconds, and 1:30 is 90 of them."
+                )
+
+    def check_rows(self, count: int) -> None:
+        """Refuse steps well beyond its `count` feature rows. An encoder may drop the last few."""
+        for step in self.steps:
+            if step.end > count + max(_SPARE_ROWS, _SPARE_SHARE * count):
+                raise InputError(
+                    f"{step.source}: the step ends at feature row {step.end:g}, and {self.name} "
+                    f"has {count}. Give --rate if a unit of time is not one row, and check that no "
+                    "spreadsheet has turned 1:05 into 01:05:00."
                 )
 
 

@@ -43,17 +43,18 @@ def rows_of(start: float, end: float, count: int, context: int = 0) -> np.ndarra
 
 def windows_of(data: Procedures, horizon: int, context: int = 0) -> PlanWindows:
     """The windows of all videos. Only one video's features are in memory at a time."""
-    starts, goals, labels, late, dropped, unused = [], [], [], [], [], []
+    starts, goals, labels, dropped, unused = [], [], [], [], []
     for index, (video, rows) in enumerate(zip(data.videos, data.features(), strict=True)):
         if data.overruns and data.overruns(video, len(rows)):
             dropped.append(video.name)
             continue
+        if data.layout == "steps.csv":
+            video.check_rows(len(rows))
         spans = _spans(video, horizon)
         chosen = np.array([rows_of(s[0].start, s[-1].end, len(rows), context) for s in spans])
         starts.append(rows[chosen[:, 0]])
         goals.append(rows[chosen[:, 1]])
         labels += [(video.task, index, *plan) for plan in plans_of(video, horizon)]
-        late += [step.source for step in video.steps if step.start > len(rows)]
         unused.append(0 if video.file else 1 - max(s.end for s in video.steps) / len(rows))
     if not labels:
         raise InputError(f"In every video of {data.layout}, the steps overrun the features.")
@@ -63,13 +64,7 @@ def windows_of(data: Procedures, horizon: int, context: int = 0) -> PlanWindows:
             f"{', '.join(dropped[:8])}{' and more' if dropped[8:] else ''}.",
             stacklevel=2,
         )
-    if late:
-        warnings.warn(
-            f"{len(late)} steps start after their video's features end, first at {late[0]}. They "
-            "get its last rows. If times are not in feature rows, give the rate.",
-            stacklevel=2,
-        )
-    elif min(unused) > 0.5:
+    if min(unused) > 0.5:
         warnings.warn(
             "No step reaches the second half of its video's features. If there are several "
             "feature rows in one unit of time, give the rate.",
