@@ -46,7 +46,7 @@ def refusing_what_does_not_fit() -> Iterator[None]:
 def _least_bytes(name: str, value: Any) -> int:
     is_width = name.rpartition(".")[2] in _WIDTHS
     match value:
-        case int(width) if is_width:
+        case int(width) if is_width and width > 0:
             return _WEIGHT_BYTES * width**2
         case [*widths] if is_width and all(isinstance(width, int) for width in widths):
             return _WEIGHT_BYTES * sum(a * b for a, b in itertools.pairwise([1, *widths, 1]))

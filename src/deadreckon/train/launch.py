@@ -41,6 +41,7 @@ def plan_launch(
     """A new run takes the defaults for what was not `typed`. An existing one keeps its own."""
     typed = dotted(recipe.defaults, typed)
     config = asked = settings.with_full_paths(recipe.configure(typed, smoke=smoke))
+    check_sizes(config)
     named = folder is not None
     folder = _default_folder(name, recipe, config, smoke) if folder is None else Path(folder)
     source, note = folder, ""
@@ -74,7 +75,6 @@ def plan_launch(
         require_trust((r for r in reach_of(config, but=typed) if r not in by_default), source)
     settings.check_ranges(config)
     config.check()
-    check_sizes(config)
     return Launch(config, redirected(folder), note)
 
 

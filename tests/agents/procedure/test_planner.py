@@ -240,6 +240,9 @@ def test_a_single_row_gets_sets_that_were_calibrated_on_single_rows(planner, hel
 @pytest.mark.filterwarnings("ignore:.*give the rate")
 def test_the_default_context_is_half_the_median_step_up_to_six_rows(rate, rows):
     config = PROCEDURE.configure({"data": str(write_steps("data")), "rate": rate})
+    with np.load("data/features.npz") as archive:
+        longer = {name: features.repeat(10, axis=0) for name, features in archive.items()}
+    np.savez("data/features.npz", **longer)
     assert load_splits(config).test.start.shape[1] == rows  # The median step lasts 5.
 
 
