@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import wandb
 from omegaconf import OmegaConf
 
 import deadreckon as dr
@@ -120,12 +121,15 @@ def test_an_error_that_quotes_a_secret_is_redacted():
         train(env=refusing, env_kwargs={"api_key": "hush-99"})
 
 
-def test_wandb_gets_no_secret_from_the_config_or_the_command_line(monkeypatch, caplog):
+@pytest.mark.parametrize("kind", [dict, wandb.Settings])
+def test_wandb_gets_no_secret_from_the_config_or_the_command_line(kind, monkeypatch, caplog):
+    tracker = dr.WandB("tests", settings=kind(run_notes="my notes"), config={"token": "hush"})
     words = ["--api-key", "hush", "--env-kwargs", json.dumps(arguments("hush")), "db.password=hush"]
     monkeypatch.setattr(sys, "argv", ["train.py", *words])
-    with dr.Run("run", config=arguments("hush"), trackers=dr.WandB("tests")) as run:
+    with dr.Run("run", config=arguments("hush"), trackers=tracker) as run:
         run.log(step=1, loss=1.0)
     assert "goes on without" not in caplog.text
+    assert b"my notes" in next(Path("run").rglob("*.wandb")).read_bytes()
     assert leaks() == []
 
 

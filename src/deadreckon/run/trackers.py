@@ -58,8 +58,9 @@ class WandB:
         if "config" in self._options:
             self._options["config"] = plain_config(self._options["config"] or {})
         given = self._options.get("settings") or {}
-        asked = given if isinstance(given, dict) else given.model_dump(exclude_unset=True)
-        self._run = self._wandb.init(**ours | self._options | {"settings": _PRIVATE | asked})
+        if not isinstance(given, dict):  # A wandb.Settings.
+            given = {name: getattr(given, name) for name in given.model_fields_set}
+        self._run = self._wandb.init(**ours | self._options | {"settings": _PRIVATE | given})
         self._run.config.update(plain_config(config), allow_val_change=True)
         # W&B drops rows at a step that it has seen, so ours travels as an ordinary value.
         self._run.define_metric("*", step_metric="step")
