@@ -84,7 +84,7 @@ def saving(gigabytes, folder, turns):
                 # This includes deleting the checkpoint before, which torch.save is spared.
                 times["ours"].append(seconds(lambda: run.save(next(steps))))
                 times["stall"].append(seconds(lambda: background.save(next(steps))))
-                background._checkpoints.wait()
+                background._state.checkpoints.wait()
     return 3 * weight_bytes(parts), growth, times
 
 

@@ -13,7 +13,7 @@ from deadreckon.envs.registration import register
 from deadreckon.version import __version__
 
 if "DEADRECKON_VERIFY" in os.environ:  # In case the command has dropped verify's PYTHONPATH.
-    importlib.import_module("deadreckon.run.guard").install()
+    importlib.import_module("deadreckon.verify.guard").install()
 
 wrapt.register_post_import_hook(register, "gymnasium")  # Whichever is imported first.
 

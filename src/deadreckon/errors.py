@@ -58,6 +58,17 @@ def blaming(source: object) -> Iterator[None]:
         raise InputError(f"{source} is not as deadreckon writes it: {error!r}.") from error
 
 
+@contextlib.contextmanager
+def naming_file(path: object) -> Iterator[None]:
+    """Around code that writes to `path`. A full disk's error does not name the file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a name that is not among `known`, with the near miss if there is one."""
     options = {option.lower(): option for option in known}

@@ -12,7 +12,7 @@ from typing import Any
 
 import chardet
 
-from deadreckon.errors import InputError
+from deadreckon.errors import InputError, naming_file
 
 PathLike = str | os.PathLike[str]
 
@@ -41,8 +41,9 @@ def replacing(path: PathLike) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     try:
-        yield scratch
-        sync(scratch)
+        with naming_file(target):
+            yield scratch
+            sync(scratch)
         scratch.replace(target)
         sync(target.parent)
     finally:

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import deadreckon as dr
-from deadreckon.run import verification
+from deadreckon.verify import verification
 
 from support.processes import Process, ranks
 
@@ -62,7 +62,7 @@ FAULTS = {
         (" batches=batches,", ""),
         ("for step in run.steps(1000)", "for x, step in zip(loader, run.steps(1000))"),
         ("next(batches)", "x"),
-        ("Not exact", "at step 6", "wrap it in dr.Cycle"),
+        ("Not exact", "at step 6", "wrap a DataLoader in dr.Cycle"),
     ),
     "a loader's iterator": (
         ("batches, ema = dr.Batches(data, 8)", "loader, ema = DataLoader(data, 4)"),
@@ -70,8 +70,8 @@ FAULTS = {
         (" batches=batches,", ""),
         ("Not exact", "at step 6", "dr.Cycle(loader)"),
     ),
-    "set-up after restore": (
-        ("    for step in", "    model.weight.data *= 0.5\n    for step in"),
+    "a change that only a resume makes": (
+        ("    for step in", "    model.weight.data *= 0.5 if run.step else 1\n    for step in"),
         ("Not exact", "before step 6", "between restore() and the loop changed 'model'"),
     ),
     "a running total that is only logged": (
@@ -242,7 +242,7 @@ def test_a_fault_that_shows_only_at_the_end_of_a_loop_is_found(cli, forked):
     Path("train.py").write_text(SKIPPING)
     ended = cli("verify", "--steps", 12, "--", "python", "train.py")
     assert ended.out.startswith("Not exact: resumed after step 4"), ended
-    assert "skipped the code after the loop" in ended.out
+    assert "skipped the code after a loop" in ended.out
 
 
 def test_an_optimizer_without_state_is_not_called_untested(cli, forked):

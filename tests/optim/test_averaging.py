@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import deadreckon as dr
+from deadreckon.runtime.modules import WIDE
 
 from support.equal import assert_same
 
@@ -125,8 +126,62 @@ def test_a_model_that_cannot_be_copied_apart_is_an_error():
     source.forward = torch.autocast("cpu")(source.forward)
     with pytest.raises(dr.InputError, match="calls the live weights"):
         dr.EMA(source)
-    with pytest.raises(dr.InputError, match="Call it once"):
-        dr.EMA(nn.LazyLinear(1))
+
+
+class Growing(nn.Module):
+    """Lazy layers, of which one runs late, and buffers that get longer or are set late."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())
+        self.late, self.length = nn.LazyLinear(2), 1
+        self.register_buffer("table", torch.ones(1), persistent=False)
+        self.register_buffer("seen", None)
+
+    def forward(self, x):
+        if len(x) > self.length:
+            self.length, self.table = len(x), torch.arange(float(len(x)))
+        if self.training:
+            self.seen = x.mean(1)
+        x = self.body(x) + self.table[: len(x), None]
+        return self.late(x) if len(x) > 3 else x
+
+
+def test_lazy_layers_and_resized_buffers_are_followed():
+    source = Growing()
+    ema = dr.EMA(source, decay=0)
+    average = ema.model
+    for length in (2, 3, 5):
+        source.train()(x := torch.randn(length, 3))
+        ema.update()
+        assert_same(average.seen, source.seen)
+        assert_same(average(x), source.eval()(x).detach())
+        average(torch.randn(length + (length == 2), 3))  # Its own table may outgrow the source's.
+    assert not any(parameter.requires_grad for parameter in average.parameters())
+
+
+@pytest.mark.parametrize("stop", [1, 3, 5])
+def test_the_average_of_a_growing_model_resumes_exactly(stop):
+    def launch(folder, total):
+        with dr.Run(folder, seed=0) as run:
+            ema = dr.EMA(source := Growing(), decay=0.5)
+            run.restore(source=source, ema=ema)
+            for step in run.steps(total):
+                source(torch.randn(2 + step // 2, 3))
+                source.body[0].weight.data += 1
+                ema.update()
+        return ema.state_dict()
+
+    launch("broken", stop)
+    assert_same(launch("broken", 7), launch("whole", 7))
+
+
+def test_a_target_takes_a_resized_buffer():
+    source, target = filled(1), filled(0)
+    source.register_buffer("table", torch.arange(3.0))
+    target.register_buffer("table", torch.ones(1))
+    dr.soft_update(target, source, tau=0.5)
+    assert (target.weight.item(), target.table.tolist()) == (0.5, [0, 1, 2])
 
 
 def test_a_sparse_buffer_is_copied():
@@ -136,3 +191,13 @@ def test_a_sparse_buffer_is_copied():
     source.graph = torch.ones(2, 2).to_sparse()
     ema.update()
     assert_same(ema.model.graph, source.graph)
+
+
+def test_a_bf16_target_resumes_with_the_digits_that_bf16_cannot_hold():
+    for total in (500, 1000):
+        with dr.Run("run") as run:
+            source, target = filled(2, torch.bfloat16), filled(1, torch.bfloat16)
+            run.restore(target=target)
+            for _ in run.steps(total):
+                dr.soft_update(target, source, tau=0.001)
+    assert WIDE[target]["weight"].item() == pytest.approx(2 - 0.999**1000, abs=1e-4)

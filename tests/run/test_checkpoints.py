@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -196,7 +197,7 @@ def test_a_save_that_runs_out_of_room_raises_and_the_previous_checkpoint_loads()
     Path("script.py").write_text(RUNS_OUT_OF_ROOM)
     ended = Process("script.py").wait()
     assert ended.status == 1
-    assert "OSError" in ended.err
+    assert re.search(r"OSError.*checkpoints/.*safetensors", ended.err)
     assert names(RUN / "checkpoints") == ["1"]
     with dr.Run(RUN) as run:
         big = torch.zeros(100_000)
@@ -237,3 +238,26 @@ def test_a_kill_at_any_stage_of_a_commit_loses_nothing():
         if ended.status != -signal.SIGKILL:
             break
     assert (ended.status, set(starts), starts) == (0, {10, 20}, sorted(starts))
+
+
+FILLS_THE_DISK = """
+import resource, signal, sys, torch, deadreckon as dr
+with dr.Run("run") as run:
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+    exec(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize(
+    ("writing", "name"),
+    [
+        ("run.log(note='a' * 30_000, step=1)", "metrics.jsonl"),
+        ("run.restore(words=['a' * 30_000]); run.save()", "manifest.json"),
+        ("dr.save_model('big.safetensors', torch.nn.Linear(99, 99))", "big.safetensors"),
+    ],
+)
+def test_a_write_that_finds_no_room_names_its_file(writing, name):
+    Path("script.py").write_text(FILLS_THE_DISK)
+    last = Process("script.py", writing).wait().err.strip().splitlines()[-1]
+    assert re.fullmatch(f"OSError.*{name}'", last)

@@ -90,7 +90,7 @@ def test_a_background_save_that_fails_is_raised(monkeypatch):
     run = dr.Run(RUN, background_saves=True)
     run.restore()
     run.save(1)
-    run._checkpoints.wait()
+    run._state.checkpoints.wait()
     monkeypatch.setattr(checkpoints, "_put", full)
     run.save(2)
     with pytest.raises(OSError, match="No space"):
@@ -115,7 +115,7 @@ with dr.Run(sys.argv[2], keep=1, background_saves=True) as run:
         counter += 1
         run.log(counter=counter)
         if step == 15:
-            run._checkpoints.wait()
+            run._state.checkpoints.wait()
             sys.addaudithook(die)
 """
 

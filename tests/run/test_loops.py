@@ -2,7 +2,9 @@
 
 import collections
 import contextlib
+import sys
 import threading
+import warnings
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,8 @@ from torch.utils.data import DataLoader
 import deadreckon as dr
 from deadreckon.run.checkpoints import read_part
 from deadreckon.run.folder import checkpoint_steps
+
+from support.random_scripts import Bar
 
 RUN = Path("run")
 
@@ -36,19 +40,55 @@ def behind_a_bar(run, body):
 
 
 def held_by_a_variable(run, body):
-    run.held = bar(run.steps(9, save_every=None))
+    run.held = Bar(run.steps(9, save_every=None))
     for step in run.held:
         if body(step):
             break
 
 
-each_loop = pytest.mark.parametrize("loop", [in_a_for_statement, behind_a_bar, held_by_a_variable])
+def hidden_by_a_variable(run, body):
+    run.held = enumerate(run.steps(9, save_every=None))
+    for _, step in run.held:
+        if body(step):
+            break
+
+
+SEEN = in_a_for_statement, behind_a_bar, held_by_a_variable
+each_seen_loop = pytest.mark.parametrize("loop", SEEN)
+each_loop = pytest.mark.parametrize("loop", [*SEEN, hidden_by_a_variable])
 
 
 @each_loop
-def test_a_save_before_a_break_survives_an_error_after_the_loop(loop):
+def test_a_break_keeps_its_training(loop):
+    with dr.Run(RUN) as run:
+        run.restore(done=(done := []))
+        loop(run, lambda step: done.append(step) or step == 3)
+    assert (read_part(RUN, "done"), checkpoint_steps(RUN)) == ([1, 2, 3], [3])
+
+
+@each_seen_loop
+@pytest.mark.parametrize("asks", [True, False])
+def test_the_next_launch_goes_on_from_a_break_and_says_if_its_step_is_in_doubt(loop, asks):
+    for last in (3, 5):
+        with warnings.catch_warnings(action="ignore"), dr.Run(RUN) as run:
+            run.restore(done=(done := []))
+
+            def body(step, done=done, last=last, run=run):
+                done.append(step)
+                return step == last and not (asks and run.save())
+
+            loop(run, body)
+            done.append("after")
+    assert done == [1, 2, 3, 4, 5, "after"]
+    assert ["after a break" in reason for reason in run.inexact] == [True] * (not asks)
+
+
+@each_seen_loop
+@pytest.mark.parametrize("go_on", [dr.Run.save, lambda run: run.log(score=1)])
+def test_a_break_survives_a_later_error_once_the_script_has_gone_on(loop, go_on):
     with contextlib.suppress(ZeroDivisionError), dr.Run(RUN) as run:
-        loop(run, lambda step: step == 3 and not run.save())
+        loop(run, lambda step: step == 3)
+        go_on(run)
         run.log(score=1 / 0)
     assert checkpoint_steps(RUN) == [3]
 
@@ -57,10 +97,10 @@ def test_a_save_before_a_break_survives_an_error_after_the_loop(loop):
 def test_a_save_asked_for_in_a_step_that_then_raises_is_not_made(loop):
     with contextlib.suppress(ZeroDivisionError), dr.Run(RUN) as run:
         loop(run, lambda step: step == 3 and not run.save() and 1 / 0)
-    assert checkpoint_steps(RUN) == []
+    assert not any(RUN.glob("checkpoints/*"))
 
 
-@each_loop
+@each_seen_loop
 def test_a_save_after_a_step_raised_does_not_count_that_step_and_says_so(loop):
     with dr.Run(RUN) as run:
         try:
@@ -69,6 +109,7 @@ def test_a_save_after_a_step_raised_does_not_count_that_step_and_says_so(loop):
             with pytest.warns(dr.InexactResumeWarning, match="step 3 raised"):
                 run.save()
     with dr.Run(RUN) as run:
+        run.restore()
         assert list(run.steps(4)) == [3, 4]
         assert "step 3 raised" in run.inexact[0]
 
@@ -87,13 +128,12 @@ def test_a_save_after_a_step_raised_leaves_an_exact_checkpoint_of_the_step_befor
     assert (read_part(RUN, "done"), checkpoint_steps(RUN), run.inexact) == ([1, 2], [2], [])
 
 
-@pytest.mark.parametrize("loop", [in_a_for_statement, behind_a_bar])
-def test_a_loop_that_is_run_again_repeats_a_step_that_raised_but_not_one_that_broke(loop):
+@each_loop
+def test_a_loop_that_is_run_again_in_a_notebook_repeats_the_step_that_raised(loop, monkeypatch):
     with dr.Run(RUN) as run:
-        loop(run, lambda step: step == 2)
-        with contextlib.suppress(ZeroDivisionError):
+        with pytest.raises(ZeroDivisionError) as caught:
             loop(run, lambda step: 1 / (step - 5) > 0)
-        assert (run.step, run.inexact) == (4, [])
+        monkeypatch.setattr(sys, "last_value", caught.value, raising=False)
         with pytest.warns(dr.InexactResumeWarning, match="step 5 raised"):
             assert list(run.steps(6)) == [5, 6]
 
@@ -122,7 +162,7 @@ def test_a_zip_that_runs_out_ends_its_last_step_as_usual():
     [
         (lambda steps, batches: zip(steps, batches, strict=False), None),
         (lambda steps, batches: zip(batches, steps, strict=False), "put run.steps() first"),
-        (lambda steps, _: zip(DataLoader(range(9)), steps, strict=False), "wrap it in dr.Cycle"),
+        (lambda steps, _: zip(DataLoader(range(9)), steps, strict=False), "in dr.Cycle"),
     ],
     ids=["steps first", "batches first", "a plain loader"],
 )
@@ -202,17 +242,16 @@ def test_work_that_was_saved_after_the_loop_is_not_done_twice_by_a_resume():
         assert scale == read_part(RUN, "scale") == 2
 
 
-def test_a_change_between_restore_and_the_loop_stands_and_is_called_inexact():
-    def launch(total):
+@pytest.mark.filterwarnings("ignore::deadreckon.InexactResumeWarning")
+@pytest.mark.parametrize(("first", "scale", "reasons"), [(2, 2, 0), (1, 3, 1)])
+def test_setup_after_restore_counts_once_but_a_new_change_stands(first, scale, reasons):
+    for total, factor in [(2, first), (4, 3 if first == 1 else first)]:
         with dr.Run(RUN) as run:
-            run.restore(scale=(scale := torch.ones(1)))
-            scale *= 2
+            run.restore(scale=(now := torch.ones(1)))
+            now *= factor
             list(run.steps(total))
-        return scale
-
-    launch(2)
-    with pytest.warns(dr.InexactResumeWarning, match=r"and the loop changed 'scale'"):
-        assert launch(4) == 4
+    assert now == scale
+    assert ["the loop changed 'scale'" in each for each in run.inexact] == [True] * reasons
 
 
 def test_the_same_total_twice_says_why_nothing_runs():
@@ -270,6 +309,7 @@ def test_rows_that_another_script_logs_and_saves_are_kept():
         run.flush()
         run.save()
     with dr.Run(RUN) as run:
+        run.restore()
         list(run.steps(3))
     assert dr.read_metrics(RUN) == [{"step": 2, "test": 0.5}]
 
@@ -277,6 +317,7 @@ def test_rows_that_another_script_logs_and_saves_are_kept():
 def test_a_loop_that_was_left_by_break_is_not_passed_over_for_ever():
     for total in (10, 20, 10):
         with dr.Run(RUN) as run:
+            run.restore()
             for step in run.steps(total):
                 if step % 3 == 0:
                     run.save()
@@ -286,15 +327,29 @@ def test_a_loop_that_was_left_by_break_is_not_passed_over_for_ever():
 
 @pytest.mark.filterwarnings("ignore::deadreckon.InexactResumeWarning")
 @each_loop
-def test_a_change_after_a_break_stays_out_of_its_save_or_is_called_inexact(loop):
+def test_a_change_after_a_break_counts_once_or_is_called_inexact(loop):
+    for _ in range(2):
+        with dr.Run(RUN) as run:
+            run.restore(state=(state := {"x": 0}))
+            loop(run, lambda step: step == 3 and not run.stop_early())
+            state["x"] += 1
+    hidden = loop is hidden_by_a_variable
+    assert (state["x"], ["ran again" in x for x in run.inexact]) == (1 + hidden, [True] * hidden)
+
+
+def test_a_loader_with_workers_is_never_called_exact():
+    class Stateful(DataLoader):
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
     with dr.Run(RUN) as run:
-        run.restore(state=(state := {"x": 0}))
-        loop(run, lambda step: step == 3 and not run.stop_early())
-        state["x"] = 1
-    held = loop is held_by_a_variable
-    with dr.Run(RUN) as run:
-        run.restore(state=state)
-    assert (state["x"], ["variable held" in x for x in run.inexact]) == (held, [True] * held)
+        run.restore(loader=Stateful(range(9), num_workers=1))
+        list(run.steps(1))
+    with dr.Run(RUN) as run, pytest.warns(dr.InexactResumeWarning, match="workers of 'loader'"):
+        run.restore(loader=Stateful(range(9), num_workers=1))
 
 
 def test_a_defaultdict_that_was_replaced_keeps_its_factory():

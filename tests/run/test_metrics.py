@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import json
 import math
@@ -156,6 +157,28 @@ def test_rows_that_a_resume_cuts_for_good_are_set_aside():
     with dr.Run("run") as run:
         run.restore()
     assert list(read_rows(Path("run/metrics.cut.jsonl"))) == [{"step": 2, "test": 0.9}]
+    with dr.Run("run") as run:
+        run.restore()
+        run.log(test=0.9, step=2)
+    assert not Path("run/metrics.cut.jsonl").exists()
+
+
+def test_a_loggers_rows_are_set_aside_when_training_starts_in_its_folder():
+    with dr.Run("run") as run:
+        run.log(loss=0.9, step=2)
+    with dr.Run("run") as run:
+        for step in run.steps(2):
+            run.log(loss=step)
+    assert list(read_rows(Path("run/metrics.cut.jsonl"))) == [{"step": 2, "loss": 0.9}]
+
+
+def test_a_value_logged_between_loops_stays_at_its_own_step():
+    with dr.Run("run") as run:
+        for total in (2, 4):
+            for _ in run.steps(total, log_every=2):
+                run.log(loss=1.0)
+            run.log(score=total)
+    assert dr.read_metrics("run") == [{"step": n, "loss": 1, "score": n} for n in (2, 4)]
 
 
 @pytest.mark.parametrize(("value", "hint"), [(torch.zeros(3), "Histogram"), ([1, 2], "list")])
@@ -207,9 +230,11 @@ def test_a_journal_torn_at_any_byte_keeps_exactly_its_whole_rows(logged, data):
 def test_stopping_anywhere_leaves_the_journal_of_an_unbroken_run(log_every, save_every, stops):
     def launch(folder, stop=None):
         with dr.Run(folder) as run:
+            run.restore()
             for step in run.steps(15, log_every=log_every, save_every=save_every):
                 run.log({"x": step / 7, f"sometimes-{step % 4}": step})
                 if step == stop:
+                    run.save()
                     break
         return [Path(folder, name).read_bytes() for name in ("metrics.jsonl", "metrics.csv")]
 
@@ -224,6 +249,38 @@ def test_a_histogram_of_values_that_are_all_but_equal_counts_them(values):
     histogram = dr.Histogram(values)
     assert histogram.counts.sum() == len(values)
     assert (np.diff(histogram.edges) > 0).all()
+
+
+def test_a_resume_cuts_the_table_back_without_rewriting_it(monkeypatch):
+    def launch(folder, total, crash=None):
+        with contextlib.suppress(InterruptedError), dr.Run(folder) as run:
+            run.restore()
+            for last in (4, total):
+                for step in run.steps(last, save_every=3):
+                    run.log(loss=1 / step, note="a\n,b")
+                    if step == crash:
+                        raise InterruptedError
+                run.log(loss=0.0, step=run.step)
+            run.log(test=total, step=run.step)
+        return Path(folder, "metrics.csv").read_bytes()
+
+    whole = launch("whole", 12)
+    launch("run", 8)
+    monkeypatch.setattr(Table, "rebuild", pytest.fail)
+    launch("run", 12, crash=11)
+    assert launch("run", 12) == whole
+
+
+@pytest.mark.parametrize("harm", [lambda text: text[:9], lambda text: text.replace(",", ";")])
+def test_a_table_that_someone_has_changed_is_made_again(harm):
+    for total in (3, 5):
+        with dr.Run("run") as run:
+            run.restore()
+            for step in run.steps(total):
+                run.log(x=step)
+        rows, path = table(), Path("run/metrics.csv")
+        path.write_text(harm(path.read_text()))
+    assert rows == [{"step": str(n), "x": str(n)} for n in range(1, 6)]
 
 
 def test_a_table_that_is_slow_to_rewrite_waits_while_new_names_keep_coming(monkeypatch):

@@ -1,4 +1,6 @@
+import contextlib
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -24,6 +26,7 @@ def contents(folder):
 def test_steps_count_from_one_and_skip_what_is_done():
     for total, expected in [(3, [1, 2, 3]), (3, []), (5, [4, 5])]:
         with dr.Run(RUN) as run:
+            run.restore()
             assert list(run.steps(total)) == expected
 
 
@@ -50,11 +53,11 @@ def test_nothing_is_saved_after_an_exception():
 
 def test_a_save_asked_for_inside_a_step_waits_for_its_end():
     state = {"n": 0}
-    with dr.Run(RUN) as run:
+    with contextlib.suppress(InterruptedError), dr.Run(RUN) as run:
         run.restore(state=state)
         for step in run.steps(9):
             if step == 3:
-                break
+                raise InterruptedError
             run.save()
             state["n"] = step
     with dr.Run(RUN) as run:
@@ -70,16 +73,19 @@ def test_a_save_asked_for_before_a_break_is_made():
     assert checkpoint_steps(RUN) == [3]
 
 
-def test_continuing_without_restore_says_that_no_model_was_loaded(caplog):
-    for _ in range(2):
-        with dr.Run(RUN) as run:
-            list(run.steps(2))
-    assert caplog.text.count("no model was loaded") == 1
+def test_a_loop_that_would_resume_without_restore_is_refused_and_cuts_nothing():
+    with contextlib.suppress(ZeroDivisionError), dr.Run(RUN) as run:
+        for step in run.steps(9, save_every=2):
+            run.log(x=1 / (4 - step))
+    with dr.Run(RUN) as run, pytest.raises(dr.InputError, match=r"restore\(\) was not called"):
+        run.steps(9)
+    assert len(dr.read_metrics(RUN)) == 3
 
 
+@pytest.mark.filterwarnings("error")
 def test_parameters_in_a_list_and_peeks_at_batches_and_two_loops_resume_exactly():
     def launch(folder, die_at=None):
-        with dr.Run(folder, seed=0) as run:
+        with contextlib.suppress(InterruptedError), dr.Run(folder, seed=0) as run:
             weights = [torch.zeros(1, requires_grad=True)]
             optimizer, batches = torch.optim.Adam(weights), dr.Batches(torch.arange(9.0), 2)
             run.restore(weights=weights, optimizer=optimizer, batches=batches)
@@ -90,12 +96,10 @@ def test_parameters_in_a_list_and_peeks_at_batches_and_two_loops_resume_exactly(
                     optimizer.step()
                     optimizer.zero_grad()
                     if step == die_at:
-                        return None
+                        raise InterruptedError
         return weights[0].item()
 
-    # The run cannot see that the draws before each loop go unused.
-    with pytest.warns(dr.InexactResumeWarning, match="random numbers drawn before"):
-        *_, resumed = [launch("broken", die_at) for die_at in (3, 5, 9, None)]
+    *_, resumed = [launch("broken", die_at) for die_at in (3, 5, 9, None)]
     assert resumed == launch("whole")
 
 
@@ -108,13 +112,13 @@ def test_a_finished_run_without_checkpoints_does_not_start_over():
 
 def test_draws_and_logs_around_the_loop_do_not_count_twice():
     def launch(folder, die_at=None):
-        with dr.Run(folder, seed=1) as run:
+        with contextlib.suppress(InterruptedError), dr.Run(folder, seed=1) as run:
             run.log(parameters=7)
             run.restore()
             run.log(first=torch.rand(1))
             for step in run.steps(9, save_every=2, log_every=3):
                 if step == die_at:
-                    return
+                    raise InterruptedError
                 run.log(x=torch.rand(1))
             run.log(last=torch.rand(1))
 
@@ -158,13 +162,36 @@ def test_a_changed_condition_continues_and_says_that_it_is_inexact():
     threads = torch.get_num_threads()
     torch.set_num_threads(threads + 1)
     try:
-        with dr.Run(RUN) as run, pytest.warns(dr.InexactResumeWarning, match="threads was"):
+        with dr.Run(RUN) as run:
+            with pytest.warns(dr.InexactResumeWarning, match="threads was") as warned:
+                run.restore()
+            assert warned[0].filename == __file__
             assert list(run.steps(3)) == [3]
         with dr.Run(RUN) as run:
             run.restore()
             assert "at step 2, threads" in run.inexact[0]
     finally:
         torch.set_num_threads(threads)
+
+
+KERNELS = """
+import sys, torch, deadreckon as dr
+with dr.Run("run", seed=0) as run:
+    run.restore(weight=(weight := torch.randn(64, 64)))
+    print(hash(tuple((weight @ weight).flatten().tolist())), run.inexact)
+    list(run.steps(1))
+"""
+
+
+def test_other_math_kernels_make_a_resume_inexact():
+    def launch(**variables):
+        command = [sys.executable, "-c", KERNELS]
+        return subprocess.check_output(command, env=os.environ | variables, text=True).split(" ", 1)
+
+    (product, _), (other, reasons) = launch(), launch(MKL_CBWR="COMPATIBLE")
+    if product == other:
+        pytest.skip("needs MKL, on a processor where MKL_CBWR changes a product")
+    assert "math kernels" in reasons
 
 
 def test_provenance_has_the_command_and_versions_but_no_secret(monkeypatch):

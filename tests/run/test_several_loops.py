@@ -1,6 +1,7 @@
 """Scripts with one loop for each epoch, which resume exactly or say why not."""
 
 import contextlib
+import sys
 from pathlib import Path
 
 import pytest
@@ -53,8 +54,13 @@ def skipping(run, state, train):
 def skipping_after_a_save(run, state, train):
     for epoch in range(run.step // 4, 4):
         train(4 * epoch + 4)
-        run.save()
         state["rate"] *= 0.5
+        run.save()
+
+
+def relative(run, state, train):
+    train(4)
+    train(run.step + 4)
 
 
 def saving_the_best(run, state, train):
@@ -71,10 +77,27 @@ def shuffling(run, state, train):
         train(4 * epoch + 4, torch.rand(1).item())
 
 
+def stopping(run, state, train):
+    for epoch in range(4):
+        train(4 * epoch + 4)
+        if run.stopped_early:
+            break
+        state["rate"] *= 0.5
+        if state["sum"] > 6.5:
+            run.stop_early()
+
+
+def counting(run, state, train):
+    for epoch in range(4):
+        state["epoch"] += 1
+        train(4 * epoch + 4)
+
+
 @pytest.mark.parametrize("crash", [2, 5, 7, 9, 14])
-def test_the_code_between_epochs_counts_once_with_no_warning(crash):
-    launch(decaying, crash=crash)
-    assert launch(decaying) == (launch(decaying, "whole")[0], [])
+@pytest.mark.parametrize("script", [decaying, saving_the_best, shuffling, stopping, counting])
+def test_the_code_between_epochs_counts_once_with_no_warning(script, crash):
+    launch(script, crash=crash)
+    assert launch(script) == launch(script) == (launch(script, "whole")[0], [])
 
 
 def test_a_finished_run_that_saves_each_epoch_is_extended_exactly():
@@ -88,18 +111,31 @@ def test_a_finished_run_that_saves_each_epoch_is_extended_exactly():
         (patient, 11, "ended before it reached"),
         (skipping, 5, "skipped the code after"),
         (skipping, 13, "skipped the code after"),
-        (skipping_after_a_save, 5, "skipped the code after"),
-        (saving_the_best, 5, "was not called again"),
-        (shuffling, 4, "random numbers"),
-        (shuffling, 11, "random numbers"),
+        (relative, 7, "total has changed"),
     ],
 )
-def test_a_resume_that_differs_says_why_and_names_the_exact_form(script, crash, reason):
+def test_a_resume_that_differs_says_why(script, crash, reason):
     launch(script, crash=crash)
     state, [said] = launch(script)
     assert state != launch(script, "whole")[0]
     assert reason in said
-    assert "one loop" in said
+
+
+def test_a_script_that_skips_finished_epochs_and_saves_after_each_is_exact():
+    launch(skipping_after_a_save, crash=5)
+    assert launch(skipping_after_a_save) == (launch(skipping_after_a_save, "whole")[0], [])
+
+
+def test_a_script_that_would_miss_the_code_after_its_last_loop_is_refused(monkeypatch):
+    def interrupted(run, state, train):
+        skipping(run, state, train)
+        raise InterruptedError
+
+    launch(interrupted)
+    with pytest.raises(dr.InputError, match="called no loop"):
+        launch(skipping)
+    monkeypatch.setattr(sys, "argv", ["evaluate.py"])
+    assert launch(lambda *_: None)[1] == []
 
 
 def test_a_phase_by_hand_after_a_loop_is_called_inexact():
@@ -110,7 +146,7 @@ def test_a_phase_by_hand_after_a_loop_is_called_inexact():
             run.save(step)
 
     assert launch(script, last=7)[1] == []
-    assert "between the loop and save(step)" in launch(script, last=9)[1][0]
+    assert "ran again" in launch(script, last=9)[1][0]
 
 
 def test_a_longer_last_phase_is_exact():
@@ -132,7 +168,7 @@ def test_an_error_between_finished_loops_explains_itself():
     launch(script, crash=11)
     with pytest.raises(ZeroDivisionError) as caught:
         launch(script)
-    assert "one loop" in caught.value.__notes__[0]
+    assert "inside its last step" in caught.value.__notes__[0]
 
 
 def test_a_change_after_restore_stands_though_finished_loops_follow():
@@ -141,7 +177,7 @@ def test_a_change_after_restore_stands_though_finished_loops_follow():
         for epoch in range(epochs):
             train(4 * epoch + 4)
 
-    launch(script, rate=1, epochs=2)
+    launch(script, rate=1.0, epochs=2)
     state, [said] = launch(script, rate=10, epochs=3)
     assert (state["sum"], "changed 'state'" in said) == (48, True)
 
@@ -156,6 +192,20 @@ def test_a_finished_script_saves_new_work_after_its_last_loop(epochs):
 
     first, _ = launch(script, x=1)
     assert launch(script, x=1) == (first, [])
-    state, [said] = launch(script, x=2)
+    state, said = launch(script, x=2)
     assert state == read_part(Path("run"), "state") == first | {"x": 2}
-    assert (dr.read_metrics("run")[-1]["test"], "ran again" in said) == (2, True)
+    assert (dr.read_metrics("run")[-1]["test"], said) == (2, [])
+
+
+def test_a_resume_leaves_the_models_and_media_of_finished_epochs_alone():
+    def script(run, state, train):
+        for epoch in range(3):
+            train(4 * epoch + 4)
+            dr.save_model(f"epoch{epoch}", torch.nn.Identity(), extras=state["sum"])
+            run.log(sums=dr.Histogram([state["sum"]]), step=4 * epoch + 4)
+
+    launch(script, crash=11)
+    first = Path("run/media/sums-4.json").read_text()
+    launch(script)
+    assert [dr.load_model(f"epoch{epoch}").extras for epoch in range(3)] == [4, 8, 12]
+    assert Path("run/media/sums-4.json").read_text() == first

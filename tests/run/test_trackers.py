@@ -11,6 +11,7 @@ import deadreckon as dr
 
 def launch(tracker, stop=None):
     with dr.Run("run", config={"lr": 0.25}, seed=0, trackers=[tracker]) as run:
+        run.restore()
         for step in run.steps(6, save_every=2):
             run.log(loss=step / 2, note="hello")
             if step == stop:

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
 
 import deadreckon as dr
@@ -88,3 +89,26 @@ def test_two_ranks_stay_equal_and_match_one_process_on_the_same_global_batch():
         assert Path(f"{way}-2-0").read_bytes() == Path(f"{way}-2-1").read_bytes()
         two, one = (dr.load_model(f"{way}-{world}-0").weights for world in (2, 1))
         torch.testing.assert_close(two, one, atol=1e-6, rtol=0)
+
+
+COUNTS_THREADS = """
+import atexit, pathlib, deadreckon as dr
+def count():
+    return sum("gloo" in p.read_text() for p in pathlib.Path("/proc/self/task").glob("*/comm"))
+with dr.Run("run") as run:
+    for step in run.steps(9):
+        if step == 2:
+            break
+during = count()
+atexit._run_exitfuncs()
+print(during, count())
+"""
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="lists threads as Linux does")
+def test_ranks_save_a_break_and_leave_no_thread_that_could_abort_their_exit():
+    Path("script.py").write_text(COUNTS_THREADS)
+    for process in ranks(2, "script.py"):
+        during, after = map(int, process.succeed().out.split())
+        assert during > after == 0
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["2"]

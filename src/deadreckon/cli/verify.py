@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from deadreckon.cli.parsing import Parser, count
-from deadreckon.run.verification import verify
+from deadreckon.verify.verification import verify
 
 
 def main(arguments: list[str]) -> int:

@@ -1,6 +1,6 @@
 """An endless stream of batches whose place in the data fits in two integers."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any, Self
 
@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from deadreckon.data.generators import DataGenerators
 from deadreckon.errors import InputError
 from deadreckon.run.signals import StopsLeftToParent
 from deadreckon.runtime import nested, ranks
 from deadreckon.runtime.devices import pick_device
 from deadreckon.runtime.nested import Nested
-from deadreckon.runtime.seeds import derive_seed, generator, preserve_rng, seed_host
+from deadreckon.runtime.seeds import AnyGenerator, derive_seed, generator, seed_host
 from deadreckon.types import StateDict
 
 _Place = tuple[int, int]  # The epoch, and how many of its items all ranks have consumed.
@@ -25,7 +26,8 @@ class Batches:
 
     Random augmentation inside a data set may use the global streams of Python, NumPy and torch.
     They are seeded for each item from (seed, epoch, index), so a batch does not depend on the
-    number of workers, on what they prefetched, or on where a run was killed.
+    number of workers, on what they prefetched, or on where a run was killed. Generators that the
+    data set holds, or that are parts of the run, are seeded for each batch.
 
     Args:
         data: A map-style data set, or arrays of one length: alone, or in a tuple or dict.
@@ -88,6 +90,15 @@ class Batches:
             raise InputError(f"The data had {state['items']} items, and has {self._order.count}.")
         self.close()
         self._place = state["place"]
+        if self._workers and isinstance(self._source, _Items):
+            self._source.generators.warn_unless_forked(None)
+
+    def also_seed(self, generators: Sequence[AnyGenerator]) -> None:
+        """`Run.restore` passes the generators among its parts, from which the data may draw."""
+        if isinstance(self._source, _Items):
+            self.close()
+            self._source.generators.parts = generators
+            self._source.find_generators()
 
     def close(self) -> None:
         """Stop the workers. Asking for another batch starts them again."""
@@ -95,6 +106,8 @@ class Batches:
 
     def _start(self) -> Iterator[Nested]:
         jobs = self._order.jobs(self._place)
+        if isinstance(self._source, _Items):
+            self._source.find_generators()
         if not self._workers:
             return map(self._source.__getitem__, jobs)
         source: Any = self._source
@@ -174,11 +187,16 @@ class _Items:
         if isinstance(data, IterableDataset) or not indexable:
             raise InputError(f"Cannot batch a {type(data).__name__}: it needs len() and indexing.")
         self._data, self._seed, self._collate, self.count = data, seed, collate, len(data)
+        self.generators = DataGenerators()
+
+    def find_generators(self) -> None:
+        self.generators.find((self._data, self._collate))
 
     def __getitem__(self, job: _Job) -> Nested:
         epoch, indices = job
         items = []
-        with preserve_rng(accelerators=False):
+        with self.generators.preserved():
+            self.generators.seed(self._seed, "batch", epoch, indices[0])
             for index in indices.tolist():
                 seed_host(derive_seed(self._seed, "item", epoch, index))
                 items.append(self._data[index])

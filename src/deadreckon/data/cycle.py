@@ -1,33 +1,31 @@
 """A loader of your own, epoch after epoch, with a place that a checkpoint can hold."""
 
 import contextlib
-import random
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, Self, TypeVar
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from deadreckon.data.generators import DataGenerators
 from deadreckon.errors import InexactResumeWarning, InputError
 from deadreckon.run.signals import StopsLeftToParent
 from deadreckon.runtime import ranks
-from deadreckon.runtime.seeds import derive_seed, preserve_rng, seed_host
+from deadreckon.runtime.seeds import AnyGenerator, derive_seed, seed_host
 from deadreckon.types import StateDict
 
 T = TypeVar("T")
-_Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
 
 
 class Cycle(Generic[T]):
     """The batches of a `DataLoader`, or of anything else that can be iterated again, for ever.
 
     Each epoch's order and augmentations depend only on `seed`, the rank and the epoch: the global
-    streams are seeded around the loader, and so are its own generators, its data set's and its
-    sampler's epoch. Without `seed`, it takes that of the loader's generator, or else draws one from
-    torch's global stream. A resume loads the epoch's earlier batches again and drops them.
-    `Batches` needs no such wait.
+    streams are seeded around the loader, and so are the generators that it holds, those that are
+    parts of the run, and its sampler's epoch. Without `seed`, it takes that of the loader's
+    generator, or else draws one from torch's global stream. A resume loads the epoch's earlier
+    batches again and drops them. `Batches` needs no such wait.
     """
 
     def __init__(self, loader: Iterable[T], *, seed: int | None = None) -> None:
@@ -41,7 +39,7 @@ class Cycle(Generic[T]):
             seeds = [each.initial_seed() for each in own if isinstance(each, torch.Generator)]
             seed = seeds[0] if seeds else int(torch.randint(2**62, (), device="cpu"))
         self._loader, self._seed = loader, int(seed)
-        self._generators: list[_Generator] = []  # The data set's.
+        self._generators = DataGenerators()
         self._epoch, self._taken = 0, 0
         self._stream: Iterator[T] | None = None
 
@@ -55,7 +53,9 @@ class Cycle(Generic[T]):
 
     def __next__(self) -> T:
         stream, self._stream = self._stream, None  # After an error, start afresh from this place.
-        with preserve_rng(accelerators=False):
+        if stream is None:
+            self._find_generators()
+        with self._generators.preserved():
             stream = self._start() if stream is None else stream
             try:
                 batch = self._draw(stream, self._taken)
@@ -76,21 +76,34 @@ class Cycle(Generic[T]):
         if getattr(self._loader, "persistent_workers", False):
             why = "the loader has persistent workers, whose random streams no checkpoint holds"
             warnings.warn(InexactResumeWarning(why), stacklevel=2)
+        elif isinstance(self._loader, DataLoader) and self._loader.num_workers:
+            self._generators.warn_unless_forked(self._loader.multiprocessing_context)
+
+    def also_seed(self, generators: Sequence[AnyGenerator]) -> None:
+        """`Run.restore` passes the generators among its parts, from which the loader may draw."""
+        self._generators.parts = generators
+        self._find_generators()
 
     def _derived(self, *keys: int | str) -> int:
         return derive_seed(self._seed, "cycle", ranks.rank(), self._epoch, *keys)
 
     def _seed_streams(self, *keys: int) -> None:
         seed_host(self._derived(*keys))
-        for number, generator in enumerate(self._generators):
-            _reseed(generator, self._derived(*keys, "data set", number))
+        self._generators.seed(self._seed, "cycle", ranks.rank(), self._epoch, *keys, "data set")
+
+    def _find_generators(self) -> None:
+        """All but the `generator` of the loader or its sampler, which is seeded once an epoch."""
+        data = getattr(self._loader, "dataset", self._loader)
+        holders = (holder for holder in _holders(self._loader) if holder is not data)
+        order = [getattr(holder, "generator", None) for holder in holders]
+        order = [each for each in order if isinstance(each, torch.Generator)]
+        self._generators.find((data, self._loader), but=order)
 
     def _draw(self, stream: Iterator[T], index: int) -> T:
         self._seed_streams(index)
         return next(stream)
 
     def _start(self) -> Iterator[T]:
-        self._generators = list(_generators_of(getattr(self._loader, "dataset", self._loader)))
         self._seed_streams()
         for holder in _holders(self._loader):
             if set_epoch := getattr(holder, "set_epoch", None):
@@ -128,22 +141,3 @@ def _holders(loader: object) -> list[object]:
     batch_sampler = getattr(loader, "batch_sampler", None)
     holders = [loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
     return holders + [getattr(loader, name, None) for name in ("sampler", "dataset")]
-
-
-def _generators_of(owner: object) -> Iterator[_Generator]:
-    """Those among the attributes of a data set, of the data sets it wraps and of its transforms."""
-    for name, value in getattr(owner, "__dict__", {}).items():
-        if isinstance(value, _Generator):
-            yield value
-        elif name in ("dataset", "datasets", "transform", "transforms"):
-            for inner in value if isinstance(value, list | tuple) else [value]:
-                yield from _generators_of(inner)
-
-
-def _reseed(generator: _Generator, seed: int) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    else:
-        generator.seed(seed % 2**32)

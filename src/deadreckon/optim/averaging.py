@@ -1,19 +1,20 @@
 """One model following another: exponential moving averages and target networks."""
 
 import inspect
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Generic, TypeVar, cast
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from deadreckon.errors import InputError
 from deadreckon.runtime.modules import (
+    WIDE,
     check_fit,
     duplicate,
     load_weights,
@@ -28,16 +29,14 @@ M = TypeVar("M", bound=nn.Module)
 _HALF = (torch.bfloat16, torch.float16)
 _Slot = tuple[dict, str]
 
-# For each target of `soft_update`: the float32 averages behind its 16-bit tensors.
-_WIDE: weakref.WeakKeyDictionary[nn.Module, dict[str, torch.Tensor]] = weakref.WeakKeyDictionary()
-
 
 class EMA(Generic[M]):
     """An exponential moving average of a model's parameters and buffers.
 
     `model` is the averaged copy, in evaluation mode. 16-bit weights are averaged in float32,
     where small steps do not round to nothing. Integer buffers are copied. Spectral norm follows
-    the averaged weight, with singular vectors of its own.
+    the averaged weight, with singular vectors of its own. A lazy layer's average starts when the
+    layer first runs, and a buffer's starts again when it is resized.
 
     Args:
         source: The model being trained, already on its device.
@@ -59,9 +58,7 @@ class EMA(Generic[M]):
         if not 0 <= decay <= 1 or start < 0 or every < 1:
             raise InputError("An EMA needs a decay from 0 to 1, start >= 0 and every >= 1.")
         inner = unwrap(source)
-        if any(map(nn.parameter.is_lazy, inner.parameters())):
-            raise InputError("The model has lazy layers. Call it once before making its EMA.")
-        self.model = cast(M, duplicate(inner).requires_grad_(False).eval())
+        self.model = cast(M, _frozen_copy(inner))
         _check_independent(self.model, inner)
         for name, layer in inner.named_modules(remove_duplicate=False):
             if name and isinstance(layer, share):
@@ -69,33 +66,56 @@ class EMA(Generic[M]):
         self.decay, self.start, self.every = decay, start, every
         self.calls = 0
         self._wide: dict[str, torch.Tensor] = {}
-        self._pairing = _Pairing(self.model, inner)
+        self._source, self._pairing = inner, _Pairing(self.model, inner)
+        self._lazy = [name for name, pair in self._pairing.layers.items() if _is_lazy(pair[1])]
 
     def update(self) -> None:
         """Move the average towards the source. Call it after each optimizer step."""
         self.calls += 1
+        if self._lazy:
+            self._copy_lazy_layers()
         if self.calls % self.every == 0:
+            if self._pairing.is_stale or self._pairing.has_resized():
+                self._pairing = _Pairing(self.model, self._source)
             self._pairing.blend(1.0 if self.calls <= self.start else 1 - self.decay, self._wide)
 
     def state_dict(self) -> StateDict:
-        return {"model": weights_of(self.model), "wide": dict(self._wide), "calls": self.calls}
+        state = {"model": weights_of(self.model), "wide": dict(self._wide), "calls": self.calls}
+        return state | {"lazy": list(self._lazy)} if self._lazy else state
 
     def load_state_dict(self, state: StateDict) -> None:
+        for name, saved in state["model"].items():  # Training may have resized a buffer.
+            prefix, _, key = uncompiled(name).rpartition(".")
+            ours, theirs = self._pairing.layers.get(prefix, (None, None))
+            if ours is not None and theirs is not None and key in ours._buffers | theirs._buffers:
+                old = ours._buffers.get(key)
+                if not _is_lazy(ours) and _shape(old) != _shape(saved):
+                    ours._buffers[key] = saved.to(getattr(old, "device", None), copy=True)
         load_weights(self.model, state["model"], "The saved average is of another model")
+        self._lazy, self._pairing.is_stale = list(state.get("lazy", ())), True
         self._wide = {uncompiled(name): tensor for name, tensor in state["wide"].items()}
         self.calls = state["calls"]
+
+    def _copy_lazy_layers(self) -> None:
+        """The average of a lazy layer starts when the source's has first run."""
+        layers = self._pairing.layers
+        if ready := [name for name in self._lazy if not _is_lazy(layers[name][1])]:
+            for ours, theirs in map(layers.__getitem__, ready):
+                built = _frozen_copy(theirs)
+                ours.__class__, ours.__dict__ = type(built), vars(built)
+            self._lazy = [name for name in self._lazy if name not in ready]
+            self._pairing = _Pairing(self.model, self._source)
 
 
 def soft_update(target: nn.Module, source: nn.Module, tau: float) -> None:
     """Move `target`'s parameters and buffers a share `tau` of the way to `source`'s.
 
-    A 16-bit target is averaged in float32 on the side, which no checkpoint sees. Use `EMA` for a
-    16-bit target that must resume exactly.
+    A 16-bit target is averaged in float32 on the side, which a `Run` saves with the target.
     """
     if not 0 <= tau <= 1:
         raise InputError(f"tau runs from 0 to 1, not {tau}.")
     target = unwrap(target)
-    _Pairing(target, unwrap(source)).blend(tau, _WIDE.setdefault(target, {}))
+    _Pairing(target, unwrap(source)).blend(tau, WIDE.setdefault(target, {}))
 
 
 class _Pairing:
@@ -106,22 +126,37 @@ class _Pairing:
     """
 
     def __init__(self, target: nn.Module, source: nn.Module) -> None:
-        layers = list(target.named_modules())
-        ours, theirs = dict(_slots(layers)), dict(_slots(source.named_modules()))
-        tensors = [{name: home[key] for name, (home, key) in s.items()} for s in (ours, theirs)]
-        check_fit(tensors[0], tensors[1], "The source differs in structure from the target")
+        layers, others = _layers(target), _layers(source)
+        both = ((name, layer, others.get(name, layer)) for name, layer in layers.items())
+        self.layers = {name: (a, b) for name, a, b in both if a is not b}
+        self._buffers = [(a._buffers, b._buffers) for a, b in self.layers.values()]
+        self.is_stale = False
+        what = "The source differs in structure from the target"
+        if self.has_resized():
+            mine, other = (_tensors(_slots(each, "_parameters")) for each in (layers, others))
+            check_fit(mine, other, what)
+            for pair in self.layers.values():
+                _copy_resized(*pair)
+        ours, theirs = (_slots(each, "_parameters", "_buffers") for each in (layers, others))
+        tensors = _tensors(ours), _tensors(theirs)
+        check_fit(*tensors, what)
         distinct = {id(tensor): name for name, tensor in tensors[0].items()}  # Tied ones move once.
         # Singular vectors may flip or turn, so their average says nothing about the average's.
-        self._norms = [norm for _, layer in layers for norm in _spectral_norms(layer)]
+        self._norms = [norm for layer in layers.values() for norm in _spectral_norms(layer)]
         vectors = {id(vector) for _, both in self._norms for vector in both}
         self._vectors = [(ours[name], theirs[name]) for name in map(distinct.pop, vectors)]
         apart = [name for name in distinct.values() if ours[name][0] is not theirs[name][0]]
-        self._pairs = [(name, *ours[name], *theirs[name]) for name in apart]
+        built = [name for name in apart if not is_lazy(tensors[1][name])]
+        self._pairs = [(name, *ours[name], *theirs[name]) for name in built]
         self._fixed = {
             name
             for name, tensor in tensors[1].items()
-            if not isinstance(tensor, nn.Parameter) and _cannot_be_averaged(tensor)
+            if not (isinstance(tensor, nn.Parameter) or is_lazy(tensor))
+            and _cannot_be_averaged(tensor)
         }
+
+    def has_resized(self) -> bool:
+        return any(theirs and _resized(ours, theirs) for ours, theirs in self._buffers)
 
     @torch.no_grad()
     def blend(self, tau: float, wide: dict[str, torch.Tensor]) -> None:
@@ -135,7 +170,8 @@ class _Pairing:
                 continue
             if dtype in _HALF:
                 # Where the target no longer rounds from its average, someone has set it.
-                known = wide.setdefault(name, target).to(target.device, torch.float32)
+                known = wide.get(name, target).to(target.device, torch.float32)
+                known = known if known.shape == target.shape else target.float()
                 wide[name] = torch.where(known.to(dtype) == target, known, target)
                 narrow.append((target, wide[name]))
                 target, dtype = wide[name], torch.float32
@@ -153,6 +189,40 @@ class _Pairing:
         elif tau:
             for iterate, _ in self._norms:
                 iterate()
+
+
+def _frozen_copy(module: nn.Module) -> nn.Module:
+    twin = duplicate(module).eval()
+    for parameter in twin.parameters():
+        parameter.requires_grad = False  # A lazy one refuses `requires_grad_`.
+    return twin
+
+
+def _shape(buffer: torch.Tensor | None) -> torch.Size | None:
+    return None if buffer is None or is_lazy(buffer) else buffer.shape
+
+
+def _resized(ours: dict, theirs: dict) -> list[str]:
+    """The buffers whose shapes differ, or that only one layer has set."""
+    try:
+        return [key for key, buffer in theirs.items() if buffer.shape != ours[key].shape]
+    except (AttributeError, KeyError, RuntimeError):  # One is None, missing or lazy.
+        return [key for key, buffer in theirs.items() if _shape(buffer) != _shape(ours.get(key))]
+
+
+def _copy_resized(ours: nn.Module, theirs: nn.Module) -> None:
+    if _is_lazy(theirs) or not (keys := _resized(ours._buffers, theirs._buffers)):
+        return
+    for key in keys:
+        buffer, saved = theirs._buffers[key], key not in theirs._non_persistent_buffers_set
+        ours.register_buffer(key, None if buffer is None else buffer.detach().clone(), saved)
+    # A layer may keep the size of such a table in an attribute.
+    vars(ours).update((key, value) for key, value in vars(theirs).items() if type(value) is int)
+
+
+def _is_lazy(layer: nn.Module) -> bool:
+    tensors = *layer._parameters.values(), *layer._buffers.values()
+    return any(tensor is not None and is_lazy(tensor) for tensor in tensors)
 
 
 def _cannot_be_averaged(buffer: torch.Tensor) -> bool:
@@ -191,10 +261,20 @@ def _check_independent(average: nn.Module, source: nn.Module) -> None:
                 )
 
 
-def _slots(layers: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, _Slot]]:
-    for prefix, module in layers:
-        prefix = uncompiled(prefix)
-        for home in (module._parameters, module._buffers):
-            for key, tensor in home.items():
-                if tensor is not None:
-                    yield f"{prefix}.{key}" if prefix else key, (home, key)
+def _layers(model: nn.Module) -> dict[str, nn.Module]:
+    """A compiled layer's name leads to the layer inside, which comes later."""
+    return {uncompiled(name): layer for name, layer in model.named_modules()}
+
+
+def _slots(layers: dict[str, nn.Module], *kinds: str) -> dict[str, _Slot]:
+    return {
+        f"{prefix}.{key}" if prefix else key: (home, key)
+        for prefix, layer in layers.items()
+        for home in map(vars(layer).__getitem__, kinds)
+        for key, tensor in home.items()
+        if tensor is not None
+    }
+
+
+def _tensors(slots: dict[str, _Slot]) -> dict[str, torch.Tensor]:
+    return {name: home[key] for name, (home, key) in slots.items()}

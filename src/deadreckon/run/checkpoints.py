@@ -2,6 +2,7 @@
 
     checkpoints/STEP/manifest.json          each rank's state, less its tensors
     checkpoints/STEP/CHECKSUM.safetensors   tensors, named by the checksum of the file
+    checkpoints/STEP.loop/                  the end of a loop, if the script saved again after it
 
 Naming files by their content is what keeps a save cheap. Ranks that hold equal weights write
 one file between them, and a sealed chunk of replay is a hard link to the checkpoint before.
@@ -14,14 +15,14 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from deadreckon import files
-from deadreckon.errors import InputError, unknown
+from deadreckon.errors import InputError, naming_file, unknown
 from deadreckon.run import codec, manifests, shards, tensor_files
 from deadreckon.run.folder import check_self_contained, checkpoint_steps
 from deadreckon.run.memory import naming_lack_of_memory
@@ -31,6 +32,7 @@ from deadreckon.runtime.modules import is_sharded
 from deadreckon.types import Record
 
 _log = logging.getLogger("deadreckon")
+_Capture = Callable[[], Mapping[str, codec.Encoded]]
 
 
 @dataclass
@@ -39,6 +41,32 @@ class _File:
 
     tensors: dict[str, torch.Tensor]
     record: list
+
+
+@dataclass
+class Draft:
+    """One rank's share of a checkpoint that is not yet committed."""
+
+    step: int
+    folder: Path
+    alike: Path | None  # An earlier checkpoint of this step, which has many of the same files.
+    entries: Record = field(default_factory=dict)
+    pending: list[_File] = field(default_factory=list)
+    error: BaseException | None = None
+
+    def write(self) -> Record:
+        if self.error:
+            raise self.error
+        while self.pending:
+            file = self.pending.pop(0)
+            file.record.append(_put(self.folder, file.tensors, self.alike))
+        return {
+            name: entry | {"tensors": (entry["tensors"] or [None])[0]}
+            for name, entry in self.entries.items()
+        }
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 class Checkpoints:
@@ -51,44 +79,41 @@ class Checkpoints:
         self._writing: Future[None] | None = None
 
     def save(
-        self,
-        step: int,
-        capture: Callable[[], Mapping[str, codec.Encoded]],
-        background: bool = False,
+        self, step: int, capture: _Capture, background: bool = False, beside: bool = False
     ) -> None:
-        """Commit the parts that `capture` gives. In the `background`, return once it has a copy."""
+        """Commit the parts that `capture` gives. In the `background`, return once it has a copy.
+
+        With `beside`, the step's first checkpoint stays as STEP.loop.
+        """
         self.wait()
-        draft, pending = self._folder / f".{step}.draft", list[_File]()
-        entries: Record = {}
-
-        def prepare() -> None:
-            for name, part in capture().items():
-                entries[name] = self._entry(part, draft, pending)
-            if background:
-                self._stage(pending)
-
-        def write() -> Record:
-            for file in pending:
-                file.record.append(_put(draft, file.tensors))
-            for entry in entries.values():
-                [entry["tensors"]] = entry["tensors"] or [None]
-            return entries
-
-        def finish(channel: str) -> None:
-            with self._discarding(draft):
-                everyones = ranks.together(write, channel)
-                ranks.on_main(lambda: self._commit(draft, step, everyones), channel)
-            self._last = self._folder / str(step)
-
+        draft = self._new_draft(step)
         with self._discarding(draft):
-            ranks.on_main(lambda: draft.mkdir(parents=True))
-            ranks.together(prepare)
+            ranks.together(lambda: self._prepare(draft, capture, background))
         if not background:
-            return finish(ranks.CONTROL)
+            return self.commit(draft, beside)
         ranks.open_channel("checkpoints")
         writer = ThreadPoolExecutor(1, "checkpoint")
-        self._writing = writer.submit(finish, "checkpoints")
+        self._writing = writer.submit(self.commit, draft, beside, "checkpoints")
         return writer.shutdown(wait=False)
+
+    def draft(self, step: int, capture: _Capture) -> Draft:
+        """Write this rank's files, and wait for no other rank. `commit` raises any error."""
+        draft = self._new_draft(step)
+        try:
+            self.wait()
+            self._prepare(draft, capture, stage=False)
+            draft.write()
+        except BaseException as error:
+            draft.error = error
+        return draft
+
+    def commit(self, draft: Draft, beside: bool = False, channel: str = ranks.CONTROL) -> None:
+        with self._discarding(draft):
+            everyones = ranks.together(draft.write, channel)
+            ranks.on_main(
+                lambda: self._commit(draft.folder, draft.step, everyones, beside), channel
+            )
+        self._last = self._folder / str(draft.step)
 
     def wait(self) -> None:
         """Wait until a background save has committed, and raise its error if it had one."""
@@ -111,21 +136,40 @@ class Checkpoints:
         self._last = self._folder / str(step)
         return Checkpoint(self._last, ranks.rank(), lost)
 
+    def loop_end(self, latest: Checkpoint) -> Checkpoint | None:
+        """The checkpoint that a loop made at the step of `latest`, if that was saved beside it."""
+        path = self._folder / f"{latest.step}.loop"
+        lost = ranks.on_main(lambda: set(manifests.verify(path)) if path.exists() else None)
+        return None if lost is None else Checkpoint(path, ranks.rank(), lost)
+
     @contextlib.contextmanager
-    def _discarding(self, draft: Path) -> Iterator[None]:
+    def _discarding(self, draft: Draft) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            if ranks.is_main():
-                shutil.rmtree(draft, ignore_errors=True)
+            draft.discard()
             raise
+
+    def _new_draft(self, step: int) -> Draft:
+        target = self._folder / str(step)
+        return Draft(
+            step, self._folder / f".{step}.draft", target if target == self._last else None
+        )
+
+    def _prepare(self, draft: Draft, capture: _Capture, stage: bool) -> None:
+        parts = capture()
+        draft.folder.mkdir(parents=True, exist_ok=True)
+        for name, part in parts.items():
+            draft.entries[name] = self._entry(part, draft.folder, draft.pending)
+        if stage:
+            self._stage(draft.pending)
 
     def _entry(self, part: codec.Encoded, draft: Path, pending: list[_File]) -> Record:
         """A part's entry in the manifest, less the checksums of the files put in `pending`."""
         entry: Record = {"tree": part.tree, "sealed": [], "tensors": []}
         for chunk in part.sealed:
             assert isinstance(chunk, codec.Sealed)
-            if not (chunk.record and self._link(chunk.record[0], draft)):
+            if not (chunk.record and _link(chunk.record[0], self._last, draft)):
                 chunk.record = []
                 pending.append(_File(chunk.tensors(), chunk.record))
             entry["sealed"].append(chunk.record)
@@ -141,41 +185,35 @@ class Checkpoints:
             pending.append(_File(tensors, entry["tensors"]))
         return entry
 
-    def _link(self, checksum: str, draft: Path) -> bool:
-        try:
-            # As text, because joining Paths costs more than the link.
-            os.link(f"{self._last}/{checksum}.safetensors", f"{draft}/{checksum}.safetensors")
-        except OSError:
-            return False  # Some file systems have no hard links. Then the chunk is written again.
-        return True
-
     def _stage(self, pending: list[_File]) -> None:
         copies = iter(self._staging.copy([t for file in pending for t in file.tensors.values()]))
         for file in pending:
             file.tensors = {key: next(copies) for key in file.tensors}
 
-    def _commit(self, draft: Path, step: int, entries: list[Record]) -> None:
+    def _commit(self, draft: Path, step: int, entries: list[Record], beside: bool) -> None:
         manifests.write(draft, step, entries)
         files.sync(draft)
-        target = self._folder / str(step)
+        target, loop_end = self._folder / str(step), self._folder / f"{step}.loop"
         if target.exists():
-            target.rename(self._folder / f".{step}.replaced")
+            first = beside and not loop_end.exists()
+            target.rename(loop_end if first else self._folder / f".{step}.replaced")
         draft.rename(target)
         files.sync(self._folder)
-        for old in checkpoint_steps(self._run)[: -self._keep] if self._keep else []:
-            if old != step:
-                # Renamed first, so that no half-deleted folder ever looks like a checkpoint.
-                (self._folder / str(old)).rename(self._folder / f".{old}.pruned")
+        stale = [path for path in self._folder.glob("*.loop") if not (beside and path == loop_end)]
+        old = checkpoint_steps(self._run)[: -self._keep] if self._keep else []
+        for path in stale + [self._folder / str(each) for each in old if each != step]:
+            # Renamed first, so that no half-deleted folder ever looks like a checkpoint.
+            path.rename(self._folder / f".{path.name}.pruned")
         self._tidy()
 
     def _tidy(self) -> None:
         """Finish or undo whatever a commit left behind."""
-        for path in list(self._folder.glob(".*")):
-            if match := re.fullmatch(r"\.(\d+)\.(draft|replaced|pruned)", path.name):
+        for path in [*self._folder.glob(".*"), *self._folder.glob("*.loop")]:
+            if match := re.fullmatch(r"\.?(\d+)\.(draft|replaced|loop|(loop\.)?pruned)", path.name):
                 target = self._folder / match[1]
-                if match[2] == "replaced" and not target.exists():
+                if match[2] in ("replaced", "loop") and not target.exists():
                     path.rename(target)
-                else:
+                elif match[2] != "loop":
                     shutil.rmtree(path)
 
     def _newest_usable(self) -> tuple[int, set[str]] | None:
@@ -186,6 +224,8 @@ class Checkpoints:
         for path, before in zip(paths, [*paths[1:], None], strict=False):
             try:
                 lost = manifests.verify(path, may_mend=True)
+                if path.with_suffix(".loop").exists():
+                    manifests.verify(path.with_suffix(".loop"))
                 # Going back one checkpoint keeps the run exact, unless it shares the chunk.
                 if lost and before and manifests.is_intact(before):
                     raise manifests.DamagedError(f"a chunk of part {min(lost.values())!r} is lost")
@@ -196,6 +236,7 @@ class Checkpoints:
                 aside = bad.with_name(f"{bad.name}.damaged")
                 while aside.exists():
                     aside = aside.with_name(f"{aside.name}.again")
+                shutil.rmtree(bad.with_suffix(".loop"), ignore_errors=True)
                 bad.rename(aside)
                 _log.warning(
                     "%s Kept it as %s; going back to step %s.", message, aside.name, path.name
@@ -232,13 +273,25 @@ def read_part(run: Path, part: str, step: int | None = None) -> Any:
         return states[part]
 
 
-def _put(draft: Path, tensors: Mapping[str, torch.Tensor]) -> str:
+def _link(checksum: str, source: Path | None, draft: Path) -> bool:
+    try:
+        # As text, because joining Paths costs more than the link.
+        os.link(f"{source}/{checksum}.safetensors", f"{draft}/{checksum}.safetensors")
+    except OSError:
+        return False  # Some file systems have no hard links. Then the file is written again.
+    return True
+
+
+def _put(draft: Path, tensors: Mapping[str, torch.Tensor], alike: Path | None) -> str:
     """Write a file named by its checksum. Hashing comes first, so that no two ranks write it."""
     small = sum(tensor.nbytes for tensor in tensors.values()) <= tensor_files.BLOCK_BYTES
     kept = [b"".join(tensor_files.content(tensors))] if small else None
     checksum = tensor_files.checksum(kept or tensor_files.content(tensors))
+    if alike and _link(checksum, alike, draft):
+        return checksum
+    path = manifests.file_of(draft, checksum)
     try:
-        with manifests.file_of(draft, checksum).open("xb") as file:
+        with naming_file(path), path.open("xb") as file:
             file.writelines(kept or tensor_files.content(tensors))
             file.flush()
             os.fsync(file.fileno())

@@ -137,8 +137,10 @@ class Changes:
         return {name: on for name, on in now.items() if name in self._touched}
 
     def set_switches(self, inventory: Inventory, switches: Mapping[str, bool]) -> None:
+        # A later checkpoint may have been loaded first, and have moved others.
+        later = {name: on for name, on in self._first.items() if name in self._touched}
         self._touched.update(switches)
-        for name, on in switches.items():
+        for name, on in {**later, **switches}.items():
             if name in inventory.layers:
                 inventory.layers[name].training = on
             elif name in inventory.tensors and id(inventory.tensors[name]) not in FROZEN_FOR_NOW:

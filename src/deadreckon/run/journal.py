@@ -1,5 +1,6 @@
 """Append-only JSON Lines files that a resume can cut back, and reading them."""
 
+import contextlib
 import io
 import json
 import logging
@@ -11,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from deadreckon import files
-from deadreckon.errors import InputError
+from deadreckon.errors import InputError, naming_file
 from deadreckon.run.config import plain_value
 from deadreckon.types import Record
 
@@ -40,8 +41,9 @@ class Journal:
         pending = memoryview("".join(map(to_line, rows)).encode())
         before = self.size
         try:
-            while pending:
-                pending = pending[self._file.write(pending) :]
+            with naming_file(self.path):
+                while pending:
+                    pending = pending[self._file.write(pending) :]
         except OSError:
             self._file.truncate(before)  # A full disk must not leave half a line.
             raise
@@ -60,7 +62,8 @@ class Journal:
             self._file.truncate(end)
 
     def sync(self) -> None:
-        os.fsync(self._file.fileno())
+        with naming_file(self.path):
+            os.fsync(self._file.fileno())
 
     def close(self) -> None:
         self._file.close()
@@ -80,10 +83,11 @@ def read_rows(
 
     A damaged line is skipped with a warning, or else its number is passed to `on_damage`.
     """
-    with path.open("rb") as file:
+    with path.open("rb") as file, contextlib.ExitStack() as closing:
         encoding = json.detect_encoding(file.peek().lstrip(b"\0"))  # A crash can leave zeros.
         file.seek(start)
-        for number, line in enumerate(io.TextIOWrapper(file, encoding, "replace"), 1):
+        lines = closing.enter_context(io.TextIOWrapper(file, encoding, "replace"))
+        for number, line in enumerate(lines, 1):
             if row := _parse(line):
                 yield row
             elif not (line.endswith("\n") and line.strip()):

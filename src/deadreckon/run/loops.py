@@ -1,124 +1,161 @@
-"""How the loop over `Run.steps` was left, when it did not run to its end.
+"""One loop over `Run.steps`.
 
-Python closes a generator in the same way after `break`, after an exception, and when `zip` finds
-that another iterable has run out. A step that raised must not be saved, and the other two must, so
-this looks at where the `for` statement's own frame stands.
+A step is complete when its loop asks for the next. Python closes a generator in the same way after
+a `break` and after an exception, so the step at which a loop is left is written as a draft. That
+becomes a checkpoint once the script is seen to go on without an error.
 """
 
 import contextlib
-import dis
-import enum
-import functools
-import gc
-import inspect
+import logging
 import sys
-import traceback
-import weakref
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from types import CodeType, FrameType, TracebackType
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
-_SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+from deadreckon.errors import InputError, Stopped
+from deadreckon.run.checkpoints import Draft
+from deadreckon.run.signals import StopRequest, Watchdog, handling_stops
+from deadreckon.run.state import State
+from deadreckon.runtime import ranks
 
-
-class Exit(enum.Enum):
-    EXHAUSTED = enum.auto()  # The body ran to its end, and the loop did not ask for more.
-    BROKE = enum.auto()  # By `break` or `return`.
-    RAISED = enum.auto()
-    UNKNOWN = enum.auto()
+_log = logging.getLogger("deadreckon")
 
 
-def consumer(frame: FrameType) -> FrameType:
-    """The frame that draws from a generator's, through wrappers such as tqdm."""
-    while frame.f_code.co_flags & _SUSPENDABLE and frame.f_back:
-        frame = frame.f_back
-    return frame
+def is_due(step: int, every: int | None, stride: int = 1) -> bool:
+    """Whether the stride that ended at `step` reached a multiple of `every`."""
+    return bool(every and step // every > (step - stride) // every)
 
 
-class ForStatement(NamedTuple):
-    """The instruction that asked for a step. It is `next()` or the like if no loop did."""
-
-    code: CodeType
-    offset: int
-
-    def left_by(self, generator: FrameType) -> Exit:
-        """Call it as the generator closes, which is at once unless a variable still holds it."""
-        frame = consumer(generator)
-        if frame.f_code is not self.code or _lines(*self) is None:
-            return Exit.UNKNOWN
-        operation = dis.opname[self.code.co_code[frame.f_lasti]]
-        if operation == "POP_TOP":
-            return Exit.BROKE
-        # An exception that is on its way out shows only in the traceback that it has begun.
-        traces = [x for x in gc.get_referrers(frame) if isinstance(x, TracebackType)]
-        if frame.f_lasti != self.offset and operation not in ("END_FOR", "POP_ITER"):
-            return Exit.RAISED if traces else Exit.UNKNOWN
-        if frame is not generator.f_back:
-            return Exit.UNKNOWN  # A generator in between may have raised.
-        failed = any(trace.tb_lasti == frame.f_lasti for trace in traces)  # In a `zip`.
-        return Exit.RAISED if failed else Exit.EXHAUSTED
-
-
-@dataclass(eq=False)
-class Loop:
-    """One call of `Run.steps`."""
-
+class Schedule(NamedTuple):
     total: int
     save_every: int | None
     log_every: int
     stride: int
-    generator: weakref.ref | None = None
-    statement: ForStatement | None = None  # Which asked for the step under way.
-    state_at_save: object = None  # Fingerprints from the latest `save`, if it may be made late.
-    signals: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
-    def note_consumer(self) -> None:
-        """Call it from the generator, before each step. The frame is not kept: it may hold us."""
-        frame = consumer(sys._getframe(1))
-        if self.statement != (frame.f_code, frame.f_lasti):
-            self.statement = ForStatement(frame.f_code, frame.f_lasti)
 
-    @functools.cached_property
-    def may_be_held(self) -> bool:
-        """Whether more than the `for` statement has the generator, which may hide a `break`."""
-        steps = self.generator and self.generator()
-        # Ours and the argument's are two references. A wrapper may be held where it cannot be seen.
-        return sys.getrefcount(steps) > 3 or bool(gc.get_referrers(steps))
+class Observer(Protocol):
+    """Sees the parts at each step, as `deadreckon verify` does."""
 
-    def zipped_with(self) -> tuple[tuple, tuple]:
-        """The iterators before and after the steps, in a `zip` that has them."""
-        steps = self.generator and self.generator()
-        for held in gc.get_referrers(steps):
-            if type(held) is tuple and all(isinstance(each, Iterator) for each in held):
-                return held[: held.index(steps)], held[held.index(steps) + 1 :]
-        return (), ()
+    def begin(self, state: State) -> None: ...
 
-    def raised(self, error: BaseException | None) -> bool:
-        """Whether `error` came out of the loop's body, and not from the code after it."""
-        if error is None:
-            return False
-        return self._contains(traceback.walk_tb(error.__traceback__)) or self.raised(
-            error.__context__
+    def end(self, state: State, ends_loop: bool = False) -> tuple[bool, bool]:
+        """Returns whether to save now, and whether to stop."""
+
+
+class Steps(Iterator[int]):
+    """Each `for` gets a generator of its own, which a `break` closes even if a bar holds this."""
+
+    def __init__(self, begin: Callable[[], Iterator[int]]) -> None:
+        self._begin = begin
+        self._held: Iterator[int] | None = None
+
+    def __iter__(self) -> Iterator[int]:
+        steps, self._held = self._held or self._begin(), None
+        return steps
+
+    def __next__(self) -> int:
+        self._held = iter(self)
+        return next(self._held)
+
+
+class Loop:
+    def __init__(
+        self, state: State, schedule: Schedule, stop: StopRequest, observer: Observer | None
+    ) -> None:
+        self._state, self._schedule, self._stop, self._observer = state, schedule, stop, observer
+        self.in_step = self.row_wanted = self.save_wanted = False
+        self._open = self._checked = self._settled = False
+        self._draft: Draft | None = None
+        self._signals, self._errors = contextlib.ExitStack(), _errors()
+        self._alone = ranks.world_size() == 1
+
+    def count(self) -> Iterator[int]:
+        state, (total, _, _, stride) = self._state, self._schedule
+        try:
+            self._signals.enter_context(handling_stops(self._stop))
+            self._signals.enter_context(Watchdog(lambda: f"step {state.step} to end and be saved"))
+            while state.step < total and not (state.place.stopped_early or self._settled):
+                state.step += stride
+                if self._observer:
+                    self._observer.begin(state)
+                self.in_step = self._open = True
+                yield state.step
+                if self._settled:
+                    raise InputError("The run is closed, or a later loop took this one's place.")
+                self._open = False
+                self._end_step()
+        except GeneratorExit:
+            if not (self._settled or self._stop.insisted):
+                self._leave()
+                self._draft = state.draft()
+        finally:
+            self.in_step = False
+            self._signals.close()
+
+    def settle(self, error: BaseException | None) -> int | None:
+        """Decide on a step that was left open. Returns it if it raised, or may have."""
+        state, hidden, self._settled, self.in_step = self._state, self.in_step, True, False
+        self._signals.close()
+        if not self._open:
+            return None
+        new = (
+            now is not None and now is not old
+            for now, old in zip(_errors(), self._errors, strict=True)
         )
-
-    def is_running(self) -> bool:
-        """Whether the caller is inside the loop's body."""
-        return self._contains(traceback.walk_stack(sys._getframe()))
-
-    def _contains(self, places: Iterable[tuple[FrameType, int]]) -> bool:
-        if self.statement is None or (lines := _lines(*self.statement)) is None:
-            return True
-        return any(frame.f_code is self.statement.code and n in lines for frame, n in places)
-
-
-@functools.lru_cache(64)
-def _lines(code: CodeType, offset: int) -> range | None:
-    """The lines of the `for` statement whose FOR_ITER is at `offset`."""
-    instructions = list(dis.get_instructions(code))
-    head = [each for each in instructions if each.offset <= offset][-1]  # 3.12 points past it.
-    if head.opname != "FOR_ITER":
+        if error or any(new) or not (self._draft or hidden):
+            if self._draft:
+                self._draft.discard()
+            state.step -= self._schedule.stride
+            state.place.over = state.place.left = state.place.stopped_early = False
+            self._stop.made = self._stop.insisted = False
+            return state.step + self._schedule.stride
+        [state.place.stopped_early] = ranks.anyone(state.place.stopped_early)
+        if self._draft:
+            state.commit(self._draft)
+        else:  # A variable holds the generator, as in `pairs = enumerate(run.steps(n))`.
+            self._leave(seen=False)
         return None
-    body = [each for each in instructions if head.offset <= each.offset < head.argval]
-    lines = [each.positions.lineno for each in body if each.positions and each.positions.lineno]
-    return range(min(lines), max(lines) + 1)
+
+    def _end_step(self) -> None:
+        state, place, schedule = self._state, self._state.place, self._schedule
+        flags = self._stop.made, self.save_wanted, place.stopped_early
+        stopping, wanted, place.stopped_early = flags if self._alone else ranks.anyone(*flags)
+        last, self.save_wanted = state.step >= schedule.total, False
+        if self._observer:
+            pausing, done = self._observer.end(state, last)
+            wanted, stopping = wanted or pausing, stopping or done
+        last |= place.stopped_early
+        self._end_row(last)
+        if last:
+            state.end_loop()
+        if last or stopping or wanted or is_due(state.step, schedule.save_every, schedule.stride):
+            state.save()
+        elif not self._checked:
+            state.parts.check_storable()  # Optimizers and lists have only now got their contents.
+        self._checked = True
+        if last or stopping:
+            state.checkpoints.wait()  # The code after the loop may read the checkpoint.
+        if stopping:
+            self._stop.made = False
+            if ranks.is_main():
+                _log.warning("Stopped and saved at step %d, in %s.", state.step, state.folder)
+            raise Stopped
+
+    def _leave(self, seen: bool = True) -> None:
+        state = self._state
+        left = state.step < self._schedule.total and not state.place.stopped_early
+        self._end_row(not left)
+        state.end_loop(left, seen)
+        state.place.asked = self.save_wanted
+
+    def _end_row(self, last: bool) -> None:
+        state, schedule = self._state, self._schedule
+        wanted, self.row_wanted = self.row_wanted or last, False
+        if state.metrics and (wanted or is_due(state.step, schedule.log_every, schedule.stride)):
+            state.rows.end(state.step)
+            if not self._open:  # A generator that is closing must not raise.
+                state.metrics.flush_if_due()
+
+
+def _errors() -> tuple[object, object]:
+    """The exception that is being handled, and the last one that ended a notebook's cell."""
+    return sys.exception(), getattr(sys, "last_value", None)

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from deadreckon import files
-from deadreckon.errors import InputError
+from deadreckon.errors import InputError, naming_file
 from deadreckon.run import mending, tensor_files
 from deadreckon.types import Record
 
@@ -45,8 +45,9 @@ def as_text(value: object, what: str) -> str:
 def write(folder: Path, step: int, entries: list[Record]) -> None:
     body = as_text({"format": FORMAT, "step": step, "ranks": entries}, "the state").encode()
     checksum = hashlib.sha256(body).hexdigest()
-    (folder / "manifest.json").write_bytes(b'{"checksum": "%b", %b' % (checksum.encode(), body[1:]))
-    files.sync(folder / "manifest.json")
+    with naming_file(path := folder / "manifest.json"):
+        path.write_bytes(b'{"checksum": "%b", %b' % (checksum.encode(), body[1:]))
+        files.sync(path)
 
 
 def read(folder: Path) -> Record:

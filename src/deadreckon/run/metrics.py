@@ -1,7 +1,5 @@
 """Writing a run's rows to its files and trackers, in batches."""
 
-import contextlib
-import math
 import time
 from pathlib import Path
 
@@ -28,17 +26,14 @@ class Metrics:
         self._timing = Journal(folder / "timing.jsonl")
         self.table = Table(folder)
         self._flushed = self._origin = time.monotonic()
-        self._inherited = self._journal.size  # Bytes from earlier launches that may come again.
-        self._inherited_rows: dict[int, Row] | None = None
+        self._earlier, self._rewound = self._journal.size, False  # Bytes from earlier launches.
+        self._cut: list[Row] = []
+        self._earlier_rows: dict[int, Row] | None = None
 
     @property
     def seconds(self) -> float:
         """Time spent on the steps that count, over all launches."""
         return time.monotonic() - self._origin
-
-    def end_row(self, step: int | None = None) -> None:
-        self._rows.end(step)
-        self.flush_if_due()
 
     def flush_if_due(self) -> None:
         waited = time.monotonic() - self._flushed
@@ -48,7 +43,7 @@ class Metrics:
     def flush(self) -> None:
         """Write the rows that have ended."""
         rows = self._rows.means()
-        if self._inherited:
+        if self._earlier and not self._rewound:
             rows = [row for row in rows if not self._was_logged(row)]
         self._journal.append(rows)
         self._rows.ended.clear()
@@ -56,6 +51,8 @@ class Metrics:
             self._timing.append([{"step": rows[-1]["step"], "seconds": round(self.seconds, 3)}])
             self.table.extend(rows)
             self._trackers.write(rows)
+            if self._cut:
+                self._take_back(rows)
         self._flushed = time.monotonic()  # Last, or a slow flush would make the next one due.
 
     def mark(self) -> StateDict:
@@ -66,26 +63,34 @@ class Metrics:
             "journal": self._journal.size,
             "timing": self._timing.size,
             "seconds": self.seconds,
+            "table": self.table.mark(),
             **self._rows.state_dict(),
         }
 
-    def rewind(self, mark: StateDict | None, step: int) -> bool:
-        """Go back to a mark, or to the start. Returns whether the journal reached that far."""
+    def reaches(self, mark: StateDict) -> bool:
+        return self._journal.size >= mark["journal"]
+
+    def rewind(self, mark: StateDict | None, step: float) -> None:
+        """Go back to a mark, or to the start. Training will log the steps after `step` again."""
         if mark:
             self._rows.load_state_dict(mark)
             self._origin = time.monotonic() - mark["seconds"]
-        if mark or self._inherited:
-            self._set_aside(*((mark["journal"], step) if mark else (0, math.inf)))
-            self._journal.cut(mark["journal"] if mark else 0)
+        if mark or self._earlier or (self._folder / _CUT).exists():
+            size = min(mark["journal"] if mark else 0, self._journal.size)
+            self._journal.cut(max(size, self._earlier))  # This launch's own rows come again.
+            cut = [row for row in read_rows(self._journal.path, size) if row["step"] <= step]
+            self._set_aside(cut)
+            self._journal.cut(size)
             self._timing.cut(mark["timing"] if mark else 0)
-            self.table.invalidate()
-        self._inherited = 0
-        self._trackers.open(step)
-        return not mark or self._journal.size == mark["journal"]
+            self._earlier = min(self._earlier, size)
+            whole = mark and size == mark["journal"] and all(row["step"] == step for row in cut)
+            self.table.rewind(mark.get("table") if mark and whole else None)
+        self._rewound = True
+        self._trackers.open(int(step) if mark else 0)
 
     def close(self, failed: bool) -> None:
         try:
-            self.end_row()
+            self._rows.end()
             self.flush()
             self.table.refresh()
         finally:
@@ -93,12 +98,27 @@ class Metrics:
             self._timing.close()
             self._trackers.close(failed)
 
-    def _set_aside(self, start: int, step: float) -> None:
-        """Keep the rows past byte `start` that training on from `step` will not bring back."""
-        rows = [row for row in read_rows(self._journal.path, start) if row["step"] <= step]
-        if rows:
-            with contextlib.closing(Journal(self._folder / _CUT)) as kept:
-                kept.append(rows)
+    def _set_aside(self, rows: list[Row]) -> None:
+        """Keep rows that were cut from the journal, until their values are logged again."""
+        path = self._folder / _CUT
+        self._cut = [*(read_rows(path) if path.exists() else ()), *rows]
+        self._take_back([self._rows.open_row()], changed=bool(rows))  # Closing wrote that early.
+
+    def _take_back(self, rows: list[Row], changed: bool = False) -> None:
+        steps = {row["step"] for row in self._cut}
+        again = {line for row in rows if row["step"] in steps for line in _values(row).values()}
+        if not (again or changed):
+            return
+        kept = (
+            {"step": row["step"]} | {k: row[k] for k, v in _values(row).items() if v not in again}
+            for row in self._cut
+        )
+        self._cut = [row for row in kept if len(row) > 1]
+        if self._cut:
+            with files.replacing(self._folder / _CUT) as scratch:
+                scratch.write_text("".join(map(to_line, self._cut)))
+        else:
+            (self._folder / _CUT).unlink(missing_ok=True)
 
     def _add_media(self, name: str, media: object, step: int) -> None:
         path = write_media(self._folder / "media", f"{files.safe_name(name)}-{step}", media)
@@ -106,7 +126,12 @@ class Metrics:
 
     def _was_logged(self, row: Row) -> bool:
         """Whether an earlier launch left these very values, in a run that nothing rewinds."""
-        if self._inherited_rows is None:
-            self._inherited_rows = {old["step"]: old for old in read_metrics(self._folder)}
-        old = self._inherited_rows.pop(row["step"], {})
+        if self._earlier_rows is None:
+            self._earlier_rows = {old["step"]: old for old in read_metrics(self._folder)}
+        old = self._earlier_rows.pop(row["step"], {})
         return to_line({name: old.get(name) for name in row}) == to_line(row)
+
+
+def _values(row: Row) -> dict[str, str]:
+    """Each value with its step and name, as text, in which NaN equals itself."""
+    return {name: to_line({"step": row["step"], name: row[name]}) for name in row if name != "step"}

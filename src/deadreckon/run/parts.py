@@ -1,12 +1,12 @@
 """The objects that join a checkpoint by name, and how each kind gives and takes its state."""
 
 import contextlib
+import copy
+import functools
 import itertools
-import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeGuard
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -19,12 +19,11 @@ from deadreckon.run.inventory import Changes, Inventory
 from deadreckon.run.reading import Checkpoint
 from deadreckon.runtime import modules
 from deadreckon.runtime.nested import Nested
-from deadreckon.runtime.seeds import GlobalStreams
+from deadreckon.runtime.seeds import AnyGenerator, DrawsData, GlobalStreams, generator_state
 from deadreckon.types import Record
 
 OWN, GRADIENTS = "(run)", "(gradients)"  # Parts of a checkpoint that no user has named.
-GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
-Fingerprints = dict[tuple[str, object], str]
+Fingerprints = dict[tuple[str, str], str]
 
 
 class _Access(NamedTuple):
@@ -53,11 +52,28 @@ class Parts:
             self._homes[name] = {key: encoded.tensors[key] for key in keys}
         self._moved: dict[str, set[str]] = {name: set() for name in named}
         self._changes = Changes(Inventory(named))
+        self.loaders = {name: part for name, part in named.items() if isinstance(part, DataLoader)}
+        generators = [part for _, part in sorted(named.items()) if isinstance(part, AnyGenerator)]
+        for part in named.values():
+            if isinstance(part, DrawsData):
+                part.also_seed(generators)
+
+    def unrepeatable(self) -> list[str]:
+        """What no checkpoint of these parts can hold."""
+        reasons = [
+            f"the workers of {name!r} have random streams that no checkpoint holds (use dr.Cycle)"
+            for name, loader in self.loaders.items()
+            if loader.num_workers
+        ]
+        on_gpu = any(tensor.is_cuda for tensor in Inventory(self.named).tensors.values())
+        if on_gpu and not torch.are_deterministic_algorithms_enabled():
+            reasons.append("some GPU kernels add in no fixed order (pass deterministic=True)")
+        return reasons
 
     @property
     def streams(self) -> list[str]:
         """The parts that merely looking at advances: generators, and iterators like `Batches`."""
-        return [n for n, part in self.named.items() if isinstance(part, (Iterator, *GENERATORS))]
+        return [n for n, part in self.named.items() if isinstance(part, Iterator | AnyGenerator)]
 
     def encode(self, name: str) -> codec.Encoded:
         return codec.encode(access(name, self.named[name]).get(), name)
@@ -72,13 +88,18 @@ class Parts:
         for name in (name for name in self.named if name not in streams):
             state = access(name, self.named[name]).get()
             for key, entry in state.items() if isinstance(state, Mapping) else [(None, state)]:
-                found[name, key] = fingerprint(codec.encode(entry, name))
+                found[name, repr(key)] = fingerprint(codec.encode(entry, name))
         return found
 
-    def streams_fingerprint(self) -> str:
-        """A text that changes with any draw, from a part or from a global stream."""
-        states = [access(name, self.named[name]).get() for name in self.streams]
-        return fingerprint(codec.encode([GlobalStreams().state_dict(), states], "streams"))
+    def set_streams(self, states: Mapping[str, object]) -> None:
+        """Take some of the `states` of a `Streams`. None is for a device not yet in use."""
+        everywhere = GlobalStreams().state_dict()
+        for name, state in states.items():
+            if name in self.named:
+                access(name, self.named[name]).set(copy.deepcopy(state))
+            elif state is not None:
+                everywhere[name.strip("()")] = state
+        GlobalStreams().load_state_dict(everywhere)
 
     def note_switches(self) -> None:
         self._changes.switches(Inventory(self.named))
@@ -101,6 +122,9 @@ class Parts:
             "switches": self._changes.switches(inventory),
             "resized": self._changes.resized(inventory),
             "groups": self._changes.added_groups(inventory),
+            "wide": {
+                n: w for n, layer in inventory.layers.items() if (w := modules.WIDE.get(layer))
+            },
         }
 
     def check(self, checkpoint: Checkpoint, notes: Record | None) -> None:
@@ -152,15 +176,43 @@ class Parts:
         Inventory(self.named).lay_out_optimizers()
 
     def load_beside_states(self, checkpoint: Checkpoint, notes: Record | None) -> None:
-        """Put back what no state dict has: gradients, `requires_grad`, and training modes."""
+        """Put back what no state dict has: gradients, switches, and a target's float32 copy."""
         if notes is None:
             return
         inventory = Inventory(self.named)
         self._changes.set_switches(inventory, notes["switches"])
+        for name, layer in inventory.layers.items():
+            if layer in modules.WIDE or name in notes.get("wide", ()):
+                modules.WIDE[layer] = dict(notes.get("wide", {}).get(name, {}))
         gradients = {}
         if GRADIENTS in checkpoint.states:
             gradients = checkpoint.read(GRADIENTS, inventory.dense_gradients(), inventory.meshes())
         inventory.set_gradients(gradients)
+
+
+class Streams:
+    """The global random streams and those among the parts, as they are at one moment."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self.states = {f"({name})": s for name, s in GlobalStreams().state_dict().items()}
+        self.states |= {n: copy.deepcopy(access(n, parts.named[n]).get()) for n in parts.streams}
+
+    @functools.cached_property
+    def fingerprints(self) -> dict[str, str]:
+        return {name: fingerprint(codec.encode(s, name)) for name, s in self.states.items()}
+
+    def drawn(self) -> set[str]:
+        """The names of those that have moved since."""
+        now = Streams(self._parts).fingerprints
+        return {name for name in now if now[name] != self.fingerprints.get(name)}
+
+    def put_back(self) -> None:
+        self._parts.set_streams({name: self.states.get(name) for name in self.drawn()})
+
+
+def differing(a: Fingerprints, b: Fingerprints) -> set[tuple[str, str]]:
+    return {entry for entry, _ in a.items() ^ b.items()}
 
 
 def access(name: str, part: Any) -> _Access:
@@ -172,13 +224,8 @@ def access(name: str, part: Any) -> _Access:
         )
     if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
         return _Access(part.state_dict, part.load_state_dict)
-    if isinstance(part, np.random.Generator):
-        bits = part.bit_generator
-        return _Access(lambda: bits.state, lambda state: setattr(bits, "state", state))
-    if isinstance(part, torch.Generator | np.random.RandomState):
-        return _Access(part.get_state, part.set_state)
-    if isinstance(part, random.Random):
-        return _Access(part.getstate, part.setstate)
+    if isinstance(part, AnyGenerator):
+        return _Access(*generator_state(part))
     if isinstance(part, torch.Tensor):
         return _Access(part.detach, lambda state: _copy(name, part, state))
     if isinstance(part, dict | list):

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import hashlib
 import importlib.metadata
 import os
 import platform
@@ -10,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from deadreckon.redaction import redact_command
@@ -32,6 +34,24 @@ def conditions() -> Record:
         "threads": torch.get_num_threads(),
         "world size": ranks.world_size(),
     }
+
+
+@torch.no_grad()
+def math_kernels() -> str:
+    """The checksum of a small computation.
+
+    A math library picks its kernels by the processor and by settings such as MKL_CBWR, which no
+    version number shows.
+    """
+    numbers = np.random.default_rng(0).random((96, 96), np.float32) - 0.5
+    results = [numbers[:32] @ numbers[:, :32], np.exp(numbers)]  # Too small to use threads.
+    for device in ["cpu", "cuda"] if torch.cuda.is_initialized() else ["cpu"]:
+        with torch.autocast(device, enabled=False):
+            x = torch.tensor(numbers, device=device)  # A copy, since alignment picks kernels too.
+            image, filters = x.view(4, 16, 12, 12), x.view(64, 16, 3, 3)
+            made = x @ x, x.tanh(), x.exp(), x.softmax(1), x.sum(), torch.conv2d(image, filters)
+            results += [each.cpu().numpy() for each in made]
+    return hashlib.sha256(b"".join(each.tobytes() for each in results)).hexdigest()[:8]
 
 
 def launch() -> Record:

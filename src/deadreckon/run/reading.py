@@ -22,7 +22,7 @@ class Checkpoint:
     def __init__(self, folder: Path, rank: int = 0, lost: Collection[str] = ()) -> None:
         self._folder, self._lost, self._ranks = folder, lost, manifests.read(folder)["ranks"]
         self._entries = self._ranks[rank % len(self._ranks)]
-        self.step = int(folder.name)
+        self.step = int(folder.stem)
         self.inherited = rank >= len(self._ranks)
         """Whether the states are another rank's, because the job has grown."""
         self.states: Mapping[str, Any] = _States(self)

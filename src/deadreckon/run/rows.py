@@ -113,10 +113,11 @@ class Rows:
     def means(self) -> list[Row]:
         """The rows that have ended."""
         self.read()
-        return [
-            {"step": step, **{name: mean.value for name, mean in window.items()}}
-            for step, window in self.ended
-        ]
+        return [_row(step, window) for step, window in self.ended]
+
+    def open_row(self) -> Row:
+        self.read()
+        return _row(self._step, self._window)
 
     def state_dict(self) -> StateDict:
         """The open row."""
@@ -136,6 +137,10 @@ class Rows:
             mean.count += 1
         if check and isinstance(value, float) and not (math.isfinite(value) or self.not_finite):
             self.not_finite = f"{name} was {value} at step {step}, which is not finite."
+
+
+def _row(step: int, window: _Window) -> Row:
+    return {"step": step, **{name: mean.value for name, mean in window.items()}}
 
 
 def _scalar(name: str, value: object) -> _Scalar | torch.Tensor:

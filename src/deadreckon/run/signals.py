@@ -70,10 +70,11 @@ class StopRequest:
     """A handler that only takes note, so that the step can finish. A second Ctrl-C cannot wait."""
 
     def __init__(self) -> None:
-        self.made = False
+        self.made = self.insisted = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self.made and number == signal.SIGINT:
+            self.insisted = True
             raise KeyboardInterrupt
         self.made = True
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from deadreckon import files
 from deadreckon.errors import InputError
-from deadreckon.run import codec, tensor_files
+from deadreckon.run import codec, script, tensor_files
 from deadreckon.run.checkpoints import read_part
 from deadreckon.run.config import plain_config
 from deadreckon.run.folder import read_config
@@ -38,8 +38,11 @@ def save_model(
 ) -> None:
     """Write a model to one safetensors file, with its config and any `extras`, such as masks.
 
-    If anything fails, an earlier file at `path` is untouched.
+    If anything fails, an earlier file at `path` is untouched. So it is while a resumed run repeats
+    the code between its finished loops, since the model then has later weights.
     """
+    if script.is_repeating() and Path(path).exists():
+        return
     weights = codec.encode(weights_of(model), "model", values_only=True)
     more = codec.encode({"extras": extras}, "saved", values_only=True)
     tensors = weights.tensors | {f"/{key}": value for key, value in more.tensors.items()}

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import sys
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, TypeGuard
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 
 FROZEN_FOR_NOW: set[int] = set()
 """The ids of the parameters inside a `frozen` block, whose flags a checkpoint must not keep."""
+
+WIDE = weakref.WeakKeyDictionary[nn.Module, dict[str, torch.Tensor]]()
+"""For each target of `soft_update`, the float32 averages behind its 16-bit tensors."""
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -74,6 +78,8 @@ def duplicate(module: nn.Module, share: Iterable[torch.Tensor] = ()) -> nn.Modul
     for value in (value for inner in module.modules() for value in vars(inner).values()):
         if isinstance(value, torch.Tensor) and not value.is_leaf:
             memo[id(value)] = value.detach().clone()
+    for buffer in filter(nn.parameter.is_lazy, module.buffers()):  # Which it refuses as well.
+        memo[id(buffer)] = nn.UninitializedBuffer().to(buffer.device, buffer.dtype)
     twin = copy.deepcopy(module, memo)
     # A compiled method is a function, which is not copied, and so would call the original.
     for layer in twin.modules():

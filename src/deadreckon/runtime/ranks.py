@@ -2,7 +2,6 @@
 
 import atexit
 import datetime
-import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -21,6 +20,7 @@ CONTROL = "control"
 # Rank 0 may evaluate for hours while the others wait. A rank that dies is noticed at once even so,
 # because its connections close.
 _TIMEOUT = datetime.timedelta(days=14)
+_CHANNELS: dict[tuple[dist.ProcessGroup | None, str], dist.ProcessGroup] = {}
 
 
 def rank() -> int:
@@ -133,13 +133,25 @@ def open_channel(name: str) -> dist.ProcessGroup | None:
     Every rank must make the first call, from its main thread.
     """
     connect()
-    return _gloo_beside(dist.group.WORLD, name) if world_size() > 1 else None
+    if world_size() == 1:
+        return None
+    if (key := (dist.group.WORLD, name)) not in _CHANNELS:
+        _CHANNELS[key] = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        atexit.register(_close_channel, name)
+    return _CHANNELS[key]
 
 
 def _connected() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-@functools.cache
-def _gloo_beside(world: dist.ProcessGroup, name: str) -> dist.ProcessGroup:
-    return dist.new_group(backend="gloo", timeout=_TIMEOUT)
+def _close_channel(name: str) -> None:
+    """Drop the last reference to a group, which is what joins its threads.
+
+    A gloo thread frees its last tensors just after their collective returns, and needs the GIL for
+    that. If Python is finalising by then, the process aborts.
+    """
+    for key in [key for key in _CHANNELS if key[1] == name]:
+        group = _CHANNELS.pop(key)
+        if _connected() and key[0] is dist.group.WORLD:
+            dist.destroy_process_group(group)

@@ -5,7 +5,8 @@ import hashlib
 import operator
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ import torch
 from deadreckon.errors import InputError
 from deadreckon.runtime import ranks
 from deadreckon.types import StateDict
+
+AnyGenerator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
 
 
 def derive_seed(*keys: int | str) -> int:
@@ -50,6 +53,23 @@ def seed_host(seed: int) -> None:
     high, low = divmod(seed, 2**32)  # NumPy and torch each read 32 bits.
     np.random.seed(low ^ high)
     torch.default_generator.manual_seed((low + high) % 2**32)
+
+
+def generator_state(stream: AnyGenerator) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    """The functions that get and set a generator's state."""
+    if isinstance(stream, np.random.Generator):
+        bits = stream.bit_generator
+        return lambda: bits.state, lambda state: setattr(bits, "state", state)
+    if isinstance(stream, random.Random):
+        return stream.getstate, stream.setstate
+    return stream.get_state, stream.set_state
+
+
+@runtime_checkable
+class DrawsData(Protocol):
+    """A part that seeds the generators from which its data set may draw."""
+
+    def also_seed(self, generators: Sequence[AnyGenerator]) -> None: ...
 
 
 class GlobalStreams:

@@ -20,7 +20,8 @@ from deadreckon.policy.saved import save_policy
 from deadreckon.policy.trust import reach_of, reach_of_agent, remember
 from deadreckon.run import folder as folders
 from deadreckon.run.config import plain_config, refuse_redacted
-from deadreckon.run.run import Run, is_due
+from deadreckon.run.loops import is_due
+from deadreckon.run.run import Run
 from deadreckon.run.trackers import TensorBoard, Tracker, WandB
 from deadreckon.runtime import nested, ranks
 from deadreckon.runtime.devices import pick_device

@@ -7,18 +7,18 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sized
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from deadreckon.run import codec, guard, parts, verification
-from deadreckon.run.loops import consumer
+from deadreckon.run import codec, parts
+from deadreckon.run.state import State
 from deadreckon.runtime import ranks
-from deadreckon.runtime.seeds import GlobalStreams, preserve_rng
+from deadreckon.runtime.seeds import AnyGenerator, GlobalStreams, preserve_rng
 from deadreckon.types import Record
+from deadreckon.verify import guard, verification
 
 # A variable with more is taken for the data set, and not read.
 _MOST_ITEMS, _MOST_BYTES = 10_000, 2**28
@@ -29,31 +29,27 @@ class Probe:
 
     _followed: "Probe | None" = None
 
-    def __init__(self, plan: verification.Plan, asked: Path, folder: Path) -> None:
-        self._plan, self._about = plan, {"asked": str(asked), "folder": str(folder)}
-        self._count = plan.done
+    def __init__(self, asked: Path, folder: Path) -> None:
+        self._plan = verification.Plan(**json.loads(os.environ[verification.PLAN_VARIABLE]))
+        self._about = {"asked": str(asked := asked.resolve()), "folder": str(folder)}
+        self._count = self._plan.done
         if not folder.is_relative_to(asked):
             guard.protect(asked)
 
-    @classmethod
-    def if_verifying(cls, asked: Path, folder: Path) -> Self | None:
-        plan = os.environ.get(verification.PLAN_VARIABLE)
-        return cls(verification.Plan(**json.loads(plan)), asked.resolve(), folder) if plan else None
-
-    def begin(self, step: int, named: Mapping[str, object]) -> None:
+    def begin(self, state: State) -> None:
         if self._count in (0, self._plan.pause) and self._is_followed():
-            self._write({"event": "begin", "count": self._count + 1, "step": step}, named, True)
+            record = {"event": "begin", "count": self._count + 1, "step": state.step}
+            self._write(record, state.parts.named, True)
 
-    def end(
-        self, step: int, named: Mapping[str, object], inexact: list[str], ends_loop: bool = False
-    ) -> tuple[bool, bool]:
+    def end(self, state: State, ends_loop: bool = False) -> tuple[bool, bool]:
         """Returns whether to save now, and whether to stop."""
         if not self._is_followed():
             return False, False
         self._count += 1
         pausing, stopping = self._count == self._plan.pause, self._count >= self._plan.last
-        record = {"event": "end", "count": self._count, "step": step, "ends_loop": ends_loop}
-        self._write(record | {"inexact": inexact}, named, pausing or stopping)
+        record = {"event": "end", "count": self._count, "step": state.step, "ends_loop": ends_loop}
+        record["inexact"] = state.launch.inexact
+        self._write(record, state.parts.named, pausing or stopping)
         return pausing, stopping
 
     def _is_followed(self) -> bool:
@@ -93,9 +89,11 @@ def _leaves(path: str, state: object) -> Iterator[tuple[str, str]]:
 def _variables() -> dict[str, tuple[str, str]]:
     """The kind and digest of each thing that the loop's own code can see, named or not."""
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+    while frame.f_back and (
+        frame.f_globals.get("__package__") in (__package__, parts.__package__)
+        or frame.f_code.co_flags & inspect.CO_GENERATOR  # Such as a progress bar's.
+    ):
         frame = frame.f_back
-    frame = consumer(frame)
     found: dict[str, tuple[str, str]] = {}
     for name, value in {**frame.f_globals, **frame.f_locals}.items():
         if not name.startswith("_"):
@@ -122,7 +120,7 @@ def _attributes(name: str, value: object) -> Iterator[tuple[str, object]]:
 def _described(name: str, thing: object) -> tuple[str, str]:
     if isinstance(thing, DataLoader):
         return verification.LOADER, ""
-    if isinstance(thing, parts.GENERATORS):
+    if isinstance(thing, AnyGenerator):
         return verification.GENERATOR, _digest(parts.access(name, thing).get())
     if hasattr(thing, "load_state_dict"):
         state = dict(_leaves(name, parts.access(name, thing).get()))

@@ -14,10 +14,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from deadreckon.errors import InputError
-from deadreckon.run import guard
 from deadreckon.run.folder import SCRATCH_VARIABLE
 from deadreckon.run.journal import read_metrics, to_line
+from deadreckon.run.run import OBSERVER_VARIABLE
 from deadreckon.types import Record
+from deadreckon.verify import guard
 
 PLAN_VARIABLE = "DEADRECKON_VERIFY"
 STATEFUL, GENERATOR, LOADER, VALUE = "stateful", "generator", "loader", "value"  # Of variables.
@@ -107,6 +108,7 @@ def _pause(passes: int) -> int:
 
 def _launch(command: Sequence[str], plan: Plan, runs: Path) -> _Launch:
     variables = {PLAN_VARIABLE: json.dumps(dataclasses.asdict(plan)), SCRATCH_VARIABLE: str(runs)}
+    variables[OBSERVER_VARIABLE] = "deadreckon.verify.probe:Probe"
     log, site = Path(plan.trace).with_name("log"), Path(plan.trace).with_name("site")
     site.mkdir()
     shutil.copy(guard.__file__, site / "sitecustomize.py")

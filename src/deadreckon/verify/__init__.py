@@ -1,0 +1,1 @@
+"""`deadreckon verify`: proving that a script resumes exactly."""
