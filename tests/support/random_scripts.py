@@ -221,6 +221,9 @@ def outcome(seed, top):
         if image.exists():
             shutil.rmtree(folder)
             image.rename(folder)
+    whole_loops = not (script.skips or script.patient) and script.loops[-1].end == "total"
+    if whole_loops and rng.random() < 0.3:  # A finished script, run again.
+        ended, inexact = launch(folder, lambda _: None)
     if len(kills) > 1:  # What a resume logs before its first loop may be an evaluation's.
         ended.pop("metrics.cut.jsonl", None)
     if inexact:

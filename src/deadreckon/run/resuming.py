@@ -98,8 +98,12 @@ class Resumption:
         index = totals.index(total, self._next) if known else len(totals) - 1
         if totals:
             draws, now = self.place.loops[index]["draws"], Streams(self._parts).fingerprints
-            if any(now[name] != draws[name][1] for name in self._streams.drawn() & draws.keys()):
+            drawn = self._streams.drawn() & draws.keys()
+            if any(now[name] != draws[name][1] for name in drawn):
                 self._reasons.append(_DRAWN)
+            # The loop after one that was left may have the same total, and be mistaken for it.
+            if self.place.left and not self.finished and drawn != draws.keys():
+                self._reasons.append(SKIPPED)
             if not known:
                 self._change_total(total, skipped=index > self._next)
         if self.place.saved != "in a loop":
