@@ -71,3 +71,7 @@ for _name, _options in {
     "ShiftedLamps": {"shift": 1},
 }.items():
     gym.register(f"{_name}-v0", Lamps, kwargs=_options)
+
+
+def lamps_in_a_row():
+    return gym.vector.SyncVectorEnv([Lamps] * 4)
