@@ -1,68 +1,65 @@
-"""A new agent for the command line, which then resumes, evaluates and sweeps like any other.
+"""A new agent: soft Q-learning (Haarnoja et al., 2017) for discrete actions.
 
-From this folder: deadreckon train new_agent:SARSA
+It resumes, evaluates, sweeps and exports like any other, and takes encoders, masks, stacked frames
+and batched simulators. From this folder: deadreckon train new_agent:SOFT_Q
 """
 
 from dataclasses import dataclass
-from functools import partial
+from typing import Annotated
 
-import numpy as np
 import torch
 from torch import nn
 
 import deadreckon as dr
-from deadreckon.train.config import ONLINE_SMOKE, OnlineConfig
-from deadreckon.train.online import Online, spaces_of
-from deadreckon.train.protocols import Decision
-from deadreckon.train.recipe import Recipe
-from deadreckon.train.settings import Share
+from deadreckon.config import NETWORK, OFF_POLICY_SMOKE, Count, OffPolicyConfig, Positive, Recipe
 
 
 @dataclass(frozen=True)
-class Config(OnlineConfig):
-    # The share of actions taken at random while learning.
-    epsilon: Share = 0.2
+class Config(OffPolicyConfig):
+    # The width of each hidden layer.
+    hidden: Annotated[tuple[Count, ...], NETWORK] = (64, 64)
+    # The weight of the policy's entropy, in units of reward.
+    temperature: Positive = 0.1
 
 
-class Table(nn.Module):
-    """The policy: a value for each discrete state and action."""
+class Boltzmann(dr.agents.Policy):
+    """It takes each action in proportion to exp(Q / temperature)."""
 
     def __init__(self, config, spec):
-        super().__init__()
-        states, actions = spaces_of(spec)
-        self.q = nn.Parameter(torch.ones(states.n, actions.n))  # Optimism makes it explore.
+        super().__init__(config, spec)
+        self.distribution = dr.nn.Categorical(self.action_space)
+        encoder = dr.nn.build_encoder(config, spec)
+        widths = [encoder.width, *config.hidden, self.distribution.width]
+        self.q = nn.Sequential(encoder, dr.nn.mlp(widths))
 
-    def act(self, situation, memory, rng):
-        return dr.nested.to_numpy(self.q[situation.observation].argmax(1)), None
-
-
-class ExpectedSarsa:
-    def __init__(self, config, spec, device):
-        self.epsilon, self.policy = config.epsilon, Table(config, spec).to(device)
-        self.update = dr.Updater(self.policy, torch.optim.SGD(self.policy.parameters(), lr=1.0))
-
-    def parts(self):
-        return {"policy": self.policy, "update": self.update}
-
-    def explore(self, situation, memory, rng, step):
-        greedy, _ = self.policy.act(situation, memory, rng)
-        anything = rng.integers(self.policy.q.shape[1], size=len(greedy))
-        return Decision(np.where(rng.random(len(greedy)) < self.epsilon, anything, greedy))
-
-    def learn(self, replay):
-        q, batch = self.policy.q, replay.sample(64)
-        state, following = replay.observations(batch.rows).T
-        reward, ended = dr.nested.to_device((batch.reward[:, 0], batch.terminated), q.device)
-        ahead = q[following].amax(1).lerp(q[following].mean(1), self.epsilon).detach()
-        loss = (q[state, batch.action[:, 0]] - reward - 0.99 * ~ended * ahead).square().mean()
-        self.update(loss)
-        return {"loss": loss}
+    def forward(self, observation):
+        return self.q(observation) / self.config.temperature
 
 
-SARSA = Recipe(
-    summary="Expected SARSA in a table.",
-    defaults=Config(env="FrozenLake-v1", steps=20_000, replay_size=20_000),
-    experiment=partial(Online, build=ExpectedSarsa),
-    policy=Table,
-    smoke=ONLINE_SMOKE,
+class SoftQ(dr.agents.OffPolicyAgent):
+    def setup(self):
+        super().setup()  # Adam, as self.updater.
+        self.target = dr.EMA(self.policy.q, decay=0.97, share=dr.nn.STATISTICS)
+
+    def loss(self, batch):
+        temperature, distribution = self.config.temperature, self.policy.distribution
+        with torch.no_grad():
+            logits = self.target.model(batch.next_observation) / temperature
+            value = temperature * distribution.masked(logits, batch.next_illegal).logsumexp(1)
+        q = self.policy.q(batch.observation).gather(1, batch.action)[:, 0]
+        loss = nn.functional.mse_loss(q, batch.reward + batch.discount * value)
+        return dr.agents.Loss(loss, {"loss": loss, "value": value.mean()})
+
+    def update(self, batch):
+        loss = super().update(batch)
+        self.target.update()
+        return loss
+
+
+SOFT_Q = Recipe(
+    summary="Soft Q-learning.",
+    defaults=Config(steps=20_000, return_steps=5, eval_every=5_000),
+    policy=Boltzmann,
+    agent=SoftQ,
+    smoke=OFF_POLICY_SMOKE,
 )

@@ -131,8 +131,8 @@ def test_a_hydra_config_is_stored_resolved():
 def test_a_new_agent_gets_the_command_line_and_learns(cli, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     flags = "--dir", "run", "--no-video", "--eval-every", 0
-    assert cli("train", "new_agent:SARSA", *flags).status == 0
-    assert json.loads(cli("eval", "run", "--json").out)["score"] > 0.3  # Random play: 0.015.
+    assert cli("train", "new_agent:SOFT_Q", "--steps", 10_000, *flags).status == 0
+    assert json.loads(cli("eval", "run", "--json").out)["score"] > 66  # Three times random play.
 
 
 def test_the_main_job_on_a_users_problem_is_killed_resumes_exactly_and_loads_its_best_policy():

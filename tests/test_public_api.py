@@ -1,14 +1,13 @@
-"""Every name, argument, command and flag that programs may rely on.
+"""Every name, argument, command and flag that the manual shows, and so that programs may rely on.
 
-A line of public_api.txt may never go, and gains only optional arguments at its end. To add some,
-run this file: python tests/test_public_api.py
+A line of public_api.txt gains only optional arguments at its end. One that goes needs its upgrade
+step in the changelog. To write the list anew, run this file: python tests/test_public_api.py
 """
 
 import contextlib
 import dataclasses
 import inspect
 import io
-import pkgutil
 import re
 from pathlib import Path
 
@@ -16,21 +15,12 @@ import deadreckon as dr
 from deadreckon.agents.catalogue import CATALOGUE, find_recipe
 from deadreckon.agents.procedure.policy import ProcedurePlanner
 from deadreckon.cli import COMMANDS, main
-from deadreckon.config.training import RLConfig
 from deadreckon.run.config import flatten
-from deadreckon.train.rl import RLExperiment
 
 LISTED = Path(__file__).with_name("public_api.txt")
-BY_FULL_NAME = [
-    *("train.recipe:Recipe", "train.recipe:lazy", "train.online:Online", "train.online:spaces_of"),
-    *("train.config:TrainConfig", "train.config:OnlineConfig", "train.offline:Offline"),
-    *("train.protocols:Decision", "train.protocols:Outcome", "envs.batch:Situation"),
-    "envs.batch:TimeStep",
-    *("train.saved:SavedPolicy", "train.config:ONLINE_SMOKE", "train.settings:Range"),
-    *(f"train.settings:{name}" for name in ("Count", "Natural", "Positive", "NonNegative")),
-    *(f"train.settings:{name}" for name in ("Share", "Fraction", "FREE", "LOCATION", "Formerly")),
-]
-INTERNAL_BASES = RLConfig, RLExperiment  # Public classes inherit public members from these.
+PAGES = [LISTED.parents[1] / "README.md", *LISTED.parents[1].glob("docs/*.md")]
+_CODE = re.findall(r"```.*?```|`[^`]+`", "\n".join(page.read_text() for page in PAGES), re.DOTALL)
+SHOWN = set(re.findall(r"\w+", " ".join(_CODE)))
 POLICIES = "dqn", "bc", "lifelong", "video-action"
 
 
@@ -47,6 +37,10 @@ def arguments(function):
     return str(shown).replace("=Ellipsis", "=")
 
 
+def is_shown(member):
+    return member in SHOWN and not member.startswith("_")
+
+
 def described(name, value):
     if inspect.ismodule(value):
         for inner in sorted(value.__all__):
@@ -54,18 +48,20 @@ def described(name, value):
     elif inspect.isclass(value) and issubclass(value, BaseException):
         yield f"{name}: {value.__base__.__name__}"
     elif inspect.isclass(value):
-        yield name + arguments(value)
-        homes = [*(base for base in INTERNAL_BASES if issubclass(value, base)), value]
+        # A config's settings are listed with its agent, by name.
+        is_config = issubclass(value, dr.config.TrainConfig)
+        yield name if is_config else name + arguments(value)
+        homes = [base for base in value.__mro__[::-1] if base.__module__.startswith("deadreckon")]
         if "__init__" in vars(value) and not dataclasses.is_dataclass(value):
-            source = "".join(inspect.getsource(home.__init__) for home in homes)
+            source = inspect.getsource(value.__init__)
             assigned = re.findall(r"self\.([a-z]\w*)(?=[^=\n(]* = )", source)
-            yield from (f"{name}.{member}" for member in sorted(set(assigned)))
+            yield from (f"{name}.{member}" for member in sorted(SHOWN.intersection(assigned)))
         for member, inner in sorted(
             {k: v for home in homes for k, v in vars(home).items()}.items()
         ):
-            if not member.startswith("_") and isinstance(inner, property):
+            if is_shown(member) and isinstance(inner, property):
                 yield f"{name}.{member}"
-            elif not member.startswith("_") and inspect.isfunction(inner):
+            elif is_shown(member) and inspect.isfunction(inner):
                 yield f"{name}.{member}{arguments(inner)}"
     else:
         yield name + (arguments(value) if inspect.isfunction(value) else "")
@@ -73,12 +69,10 @@ def described(name, value):
 
 def surface():
     yield from described("dr", dr)
-    for name in BY_FULL_NAME:
-        yield from described(f"deadreckon.{name}", pkgutil.resolve_name(f"deadreckon.{name}"))
     for agent in POLICIES:
         policy = dr.load_policy(min(LISTED.with_name("formats").glob(f"v*/{agent}")))
         for name, value in inspect.getmembers(policy):
-            if not name.startswith("_"):
+            if is_shown(name):
                 yield f"{agent} policy.{name}{arguments(value) if inspect.ismethod(value) else ''}"
     yield f"procedure policy.plan{arguments(ProcedurePlanner.plan)}"
     for command in [*(name for name in COMMANDS if name != "data"), "data info", "data collect"]:
@@ -88,7 +82,7 @@ def surface():
         yield " ".join(["$", command, *sorted(set(flags))])
     for agent in CATALOGUE:
         settings = flatten(dr.plain_config(find_recipe(agent).defaults))
-        yield " ".join(["$ train", agent, *sorted(settings)])
+        yield " ".join(["$ train", agent, *sorted(settings.keys() - {"kept"})])
 
 
 def test_the_public_api_is_the_listed_one():

@@ -19,10 +19,12 @@ wrapt.register_post_import_hook(register, "gymnasium")  # Whichever is imported 
 
 _MODULES = {
     "agents": "agents",
+    "config": "config",
     "demos": "data.demos",
     "diffusion": "diffusion",
     "games": "games",
     "nested": "runtime.nested",
+    "nn": "nn",
     "ops": "ops",
     "ranks": "runtime.ranks",
     "search": "search",
@@ -35,11 +37,11 @@ _HOMES = {
     "data.cycle": ["Cycle"],
     "replay.buffer": ["Replay"],
     "data.splitting": ["split"],
-    "envs.batch": ["Envs"],
+    "envs.vector": ["Envs"],
     "errors": ["CaptureWarning", "InexactResumeWarning", "InputError", "RunError", "Stopped"],
-    "models.cost": ["model_cost"],
-    "models.language": ["embed_tasks"],
-    "models.normalisers": ["ObservationNormaliser", "ReturnNormaliser"],
+    "nn.cost": ["model_cost"],
+    "nn.language": ["embed_tasks"],
+    "nn.normalisers": ["ObservationNormaliser", "ReturnNormaliser"],
     "optim.averaging": ["EMA", "soft_update"],
     "optim.parameters": ["adamw", "frozen"],
     "optim.schedules": ["warmup_cosine"],
@@ -60,13 +62,13 @@ _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
 __all__ = sorted([*_MODULES, *_HOME_OF])
 
 if TYPE_CHECKING:
-    from deadreckon import agents, diffusion, games, ops, search, stats, viz
+    from deadreckon import agents, config, diffusion, games, nn, ops, search, stats, viz
     from deadreckon.api import evaluate, load_policy, train_agent
     from deadreckon.data import demos
     from deadreckon.data.batches import Batches
     from deadreckon.data.cycle import Cycle
     from deadreckon.data.splitting import split
-    from deadreckon.envs.batch import Envs
+    from deadreckon.envs.vector import Envs
     from deadreckon.errors import (
         CaptureWarning,
         InexactResumeWarning,
@@ -74,9 +76,9 @@ if TYPE_CHECKING:
         RunError,
         Stopped,
     )
-    from deadreckon.models.cost import model_cost
-    from deadreckon.models.language import embed_tasks
-    from deadreckon.models.normalisers import ObservationNormaliser, ReturnNormaliser
+    from deadreckon.nn.cost import model_cost
+    from deadreckon.nn.language import embed_tasks
+    from deadreckon.nn.normalisers import ObservationNormaliser, ReturnNormaliser
     from deadreckon.optim.averaging import EMA, soft_update
     from deadreckon.optim.parameters import adamw, frozen
     from deadreckon.optim.schedules import warmup_cosine

@@ -21,13 +21,13 @@ from deadreckon.types import Record, Settings
 if TYPE_CHECKING:
     import torch
 
-    from deadreckon.policy.saved import Step
-    from deadreckon.train.protocols import Outcome
+    from deadreckon.policy.saved import SavedPolicy, Step
+    from deadreckon.train.trainer import Outcome
 
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """A finished run. The score is from test starts, with the last weights."""
+    """A finished run. The score is from test starts, with the policy that it handed over."""
 
     score: float
     interval: tuple[float, float] | None  # 95%, over episodes.
@@ -66,8 +66,9 @@ def train_agent(
         fresh: Start in the next free numbered folder instead of resuming.
         trust: Let someone else's run import the modules, and read the paths, that it names.
         settings: Any of the agent's, by name. A group is a dict: {"search": {"simulations": 50}}.
-        more: The same, as keywords. `env`, `wrappers`, `encoder`, `model` and `learner` also take
-            Python objects. An existing run keeps its own value for each setting that is not given.
+        more: The same, as keywords. `env`, `eval_env`, `wrappers`, `encoder`, `model`, `learner`
+            and `callback` also take Python objects. An existing run keeps its own value for each
+            setting that is not given.
     """
     recipe, settings = find_recipe(agent), _merged(settings, more)
     plan = functools.partial(plan_launch, agent, recipe, smoke=smoke, fresh=fresh, trust=trust)
@@ -77,11 +78,13 @@ def train_agent(
     from deadreckon.train.driver import train
 
     with _own_globals():
-        if "envs" not in settings and (copies := _vector_size(launch, fresh)):
-            launch = plan({**settings, "envs": copies}, folder)
+        if "envs" not in settings and (rows := _rows_of_simulator(launch, fresh)):
+            launch = plan({**settings, "envs": rows}, folder)
         if launch.note and ranks.is_main():
             print(launch.note, flush=True)
-        trained = train(agent, recipe, launch.config, launch.folder, fresh=fresh)
+        trained = train(
+            agent, recipe, launch.config, launch.folder, fresh=fresh, smoke=launch.smoke
+        )
     summary = trained.summary
     interval = tuple(summary["interval"]) if summary.get("interval") else None
     with blaming(trained.folder / "summary.json"):
@@ -99,6 +102,7 @@ def evaluate(
     episodes: int | None = None,
     seed: int | None = None,
     step: "Step" = None,
+    sample: bool = False,
     video: files.PathLike | None = None,
     device: "str | torch.device" = "cpu",
     trust: bool = False,
@@ -112,7 +116,7 @@ def evaluate(
     Args:
         seed: Picks the starts. The default is the run's.
         video: A file that ends in .mp4 or .gif, for one episode.
-        step, trust, settings, more: As for `load_policy`. `env` may be another environment.
+        step, sample, trust, settings, more: As for `load_policy`. `env` may be another environment.
     """
     import torch
 
@@ -129,10 +133,11 @@ def evaluate(
         check_video_path(Path(video))
     changes = _merged(settings, more)
     saved = open_policy(path, device, trust=trust, using=TO_EVALUATE, step=step, settings=changes)
+    saved = _sampling(saved, sample)
     with _own_globals():
         torch.set_num_threads(saved.config.threads)
         check_environment(saved, dotted(saved.config, changes))
-        outcome = saved.recipe.assess(saved, episodes=episodes, seed=seed, video=bool(video))
+        outcome = saved.recipe.evaluate(saved, episodes=episodes, seed=seed, video=bool(video))
         media = dict(made(outcome.media)) if video else {}
     clips = [item for item in media.values() if isinstance(item, Video)]
     if video and clips:
@@ -147,6 +152,7 @@ def load_policy(
     seed: int = 0,
     trust: bool = False,
     step: "Step" = None,
+    sample: bool = False,
     settings: Settings | None = None,
     **more: object,
 ) -> Any:
@@ -158,14 +164,15 @@ def load_policy(
 
     Args:
         trust: Let someone else's policy use the code or the text model that it names.
-        step: "best" for the best by validation score, or the step of a checkpoint that the run
-            has kept. The default is the latest.
+        step: "best" for the best by validation score, "last", or the step of a checkpoint that
+            the run has kept. The default is the policy that the run handed over.
+        sample: Draw the actions, instead of taking the most probable.
         settings: Changes to how it acts, such as {"search.simulations": 400}.
         more: Further settings. An `encoder` or `model` that cannot be imported goes here.
     """
     saved = open_policy(path, device, trust=trust, step=step, settings=_merged(settings, more))
     with blaming(saved.folder / "policy.json"):
-        return saved.recipe.deploy(saved, seed=seed)
+        return saved.recipe.deploy(_sampling(saved, sample), seed=seed)
 
 
 def _merged(settings: Settings | None, keywords: Settings) -> Settings:
@@ -178,27 +185,31 @@ def _merged(settings: Settings | None, keywords: Settings) -> Settings:
     return merged
 
 
-def _vector_size(launch: Launch, fresh: bool) -> int:
-    """How many copies a new run's vector environment has, or 0."""
-    from deadreckon.envs.making import names_an_object
-    from deadreckon.train.environment import maker_for
+def _sampling(saved: "SavedPolicy", sample: bool) -> "SavedPolicy":
+    if sample and not getattr(saved.module, "can_sample", False):
+        raise InputError(f"This {saved.agent} policy has no distribution to draw its actions from.")
+    return dataclasses.replace(saved, sample=sample)
+
+
+def _rows_of_simulator(launch: Launch, fresh: bool) -> int | None:
+    """How many rows a new run's environment has, if it is a batched simulator."""
+    from deadreckon.train.environment import rows_of
 
     config = launch.config
     if not isinstance(config, RLConfig) or (not fresh and earlier_config(launch.folder)):
-        return 0
-    with contextlib.suppress(ImportError):  # Training will say what is wrong with the name.
-        if not config.workers and names_an_object(config.env):
-            maker = maker_for(config)
-            maker.make().close()
-            return len(maker.lanes)
-    return 0
+        return None
+    return None if config.workers else rows_of(config)
 
 
 @contextlib.contextmanager
 def _own_globals() -> Iterator[None]:
-    """Leave the caller's threads, random streams and choice of kernels as they were."""
+    """Leave the caller's threads, random streams and choice of kernels as they were.
+
+    Any batched simulator that is made in the block is closed at its end.
+    """
     import torch
 
+    from deadreckon.envs.instances import reusing_simulators
     from deadreckon.runtime.seeds import preserve_rng
 
     threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
@@ -206,7 +217,7 @@ def _own_globals() -> Iterator[None]:
     switches, benchmark = torch.utils.deterministic, torch.backends.cudnn.benchmark
     fills = switches.fill_uninitialized_memory  # type: ignore[attr-defined]
     try:
-        with preserve_rng(), torch.enable_grad():
+        with preserve_rng(), torch.enable_grad(), reusing_simulators():
             yield
     finally:
         torch.set_num_threads(threads)

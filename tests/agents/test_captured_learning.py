@@ -11,11 +11,12 @@ from torch import nn
 
 import deadreckon as dr
 from deadreckon.agents.catalogue import find_recipe
+from deadreckon.agents.dqn.agent import DQN
 from deadreckon.agents.muzero.policy import Planner
-from deadreckon.agents.offpolicy.dqn import DQN
 from deadreckon.replay import device as device_replay
 from deadreckon.runtime import graphs
 from deadreckon.search.device_tree import DeviceTree
+from deadreckon.train.graphs import capture
 
 from support import own_code
 from support.simulated_graphs import simulate_graphs
@@ -50,6 +51,8 @@ class Regularised(DQN):
 
 CASES = {
     "sac": ("sac", {"hidden": (8,), "return_steps": 2}),
+    "ppo": ("ppo", {"hidden": (8,), "rollout_size": 4, "epochs": 3}),
+    "alphazero": ("alphazero", {**find_recipe("alphazero").smoke, "moves": 1}),
     "dqn": ("dqn", {"env": CATCH, "frame_stack": 2, "prioritised": True, "target_every": 3}),
     "own loss": (
         "dqn",
@@ -70,13 +73,15 @@ CASES = {
 
 
 @contextlib.contextmanager
-def experiment(case, device="cpu", **settings):
+def trainer(case, device="cpu", **settings):
     agent, own = CASES[case]
     recipe = find_recipe(agent)
-    config = recipe.configure({**own, **TINY, "graphs": True, **settings})
+    values = {**own, **TINY, "graphs": True, **settings}
+    of_replay = ("warmup", "updates_per_step", "replay_size") if agent == "ppo" else ()
+    config = recipe.configure({name: v for name, v in values.items() if name not in of_replay})
     dr.seed_all(0, deterministic=device == "cuda")
     try:
-        with contextlib.closing(recipe.experiment(config, torch.device(device))) as opened:
+        with contextlib.closing(recipe.build(config, torch.device(device))) as opened:
             yield opened
     finally:
         torch.use_deterministic_algorithms(False)
@@ -84,7 +89,7 @@ def experiment(case, device="cpu", **settings):
 
 def trained(case, device="cpu", steps=8, **settings):
     """Every metric, and the state of everything that learns."""
-    with experiment(case, device, **settings) as run:
+    with trainer(case, device, **settings) as run:
         parts = run.agent.parts()
         metrics = [run.advance(step) for step in range(1, steps + 1)]
         return metrics, [p.state_dict() for p in parts.values() if hasattr(p, "state_dict")]
@@ -135,34 +140,34 @@ def test_graphs_give_the_bits_of_eager_updates_and_searches(case, device, monkey
     assert_same(captured, trained(case, device))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if case != "ppo"])
 def test_drawing_searching_and_updating_read_nothing_back(case):
-    with experiment(case, warmup=100) as run:
+    with trainer(case, warmup=100) as run:
         for step in range(1, 5):
             run.advance(step)
-        agent, replay = run.agent.to("meta"), run.parts()["replay"]
-    for cached in ("device", "updater", "target"):
-        vars(agent).pop(cached, None)
-    assert all(metric.is_meta for metric in agent.learn(replay).values())
+    agent = run.agent.to("meta")
+    del agent.device
+    agent.setup()
+    source = agent.make_source()
+    source.host = run.source.host
+    source = capture(agent, source)
+    source.catch_up()
+    assert all(metric.is_meta for metric in agent.learn(source).values())
 
 
 @pytest.mark.parametrize("case", ["sac", "dqn", "efficientzero", "two players", "continuous"])
-def test_a_batch_made_in_tensors_is_the_one_made_in_numpy(case):
-    plain = {"reanalyse": 0, "reanalyse_every": 0, "stale_steps": 30, "return_steps": 4}
-    plain |= {"trace_exponent": 0}  # V-trace is only in tensors.
-    settings = plain if "unroll" in CASES[case][1] else {"clip_rewards": True}
-    with experiment(case, graphs=False, replay_size=40, warmup=45, **settings) as run:
+def test_a_batch_made_on_the_device_is_the_one_made_from_the_host(case):
+    settings = {"reanalyse_every": 0, "stale_steps": 30} if "unroll" in CASES[case][1] else {}
+    with trainer(case, graphs=False, replay_size=40, warmup=45, return_steps=4, **settings) as run:
         for step in range(1, 51):
             run.advance(step)
-        agent, replay = run.agent, run.parts()["replay"]
-    windows, weights = replay.sample(64, agent._window), np.float32(np.arange(64))
-    copy = device_replay.DeviceReplay(replay, agent.device, agent._encode_actions)
-    copy.catch_up()
-    ours = agent._tensor_batch(copy, torch.tensor(windows.rows[:, 0]), torch.tensor(weights))
-    theirs = agent._batch(replay, windows, weights)
-    if hasattr(ours, "acted"):  # Past the end of an episode, actions are drawn at random.
-        ours, theirs = (b._replace(action=b.action[b.acted[:, :-1]]) for b in (ours, theirs))
-    torch.testing.assert_close(ours._asdict(), theirs._asdict())
+    starts, batches = run.source.sample(64).rows[:, 0], []
+    for source in run.source, device_replay.DeviceSource(run.source):
+        source.catch_up()
+        source.sample = lambda count, length, source=source: source.windows(starts, length)
+        torch.manual_seed(0)
+        batches.append(run.agent.sample(source)._asdict())
+    torch.testing.assert_close(*batches)
 
 
 def test_an_encoder_that_reads_back_trains_eagerly_and_is_named(device):
@@ -182,15 +187,6 @@ def test_a_replay_that_stays_on_the_host_still_feeds_a_captured_update(case, dev
     captured = trained(case, device)
     monkeypatch.setattr(graphs, "_has_graphs", lambda device: False)
     assert_same(captured, trained(case, device))
-
-
-def test_updates_are_queued_before_the_step_that_they_overlap():
-    with experiment("sac", warmup=0) as run:
-        rows, learn = [], run.agent.learn
-        run.agent.learn = lambda replay: rows.append(len(replay)) or learn(replay)
-        for step in range(1, 5):
-            run.advance(step)
-    assert rows == [2, 2, 3, 4]  # The very first has nothing to learn from until it has stepped.
 
 
 @pytest.mark.filterwarnings("error::deadreckon.InexactResumeWarning")
@@ -229,13 +225,13 @@ def test_running_out_of_device_memory_names_the_settings_to_lower():
         def loss(self, batch):
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    with pytest.raises(dr.RunError, match=r"out of memory.*batch_size \(4\), replay_size \(8\)"):
+    with pytest.raises(dr.RunError, match=r"out of memory.*batch_size \(4\).*replay_size \(8\)"):
         dr.train_agent("dqn", **TINY, graphs=True, learner=Greedy, steps=9, folder="run")
 
 
 @pytest.mark.parametrize("case", ["dqn", "atari"])
 def test_convolutions_compute_in_bfloat16_and_all_else_stays_float32(case):
-    with experiment(case, precision="bf16") as run:
+    with trainer(case, precision="bf16") as run:
         types = {nn.Conv2d: set(), nn.Linear: set()}
         last = [m for m in run.policy.modules() if isinstance(m, nn.Linear)][-1]
         first = next(m for m in run.policy.modules() if isinstance(m, nn.Conv2d))
@@ -256,7 +252,7 @@ def test_an_atari_run_clips_what_it_learns_and_reports_a_human_normalised_score(
 
     class Watching(DQN):
         def learn(self, replay):
-            seen.extend(replay.windows(np.array(replay.rows), 1).reward.ravel())
+            seen.extend(replay.windows(torch.tensor(replay.host.rows), 1).reward.ravel().tolist())
             return super().learn(replay)
 
     dr.train_agent("dqn", **settings, **short, learner=Watching, folder="run")

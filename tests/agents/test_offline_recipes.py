@@ -14,9 +14,9 @@ from support.demonstrations import robomimic
 @contextlib.contextmanager
 def started(agent, **values):
     recipe = find_recipe(agent)
-    experiment = recipe.experiment(recipe.configure(values, smoke=True), torch.device("cpu"))
-    with contextlib.closing(experiment):
-        yield recipe, experiment
+    trainer = recipe.build(recipe.configure(values, smoke=True), torch.device("cpu"))
+    with contextlib.closing(trainer):
+        yield recipe, trainer
 
 
 @pytest.mark.parametrize("agent", ["lifelong", "video-action", "procedure", "act"])
@@ -27,12 +27,12 @@ def test_policy_in_finds_every_weight_that_training_changes(agent):
         "act": {},
         "procedure": {"ema_start": 0},
     }
-    with started(agent, **values[agent]) as (recipe, experiment):
-        before = {name: x.clone() for name, x in tensors(experiment.policy).items()}
+    with started(agent, **values[agent]) as (recipe, trainer):
+        before = {name: x.clone() for name, x in tensors(trainer.policy).items()}
         for step in range(1, 21):
-            experiment.advance(step)
-        checkpoint = flatten({name: part.state_dict() for name, part in experiment.parts().items()})
-        after = tensors(experiment.policy)
+            trainer.advance(step)
+        checkpoint = flatten({name: part.state_dict() for name, part in trainer.parts().items()})
+        after = tensors(trainer.policy)
     ((start, there),) = recipe.policy_in.items()
     assert any(not torch.equal(before[name], after[name]) for name in after)
     for name, weights in after.items():
@@ -46,7 +46,7 @@ def tensors(policy):
 
 
 def test_video_action_prefers_a_high_success_rate_but_a_low_error():
-    with started("video-action") as (_, experiment):
-        assert not experiment.lower_is_better
-    with started("video-action", data=[str(robomimic("a.hdf5"))]) as (_, experiment):
-        assert experiment.lower_is_better
+    with started("video-action") as (_, trainer):
+        assert not trainer.lower_is_better
+    with started("video-action", data=[str(robomimic("a.hdf5"))]) as (_, trainer):
+        assert trainer.lower_is_better

@@ -11,7 +11,8 @@ import pytest
 
 import deadreckon as dr
 from deadreckon import fingerprints
-from deadreckon.imitation import datasets, legacy
+from deadreckon.compat import demonstrations as legacy
+from deadreckon.imitation import datasets
 
 from support.own_code import Walk, train, walk
 

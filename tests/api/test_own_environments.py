@@ -207,9 +207,10 @@ def sync(mode=AutoresetMode.NEXT_STEP):
     ],
 )
 @pytest.mark.parametrize("as_factory", [True, False])
-def test_every_step_of_a_vector_environment_is_a_real_transition(make, as_factory):
+def test_every_valid_step_of_a_vector_environment_is_a_real_transition(make, as_factory):
     with dr.Envs(make, 2) if as_factory else dr.Envs(make()) as envs:
-        steps = [envs.step([0, 1]) for _ in range(7)]
+        steps = [envs.step([0, 1]) for _ in range(9)]
+    steps = [step for step in steps if step.valid is None][:7]
     assert [step.observation[1] for step in steps] == [0, 1, 2, 0, 1, 2, 0]
     assert [step.next_observation[1] for step in steps] == [1, 2, 3, 1, 2, 3, 1]
     assert [step.info[1]["at"] for step in steps] == [1, 2, 3, 1, 2, 3, 1]
@@ -234,13 +235,10 @@ def test_the_copies_of_a_vector_environment_may_differ():
 
 
 @pytest.mark.parametrize("mode", [None, "sync"])
-def test_what_a_vector_environment_loses_by_being_made_anew_is_named(mode, caplog):
+def test_what_was_set_on_a_vector_environment_stays(mode):
     envs = gym.make_vec("CartPole-v1", 2, mode)
-    dr.Envs(envs)
-    assert not caplog.text
-    envs.set_attr("gravity", 99.0) if mode else setattr(envs, "gravity", 99.0)
-    dr.Envs(envs)
-    assert "set on them later: gravity" in caplog.text
+    envs.set_attr("force_mag", 500.0) if mode else setattr(envs, "force_mag", 500.0)
+    assert (dr.Envs(envs).step([1, 1]).next_observation[:, 1] > 5).all()
 
 
 def masked(where, space):
@@ -308,13 +306,12 @@ def test_numbering_actions_loses_none_and_keeps_their_masks(sizes, seed):
     rng = np.random.default_rng(seed)
     space = spaces.MultiDiscrete(sizes, start=rng.integers(-3, 3, len(sizes)), seed=seed)
     coding, actions = DiscreteActions(space), np.array([space.sample() for _ in range(8)])
-    index = coding.from_env(actions)
+    index = coding.from_env(torch.tensor(actions))
     assert np.array_equal(coding.to_env(index), actions)
-    assert np.array_equal(coding.to_env(torch.tensor(index)), actions)
     mask = rng.random((8, sum(sizes))) < 0.8
     places = actions - space.start + np.cumsum(sizes) - sizes
     allowed = np.take_along_axis(mask, places, 1).all(1)
-    assert np.array_equal(np.take_along_axis(coding.legal(mask), index, 1).all(1), allowed)
+    assert np.array_equal(coding.legal(torch.tensor(mask)).gather(1, index).all(1), allowed)
 
 
 @pytest.mark.parametrize(
@@ -409,7 +406,7 @@ def test_info_is_passed_on_from_the_step_that_ended_an_episode(workers):
 @pytest.mark.parametrize(
     ("info", "rate"),
     [
-        (lambda self: {"is_success": np.float32(self.t == 2)}, 1),
+        (lambda self: {"is_success": np.float32(self.t == 4)}, 1),
         (lambda self: {"success": np.array([True, False])}, 0),
         (lambda self: {"success": {"grasp": True, "task": torch.tensor(True)}}, 1),
         (lambda self: {}, None),

@@ -11,6 +11,7 @@ from torch import nn
 import deadreckon as dr
 from deadreckon.agents.catalogue import CATALOGUE, find_recipe
 from deadreckon.config.training import RLConfig
+from deadreckon.run import rows
 
 from support.own_code import Encoder, Model, Walk, train, walk
 
@@ -107,7 +108,7 @@ class Wrong(Model):
         ({"model": Encoder}, r"as model\(observation_space, action_space\)"),
         ({"model": lambda *_: nn.Linear(2, 2)}, "initial_inference"),
         ({"model": Wrong}, r"policy_logits of shape \[7, 2\], and gave float32 of shape \[7, 1\]"),
-        ({"model": Model, "encoder": Encoder}, "Choose encoder or model"),
+        ({"model": Model, "encoder": Encoder}, "does not go with model.factory"),
         ({"learner": dr.agents.SAC}, "must be a subclass of MuZero"),
     ],
 )
@@ -139,18 +140,18 @@ def filled(agent, **settings):
     recipe = find_recipe(agent)
     config = recipe.configure({"env": env_for(agent), **settings}, smoke=True)
     dr.seed_all(0)
-    experiment = recipe.experiment(config, torch.device("cpu"))
+    trainer = recipe.build(config, torch.device("cpu"))
     for step in range(2, 100, 2):
-        experiment.advance(step)
-    experiment.close()
-    parts = experiment.parts()
-    return experiment, parts["replay"] if "replay" in parts else parts["rollout"].drain()
+        trainer.advance(step)
+    trainer.close()
+    trainer.source.catch_up()
+    return trainer, trainer.source
 
 
 @pytest.mark.parametrize("agent", ["muzero", "stochastic-muzero"])
 def test_a_users_model_gets_the_loss_and_gradients_that_ours_would(agent):
-    experiment, replay = filled(agent, lr=0.05)
-    ours, model = experiment.agent, experiment.agent.policy.model
+    trainer, replay = filled(agent, lr=0.05)
+    ours, model = trainer.agent, trainer.agent.policy.model
 
     class Same(nn.Module):
         def initial_inference(self, observation):
@@ -164,7 +165,7 @@ def test_a_users_model_gets_the_loss_and_gradients_that_ours_would(agent):
             return model.value(value), model.reward(reward), model.policy(policy), state
 
     config = find_recipe(agent).configure({"env": Walk, "model": lambda *_: Same()}, smoke=True)
-    planner = find_recipe(agent).policy(config, experiment.spec)
+    planner = find_recipe(agent).policy(config, trainer.spec)
     planner.model.scale = model.scale
     batch, weights, found = ours.sample(replay), trainable(ours), []
     for policy in (ours.policy, planner):
@@ -211,23 +212,27 @@ def test_a_subclass_adds_a_term_whose_own_weights_train_and_resume(agent, base):
     ],
 )
 def test_an_update_runs_on_the_meta_device_so_it_reads_nothing_back(agent, settings):
-    experiment, replay = filled(agent, **settings)
-    trained = experiment.agent
+    trainer, replay = filled(agent, **settings)
+    trained = trainer.agent
     batch = dr.nested.to_device(trained.sample(replay), "meta")
     on_meta = type(trained)(trained.policy, trained.config).to("meta")
+    on_meta.setup()
     for _ in range(2):
         loss = on_meta.update(batch)
     assert all(value.is_meta for value in [loss.total, *loss.metrics.values()])
     assert all(weights.grad is not None for weights in trainable(on_meta.policy))
 
 
-def test_metrics_are_read_only_for_a_row_and_no_checkpoint_holds_a_loss_that_is_not_finite():
+def test_metrics_are_read_only_for_a_row_and_no_checkpoint_holds_a_loss_that_is_not_finite(
+    monkeypatch,
+):
+    monkeypatch.setattr(rows, "_is_at_hand", lambda tensor: False)  # As on a GPU.
     updates, read_after = [], set()
 
     class Watched(torch.Tensor):
-        def item(self):
+        def tolist(self):
             read_after.add(len(updates))
-            return super().item()
+            return super().tolist()
 
     class Mine(dr.agents.DQN):
         def loss(self, batch):

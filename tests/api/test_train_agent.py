@@ -6,7 +6,6 @@ import shutil
 import threading
 from functools import partial
 from pathlib import Path
-from typing import Annotated
 
 import gymnasium as gym
 import numpy as np
@@ -14,8 +13,7 @@ import pytest
 import torch
 
 import deadreckon as dr
-from deadreckon.agents.offpolicy import recipes
-from deadreckon.config.settings import Formerly
+from deadreckon.agents.dqn.recipe import DQN
 from deadreckon.run.folder import checkpoint_steps
 
 from support import toy_agent
@@ -109,11 +107,11 @@ def test_bad_input_gets_one_message_before_a_folder_exists(settings, message):
 
 
 def test_the_best_policy_is_the_one_that_validated_best_and_any_kept_step_loads(cli):
-    pays = iter([1, 3, 3, 2, 0, 0])
+    pays = [1]
 
     class Peaking(Walk):
         def reset(self, *, seed=None, options=None):
-            self.pay = next(pays) if seed % 4 == 1 else 1  # Validation has seeds of its own.
+            self.pay = pays[-1] if seed % 4 == 1 else 1  # Validation has seeds of its own.
             return super().reset(seed=seed)
 
         def step(self, action):
@@ -121,7 +119,11 @@ def test_the_best_policy_is_the_one_that_validated_best_and_any_kept_step_loads(
             return observation, reward + (self.pay == 1) * action * observation[0], *rest
 
     shorter = train(env=Peaking, steps=120, eval_every=0, folder="shorter")
-    train(env=Peaking, steps=240, eval_every=40, eval_episodes=1)
+
+    def set_next_pay(trainer):
+        pays.append({40: 3, 80: 3, 120: 2}.get(trainer.step, 0))
+
+    train(env=Peaking, steps=240, eval_every=40, eval_episodes=1, callback=set_next_pay)
     assert [*validation_scores("run").values()][1:] == [12, 12, 8, 0, 0]
     assert "Best policy: step 120" in cli("show", "run").out
     for step in ("best", 120):
@@ -130,8 +132,8 @@ def test_the_best_policy_is_the_one_that_validated_best_and_any_kept_step_loads(
     assert not torch.equal(weights(dr.load_policy("run")), weights(shorter.policy))
     with pytest.raises(dr.InputError, match=r"no checkpoint of step 50. It has kept \[40, 80"):
         dr.load_policy("run", step=50)
-    with pytest.raises(dr.InputError, match="'best' or 'latest', not 'last'"):
-        dr.load_policy("run", step="last")
+    with pytest.raises(dr.InputError, match="not 'newest'"):
+        dr.load_policy("run", step="newest")
 
 
 @pytest.mark.parametrize("agent", ["sac", "efficientzero"])
@@ -273,27 +275,26 @@ def test_a_smoke_run_does_not_pass_for_the_real_one(cli):
         _ = smoke.policy
 
 
-def test_a_smoke_run_that_an_earlier_release_put_in_the_real_folder_stays_a_smoke_run(cli):
-    first = dr.train_agent("dqn", smoke=True, video=False, folder="runs/dqn/CartPole-v1/seed-0")
-    assert dr.train_agent("dqn", smoke=True, video=False).folder == first.folder
+def test_a_smoke_run_in_the_real_folder_is_not_taken_for_the_real_run(cli):
+    dr.train_agent("dqn", smoke=True, video=False, folder="runs/dqn/CartPole-v1/seed-0")
     assert "holds a smoke run" in cli("train", "dqn").err
 
 
 def test_a_smoke_run_can_be_repeated_after_the_smoke_values_have_changed(monkeypatch):
     first = dr.train_agent("dqn", smoke=True, video=False)
-    monkeypatch.setitem(recipes.DQN.smoke, "lr_updates", 7)
+    monkeypatch.setitem(DQN.smoke, "lr_updates", 7)
     assert dr.train_agent("dqn", smoke=True, video=False).summary == first.summary
 
 
 def test_a_run_keeps_its_settings_when_the_defaults_improve(cli, monkeypatch):
     tuned = {"steps": 80, "warmup": 16, "test_episodes": 2, "lr": 0.01, "video": False}
     tuned |= {"lr_updates": 30, "epsilon_steps": 50}
-    monkeypatch.setitem(recipes.DQN.tuned, "CartPole-v1", tuned)
+    monkeypatch.setitem(DQN.tuned, "CartPole-v1", tuned)
     whole = dr.train_agent("dqn", steps=160, folder="whole")
     dr.train_agent("dqn")
-    monkeypatch.setitem(recipes.DQN.tuned, "CartPole-v1", tuned | {"lr": 0.5, "hidden": (3,)})
+    monkeypatch.setitem(DQN.tuned, "CartPole-v1", tuned | {"lr": 0.5, "hidden": (3,)})
     assert "already finished" in cli("train", "dqn").out
-    assert "keeps its own settings: hidden=[128, 128], lr=0.01" in cli("train", "dqn").out
+    assert "keeps its own settings: lr=0.01, hidden=[128, 128]" in cli("train", "dqn").out
     assert torch.equal(weights(dr.train_agent("dqn", steps=160).policy), weights(whole.policy))
     assert "lr was 0.01 and is now 0.5" in cli("train", "dqn", "--lr", 0.5).err
     assert dr.train_agent("dqn", fresh=True).config.lr == 0.5
@@ -303,12 +304,13 @@ def test_a_run_keeps_its_settings_when_the_defaults_improve(cli, monkeypatch):
 
 @dataclasses.dataclass(frozen=True)
 class Improved(toy_agent.ToyConfig):
-    momentum: Annotated[float, Formerly(0.0)] = 0.9
+    momentum: float = 0.9
 
 
 def test_a_setting_that_a_run_lacks_behaves_as_in_its_release(monkeypatch):
     dr.train_agent("support.toy_agent:TOY", steps=3, folder="old")
-    monkeypatch.setattr(toy_agent, "TOY", dataclasses.replace(toy_agent.TOY, defaults=Improved()))
+    improved = dataclasses.replace(toy_agent.TOY, defaults=Improved(), formerly={"momentum": 0.0})
+    monkeypatch.setattr(toy_agent, "TOY", improved)
     for folder, momentum in [("old", 0), ("new", 0.9)]:
         result = dr.train_agent("support.toy_agent:TOY", steps=3, folder=folder)
         assert result.config.momentum == momentum

@@ -190,7 +190,7 @@ def test_two_ranks_collect_apart_learn_together_and_resume_exactly():
     launch("broken", 80)
     assert launch("broken", 120) == launch("whole", 120)
     first, second = json.loads(Path("whole/checkpoints/120/manifest.json").read_text())["ranks"]
-    assert first["networks"] == second["networks"]
+    assert first["model"] == second["model"]
     assert first["replay"] != second["replay"]
 
 

@@ -150,7 +150,7 @@ def test_a_planted_fault_is_found_with_its_step_part_and_cause(fault, cli, forke
         ["two", EXAMPLES / "distributed.py"],
         pytest.param(["two", EXAMPLES / "sharded.py"], marks=pytest.mark.recent_torch),
         ["python", EXAMPLES / "hydra_config.py", "--config-path", EXAMPLES],
-        ["python", "-m", "deadreckon", "train", "new_agent:SARSA"],
+        ["python", "-m", "deadreckon", "train", "new_agent:SOFT_Q"],
         ["python", EXAMPLES / "own_problem.py"],
     ],
     ids=[

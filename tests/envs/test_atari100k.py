@@ -6,6 +6,7 @@ import deadreckon as dr
 from deadreckon.envs.atari100k import for_learning
 from deadreckon.envs.atari_scores import SCALES, human_normalised
 from deadreckon.envs.making import make_env
+from deadreckon.envs.step import Step
 
 from support.rollouts import roll, same, saved
 
@@ -35,7 +36,8 @@ def test_learning_sees_lives_and_signs_while_the_return_is_the_whole_games_score
     with dr.Envs("Atari100k/Qbert") as envs:
         while not (steps and steps[-1].returns):
             steps.append(envs.step(rng.integers(6, size=1)))
-    raw, learned = [step.reward.item() for step in steps], [*map(for_learning, steps)]
+    raw = [step.reward.item() for step in steps]
+    learned = [for_learning(Step(*dr.nested.to_device(s[:7], "cpu"), info=s.info)) for s in steps]
     assert steps[-1].returns == [sum(raw)]
     assert max(raw) >= 25
     assert [step.reward.item() for step in learned] == np.sign(raw).tolist()

@@ -5,7 +5,7 @@ import torch
 
 import deadreckon as dr
 from deadreckon.envs.episodes import episode_seed
-from deadreckon.envs.history import recent_observations
+from deadreckon.nn.history import recent_observations
 
 from support.rollouts import roll, same, saved
 from support.tiny_envs import Drip, Unseeded, Wordy
@@ -19,7 +19,7 @@ def test_an_ending_step_keeps_its_true_observation_and_the_next_episode_begins_a
         assert step.next_observation.tolist() == [3, 2]
         assert (step.returns, step.lengths) == ([1.0, 0.1], [3, 3])
         assert envs.observation.tolist() == [0, 0]
-        assert envs.situation.first.all()
+        assert envs.timestep.first.all()
 
 
 def test_a_time_limit_truncates_and_does_not_terminate():
@@ -139,7 +139,7 @@ def test_an_episode_that_does_not_repeat_is_restarted_with_a_warning(changed):
     roll(original, 3)
     with pytest.warns(dr.InexactResumeWarning, match="2 of 2 environments"):
         restored.load_state_dict(saved(original))
-    assert restored.situation.first.all()
+    assert restored.timestep.first.all()
 
 
 def test_replay_does_not_join_a_restarted_episode_to_the_lost_one():
@@ -156,7 +156,7 @@ def test_replay_does_not_join_a_restarted_episode_to_the_lost_one():
 def test_the_frames_that_a_policy_remembers_are_those_that_replay_stacks():
     envs, replay, memory, seen = dr.Envs("CartPole-v1"), dr.Replay(200), None, []
     for number in range(80):
-        seen.append(memory := recent_observations(envs.situation, memory, 3))
+        seen.append(memory := recent_observations(*envs.timestep[:2], memory, 3))
         replay.add(*envs.step([number % 3 % 2]).for_replay)
     acted = replay.previous(np.array(replay.rows))
     assert (acted < 0).sum() > 2

@@ -9,8 +9,7 @@ import psutil
 import pytest
 
 import deadreckon as dr
-from deadreckon.train.rollouts import run_episodes
-from deadreckon.train.video import record_video
+from deadreckon.train.episodes import record_video, run_episodes
 
 from support.processes import Process
 from support.rollouts import roll, same, saved
@@ -42,8 +41,8 @@ def test_workers_that_are_spawned_take_a_lambda(monkeypatch):
 
 
 class Leaning:
-    def act(self, situation, memory, rng):
-        return (situation.observation[:, 2] > 0).astype(int), situation.observation
+    def act(self, timestep, carry, rng):
+        return (timestep.observation[:, 2] > 0).long(), timestep.observation
 
 
 def test_evaluation_in_workers_gives_the_same_episodes_and_video():

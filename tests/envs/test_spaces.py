@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+import deadreckon as dr
 from deadreckon.envs.spaces import as_arrays, describe, rebuild
 
 
@@ -25,8 +26,8 @@ def test_a_space_survives_json(space):
 
 
 @pytest.mark.filterwarnings("error")
-def test_fractions_that_an_integer_space_would_lose_are_warned_of():
+def test_fractions_that_an_integer_space_would_lose_are_refused():
     space = spaces.Box(0, 255, (2,), np.uint8)
     assert as_arrays(space, np.array([3.0, 200.0]), "observation").tolist() == [3, 200]
-    with pytest.warns(UserWarning, match="observation has floats that .* uint8"):
+    with pytest.raises(dr.InputError, match=r"observation has values that .* uint8"):
         as_arrays(space, np.array([0.25, 0.75]), "observation")

@@ -11,7 +11,10 @@ import safetensors.torch
 import torch
 
 import deadreckon as dr
-from deadreckon.agents.catalogue import CATALOGUE
+from deadreckon.agents.catalogue import CATALOGUE, find_recipe
+from deadreckon.compat import SCHEMA, upgrade_config
+from deadreckon.config.settings import FREE, names_of
+from deadreckon.run.config import flatten
 from deadreckon.run.manifests import FORMAT
 
 from support.stored_outputs import TOLERANCE, agreeing, outputs, read_recording
@@ -34,6 +37,17 @@ def each_of(runs):
 def unfinished_copy(stored):
     """Without its summary, so that a resume has to open the checkpoint."""
     return shutil.copytree(stored, Path("run"), ignore=shutil.ignore_patterns("summary.json"))
+
+
+def unused_by(run):
+    """The starts of the paths that a release stored for this run, and that it has no use for."""
+    config = upgrade_config(dr.read_config(run)["agent"], dr.read_config(run))
+    conditions = {
+        "carried/memory": config.get("frame_stack") == 1,
+        "priorities/": not config.get("priority_exponent") or config.get("prioritised") is False,
+        "envs/episodes": run.name == "ppo-vector",  # They were those of separate copies.
+    }
+    return [start for start, applies in conditions.items() if applies]
 
 
 def weights_of(run):
@@ -85,7 +99,11 @@ def test_a_resume_restores_every_leaf_of_the_stored_state(stored, cli, monkeypat
     assert ended.status == dr.Stopped().code, ended.err
     step_now, leaves_now = read_checkpoint(run)
     assert step_now == step
-    assert differing(as_of_today(leaves), leaves_now) == []
+    assert differing(as_of_today(leaves, unused_by(stored)), leaves_now) == []
+    if (masks := leaves.get("replay/ring/notes/illegal")) is not None:
+        before = leaves["replay/ring/previous"] - (leaves["replay/ring/stop"] - len(masks))
+        moved = leaves_now["replay/ring/notes/next_illegal"]
+        assert np.array_equal(moved[before[before >= 0]], masks[before >= 0])
 
 
 @each_of(RECORDED)
@@ -127,6 +145,21 @@ def test_a_run_stored_part_way_resumes_to_the_end_that_it_reached(stored, cli):
     earlier = [row for row in then if row["step"] <= reached]
     assert now[: len(earlier)] == earlier
     assert [row["step"] for row in now] == [row["step"] for row in then]
+
+
+@each_of([run for run in RUNS if dr.read_config(run)["agent"] in CATALOGUE])
+def test_an_upgraded_config_leaves_no_setting_to_a_default_that_may_change(stored):
+    agent = dr.read_config(stored)["agent"]
+    upgraded, defaults = upgrade_config(agent, dr.read_config(stored)), find_recipe(agent).defaults
+    free = tuple(names_of(defaults, FREE))
+    lacking = flatten(dr.plain_config(defaults)).keys() - flatten(upgraded).keys()
+    assert [name for name in sorted(lacking) if not name.startswith(free)] == []
+
+
+def test_a_newer_schema_is_refused(cli):
+    shutil.copytree(FORMATS / "v1" / "dqn", "run")
+    Path("run/config.json").write_text(json.dumps(dr.read_config("run") | {"schema": SCHEMA + 1}))
+    assert "Upgrade deadreckon" in cli("resume", "run").err
 
 
 def test_a_run_from_before_a_setting_existed_resumes_with_its_default(cli):

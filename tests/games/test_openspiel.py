@@ -9,7 +9,7 @@ from deadreckon.envs.making import EnvMaker, make_env
 
 def random_play(envs, rng, steps):
     return [
-        envs.step(np.array([rng.choice(np.flatnonzero(mask)) for mask in envs.situation.legal]))
+        envs.step(np.array([rng.choice(np.flatnonzero(mask)) for mask in envs.timestep.legal]))
         for _ in range(steps)
     ]
 
@@ -22,7 +22,7 @@ def test_in_self_play_a_win_is_paid_to_the_player_who_moved():
 
 def test_against_an_opponent_both_sides_are_played_and_mcts_beats_random_moves():
     envs = dr.Envs("OpenSpiel/tic_tac_toe@mcts", 12)
-    assert set(envs.situation.legal.sum(1)) == {8, 9}
+    assert set(envs.timestep.legal.sum(1)) == {8, 9}
     returns = [r for step in random_play(envs, np.random.default_rng(0), 8) for r in step.returns]
     assert max(returns) <= 0
     assert np.mean(returns) < -0.5

@@ -15,7 +15,6 @@ from deadreckon.agents.lifelong.batches import examples_of
 from deadreckon.agents.lifelong.building import build_policy
 from deadreckon.agents.lifelong.tasks import load_tasks
 from deadreckon.agents.video_action import building, corpus, examples
-from deadreckon.config.settings import restore
 from deadreckon.data import demos
 from deadreckon.envs.experts import expert_of, record
 from deadreckon.imitation import live
@@ -247,8 +246,7 @@ def test_an_older_run_keeps_its_inputs_and_their_scale(agent):
     policy, _ = untrained(agent, data)
     assert (list(policy.inputs), policy.cameras) == (["front", "grey", "joint"], ["front", "grey"])
 
-    stored = restore(find_recipe(agent).defaults, {})
-    policy, _ = untrained(agent, data, legacy_data=stored.legacy_data)
+    policy, _ = untrained(agent, data, kept=("data as stored",))
     assert list(policy.state) == ["datagen_info.target", "depth", "grey", "joint"]
     assert list(policy.instructions.numbers) == ["a"]
     widest, other = policy.state["datagen_info.target"].scale
@@ -309,6 +307,6 @@ def test_with_an_environment_lifelong_still_trains_only_on_the_training_split():
 def test_a_policy_from_before_these_checks_acts_on_frames_as_they_come(run):
     folder = Path(shutil.copytree(run / "policy", "old"))
     stored = json.loads((folder / "policy.json").read_text())
-    del stored["spec"]["ranges"], stored["spec"]["upside_down"], stored["config"]["legacy_data"]
+    del stored["spec"]["ranges"], stored["spec"]["upside_down"], stored["config"]["schema"]
     (folder / "policy.json").write_text(json.dumps(stored))
     assert np.array_equal(encoded(folder, {"front": SKY / 255, "joint": [29]}), SKY)

@@ -6,9 +6,10 @@ import torch
 from gymnasium import spaces
 
 import deadreckon as dr
-from deadreckon.agents.offpolicy.dqn import QNetwork
+from deadreckon.agents.dqn.agent import QNetwork
 
 from support.fresh_policies import fresh_policy
+from support.own_code import train, walk
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
@@ -57,7 +58,12 @@ def test_onnxruntime_acts_as_the_policy_does(cli, agent, observations, actions, 
 
 def test_a_model_that_acts_otherwise_is_not_written(cli, monkeypatch):
     fresh_policy("policy", "dqn", VECTOR, spaces.Discrete(9))
-    monkeypatch.setattr(QNetwork, "forward", lambda self, observation: observation.argmax(-1))
+    forward = QNetwork.forward
+
+    def untraceable(self, observation):
+        return forward(self, observation) * (-1 if torch.compiler.is_compiling() else 1)
+
+    monkeypatch.setattr(QNetwork, "forward", untraceable)
     Path("policy.onnx").write_text("earlier")
     ended = cli("export", "policy", "--onnx", "policy.onnx")
     assert ended.status == 1
@@ -99,12 +105,22 @@ def test_onnxruntime_unrolls_a_planning_model_as_torch_does(cli, agent, actions,
             np.testing.assert_allclose(found, each.detach(), atol=1e-3)
 
 
-def test_a_policy_that_remembers_is_refused(cli):
-    fresh_policy("policy", "dqn", VECTOR, spaces.Discrete(2), frame_stack=2)
-    ended = cli("export", "policy", "--onnx", "policy.onnx")
-    assert ended.status == 2
-    assert "This dqn policy is not feed-forward" in ended.err
-    assert not Path("policy.onnx").exists()
+@pytest.mark.parametrize("agent", ["dqn", "ppo"])
+@pytest.mark.recent_torch
+def test_onnxruntime_follows_masks_and_stacked_frames_through_episodes(cli, agent):
+    env = walk(action_space=spaces.Discrete(4), info=lambda self: {"action_mask": [1, 1, 0, 1]})
+    policy = train(agent, env, frame_stack=3, lr=0.05).policy
+    assert cli("export", "run", "--onnx", "policy.onnx").status == 0
+    session, rng = onnxruntime.InferenceSession("policy.onnx"), np.random.default_rng(0)
+    carry, first = np.zeros((16, 3, 2), np.float32), np.ones(16, bool)
+    for _ in range(10):
+        seen, scores = rng.normal(size=(16, 2)).astype(np.float32), rng.random((16, 4))
+        legal = scores > scores.mean(1, keepdims=True)
+        inputs = {"observation": seen, "legal": legal, "first": first, "carry": carry}
+        action, carry = session.run(["action", "next_carry"], inputs)
+        assert action.tolist() == policy.act(seen, legal=legal).tolist()
+        assert legal[np.arange(16), action].all()
+        policy.reset(first := rng.random(16) < 0.2)
 
 
 def test_the_model_cannot_take_the_place_of_another_kind_of_file(cli):

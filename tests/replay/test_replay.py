@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import deadreckon as dr
 from deadreckon.replay.priorities import Priorities
+from deadreckon.replay.source import ReplaySource
 from deadreckon.run import codec
 
 
@@ -249,12 +250,14 @@ def damage_chunk(step, index):
 
 def launch(total, naive):
     with dr.Run("run") as run:
-        replay, priorities = dr.Replay(400), Priorities()
-        start = run.restore(replay=replay, priorities=priorities)
+        replay, cpu = dr.Replay(400), torch.device("cpu")
+        source = ReplaySource(replay, cpu, priorities=Priorities(400, cpu))
+        start = run.restore(**source.parts())
         for _ in run.steps(total, save_every=1):
             naive.play(30, replay)
-            priorities.sample(replay, 4)
-    return replay, priorities, start
+            source.catch_up()
+            source.sample(4)
+    return replay, source, start
 
 
 def test_a_replay_goes_on_without_a_damaged_chunk_and_says_so():
@@ -262,12 +265,12 @@ def test_a_replay_goes_on_without_a_damaged_chunk_and_says_so():
     whole, *_ = launch(4, naive)
     damage_chunk(4, 1)
     with pytest.warns(dr.InexactResumeWarning, match="goes on without 50 of its rows"):
-        replay, priorities, start = launch(4, naive)
+        replay, source, start = launch(4, naive)
     assert (start, replay.rows) == (4, whole.rows)
     rows = np.array(replay.rows)
     kept = replay.observations(rows) == whole.observations(rows)
     assert (~kept).sum() == 50
-    for windows in (replay.sample(3000, 3), priorities.sample(replay, 3000, 3)[0]):
+    for windows in (replay.sample(3000, 3), dr.nested.to_numpy(source.sample(3000, 3))):
         assert windows.length.all()
         assert replay.observations(windows.rows, stack=3).all()  # A lost row holds 0.
         assert windows.rows.min() < rows[~kept].min() < windows.rows.max()

@@ -8,7 +8,7 @@ import pytest
 
 from deadreckon import stats
 from deadreckon.agents.catalogue import find_recipe
-from deadreckon.config.settings import restore
+from deadreckon.compat import SCHEMA, upgrade_config
 from deadreckon.run.config import plain_config
 
 from support.written_runs import agent_run, own_run, seeds
@@ -248,7 +248,7 @@ def test_another_metric_can_be_the_score(report):
 def test_a_familys_own_results_are_summarised_and_can_be_the_score(report):
     for folder, value in zip(seeds("runs", LOW), HIGH, strict=True):
         summary = {"steps": 40, "score": 1, "nbt": value, "by_task": {"a": 1}}
-        summary |= {"test_episodes": 100, "episode_limit": 10_000}  # Settings, and not results.
+        summary |= {"test_episodes": 100, "episode_limit": None}  # Settings, and not results.
         (folder / "summary.json").write_text(json.dumps(summary))
     [section] = report("runs", "--metric", "nbt", "--out", "page.html")["environments"]
     [setting] = section["settings"]
@@ -322,10 +322,12 @@ def test_own_loops_are_scored_by_the_mean_pooled_as_asked_and_uneven_lengths_not
 @pytest.mark.parametrize("agent", ["dqn", "sac", "muzero", "efficientzero", "procedure"])
 def test_a_stored_run_is_pooled_with_one_of_today_that_behaves_alike(agent, report):
     stored = json.loads((Path(__file__).parents[1] / f"formats/v1/{agent}/config.json").read_text())
-    today = plain_config(restore(find_recipe(agent).defaults, stored))
+    today = plain_config(find_recipe(agent).restore(upgrade_config(agent, stored)))
+    today["schema"] = SCHEMA
     changed = {"context": 2} if agent == "procedure" else {"precision": "bf16"}
     for seed, config in enumerate([stored, today, today | changed]):
-        agent_run(f"runs/{seed}", 1, **config | {"agent": agent, "seed": seed, "steps": 40})
+        config = config | {"agent": agent, "seed": seed, "steps": 40}
+        (agent_run(f"runs/{seed}", 1, seed=seed) / "config.json").write_text(json.dumps(config))
     [section] = report("runs")["environments"]
     assert sorted(counts(section).values()) == [1, 2]
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's, of inf.
 
 ANSWERS = json.loads(Path(__file__).with_name("mctx_answers.json").read_text())
+PUCT, GUMBEL = (partial(rule, on_device=True) for rule in (search.puct, search.gumbel))
 RULES = {
     "siblings": ("puct", {}),
     "min-max": ("puct", {"scaling": "min-max"}),
@@ -70,10 +72,10 @@ def test_it_gives_the_answers_of_mctx(number, device):
     roots = slice(ROOTS) if device == "cuda" or case["simulations"] < 9 else slice(2, 3)
     t, run = (
         dr.nested.to_device(tables(**case), device),
-        getattr(search, f"{case['rule']}_on_device"),
+        partial(getattr(search, case["rule"]), on_device=True),
     )
     found = run(*table_model(t, roots), simulations=case["simulations"], legal=t["legal"][roots])
-    found.check()
+    found.on_host()
     assert found.visits.tolist() == expected["visits"][roots]
     np.testing.assert_allclose(found.policy.cpu(), expected["policy"][roots], atol=5e-5)
     np.testing.assert_allclose(found.value.cpu(), expected["value"][roots], atol=5e-5)
@@ -87,7 +89,7 @@ def test_it_grows_the_same_tree_as_the_host_node_for_node(rule, device):
     host, found = (
         getattr(search, name)(
             *everything(device), **options, rng=np.random.default_rng(0), on_device=on_device
-        )
+        ).on_host()
         for on_device in (False, True)
     )
     nodes, edges = host.tree.nodes, host.tree.edges
@@ -109,15 +111,15 @@ def test_thousands_of_copies_of_a_root_all_get_one_answer(rule, actions):
     root, step = table_model(t)
     host = getattr(search, name)(root, step, **options)
     many = dr.nested.apply(lambda leaf: leaf.repeat_interleave(1024, 0), root)
-    found = getattr(search, f"{name}_on_device")(many, step, **options)
+    found = getattr(search, name)(many, step, **options, on_device=True)
     assert found.visits.tolist() == host.visits.repeat(1024, 0).tolist()
 
 
 @pytest.mark.parametrize(
     ("run", "options"),
     [
-        (search.puct_on_device, {"noise": 0.9, "temperature": 5.0}),
-        (search.gumbel_on_device, {"noise": 1.0}),
+        (PUCT, {"noise": 0.9, "temperature": 5.0}),
+        (GUMBEL, {"noise": 1.0}),
     ],
 )
 def test_noise_varies_the_action_among_the_legal_ones(run, options, device):
@@ -142,12 +144,12 @@ def test_noise_varies_the_action_among_the_legal_ones(run, options, device):
 )
 def test_a_wrong_output_spoils_the_value_and_is_named(rule, field, value, message, device):
     root, step = everything(device)
-    found = getattr(search, f"{RULES[rule][0]}_on_device")(
+    found = partial(getattr(search, RULES[rule][0]), on_device=True)(
         root, lambda s, a: step(s, a)._replace(**{field: value}, discount=1), simulations=3
     )
     assert found.value[1].isnan()
     with pytest.raises(dr.InputError, match=message):
-        found.check()
+        found.on_host()
 
 
 @pytest.mark.parametrize(
@@ -163,10 +165,10 @@ def test_a_wrong_output_spoils_the_value_and_is_named(rule, field, value, messag
 def test_bad_input_is_named_before_a_kernel_can_misread_it(in_root, in_step, message, device):
     root, step = everything(device)
     with pytest.raises(dr.InputError, match=message):
-        search.puct_on_device(root._replace(**in_root), lambda s, a: step(s, a)._replace(**in_step))
+        PUCT(root._replace(**in_root), lambda s, a: step(s, a)._replace(**in_step))
 
 
-@pytest.mark.parametrize("run", [search.puct_on_device, search.gumbel_on_device])
+@pytest.mark.parametrize("run", [PUCT, GUMBEL])
 @pytest.mark.recent_torch
 def test_a_search_reads_nothing_back_and_repeats_its_operations(run):
     t, calls = dr.nested.to_device(tables(5, 0.9), "meta"), []

@@ -97,7 +97,7 @@ def test_chance_and_the_value_prefix_are_compiled_as_in_the_agents_general_path(
     torch.manual_seed(0)
     planner, states = (
         Planner(config, spec),
-        np.float32(np.random.default_rng(0).normal(size=(5, 3))),
+        torch.tensor(np.random.default_rng(0).normal(size=(5, 3))).float(),
     )
     for parameter in planner.parameters():
         parameter.data.add_(torch.randn_like(parameter), alpha=0.1)

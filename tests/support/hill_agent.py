@@ -13,6 +13,7 @@ from deadreckon.config.recipe import Recipe
 from deadreckon.config.settings import Count, Share
 from deadreckon.config.training import TrainConfig
 from deadreckon.errors import InputError
+from deadreckon.train.trainer import Outcome, Trainer
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,7 @@ class HillConfig(TrainConfig):
             raise InputError("width times x must be at most 50.")
 
 
-class Hill:
-    stride = 1
-
+class Hill(Trainer):
     def __init__(self, config, device):
         import torch
 
@@ -49,12 +48,10 @@ class Hill:
         self.policy.bias += 1
         return {"loss": math.inf if self._config.x > self._config.diverges_above else 0.0}
 
-    def evaluate(self):
+    def validate(self):
         return {"score": self._height()} if self._config.validates else {}
 
-    def conclude(self, folder):
-        from deadreckon.train.protocols import Outcome
-
+    def test(self, folder):
         return Outcome(-self._height(), None, "depth")
 
     def close(self):
@@ -69,6 +66,7 @@ class Hill:
 HILL = Recipe(
     summary="Climbs a hill.",
     defaults=HillConfig(steps=80, eval_every=20, log_every=1),
-    experiment=Hill,
+    trainer=Hill,
+    policy_in={"": "policy."},
     policy=lambda config, spec: Hill(config, None).policy,
 )

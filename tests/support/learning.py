@@ -15,7 +15,7 @@ def learn(recipe, env, updates, **settings):
         env = f"support.tiny_envs:{env}-v0"
     config = recipe.configure({**_QUICK, "env": env, "updates_per_step": 1 / 8, **settings})
     seed_all(config.seed)
-    with contextlib.closing(recipe.experiment(config, torch.device("cpu"))) as experiment:
+    with contextlib.closing(recipe.build(config, torch.device("cpu"))) as trainer:
         for step in range(8, config.warmup + 8 * updates + 1, 8):
-            metrics = experiment.advance(step)
-        return experiment.agent, metrics, experiment.evaluate()["score"]
+            metrics = trainer.advance(step)
+        return trainer.agent, metrics, trainer.validate()["score"]

@@ -202,7 +202,7 @@ def _inputs(name):
     policy.action_space.seed(0)
     with contextlib.closing(dr.Envs(str(env), 1, seed=1)) as envs:
         for number in range(_INPUTS):
-            seen, legal = dr.nested.take((envs.situation.observation, envs.situation.legal), 0)
+            seen, legal = dr.nested.take((envs.timestep.observation, envs.timestep.legal), 0)
             row = seen if isinstance(seen, dict) else {"observation": seen}
             if told := getattr(policy, "instructions", None):
                 row["instruction"] = np.array(told[len(told) * number // _INPUTS])

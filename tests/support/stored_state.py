@@ -1,23 +1,36 @@
 """Checkpoints as flat tables of leaves, to compare what a release stored with what is restored."""
 
 import collections
+import math
 import re
 from collections.abc import Mapping
 
 import numpy as np
 import torch
 
+import deadreckon as dr
 from deadreckon.run.checkpoints import Checkpoints
 
 from support.equal import assert_same
 
-RENAMED: dict[str, str] = {}
-"""Patterns for the start of a stored leaf's path, with what stands there today.
-
-For example, `r"networks/project\\.": "networks/projector."`.
-"""
+RENAMED = {
+    r"policy/(?=values\.)": "model/policy.",
+    r"model/(?=critics\.)": "model/policy.",
+    r"networks/(?=model\.|averaged\.)": "model/policy.",
+    r"networks/project\.": "model/projector.",
+    r"networks/anticipate\.": "model/predictor.",
+    r"networks/encode\.": "model/chance_encoder.",
+    r"explore": "collector/rng",
+    r"carried/memory": "collector/carry",
+    r"rollout/notes": "rollout/extras",
+}
+"""Patterns for the start of a stored leaf's path, with what stands there today."""
 
 DROPPED = {
+    r"learn/|symmetries/|priorities/rng": "these draws are torch's",
+    "replay/ring/notes/squashed": "it follows from the action",
+    "replay/ring/notes/illegal": "each mask has moved to the step before, as a test checks",
+    r"\(run\)/notes/\w+/carried": "that part is now the collector",
     "(record/data|data/digest)$": "config.json has the fingerprint of the data",
     r"updater/schedule/(?!last_epoch)": "the rest of a schedule follows from the config",
 }
@@ -30,14 +43,21 @@ _OF_THE_LAUNCH = r"\(run\)/(conditions|inexact|place|metrics/seconds)\b"
 def read_checkpoint(run):
     """The newest one's step, and its leaves by path, such as "policy/layers.0.weight"."""
     checkpoint = Checkpoints(run, keep=None).load()
-    return checkpoint.step, dict(_leaves(checkpoint.states, ()))
+    states = dict(checkpoint.states)
+    if ring := states.get("replay", {}).get("ring"):  # Where its chunks begin does not matter.
+        chunks, held = ring["chunks"], np.s_[-dr.read_config(run)["replay_size"] :]
+        columns = {name: np.concatenate([each[name] for each in chunks]) for name in chunks[0]}
+        stop = ring["first"] + len(columns["previous"])
+        rows = {"stop": stop} | {name: column[held] for name, column in columns.items()}
+        states["replay"] = {**states["replay"], "ring": rows}
+    return checkpoint.step, dict(_leaves(states, ()))
 
 
-def as_of_today(stored):
+def as_of_today(stored, unused=()):
     """The stored leaves that must be kept, under the paths that they have now."""
     kept = {}
     for path, leaf in stored.items():
-        if not any(re.match(pattern, path) for pattern in (_OF_THE_LAUNCH, *DROPPED)):
+        if not any(re.match(pattern, path) for pattern in (_OF_THE_LAUNCH, *DROPPED, *unused)):
             assert _renamed(path) not in kept, f"two leaves are renamed to {_renamed(path)}"
             kept[_renamed(path)] = leaf
     return kept
@@ -45,7 +65,9 @@ def as_of_today(stored):
 
 def differing(stored, now):
     """The paths of the stored leaves that `now` lacks, or holds another value for."""
-    return [path for path, leaf in stored.items() if path not in now or not _same(leaf, now[path])]
+    return [
+        path for path, leaf in stored.items() if path not in now or not _same(path, leaf, now[path])
+    ]
 
 
 def _leaves(state, path):
@@ -64,7 +86,11 @@ def _renamed(path):
     return path
 
 
-def _same(stored, now):
+def _same(path, stored, now):
+    if path.endswith("/lr"):  # A schedule works it out anew.
+        return math.isclose(stored, now, rel_tol=1e-6)
+    if isinstance(stored, np.ndarray) and isinstance(now, torch.Tensor):
+        now = now.numpy()
     if isinstance(stored, int | float) and isinstance(now, torch.Tensor) and now.ndim == 0:
         # A rate or a counter may have become a tensor, which holds a float to its own precision.
         if not now.is_floating_point():

@@ -11,6 +11,7 @@ from pathlib import Path
 from deadreckon.config.recipe import Recipe
 from deadreckon.config.training import TrainConfig
 from deadreckon.errors import RunError
+from deadreckon.train.trainer import Outcome, Trainer
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,8 @@ class ToyConfig(TrainConfig):
         return self.env
 
 
-class Walk:
+class Walk(Trainer):
     """A random walk, which ends elsewhere if a resume loses or repeats a step."""
-
-    stride = 1
 
     def __init__(self, config, device):
         import torch
@@ -49,12 +48,10 @@ class Walk:
         self.policy.bias += self._config.rate * self.policy.bias.clone().normal_()
         return {"place": self.policy.bias}
 
-    def evaluate(self):
+    def validate(self):
         return {"score": self.policy.bias.item()}
 
-    def conclude(self, folder):
-        from deadreckon.train.protocols import Outcome
-
+    def test(self, folder):
         return Outcome(self.policy.bias.item(), None, "place")
 
     def close(self):
@@ -64,7 +61,8 @@ class Walk:
 TOY = Recipe(
     summary="Walks at random.",
     defaults=ToyConfig(log_every=1),
-    experiment=Walk,
+    trainer=Walk,
+    policy_in={"": "policy."},
     policy=lambda config, spec: Walk(config, None).policy,
     tuned={"steep": {"rate": 0.5}},
     extendable=False,

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from deadreckon.config.training import OnlineConfig
+from deadreckon.config.training import OffPolicyConfig
 from deadreckon.run.config import plain_config
 from deadreckon.run.journal import to_line
 
@@ -22,7 +22,7 @@ def own_run(folder, rows, *, seed=0, **config):
 
 def agent_run(folder, score, *, seed=0, **settings):
     """A run of `deadreckon train`, which is unfinished if its score is None."""
-    config = {"agent": "muzero", **plain_config(OnlineConfig(seed=seed, steps=40)), **settings}
+    config = {"agent": "muzero", **plain_config(OffPolicyConfig(seed=seed, steps=40)), **settings}
     steps = (10, 20) if score is None else (10, 20, 30, 40)
     rows = [{"step": s, "loss": 1 / s, "eval/score": (score or 1) * s / 40} for s in steps]
     folder = own_run(folder, rows, **config)

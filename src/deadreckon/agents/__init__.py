@@ -1,32 +1,45 @@
-"""The agents. For a loss of your own, subclass one and pass it to `train_agent` as `learner=`."""
+"""The agents, and the names from which one is made.
+
+For a loss of your own, subclass an agent and pass it to `train_agent` as `learner=`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["DQN", "PPO", "SAC", "AlphaZero", "Cloning", "Loss", "MuZero", "NetworkOutput"]
+_HOMES = {
+    "agents.alphazero.agent": ["AlphaZero"],
+    "agents.cloning.agent": ["Cloning"],
+    "agents.dqn.agent": ["DQN"],
+    "agents.muzero.agent": ["MuZero"],
+    "agents.muzero.model": ["NetworkOutput"],
+    "agents.ppo.agent": ["PPO"],
+    "agents.sac.agent": ["SAC"],
+    "policy.base": ["Analysis", "Policy"],
+    "replay.transitions": ["Transitions"],
+    "train.agent": ["Agent", "Decision", "Loss", "OffPolicyAgent"],
+    "train.offline": ["OfflineTrainer"],
+    "train.trainer": ["Outcome", "Trainer"],
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names}
+
+__all__ = sorted(_HOME_OF)
 
 if TYPE_CHECKING:
     from deadreckon.agents.alphazero.agent import AlphaZero
     from deadreckon.agents.cloning.agent import Cloning
+    from deadreckon.agents.dqn.agent import DQN
     from deadreckon.agents.muzero.agent import MuZero
     from deadreckon.agents.muzero.model import NetworkOutput
-    from deadreckon.agents.offpolicy.dqn import DQN
-    from deadreckon.agents.offpolicy.sac import SAC
     from deadreckon.agents.ppo.agent import PPO
-    from deadreckon.train.loss import Loss
+    from deadreckon.agents.sac.agent import SAC
+    from deadreckon.policy.base import Analysis, Policy
+    from deadreckon.replay.transitions import Transitions
+    from deadreckon.train.agent import Agent, Decision, Loss, OffPolicyAgent
+    from deadreckon.train.offline import OfflineTrainer
+    from deadreckon.train.trainer import Outcome, Trainer
 else:
-    _HOMES = {
-        "DQN": "agents.offpolicy.dqn",
-        "PPO": "agents.ppo.agent",
-        "SAC": "agents.offpolicy.sac",
-        "AlphaZero": "agents.alphazero.agent",
-        "Cloning": "agents.cloning.agent",
-        "Loss": "train.loss",
-        "MuZero": "agents.muzero.agent",
-        "NetworkOutput": "agents.muzero.model",
-    }
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:  # Imported on first use, so that `deadreckon list` needs no torch.
+        if name not in _HOME_OF:  # Imported on first use, so that `deadreckon list` needs no torch.
             raise AttributeError(f"module 'deadreckon.agents' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"deadreckon.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"deadreckon.{_HOME_OF[name]}"), name)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from deadreckon import files, imports
 from deadreckon.config.recipe import Recipe
+from deadreckon.config.training import TrainConfig
 from deadreckon.errors import InputError, unknown
 from deadreckon.policy.trust import TO_ACT, reach_of, reach_of_agent, require_trust
 from deadreckon.types import Settings
@@ -24,9 +25,9 @@ CATALOGUE = {
     "sampled-muzero": "deadreckon.agents.muzero.recipes:SAMPLED_MUZERO",
     "stochastic-muzero": "deadreckon.agents.muzero.recipes:STOCHASTIC_MUZERO",
     "alphazero": "deadreckon.agents.alphazero.recipes:ALPHAZERO",
-    "sac": "deadreckon.agents.offpolicy.recipes:SAC",
-    "dqn": "deadreckon.agents.offpolicy.recipes:DQN",
-    "ppo": "deadreckon.agents.ppo.recipes:PPO",
+    "sac": "deadreckon.agents.sac.recipe:SAC",
+    "dqn": "deadreckon.agents.dqn.recipe:DQN",
+    "ppo": "deadreckon.agents.ppo.recipe:PPO",
     "bc": "deadreckon.agents.cloning.recipes:BC",
     "diffusion-policy": "deadreckon.agents.cloning.recipes:DIFFUSION_POLICY",
     "act": "deadreckon.agents.cloning.recipes:ACT",
@@ -72,7 +73,7 @@ def open_policy(
     from deadreckon.policy.saved import read_policy
     from deadreckon.runtime.devices import pick_device
 
-    def approve(config: object, typed: Collection[str]) -> None:
+    def approve(config: TrainConfig, typed: Collection[str]) -> None:
         if not trust:
             require_trust(reach_of(config, using, but=typed), Path(path))
 

@@ -22,10 +22,11 @@ def main(arguments: list[str]) -> None:
         "--video", type=Path, metavar="FILE", help="record an episode: .mp4 or .gif"
     )
     parser.add_argument("--device", default="cpu", help="cpu, cuda, cuda:N, mps or auto")
+    parser.add_argument("--sample", action="store_true", help="draw the actions")
     parser.add_json()
     options, flags = parser.parse_known_args(arguments)
     settings = policy_settings(options.dir, flags, options.trust)
-    names = "episodes", "seed", "step", "video", "device", "trust"
+    names = "episodes", "seed", "step", "sample", "video", "device", "trust"
     with contextlib.redirect_stdout(sys.stderr):  # Some environments print.
         outcome = api.evaluate(
             options.dir, settings=settings, **{n: vars(options)[n] for n in names}

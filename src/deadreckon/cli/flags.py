@@ -10,12 +10,21 @@ import tyro
 
 from deadreckon.agents.catalogue import stored_recipe
 from deadreckon.config.files import number, read_settings
-from deadreckon.config.settings import Arguments, dotted
+from deadreckon.config.settings import HIDDEN, Arguments, dotted, names_of
 from deadreckon.config.training import TrainConfig
 from deadreckon.errors import unknown
 from deadreckon.types import Record
 
-_COMMAND_FLAGS = "--dir", "--config", "--smoke", "--fresh", "--trust", "--episodes", "--json"
+_COMMAND_FLAGS = (
+    "--dir",
+    "--config",
+    "--smoke",
+    "--fresh",
+    "--trust",
+    "--episodes",
+    "--json",
+    "--sample",
+)
 _TYPES = tyro.constructors.ConstructorRegistry()
 
 
@@ -83,8 +92,20 @@ def policy_settings(path: Path, flags: list[str], trust: bool) -> Record:
 
 def show_help(config: TrainConfig, prog: str, description: str) -> None:
     """Print every flag with its value in `config`, and exit."""
+    hidden = [(name, tyro.conf.Suppress[tuple], ()) for name in names_of(config, HIDDEN)]
+    kind = type(config)
+    shown = dataclasses.make_dataclass(
+        kind.__name__, hidden, bases=(kind,), frozen=True, kw_only=True
+    )
+    shown.__module__ = kind.__module__  # The help is in the comments of that class's source.
     with _TYPES:
-        tyro.cli(type(config), args=["--help"], default=config, prog=prog, description=description)
+        tyro.cli(
+            shown,
+            args=["--help"],
+            default=shown(**vars(config)),
+            prog=prog,
+            description=description,
+        )
 
 
 def _names(config: object, group: str = "") -> Iterator[tuple[str, str]]:
@@ -92,6 +113,6 @@ def _names(config: object, group: str = "") -> Iterator[tuple[str, str]]:
     for name, value in vars(config).items():
         if dataclasses.is_dataclass(value):
             yield from _names(value, f"{group}{name}.")
-        else:
+        elif name not in names_of(config, HIDDEN):
             for prefix in ("", "no-") if isinstance(value, bool) else ("",):
                 yield f"--{group}{prefix}{name}".replace("_", "-"), group + name

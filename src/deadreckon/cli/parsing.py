@@ -25,8 +25,8 @@ class Parser(argparse.ArgumentParser):
     def add_policy(self) -> None:
         """The arguments that say which policy to load."""
         self.add_argument("dir", type=Path, help="a run, its policy/ folder, or hf://OWNER/NAME")
-        why = "the step of a kept checkpoint, or best; default: the latest policy"
-        self.add_argument("--step", type=_step, metavar="N|best", help=why)
+        why = "the step of a kept checkpoint, best or last; default: the policy handed over"
+        self.add_argument("--step", type=_step, metavar="N|best|last", help=why)
         self.add_trust()
         self.epilog = "Settings may follow, such as --env ID or --search.simulations 400."
 
@@ -57,4 +57,4 @@ def natural(text: str) -> int:
 
 
 def _step(text: str) -> int | str:
-    return text if text in ("best", "latest") else count(text)
+    return text if text in ("best", "last", "latest") else count(text)

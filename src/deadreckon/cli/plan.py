@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> None:
 
     using = [ENCODER, LOCATION] if options.example else [ENCODER]
     saved = open_policy(options.dir, options.device, trust=options.trust, using=using)
-    if not isinstance(planner := saved.module, ProcedurePlanner):
+    if not isinstance(planner := saved.recipe.deploy(saved, seed=0), ProcedurePlanner):
         raise InputError(f"{typed(options.dir)} holds a {saved.agent} policy, not a procedure one.")
     torch.set_num_threads(saved.config.threads)
     known = {}
@@ -67,7 +67,7 @@ def main(arguments: list[str]) -> None:
 def _problem(
     saved: "SavedPolicy", options: argparse.Namespace
 ) -> "tuple[Observation, Observation, Record]":
-    from deadreckon.agents.procedure.experiment import saved_splits
+    from deadreckon.agents.procedure.trainer import saved_splits
 
     if not options.example:
         return options.start, options.goal, {}

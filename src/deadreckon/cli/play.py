@@ -14,7 +14,7 @@ from deadreckon.policy.trust import TO_EVALUATE
 from deadreckon.types import Settings
 
 if TYPE_CHECKING:
-    from deadreckon.policy.actor import Analysis
+    from deadreckon.policy.base import Analysis
     from deadreckon.policy.saved import SavedPolicy
 
 _HELP = """Type a move, by its name or its number, or one of these:

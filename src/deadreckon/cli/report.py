@@ -12,7 +12,7 @@ from deadreckon.agents.catalogue import CATALOGUE, find_recipe
 from deadreckon.cli.parsing import Parser
 from deadreckon.cli.wording import number, printable, typed
 from deadreckon.config.settings import FREE, names_of
-from deadreckon.config.training import OnlineConfig
+from deadreckon.config.training import OffPolicyConfig
 from deadreckon.errors import InputError, unknown
 from deadreckon.report.wording import some
 from deadreckon.train.results import SCORING
@@ -95,9 +95,12 @@ def _check_suffix(path: Path | None, flag: str, *suffixes: str) -> None:
 
 def _free_settings() -> dict[str | None, list[str]]:
     """For each agent, the settings that change no result. None stands for any other agent."""
-    configs = [(None, OnlineConfig()), *((name, find_recipe(name).defaults) for name in CATALOGUE)]
+    configs = [
+        (None, OffPolicyConfig()),
+        *((name, find_recipe(name).defaults) for name in CATALOGUE),
+    ]
     return {
-        agent: [name for name in names_of(config, FREE) if name not in SCORING]
+        agent: [name for name in names_of(config, FREE) if name not in (*SCORING, "callback")]
         for agent, config in configs
     }
 

@@ -42,13 +42,6 @@ class Range:
         return f"{'strictly ' if self.exclusive else ''}between {self.low} and {self.high}"
 
 
-@dataclasses.dataclass(frozen=True)
-class Formerly:
-    """Marks the value that behaves as releases did before they had this setting."""
-
-    value: object
-
-
 class Arguments(dict[str, object]):
     """The type of a setting that holds keyword arguments, as JSON."""
 
@@ -59,6 +52,9 @@ FREE = "free"
 LOCATION = "location"
 """Marks a field that holds paths, which are stored in full however they were typed."""
 
+HIDDEN = "hidden"
+"""Marks a field that has no flag."""
+
 ENVIRONMENT, ENCODER, LEARNER, UPLOAD = "environment", "encoder", "learner", "upload"
 """Mark the other fields that can reach outside a run's folder. Any named "env" has the first."""
 
@@ -68,8 +64,9 @@ OBJECT = "object"
 NETWORK = "network"
 """Marks a field, or a group of them, without which trained weights would mean something else."""
 
-DERIVED = RESOLVED, FINGERPRINT = "env_resolved", "fingerprint"
-"""The entries of a stored config that are no settings, but say what the run was made from."""
+RESOLVED, FINGERPRINT = "env_resolved", "fingerprint"
+DERIVED = RESOLVED, FINGERPRINT, "schema", "smoke"
+"""The entries of a stored config that are no settings, but say how the run was made."""
 
 Count = Annotated[int, Range(1)]
 Natural = Annotated[int, Range(0)]
@@ -122,17 +119,6 @@ def dotted(config: object, values: Settings, prefix: str = "") -> Record:
         members = dotted(group, {rest: value} if dot else value, f"{prefix}{name}.")
         flat |= {f"{name}.{member}": item for member, item in members.items()}
     return flat
-
-
-def restore(defaults: C, stored: Settings) -> C:
-    """A config as it was stored. A setting that it lacks behaves as it did in its release."""
-    former = {
-        name: mark.value
-        for name, _, marks in _walk(defaults)
-        for mark in marks
-        if isinstance(mark, Formerly)
-    }
-    return override(override(defaults, former), {k: stored[k] for k in stored if k != "agent"})
 
 
 def check_ranges(config: object) -> None:

@@ -4,13 +4,14 @@ The comment above a field is its help on the command line.
 """
 
 import math
-from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from dataclasses import dataclass, field, replace
+from typing import Annotated, ClassVar, Literal
 
 from deadreckon.config.settings import (
     ENCODER,
     ENVIRONMENT,
     FREE,
+    HIDDEN,
     LEARNER,
     LOCATION,
     NETWORK,
@@ -18,7 +19,6 @@ from deadreckon.config.settings import (
     UPLOAD,
     Arguments,
     Count,
-    Formerly,
     Natural,
     Positive,
     Range,
@@ -26,6 +26,9 @@ from deadreckon.config.settings import (
 )
 from deadreckon.errors import InputError
 from deadreckon.imports import Reference
+from deadreckon.types import Settings
+
+_MANY_ENVS, _SHORTEST_ROLLOUT = 64, 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +56,9 @@ class WandBConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
+    plans_with_rules: ClassVar[bool] = False
+    """Whether its policy acts on a game's own states, and so needs the game in order to act."""
+
     # Decides every random draw of the run.
     seed: Annotated[int, Range(0, 2**63)] = 0
     # Updates to train for. A larger value extends a finished run.
@@ -65,6 +71,13 @@ class TrainConfig:
     log_every: Annotated[Count, FREE] = 200
     # Steps between evaluations on validation starts. 0 turns them off.
     eval_every: Annotated[Natural, FREE] = 2_000
+    # Further evaluations before the first of those: after half as many steps, a quarter, and so on.
+    # By default a short run has as many as a learning curve needs.
+    early_evals: Annotated[int, Range(0, 60), FREE] = 0
+    # Stop once a validation score is at least this, or at most this where the score is an error.
+    stop_at: Annotated[float | None, FREE] = None
+    # Your function, as module:name. It is called with the trainer after each validation.
+    callback: Annotated[str | None, FREE, LEARNER, OBJECT] = None
     # Steps between checkpoints.
     save_every: Annotated[Count, FREE] = 2_000
     # Checkpoints to keep.
@@ -75,11 +88,27 @@ class TrainConfig:
     tensorboard: Annotated[bool, FREE] = False
     # Weights & Biases, which is off until a project is named.
     wandb: Annotated[WandBConfig, FREE, UPLOAD] = WandBConfig()
+    # Ways of an earlier release that a run which it began still depends on.
+    kept: Annotated[tuple[str, ...], HIDDEN] = ()
 
     @property
     def subject(self) -> str:
         """What the run trains on. It selects the tuned values and names the default folder."""
         return "default"
+
+    def following(self, typed: Settings) -> Settings:
+        """The defaults of a new run that follow from other values. None replaces one of `typed`."""
+        if "eval_every" in typed or not self.eval_every:
+            return {}
+        halvings = math.ceil(math.log2(self.eval_every / max(1, self.steps // 4)))
+        return {"early_evals": max(0, halvings)}
+
+    def validates_after(self, step: int, stride: int) -> bool:
+        """Whether a validation is due after the stride that ends at `step`."""
+        before, every = step - stride, self.eval_every
+        if every and before < every:
+            return any(before < every >> k <= step for k in range(self.early_evals + 1))
+        return bool(every) and step // every > before // every
 
     def check(self) -> None:
         """Raise an InputError for values that are in range one by one, but do not go together."""
@@ -103,54 +132,22 @@ class RLConfig(TrainConfig):
     test_episodes: Annotated[Count, FREE] = 100
     # Episodes of random actions that it is compared with, at most. 0 plays none.
     random_episodes: Annotated[Natural, FREE] = 20
-    # Evaluation cuts an episode after this many steps, as some environments never do.
-    episode_limit: Annotated[Count, FREE] = 10_000
+    # Evaluation cuts an episode after this many steps. The default is the environment's own limit.
+    episode_limit: Annotated[Count | None, FREE] = None
     # Environments that an evaluation steps side by side. The default is as many as in training.
-    eval_envs: Annotated[Count | None, FREE, Formerly(50)] = None
+    eval_envs: Annotated[Count | None, FREE] = None
     # Arguments for the environment's constructor, as JSON: '{"is_slippery": false}'.
     env_kwargs: Annotated[Arguments, ENVIRONMENT] = field(default_factory=Arguments, hash=False)
     # Gymnasium wrappers as module:name, from the inside out. Each is called with the environment.
     wrappers: Annotated[tuple[str, ...], ENVIRONMENT, OBJECT] = ()
-
-    @property
-    def subject(self) -> str:
-        return subject_of(self.env)
-
-
-def subject_of(env: str) -> str:
-    return env.removeprefix("__main__:").removesuffix("()") if isinstance(env, Reference) else env
-
-
-@dataclass(frozen=True, kw_only=True)
-class OnlineConfig(RLConfig):
-    """For one that learns from replay."""
-
-    # Environment steps before the first update.
-    warmup: Natural = 1_000
-    # Updates for each environment step.
-    updates_per_step: Positive = 0.25
-    # The replay buffer's capacity, in environment steps.
-    replay_size: Annotated[int, Range(2)] = 100_000
-
-    def updates_by(self, step: int) -> int:
-        """How many updates have been made after so many environment steps."""
-        return int(max(0, step - self.warmup) * self.updates_per_step)
-
-    def check(self) -> None:
-        if self.replay_size < 2 * self.envs:
-            raise InputError(
-                f"replay_size must be at least {2 * self.envs} for {self.envs} environments."
-            )
-
-
-class AlreadyLoaded(str):
-    """The `pretrained` of a run whose checkpoint holds those weights, so that it may be gone."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class LearnerConfig(RLConfig):
-    """For one whose network and loss a user can change."""
-
+    # Another environment to validate and test in, with the same spaces. The wrappers apply there.
+    eval_env: Annotated[str | None, ENVIRONMENT, OBJECT] = None
+    # Arguments for the environment of evaluations. Without --eval-env, they add to --env-kwargs.
+    eval_env_kwargs: Annotated[Arguments, ENVIRONMENT] = field(
+        default_factory=Arguments, hash=False
+    )
+    # Numbers in the environment's info to log: their mean, and their sum over each episode.
+    log_info: Annotated[tuple[str, ...], FREE] = ()
     # Your own observation encoder, as module:name. It is called with the observation space.
     encoder: Annotated[str | None, ENCODER, OBJECT, NETWORK] = None
     # Your subclass of the agent, as module:name, for instance to add a term to its loss.
@@ -161,27 +158,116 @@ class LearnerConfig(RLConfig):
     frame_stack: Annotated[Count, NETWORK] = 1
     # Standardise the numbers of an observation by their running mean and deviation, instead of
     # scaling them by their declared bounds. Your own encoder gets them raw either way.
-    normalise_observations: Annotated[bool, NETWORK, Formerly(False)] = True
+    normalise_observations: Annotated[bool, NETWORK] = True
     # The discount of future rewards, for each step.
     discount: Share = 0.99
-    # Examples in an update.
+    # Examples in an update. With many environments, the default grows.
     batch_size: Count = 64
+    # Adam's learning rate.
+    lr: Positive = 1e-3
     # What convolutional networks compute in. mixed is bf16 on a GPU that has it.
     precision: Literal["fp32", "mixed", "bf16"] = "fp32"
-
-
-@dataclass(frozen=True, kw_only=True)
-class OffPolicyConfig(LearnerConfig, OnlineConfig):
-    # The n of n-step returns: rewards in a target before it bootstraps from the network's value.
-    return_steps: Count = 1
-    # With --device cuda: keep replay and the search on the GPU, and run updates and searches as
-    # CUDA graphs while the environments step. This has not yet run on a GPU.
+    # With --device cuda: run updates and searches as CUDA graphs, and keep any replay on the GPU.
+    # This has not yet run on a GPU.
     graphs: Annotated[bool, FREE] = False
 
+    @property
+    def subject(self) -> str:
+        return subject_of(self.env)
+
+    @property
+    def stride(self) -> int:
+        """The steps that are collected at a time."""
+        return self.envs
+
+    @property
+    def sizes(self) -> tuple[str, ...]:
+        """The settings that decide how much of a device's memory a run takes."""
+        return "batch_size", "envs", "eval_envs"
+
+    @property
+    def before_learning(self) -> str:
+        """What has to happen before the first update."""
+        return "the run is too short"
+
+    def updates_by(self, step: int) -> int:
+        """How often the agent has learned after so many environment steps."""
+        return step // self.envs
+
+    def following(self, typed: Settings) -> Settings:
+        grown = self.for_many_envs(typed) if "envs" in typed else {}
+        grown = {name: value for name, value in grown.items() if name not in typed}
+        return {**TrainConfig.following(replace(self, **grown), typed), **grown}
+
+    def for_many_envs(self, typed: Settings) -> Settings:
+        """The sizes that have to grow with the number of environments."""
+        return {}
+
+
+def subject_of(env: str) -> str:
+    return env.removeprefix("__main__:").removesuffix("()") if isinstance(env, Reference) else env
+
+
+class AlreadyLoaded(str):
+    """The `pretrained` of a run whose checkpoint holds those weights, so that it may be gone."""
+
 
 @dataclass(frozen=True, kw_only=True)
-class OnPolicyConfig(LearnerConfig):
+class OffPolicyConfig(RLConfig):
+    """For an agent that learns from replay."""
+
+    # Environment steps before the first update.
+    warmup: Natural = 1_000
+    # Updates for each environment step.
+    updates_per_step: Positive = 0.25
+    # The replay buffer's capacity, in environment steps.
+    replay_size: Annotated[int, Range(2)] = 100_000
+    # The n of n-step returns: rewards in a target before it bootstraps from the network's value.
+    return_steps: Count = 1
+    # Learn from the sign of each reward, as is usual for Atari. Scores stay unclipped.
+    clip_rewards: bool = False
+
+    @property
+    def priorities(self) -> tuple[float, float] | None:
+        """The exponents of prioritised replay and of its correction. None draws uniformly."""
+        return None
+
+    @property
+    def sizes(self) -> tuple[str, ...]:
+        return *super().sizes, *["replay_size"] * self.graphs
+
+    @property
+    def before_learning(self) -> str:
+        return f"the warm-up takes {self.warmup} steps"
+
+    def updates_by(self, step: int) -> int:
+        return int(max(0, step - self.warmup) * self.updates_per_step)
+
+    def for_many_envs(self, typed: Settings) -> Settings:
+        """Fewer and larger updates, which see each step as often, and room for whole episodes."""
+        if (factor := min(8, self.envs // _MANY_ENVS)) < 2:
+            return {}
+        larger = {"batch_size": factor * self.batch_size} if "batch_size" not in typed else {}
+        least = {"steps": 500, "replay_size": 200, "warmup": 4, "eval_every": 50, "save_every": 50}
+        return {
+            **{name: max(getattr(self, name), rows * self.envs) for name, rows in least.items()},
+            **larger,
+            **({"updates_per_step": self.updates_per_step / factor} if larger else {}),
+        }
+
+    def check(self) -> None:
+        if self.replay_size < 2 * self.envs:
+            raise InputError(
+                f"replay_size must be at least {2 * self.envs} for {self.envs} environments."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnPolicyConfig(RLConfig):
+    """For an agent that learns from rollouts."""
+
     # Environment steps that are collected and then learned from, rounded up to a multiple of envs.
+    # The default is at least 16 for each environment.
     rollout_size: Annotated[int, Range(2)] = 2_048
 
     @property
@@ -189,9 +275,30 @@ class OnPolicyConfig(LearnerConfig):
         """The steps that each environment takes in a rollout."""
         return math.ceil(self.rollout_size / self.envs)
 
-    def rollouts_by(self, step: int) -> int:
-        """How many rollouts are complete once the run has reached `step`."""
+    @property
+    def sizes(self) -> tuple[str, ...]:
+        return *super().sizes, "rollout_size"
+
+    @property
+    def before_learning(self) -> str:
+        return f"a rollout takes {self.rollout_size} steps"
+
+    def updates_by(self, step: int) -> int:
         return math.ceil(step / self.envs) // self.rollout_length
+
+    def for_many_envs(self, typed: Settings) -> Settings:
+        """Rollouts stay long enough for advantages to look ahead, and have as many minibatches."""
+        rollout = self.rollout_size
+        if "rollout_size" not in typed:
+            rollout = max(rollout, _SHORTEST_ROLLOUT * self.envs)
+        if self.envs <= 2 * _MANY_ENVS:
+            return {}
+        least = {"steps": 100, "log_every": 1, "eval_every": 3, "save_every": 10}
+        return {
+            **{name: max(getattr(self, name), count * rollout) for name, count in least.items()},
+            "rollout_size": rollout,
+            "batch_size": max(self.batch_size, rollout // 16),
+        }
 
 
 ATARI_100K = {
@@ -222,5 +329,8 @@ RL_SMOKE = {
 }
 """The part of `--smoke` that agents which learn by acting share."""
 
-ONLINE_SMOKE = {**RL_SMOKE, "warmup": 40, "updates_per_step": 0.25, "replay_size": 160}
+OFF_POLICY_SMOKE = {**RL_SMOKE, "warmup": 40, "updates_per_step": 0.25, "replay_size": 160}
 """The same for those with replay, which is small enough to wrap around."""
+
+ON_POLICY_SMOKE = {**RL_SMOKE, "rollout_size": 32}
+"""The same for those with rollouts, in the middle of which most saves fall."""

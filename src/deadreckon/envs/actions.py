@@ -5,20 +5,20 @@ sb3-contrib: MultiDiscrete([3, 2]) takes five flags.
 """
 
 import math
-from typing import TypeVar
 
 import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import spaces
+from torch import Tensor
 
 from deadreckon.arrays import host
 from deadreckon.errors import InputError
+from deadreckon.runtime.constants import Constants
+from deadreckon.runtime.nested import as_type
 
 DISCRETE = spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 MOST_COMBINATIONS = 256  # Stored networks have their shapes from this, so it cannot change.
-
-A = TypeVar("A", np.ndarray, torch.Tensor)
 
 
 def dimensions(space: gym.Space) -> list[int]:
@@ -28,21 +28,50 @@ def dimensions(space: gym.Space) -> list[int]:
     return np.ravel(getattr(space, "nvec", getattr(space, "n", ()))).tolist()
 
 
-def as_mask(space: gym.Space, given: object, name: str) -> np.ndarray:
+def as_mask(space: gym.Space, given: object, name: str, ended: bool = False) -> np.ndarray:
     """The mask that `given` describes. It may be split by dimension, as Gymnasium's are."""
-    sizes = dimensions(space)
-    parts = given if len(sizes) > 1 and isinstance(given, tuple | list) else [given]
+    if type(given) is np.ndarray and type(space) is spaces.Discrete and given.shape == (space.n,):
+        values = given.tolist()  # The usual case, which comes at every step.
+        if given.dtype.kind in "biu" and min(values) >= 0 and any(values):
+            return given.astype(bool)
+    parts = given if len(dimensions(space)) > 1 and isinstance(given, tuple | list) else [given]
     flags = np.concatenate([host(part).ravel() for part in parts])
-    if isinstance(space, spaces.MultiBinary) and len(flags) == len(sizes):
-        flags = np.stack([np.ones_like(flags), flags], 1).ravel()  # Which may be switched on.
-    if len(flags) != sum(sizes) or flags.dtype.kind not in "biuf" or flags.min() < 0:
+    return as_masks(space, flags[None], name, np.array([ended]))[0]
+
+
+def as_masks(
+    space: gym.Space,
+    given: object,
+    name: str,
+    ended: np.ndarray,
+    present: np.ndarray | None = None,
+) -> np.ndarray:
+    """`as_mask` for N rows. One that has `ended` may allow nothing, and then allows everything.
+
+    So does one in which no mask is `present`.
+    """
+    sizes, count = dimensions(space), len(ended)
+    parts = [host(part) for part in (given if isinstance(given, tuple) else [given])]
+    fits = all(part.shape[:1] == (count,) and part.dtype.kind in "biuf" for part in parts)
+    flags = np.concatenate([part.reshape(count, -1) for part in parts], 1) if fits else parts[0]
+    if fits and isinstance(space, spaces.MultiBinary) and flags.shape[1] == len(sizes):
+        # These say which may be switched on.
+        flags = np.stack([np.ones_like(flags), flags], 2).reshape(count, -1)
+    if not fits or flags.shape[1] != sum(sizes) or flags.min() < 0:
+        found = f"is {flags[0]!r:.80}" if count == 1 else f"has the shape {flags.shape}"
+        rows = f", in each of {count} rows" * (count > 1)
         raise InputError(
-            f"{name} must have a flag for each of {' + '.join(map(str, sizes))} actions, and is "
-            f"{given!r:.80}."
+            f"{name} must have a flag for each of {' + '.join(map(str, sizes))} actions{rows}, and "
+            f"{found}."
         )
     mask = flags.astype(bool)
-    if not np.logical_or.reduceat(mask, np.cumsum([0, *sizes[:-1]])).all():
-        raise InputError(f"{name} allows no action.")
+    if present is not None:
+        mask[~present] = True
+    allows = np.logical_or.reduceat(mask, np.cumsum([0, *sizes[:-1]]), 1).all(1)
+    if not allows.all():
+        if (stuck := ~allows & ~ended).any():
+            raise InputError(f"{name} allows no action{f' in row {stuck.argmax()}' * (count > 1)}.")
+        mask[~allows] = True
     return mask
 
 
@@ -54,43 +83,44 @@ class DiscreteActions:
     """
 
     def __init__(self, space: gym.Space) -> None:
-        self._space, self._sizes = space, np.array(dimensions(space))
-        count = math.prod(self._sizes.tolist())
-        self.joint = len(self._sizes) == 1 or count <= MOST_COMBINATIONS
-        self.branches: list[int] = [count] if self.joint else self._sizes.tolist()
+        self._space, sizes = space, np.array(dimensions(space))
+        count = math.prod(sizes.tolist())
+        self.joint = len(sizes) == 1 or count <= MOST_COMBINATIONS
+        self.branches: list[int] = [count] if self.joint else sizes.tolist()
         self.offsets = np.cumsum([0, *self.branches[:-1]])
-        self._strides = count // self._sizes.cumprod() if self.joint else np.ones_like(self._sizes)
-        self._starts = np.ravel(getattr(space, "start", 0))
+        strides = count // sizes.cumprod() if self.joint else np.ones_like(sizes)
+        starts = np.ravel(getattr(space, "start", 0))
+        self._start = int(starts[0]) if isinstance(space, spaces.Discrete) else None
+        self._terms = Constants(self.offsets, strides, sizes, starts)
+        self._flags = None  # For each joint action, the flags of a mask that it needs.
+        if len(self.branches) != len(sizes):
+            values = np.arange(count)[:, None] // strides % sizes
+            self._flags = Constants(values + sizes.cumsum() - sizes)
 
-    def argmax(self, scores: A) -> A:
+    def argmax(self, scores: Tensor) -> Tensor:
         """From a score for each index [B, indices], the best index of each branch [B, branches]."""
         if self.joint:
-            return scores.argmax(1)[:, None]
-        best = [
-            scores[:, start : start + size].argmax(1) + start
-            for start, size in zip(self.offsets.tolist(), self.branches, strict=True)
-        ]
-        return torch.stack(best, 1) if isinstance(scores, torch.Tensor) else np.stack(best, 1)
+            return scores.max(1, keepdim=True)[1]  # Far faster than argmax, where rows are short.
+        parts = zip(self.offsets.tolist(), scores.split(self.branches, 1), strict=True)
+        return torch.stack([part.argmax(1) + start for start, part in parts], 1)
 
-    def to_env(self, index: A) -> A:
+    def to_env(self, index: Tensor) -> Tensor:
         """Indices [B, branches] as the environment's actions [B, ...]."""
-        if isinstance(self._space, spaces.Discrete):
-            return index[:, 0] + int(self._space.start)
-        terms = self.offsets, self._strides, self._sizes, self._starts
-        like = index.new_tensor if isinstance(index, torch.Tensor) else np.asarray
-        offsets, strides, sizes, starts = map(like, terms)
-        action = ((index - offsets) // strides % sizes + starts).reshape(
-            (index.shape[0], *(self._space.shape or ()))
+        if self._start is not None:
+            return index.squeeze(1) + self._start if self._start else index.squeeze(1)
+        offsets, strides, sizes, starts = self._terms.on(index.device)
+        action = (index - offsets) // strides % sizes + starts
+        return as_type(
+            action.reshape(index.shape[0], *(self._space.shape or ())), self._space.dtype
         )
-        return action.astype(self._space.dtype) if isinstance(action, np.ndarray) else action
 
-    def from_env(self, action: np.ndarray) -> np.ndarray:
-        values = action.reshape(len(action), -1).astype(np.int64) - self._starts
-        return values @ self._strides[:, None] if self.joint else values + self.offsets
+    def from_env(self, action: Tensor) -> Tensor:
+        offsets, strides, _, starts = self._terms.on(action.device)
+        values = action.reshape(action.shape[0], -1).long() - starts
+        return (values * strides).sum(1, keepdim=True) if self.joint else values + offsets
 
-    def legal(self, mask: np.ndarray | None) -> np.ndarray | None:
+    def legal(self, mask: Tensor | None) -> Tensor | None:
         """The environment's masks as a flag for each index of each branch."""
-        if mask is None or len(self.branches) == len(self._sizes):
+        if mask is None or self._flags is None:
             return mask
-        values = np.arange(self.branches[0])[:, None] // self._strides % self._sizes
-        return mask[:, values + self._sizes.cumsum() - self._sizes].min(-1)
+        return mask[:, self._flags.on(mask.device)[0]].all(-1)

@@ -5,6 +5,7 @@ import inspect
 import gymnasium as gym
 import numpy as np
 
+from deadreckon.envs.simulator import attribute, copies_in, is_batched
 from deadreckon.envs.spaces import as_array_space, describe
 from deadreckon.envs.wrapper_state import layers_of
 from deadreckon.run.config import config_hash, plain_config
@@ -21,11 +22,17 @@ def resolved_arguments(env: gym.Env) -> Record:
     Gymnasium records nothing about a plain call such as Maze(size=5). For those, `attributes` has
     the plain values that are kept under the name of a constructor's argument.
     """
+    if copies := copies_in(env):
+        return resolved_arguments(copies[0])
+    if makers := attribute(env, "env_fns"):  # Its copies are in other processes.
+        with makers[0]() as copy:
+            return resolved_arguments(copy)
     *wrappers, inner = (layer for layer in layers_of(env) if not isinstance(layer, _CHECKERS))
-    spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
+    names, prefix = ("observation_space", "action_space"), "single_" * is_batched(env)
+    spaces, spec = {name: attribute(env, prefix + name) for name in names}, attribute(inner, "spec")
     record: Record = {
         "class": type(inner).__name__,
-        "kwargs": _brief(inner.spec.kwargs if inner.spec else {}),
+        "kwargs": _brief(getattr(spec, "kwargs", {})),
         "wrappers": [
             {"class": type(wrapper).__name__, **_brief(vars(wrapper).get("_saved_kwargs", {}))}
             for wrapper in reversed(wrappers)
@@ -39,7 +46,7 @@ def resolved_arguments(env: gym.Env) -> Record:
 
 
 def _attributes(layer: gym.Env) -> Record:
-    held = {name.lstrip("_"): value for name, value in vars(layer).items()}
+    held = {name.lstrip("_"): value for name, value in getattr(layer, "__dict__", {}).items()}
     names = inspect.signature(type(layer).__init__).parameters.keys() & held.keys()
     return _brief({n: held[n] for n in sorted(names) if isinstance(held[n], _PLAIN)})
 

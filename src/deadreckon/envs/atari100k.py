@@ -4,17 +4,15 @@ An episode is a whole game with its raw rewards, so every return that is logged 
 and a resume can play it again. Life-loss endings and reward clipping are only in what is learned.
 """
 
-import dataclasses
 from typing import TYPE_CHECKING, SupportsFloat
 
 import gymnasium as gym
-import numpy as np
 
 from deadreckon.envs.atari_scores import NAMESPACE, SCALES
-from deadreckon.errors import require
+from deadreckon.errors import InputError, require
 
 if TYPE_CHECKING:
-    from deadreckon.envs.batch import Transition
+    from deadreckon.envs.step import Step
 
 LONGEST_GAME, LONGEST_TRAINING_GAME = 27_000, 3_000  # In steps, of four frames each.
 LIFE_LOST = "atari100k/life_lost"
@@ -27,6 +25,10 @@ def make_game(game: str, **options: object) -> gym.Env:
     """`options` go to the Arcade Learning Environment."""
     ale, _ = require("ale_py", "atari"), require("cv2", "atari")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+    if options.get("obs_type", "rgb") != "rgb":
+        raise InputError(
+            f"The benchmark observes frames in colour. For obs_type, use ALE/{game}-v5."
+        )
     rom = gym.spec(f"ALE/{game}-v5").kwargs["game"]
     console = ale.AtariEnv(rom, **{"frameskip": 1, "repeat_action_probability": 0.0, **options})
     env = gym.wrappers.AtariPreprocessing(console, screen_size=_SIDE, grayscale_obs=False)
@@ -34,12 +36,12 @@ def make_game(game: str, **options: object) -> gym.Env:
     return _Lives(env)
 
 
-def for_learning(step: "Transition") -> "Transition":
-    """In these games, rewards become their signs and a lost life ends the episode."""
-    if LIFE_LOST not in step.info[0]:
+def for_learning(step: "Step") -> "Step":
+    """In these games, rewards become their signs and a lost life ends the episode. In tensors."""
+    if not step.info or LIFE_LOST not in step.info[0]:
         return step
-    lost = np.array([info[LIFE_LOST] for info in step.info])
-    return dataclasses.replace(step, reward=np.sign(step.reward), terminated=step.terminated | lost)
+    lost = step.terminated.new_tensor([info.get(LIFE_LOST, False) for info in step.info])
+    return step._replace(reward=step.reward.sign(), terminated=step.terminated | lost)
 
 
 class _Lives(gym.Wrapper):

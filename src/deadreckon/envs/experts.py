@@ -71,9 +71,9 @@ def _play(player: Episodes, act: Callable[[Episodes], Nested], limit: int) -> tu
     while len(steps) < limit:
         texts.append(player.instruction)
         seen, action = named_fields(player.observation), act(player)
-        result = player.step(action)
-        steps.append({**seen, "action": np.asarray(action), "reward": np.float32(result.reward)})
-        if result.terminated or result.truncated:
+        reward, terminated, truncated = player.step(action)
+        steps.append({**seen, "action": np.asarray(action), "reward": np.float32(reward)})
+        if terminated or truncated:
             break
     instruction = texts if len(set(texts)) > 1 else texts[0]
     return {**nested.stack(steps), "instruction": instruction}, player.success is False

@@ -36,9 +36,13 @@ def make_registered(name: str, /, **options: Any) -> gym.Env:
         return gym.make(name, **{"disable_env_checker": True, **options})
     ale, _ = require("ale_py", "atari"), require("cv2", "atari")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # Or each copy prints a banner.
+    if options.get("obs_type") == "ram":  # There are no frames to preprocess.
+        return gym.make(name, **{"disable_env_checker": True, **options})
     # The wrapper skips the frames itself, since it has to see the last two of them.
     game = gym.make(name, **{"disable_env_checker": True, "frameskip": 1, **options})
-    preprocessed = gym.wrappers.AtariPreprocessing(game)
+    preprocessed = gym.wrappers.AtariPreprocessing(
+        game, grayscale_obs=options.get("obs_type") != "rgb"
+    )
     preprocessed.metadata = {**game.metadata, "render_fps": 60 // preprocessed.frame_skip}
     return preprocessed
 

@@ -3,27 +3,34 @@
 import contextlib
 import copy
 import importlib
+import inspect
 import os
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from deadreckon import imports
-from deadreckon.envs import osmesa, vector
+from deadreckon.envs import osmesa
 from deadreckon.envs.families import is_registered, make_registered, repeatable
+from deadreckon.envs.normalising import switch_off_normalisers
+from deadreckon.envs.simulator import attribute, close, is_batched
 from deadreckon.errors import InputError, unknown
 from deadreckon.games import environment, openspiel
 from deadreckon.games.loading import is_game, rules_of
 from deadreckon.games.rules import Rules
 from deadreckon.run.config import refuse_redacted
+from deadreckon.runtime.seeds import GlobalStreams
 from deadreckon.types import Settings
 
 osmesa.prepare_if_chosen()  # Before any environment's module is imported.
+
+_OF_MAKE_VEC = "num_envs", "vectorization_mode", "vector_kwargs", "wrappers"
 
 Source = TypeVar("Source")
 Factory = Callable[..., object]
@@ -32,7 +39,7 @@ Factory = Callable[..., object]
 
 @dataclass
 class EnvMaker:
-    """Makes copies of an environment, with its constructor's arguments and its wrappers.
+    """Makes an environment, with its constructor's arguments and its wrappers.
 
     `source` is a Gymnasium id, `module:id` for one that importing a module registers, a vector
     environment, or a function that makes an environment. `module:name` may name such a function.
@@ -42,14 +49,33 @@ class EnvMaker:
     source: str | Factory | gym.vector.VectorEnv
     kwargs: Settings = field(default_factory=dict)
     wrappers: Sequence[str] = ()
-    lanes: Sequence[Callable[[], gym.Env]] = ()
-    """What a vector environment was taken apart into, once one has been made."""
     opponent: str | None = None
     """In a game for two, this takes the place of the one that `source` names."""
-    _rules: Rules | None = field(default=None, repr=False, compare=False)
+    num_envs: int | None = None
+    """For a function that takes it."""
+    raw: bool = False
+    """Whether to switch off normalising wrappers, for a policy that keeps its own statistics."""
+    prefers_own_size: bool = False
+    """Whether `num_envs` is only for a function that has no default of its own."""
+    _rules: Rules | None = field(default=None, repr=False, init=False)
+    _copies: Sequence[Callable[[], gym.Env]] = field(default=(), repr=False, init=False)
+    _spare: gym.Env | None = field(default=None, repr=False, init=False)
+    _is_single: bool = field(default=False, repr=False, init=False)
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_rules": None}  # A worker makes its own game.
+        return {**vars(self), "_rules": None, "_spare": None}  # A worker makes its own.
+
+    @property
+    def identity(self) -> object:
+        """Equal for makers of the same thing."""
+        parts = self.source, *self.wrappers
+        return [getattr(part, "target", part) for part in parts], dict(self.kwargs), self.raw
+
+    @property
+    def is_instance(self) -> bool:
+        """Whether the source is a simulator that its user has made, and will close."""
+        target = self._target()
+        return not isinstance(target, type) and is_batched(target)
 
     def rules(self) -> Rules | None:
         """Those of the game that `source` stands for, if it does."""
@@ -57,12 +83,57 @@ class EnvMaker:
             self.make().close()
         return self._rules
 
+    def batched(self) -> Any:
+        """A new batched simulator, or None if the source is an ordinary environment.
+
+        Finding that out takes a copy, which the next `make` returns.
+        """
+        if self._is_single:
+            return None
+        streams = GlobalStreams().state_dict()
+        with self._explaining():
+            if not is_batched(env := self._bare(0)):
+                self._spare, self._is_single = env, True
+                return None
+            try:
+                return self._wrapped(env)
+            except (AssertionError, TypeError, ValueError):  # Its wrappers are for single copies.
+                if not self.take_copies_of(env):
+                    raise
+                self._close_if_ours(env)
+                return None
+            finally:  # The caller's draws do not depend on whether one had to be made.
+                GlobalStreams().load_state_dict(streams)
+
+    def take_copies_of(self, env: Any) -> bool:
+        """From now on, make the copies of a vector environment one by one, if it says how."""
+        spec = getattr(env, "spec", None)
+        if type(env) in (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv):
+            self._copies = [*env.env_fns]
+        elif isinstance(spec, EnvSpec) and spec.entry_point and type(env) is _vector_class(spec):
+            arguments = {k: v for k, v in spec.kwargs.items() if k not in _OF_MAKE_VEC}
+            self._copies = [partial(gym.make, spec.id, **arguments)]
+        self._is_single |= bool(self._copies)
+        return bool(self._copies)
+
     def make(self, index: int = 0, render: bool = False) -> gym.Env:
         """Copy number `index`. With `render`, it draws RGB frames if it is able to."""
+        with self._explaining():
+            env = repeatable(lambda: self._wrapped(self._single(index, render)))
+        if (
+            render
+            and env.render_mode is None
+            and "rgb_array" in env.metadata.get("render_modes", ())
+        ):
+            env.unwrapped.render_mode = "rgb_array"  # For a factory that cannot pass it on.
+        return env
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
         name = getattr(self.source, "__name__", self.source)
         refuse_redacted({"env_kwargs": self.kwargs})
         try:
-            return repeatable(partial(self._wrapped, index, render))
+            yield
         except (gym.error.NameNotFound, gym.error.NamespaceNotFound) as error:
             if isinstance(name, str) and not isinstance(name, imports.Reference):
                 raise unknown("environment", name.rpartition(":")[2], gym.registry) from error
@@ -77,13 +148,35 @@ class EnvMaker:
                 f"Cannot make the environment {name!r}: it raised {error!r}."
             ) from error
 
-    def _wrapped(self, index: int, render: bool) -> gym.Env:
-        env = self._rendering(index) if render else self._bare(index)
+    def _wrapped(self, env: Any) -> Any:
         for wrapper in self.wrappers:
             env = _checked(imports.resolve(wrapper, "wrappers")(env), f"The wrapper {wrapper}")
+        if self.raw:
+            switch_off_normalisers(env)
         return env
 
-    def _rendering(self, index: int) -> gym.Env:
+    def _single(self, index: int, render: bool) -> gym.Env:
+        spare, self._spare = self._spare, None
+        if spare is not None and not render:
+            return spare
+        if spare is not None:
+            spare.close()
+        if not is_batched(env := self._rendering(index) if render else self._bare(index)):
+            return env
+        rows, has_copies = attribute(env, "num_envs"), self.take_copies_of(env)
+        self._close_if_ours(env)
+        if not has_copies:
+            raise InputError(
+                f"The simulator steps {rows} environments at once, so it cannot be made in single "
+                "copies, as imitation and workers need. Leave workers out."
+            )
+        return self._bare(index)
+
+    def _close_if_ours(self, env: Any) -> None:
+        if not self.is_instance:
+            close(env)
+
+    def _rendering(self, index: int) -> Any:
         if not os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY"}:
             os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Or pygame hunts for a screen.
         with warnings.catch_warnings(action="ignore"):  # They have been shown once already.
@@ -91,21 +184,26 @@ class EnvMaker:
                 return self._bare(index, render_mode="rgb_array")
             return self._bare(index)
 
-    def _bare(self, index: int, **options: str) -> gym.Env:
+    def _bare(self, index: int, **options: str) -> Any:
+        if self._copies:
+            return self._copies[index % len(self._copies)]()
         source, opponent = split_opponent(self.source)
-        if not self.lanes and self._rules is None:
-            factory = partial(self._factory(), **{**self.kwargs, **options})
-            if is_game(made := factory()):
+        if self._rules is None:
+            factory = self._factory()
+            if is_game(made := factory(**{**self._size_for(factory), **self.kwargs, **options})):
                 self._rules = rules_of(made)
             elif opponent:
                 raise InputError(f"{source} is not a game, so it cannot have an opponent.")
-            elif isinstance(made, gym.vector.VectorEnv):
-                self.lanes = vector.take_apart(made, factory, ours=made is not self._target())
             else:
                 return _checked(made, "The environment's factory")
-        if self._rules is not None:
-            return environment.Game(self._rules, self.opponent or opponent or "random")
-        return self.lanes[index % len(self.lanes)]()
+        return environment.Game(self._rules, self.opponent or opponent or "random")
+
+    def _size_for(self, factory: Factory) -> dict[str, int]:
+        with contextlib.suppress(KeyError, ValueError):  # A built-in function has no signature.
+            taken = inspect.signature(factory).parameters["num_envs"]
+            if self.num_envs and (taken.default is taken.empty or not self.prefers_own_size):
+                return {"num_envs": self.num_envs}
+        return {}
 
     def _factory(self) -> Factory:
         target = self._target()
@@ -114,7 +212,7 @@ class EnvMaker:
             if prefix and module[-1:] in ("", ":"):
                 return partial(_spiel_game, module[:-1], game)
             return partial(make_registered, target)
-        if isinstance(target, gym.vector.VectorEnv) or is_game(target):
+        if self.is_instance or is_game(target):
             return lambda: target
         if isinstance(target, gym.Env) and isinstance(self.source, imports.Reference):
             return lambda: copy.deepcopy(target)
@@ -131,6 +229,11 @@ class EnvMaker:
 
 
 EnvSource = str | Factory | gym.vector.VectorEnv | EnvMaker
+
+
+def _vector_class(spec: EnvSpec) -> object:
+    found = spec.vector_entry_point
+    return load_env_creator(found) if isinstance(found, str) else found
 
 
 def maker_of(source: EnvSource) -> EnvMaker:
@@ -168,7 +271,9 @@ def _spiel_game(module: str, name: str) -> object:
     return openspiel.load(name)
 
 
-def _checked(made: object, source: str) -> gym.Env:
+def _checked(made: object, source: str) -> Any:
+    if is_batched(made):
+        return made
     if isinstance(made, gym.Env):
         for space in ("observation_space", "action_space"):
             if not isinstance(getattr(made, space, None), gym.Space):

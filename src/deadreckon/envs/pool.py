@@ -13,7 +13,8 @@ from typing import NamedTuple, Self, TypeVar
 import torch
 from gymnasium.vector.utils import CloudpickleWrapper
 
-from deadreckon.envs.episodes import Episodes, blame
+from deadreckon.envs.episodes import Episodes
+from deadreckon.envs.faults import blame
 from deadreckon.errors import InputError, RunError
 from deadreckon.run.signals import die_with_parent, handling_stops
 from deadreckon.runtime.seeds import derive_seed, seed_host
@@ -31,7 +32,7 @@ class Pool:
     """What each of `makers` returns, by its index. With `workers`, they are dealt out to those.
 
     An episode depends only on its seed and its actions, so where it is played changes nothing.
-    `keys` seed the workers' global random streams, for environments that wrongly draw from them.
+    `keys` seed the workers' global random streams, which constructors may draw from.
     """
 
     def __init__(
@@ -58,14 +59,16 @@ class Pool:
             self.close()
             raise
 
-    def call(self, function: Callable[..., T], arguments: Mapping[int, tuple]) -> dict[int, T]:
-        """For each index in `arguments`, the result of `function(episodes, *its arguments)`."""
+    def call(
+        self, function: Callable[..., T], rows: Sequence[int], *columns: Sequence[object]
+    ) -> list[T]:
+        """`function(episodes, ...)` for each of `rows`, with its item of each of `columns`."""
         if self._closed:
             raise InputError("These environments are closed.")
         if not self._workers:
-            return _apply(function, self._local, arguments)
-        shares: dict[_Worker, dict[int, tuple]] = {}
-        for index, given in arguments.items():
+            return [*map(function, map(self._local.__getitem__, rows), *columns)]
+        shares: dict[_Worker, dict[int, list]] = {}
+        for index, *given in zip(rows, *columns, strict=True):
             shares.setdefault(self._workers[index % len(self._workers)], {})[index] = given
         try:
             for worker, share in shares.items():
@@ -75,7 +78,7 @@ class Pool:
         except BaseException:
             self.close()  # Answers left unread would be taken for those of the next call.
             raise
-        return {index: results[index] for index in arguments}
+        return [results[index] for index in rows]
 
     def close(self) -> None:
         self._closed = True
@@ -105,12 +108,6 @@ def _open(
     makers: Mapping[int, Callable[[], Episodes]], closing: contextlib.ExitStack
 ) -> dict[int, Episodes]:
     return {i: closing.enter_context(contextlib.closing(make())) for i, make in makers.items()}
-
-
-def _apply(
-    function: Callable[..., T], episodes: Mapping[int, Episodes], arguments: Mapping[int, tuple]
-) -> dict[int, T]:
-    return {index: function(episodes[index], *given) for index, given in arguments.items()}
 
 
 def _start(makers: Mapping[int, Callable[[], Episodes]], seed: int) -> _Worker:
@@ -165,7 +162,8 @@ def _serve(pipe: Connection, makers: Mapping[int, Callable[[], Episodes]], seed:
             episodes = _open(makers, closing)
             pipe.send({})
             while request := pipe.recv():
-                pipe.send(_apply(request[0], episodes, request[1]))
+                function, share = request
+                pipe.send({row: function(episodes[row], *given) for row, given in share.items()})
         except Exception as error:
             known = error if type(error) in (InputError, RunError) else blame(error)
             known.add_note(f"In the worker:\n{traceback.format_exc()}")

@@ -1,19 +1,20 @@
 """The Gymnasium spaces that are made of arrays: their JSON form, and their values as arrays."""
 
+import contextlib
 import itertools
 import math
 import re
-import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable
 
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from deadreckon.arrays import host
 from deadreckon.errors import InputError
 from deadreckon.run.config import plain_value
-from deadreckon.runtime.nested import Nested
+from deadreckon.runtime.nested import Nested, as_type
 from deadreckon.types import Record, Spec
 
 _ARRAYS = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
@@ -116,42 +117,123 @@ def _text(key: object) -> str:
     return str(int(key) if isinstance(key, int | np.integer) else getattr(key, "value", key))
 
 
-def as_arrays(space: spaces.Space, value: Nested, name: str = "observation") -> Nested:
-    """A copy of `value`, as finite arrays of the space's shapes and types."""
-    # The usual case comes first, as this runs at every step of every environment.
-    if type(value) is np.ndarray and isinstance(space, spaces.Box) and value.shape == space.shape:
-        same_type = value.dtype == space.dtype
-        if same_type and (
-            value.dtype.kind != "f" or np.count_nonzero(np.isfinite(value)) == value.size
+def spaces_of(spec: Spec) -> tuple[spaces.Space, spaces.Space]:
+    """The observation and action spaces in a policy's `spec`."""
+    return rebuild(spec["observation_space"]), rebuild(spec["action_space"])
+
+
+def batch_size(space: spaces.Space, value: Nested) -> int | None:
+    """B, if `value` has one more axis in front than the space's values."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        keys = space.keys() if isinstance(space, spaces.Dict) else range(len(space))
+        with contextlib.suppress(LookupError, TypeError):  # `as_arrays` says what is wrong.
+            sizes = {batch_size(space[key], value[key]) for key in keys}  # type: ignore[index]
+            return sizes.pop() if len(sizes) == 1 else None
+        return None
+    if isinstance(space, Words):
+        return len(value) if isinstance(value, tuple | list) else None
+    try:
+        shape = value.shape if hasattr(value, "shape") else np.shape(value)
+    except ValueError:
+        return None
+    return shape[0] if shape and shape[0] and shape[1:] == space.shape else None
+
+
+def converter(space: spaces.Space) -> Callable[[Nested], Nested]:
+    """`as_arrays` for one space, and faster in the usual cases, as it runs at every step."""
+    shape, dtype = space.shape, space.dtype
+    if isinstance(space, spaces.Discrete):
+        values = range(space.start, space.start + space.n)
+
+        def number(value: Nested) -> Nested:
+            is_plain = type(value) in (int, np.int64) and int(value) in values
+            return np.array(value, dtype) if is_plain else as_arrays(space, value)
+
+        return number
+    if not isinstance(space, spaces.Box):
+        return lambda value: as_arrays(space, value)
+    whole, short = space.dtype.kind != "f", len(space.shape) == 1 and space.shape[0] <= 32
+
+    def array(value: Nested) -> Nested:
+        fits = type(value) is np.ndarray and value.shape == shape and value.dtype == dtype
+        if fits and (
+            whole or (math.isfinite(sum(value.tolist())) if short else np.isfinite(value).all())
         ):
             return value.copy()
+        return as_arrays(space, value)
+
+    return array
+
+
+def as_arrays(space: spaces.Space, value: Nested, name: str = "observation") -> Nested:
+    """A copy of `value`, as finite arrays of the space's shapes and types."""
+    return as_batch(space, value, None, None, name)
+
+
+def as_batch(
+    space: spaces.Space,
+    value: Nested,
+    count: int | None,
+    device: torch.device | None,
+    name: str = "observation",
+    rows: np.ndarray | None = None,
+) -> Nested:
+    """`as_arrays` for `count` values on a first axis, as tensors if there is a `device`.
+
+    Only the values of `rows` are checked, if those are given.
+    """
     if isinstance(space, spaces.Dict):
-        given = {_text(key): value[key] for key in value} if isinstance(value, Mapping) else {}
+        given = {_text(key): value[key] for key in value.keys()} if hasattr(value, "keys") else {}  # noqa: SIM118
         if not given.keys() >= set(map(_text, space)):
             raise InputError(f"The {name} must be a dict with the keys {list(space.keys())}.")
-        return {k: as_arrays(item, given[_text(k)], f"{name} {k!r}") for k, item in space.items()}
+        return {
+            key: as_batch(item, given[_text(key)], count, device, f"{name} {key!r}", rows)
+            for key, item in space.items()
+        }
     if isinstance(space, spaces.Tuple):
         if not hasattr(value, "__len__") or len(value) != len(space):
             raise InputError(f"The {name} must be a tuple of {len(space)} items.")
-        return tuple(as_arrays(item, part, name) for item, part in zip(space, value, strict=True))
-    if isinstance(value, str) and isinstance(space, Words):
-        return space.encode(value)
+        parts = zip(space, value, strict=True)
+        return tuple(as_batch(item, part, count, device, name, rows) for item, part in parts)
+    if isinstance(space, Words) and isinstance(value, str | tuple | list | np.ndarray):
+        if isinstance(value, str):
+            return space.encode(value)
+        if count and isinstance(value[0], str):
+            value = np.stack([*map(space.encode, value)])
+    if device is not None and isinstance(value, torch.Tensor) and value.device != device:
+        raise InputError(f"The {name} is on {value.device}, and began on {device}.")
     try:
-        array = (raw := host(value)).astype(space.dtype)
+        raw = host(value) if device is None else torch.as_tensor(value, device=device).detach()
+        with np.errstate(invalid="ignore", over="ignore"):  # Such values are reported below.
+            array = as_type(raw, space.dtype, copy=True)
     except (TypeError, ValueError) as error:
         raise InputError(f"The {name} is not an array of numbers: {error}.") from error
-    if raw.dtype.kind == "f" and array.dtype.kind in "iu" and (array != raw).any():
-        lost = f"The {name} has floats that its space's type, {space.dtype}, cannot hold."
-        warnings.warn(f"{lost} They are truncated. Declare a space of floats.", stacklevel=1)
-    if array.shape != (shape := space.shape or ()):
+    shape = (*([] if count is None else [count]), *(space.shape or ()))
+    if tuple(array.shape) != shape:
         # Axes of length 1 may come or go, as with a plain number for a Box of one.
-        if array.squeeze().shape != tuple(length for length in shape if length != 1):
-            raise InputError(f"The {name} has shape {array.shape}, and its space says {shape}.")
-        array = array.reshape(shape)
-    if array.dtype.kind == "f" and not np.isfinite(array).all():
-        raise InputError(f"The {name} is not finite.")
+        if [n for n in array.shape if n != 1] != [n for n in shape if n != 1]:
+            says = f"its space says {shape}" if count is None else f"{count} rows make {shape}"
+            raise InputError(f"The {name} has shape {tuple(array.shape)}, and {says}.")
+        array, raw = array.reshape(shape), raw.reshape(shape)
+
+    def refuse(wrong: Nested, how: str) -> None:
+        if count is None and wrong.any():
+            raise InputError(f"The {name} {how.format(raw)}.")
+        if count is not None and wrong.any():
+            found = host(wrong).reshape(count, -1).any(1) & (True if rows is None else rows)
+            if found.any():
+                row = found.argmax()
+                raise InputError(f"The {name} in row {row} {how.format(host(raw[row]))}.")
+
+    if np.dtype(space.dtype).kind == "f":
+        refuse(~(np if device is None else torch).isfinite(array), "is not finite")
+    elif raw.dtype != array.dtype and np.dtype(space.dtype).kind != "b":
+        advice = "Declare a space of the type that it has"
+        refuse(
+            array != raw, f"has values that its space's type, {space.dtype}, cannot hold. {advice}"
+        )
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        count = space.n if isinstance(space, spaces.Discrete) else space.nvec
-        if not ((space.start <= array) & (array < space.start + count)).all():
-            raise InputError(f"The {name} is {array}, which is outside {space}.")
+        size = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        values = host(array) - space.start
+        refuse((values < 0) | (values >= size), f"is {{}}, which is outside {space}")
     return array

@@ -4,33 +4,36 @@ from collections.abc import Mapping
 
 import gymnasium as gym
 import numpy as np
-from numpy.typing import ArrayLike
 
 from deadreckon.arrays import host
 from deadreckon.data.demos.cameras import height_axis, picture_shape
 from deadreckon.envs import spaces
-from deadreckon.envs.batch import TimeStep
+from deadreckon.envs.step import TimeStep
 from deadreckon.imitation import live
 from deadreckon.imitation.datasets import matched
 from deadreckon.imitation.policy import ImitationPolicy
-from deadreckon.policy.actor import Actor
+from deadreckon.policy.loaded import LoadedPolicy
 from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
 
 
-class ImitationActor(Actor):
+class ImitationActor(LoadedPolicy):
     def __init__(self, saved: SavedPolicy, seed: int = 0) -> None:
         self._policy: ImitationPolicy = saved.module
         super().__init__(saved, seed)
 
-    def _timestep(
-        self, observation: Nested, legal: ArrayLike | None, instruction: str | None
-    ) -> TimeStep:
+    def _inputs(self, observation: Nested) -> tuple[Nested, int, bool]:
         given = _with_bytes(self.observation_space, observation, "observation")
-        timestep = super()._timestep(given, legal, instruction)
-        self._check_range(nested.take(timestep.observation, 0))
-        return timestep
+        inputs, count, is_batch = super()._inputs(given)
+        for row in range(count):
+            self._check_range(nested.to_numpy(nested.take(inputs, row)))
+        return inputs, count, is_batch
+
+    def _act(self, timestep: TimeStep) -> tuple[Nested, Nested]:
+        for text in timestep.instruction or ():
+            self._policy.instructions.check(text)
+        return super()._act(timestep)
 
     def _arrays(self, observation: Nested) -> Nested:
         """One observation, checked as `act` checks it."""
@@ -57,6 +60,8 @@ def _with_bytes(space: gym.Space, value: Nested, name: str) -> Nested:
     if shape is None or space.high.flat[0] != 255:
         return value
     try:
+        if spaces.batch_size(space, value) not in (None, 1):
+            return np.stack([_with_bytes(space, each, name) for each in value])
         array = host(value).squeeze()
     except (TypeError, ValueError):
         return value  # The check against the space says what is wrong with it.

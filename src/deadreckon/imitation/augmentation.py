@@ -6,7 +6,7 @@ from torch import Tensor
 from deadreckon import imports
 from deadreckon.config.imitation import AugmentConfig
 from deadreckon.errors import InputError
-from deadreckon.models.encoders import described
+from deadreckon.nn.encoders import described
 
 _LUMA = 0.299, 0.587, 0.114
 

@@ -14,6 +14,7 @@ import gymnasium as gym
 import numpy as np
 
 from deadreckon import files, fingerprints, stats
+from deadreckon.compat import demonstrations
 from deadreckon.data import demos
 from deadreckon.data.demos import Episode, Field, video
 from deadreckon.data.demos.cameras import picture_shape, standardised
@@ -23,7 +24,6 @@ from deadreckon.envs import spaces
 from deadreckon.envs.experts import expert_of, named_fields, record
 from deadreckon.envs.making import EnvMaker, make_env, maker_of
 from deadreckon.errors import InputError, require
-from deadreckon.imitation import legacy
 from deadreckon.runtime.nested import Nested
 from deadreckon.types import Record
 
@@ -118,7 +118,7 @@ def fingerprint(splits: Iterable[Splits], inputs: Iterable[str], *, from_files: 
     return {
         "episodes": fingerprints.hashed([*map(outline, part)] for part in parts),
         **{f"values of {name!r}": summarise(values(name)) for name in ["action", *inputs]},
-        fingerprints.FORMER: legacy.digest(parts),
+        fingerprints.FORMER: demonstrations.digest(parts),
     }
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from deadreckon.data.demos import Field
 from deadreckon.imitation.augmentation import cropped_side
 from deadreckon.imitation.datasets import box_of
-from deadreckon.models.encoders import OwnEncoder
+from deadreckon.nn.encoders import OwnEncoder
 
 
 def cropped(field: Field, share: float) -> Field:

@@ -9,15 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deadreckon.data.demos import Episode, Field, Normaliser
+from deadreckon.compat.demonstrations import normaliser_for
+from deadreckon.config.training import TrainConfig
+from deadreckon.data.demos import Episode, Field
 from deadreckon.envs import spaces
-from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.episodes import Episodes
+from deadreckon.envs.step import TimeStep
 from deadreckon.errors import InputError
 from deadreckon.imitation import live
 from deadreckon.imitation.datasets import matched, recorded
-from deadreckon.imitation.legacy import SharedFloorNormaliser
-from deadreckon.models.instructions import Instructions, words_of
+from deadreckon.nn.instructions import Instructions, words_of
+from deadreckon.policy.base import Export, Policy
 from deadreckon.runtime.nested import Nested
 from deadreckon.types import Record, Spec
 
@@ -51,28 +53,29 @@ def describe_live(
     return {"ranges": ranges, "upside_down": turned}
 
 
-class ImitationPolicy(nn.Module):
-    """A family adds its `network` and `act`.
+class ImitationPolicy(Policy):
+    """A family adds its `network` and `act`, which works in NumPy, where cameras are resized.
 
     Args:
         language: The encoder of instructions.
         training_instructions: Those of the demonstrations.
         is_image: Picks the inputs for an image encoder. The others are state, and are normalised.
-        legacy: Whether to fit the normalisation as runs with `legacy_data` do.
     """
+
+    can_sample = False
 
     def __init__(
         self,
+        config: TrainConfig,
         spec: Spec,
         language: str,
         training_instructions: Sequence[str],
         is_image: Callable[[Field], bool],
-        legacy: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(config, spec)
         self.inputs = {name: Field(tuple(s), dtype) for name, (s, dtype) in spec["inputs"].items()}
         self.images = [name for name, field in self.inputs.items() if is_image(field)]
-        normaliser = SharedFloorNormaliser if legacy else Normaliser
+        normaliser = normaliser_for(config)
         self.state = {n: normaliser(f.shape) for n, f in self.inputs.items() if not is_image(f)}
         self.normalisers = nn.ModuleList(self.state.values())
         self.actions = spaces.rebuild(spec["action_space"])
@@ -89,6 +92,12 @@ class ImitationPolicy(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.instructions.table.device
+
+    def exports(self, timestep: TimeStep) -> dict[str, Export]:
+        raise InputError(
+            "This policy samples or follows instructions in Python, and has no ONNX model. Use "
+            "load_policy."
+        )
 
     def fit(self, episodes: Sequence[Episode], to: Literal["unit", "range"] = "unit") -> None:
         """Fit the normalisation to these training episodes, and embed the known instructions."""

@@ -10,8 +10,8 @@ from torch.nn import functional
 from deadreckon.config.imitation import VisionConfig
 from deadreckon.data.demos import Field
 from deadreckon.imitation.augmentation import cropped_side
-from deadreckon.models.backbones import PretrainedBackbone, SpatialSoftmax, resnet18, small_resnet
-from deadreckon.models.encoders import trying
+from deadreckon.nn.backbones import PretrainedBackbone, SpatialSoftmax, resnet18, small_resnet
+from deadreckon.nn.encoders import trying
 from deadreckon.optim.parameters import adamw, frozen
 
 _CELL = 32  # Pixels a side, as in the last map of a ResNet.

@@ -1,6 +1,7 @@
 """Targets made from consecutive steps."""
 
-from typing import TypeVar
+import functools
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -28,39 +29,46 @@ def n_step_returns(
 
 
 def generalised_advantages(
-    rewards: np.ndarray,
-    values: np.ndarray,
-    next_values: np.ndarray,
-    terminated: np.ndarray,
-    truncated: np.ndarray,
+    rewards: Frames,
+    values: Frames,
+    next_values: Frames,
+    terminated: Frames,
+    truncated: Frames,
     discount: float,
     gae_lambda: float,
-) -> np.ndarray:
+) -> Frames:
     """GAE (Schulman et al., 2016): each step's TD error, plus the later ones of its episode.
 
-    Every array is [T, ...], in the order of time, and may hold several episodes. Add `values` to
-    the result for the lambda-returns.
+    Every array or tensor is [T, ...], in the order of time, and may hold several episodes. Add
+    `values` to the result for the lambda-returns.
 
     Args:
         next_values: The value of the state that each step led to. Where an episode ended, that is
             its last state, and not the first of the next. It counts after truncation, where the
             episode could have gone on, but not after termination.
     """
-    shapes = [np.shape(each) for each in (rewards, values, next_values, terminated, truncated)]
+    given = rewards, values, next_values, terminated, truncated
+    shapes = [tuple(np.shape(each)) for each in given]
     if len(set(shapes)) > 1 or not shapes[0]:
         raise InputError(f"GAE needs five arrays of one shape [T, ...], and got {shapes}.")
-    errors = rewards + discount * np.where(terminated, 0, next_values) - values
-    decay = discount * gae_lambda * ~np.logical_or(terminated, truncated)
-    advantages = errors.astype(np.float64)
-    for step in reversed(range(len(advantages) - 1)):
-        advantages[step] += decay[step] * advantages[step + 1]
-    return advantages.astype(np.float32)
+    if not isinstance(rewards, torch.Tensor):
+        tensors: Any = (torch.tensor(np.asarray(each, np.float64)) for each in given)
+        return generalised_advantages(*tensors, discount, gae_lambda).float().numpy()  # type: ignore[call-arg]
+    ended, cut = torch.as_tensor(terminated).bool(), torch.as_tensor(truncated).bool()
+    errors: Any = rewards + discount * torch.as_tensor(next_values).masked_fill(ended, 0) - values
+    decays = (~(ended | cut)).to(errors.dtype) * (discount * gae_lambda)
+    steps, decay = [*errors.unbind()], decays.unbind()
+    for step in reversed(range(len(steps) - 1)):
+        steps[step] = steps[step].addcmul(decay[step], steps[step + 1])
+    return torch.stack(steps) if steps else errors
 
 
+@functools.cache
 def discount_powers(discount: float, count: int, device: torch.device) -> torch.Tensor:
-    """1, discount, discount ** 2 and so on, made on `device`."""
-    base = torch.full((count,), discount, dtype=torch.float32, device=device)
-    return base ** torch.arange(count, device=device)
+    """1, discount, discount ** 2 and so on, on `device`. The result is shared: do not change it."""
+    with torch.inference_mode(False):
+        base = torch.full((count,), discount, dtype=torch.float32, device=device)
+        return base ** torch.arange(count, device=device)
 
 
 def stack_observations(frames: Frames, stack: int) -> tuple[Frames, Frames]:

@@ -1,6 +1,7 @@
 """Which parameters train, and which of those decay."""
 
 import contextlib
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,6 +12,26 @@ from deadreckon.errors import InputError
 from deadreckon.runtime.modules import FROZEN_FOR_NOW
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+
+
+class _Eager(torch.optim.Optimizer):
+    """torch's own methods, without the wrappers that hide them from its compiler.
+
+    Those import the compiler at their first call, which takes as long as importing torch.
+    """
+
+    add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
+    zero_grad = inspect.unwrap(torch.optim.Optimizer.zero_grad)
+    state_dict = inspect.unwrap(torch.optim.Optimizer.state_dict)
+    load_state_dict = inspect.unwrap(torch.optim.Optimizer.load_state_dict)
+
+
+class Adam(_Eager, torch.optim.Adam):
+    step = torch.no_grad()(inspect.unwrap(torch.optim.Adam.step))
+
+
+class AdamW(_Eager, torch.optim.AdamW):
+    step = torch.no_grad()(inspect.unwrap(torch.optim.AdamW.step))
 
 
 def adamw(
@@ -44,9 +65,21 @@ def adamw(
         {"params": [p for p in trainable if id(p) in spared], "weight_decay": 0.0},
     ]
     if not options.keys() & {"fused", "foreach", "differentiable"}:
-        fusable = (p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in trainable)
-        options["fused"] = all(fusable) or None
-    return torch.optim.AdamW([group for group in groups if group["params"]], lr=lr, **options)
+        options["fused"] = can_fuse(trainable)
+    kind = torch.optim.AdamW if options.get("differentiable") else AdamW
+    return kind([group for group in groups if group["params"]], lr=lr, **options)
+
+
+def adam(parameters: Iterable[torch.Tensor], lr: float, **options: Any) -> torch.optim.Adam:
+    """Fused where the device allows."""
+    parameters = [*parameters]
+    return Adam(parameters, lr, fused=can_fuse(parameters), **options)
+
+
+def can_fuse(parameters: Iterable[torch.Tensor]) -> bool | None:
+    """The `fused` of an optimizer: True where that works, and otherwise its default."""
+    devices = "cpu", "cuda"
+    return all(p.is_floating_point() and p.device.type in devices for p in parameters) or None
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from deadreckon.errors import InputError
-from deadreckon.optim.tensor_schedule import TensorCosine
+from deadreckon.optim.schedules import TensorCosine
 from deadreckon.runtime import ranks
 from deadreckon.runtime.devices import Precision, pick_precision
 from deadreckon.runtime.modules import is_sharded
@@ -92,9 +92,7 @@ class Updater:
         self._pending, self._ddp_will_average = 0, False
         if self._clip is not None:
             self._scaler.unscale_(self.optimizer)
-            self.grad_norm = nn.utils.clip_grad_norm_(self._parameters(), self._clip, foreach=None)
-            if is_sharded(self.grad_norm):
-                self.grad_norm = self.grad_norm.full_tensor()
+            self.grad_norm = _clip_gradients(self._parameters(), self._clip)
         scale = self._scaler.get_scale()
         self._scaler.step(self.optimizer)
         self._scaler.update()
@@ -140,6 +138,18 @@ class Updater:
         if torch.is_grad_enabled():
             last = self._pending + 1 == self._accumulate
             ddp.require_backward_grad_sync = self._ddp_will_average = last
+
+
+def _clip_gradients(parameters: list[torch.Tensor], largest: float) -> torch.Tensor:
+    """Returns their norm from before."""
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    if {(type(g), g.is_cpu, g.dtype) for g in gradients} != {(torch.Tensor, True, torch.float32)}:
+        norm = nn.utils.clip_grad_norm_(parameters, largest)
+        return norm.full_tensor() if is_sharded(norm) else norm
+    # The same without sorting them by device and type, which is most of a small network's time.
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+    torch._foreach_mul_(gradients, (largest / (norm + 1e-6)).clamp_(max=1))
+    return norm
 
 
 def _average_gradients(parameters: list[torch.Tensor]) -> None:

@@ -4,10 +4,10 @@ import contextlib
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,9 +15,11 @@ from gymnasium import spaces
 from torch import nn
 
 from deadreckon import files
-from deadreckon.envs.batch import TimeStep
-from deadreckon.envs.spaces import as_arrays, rebuild
+from deadreckon.envs.actions import DISCRETE, dimensions
+from deadreckon.envs.spaces import as_arrays, spaces_of
+from deadreckon.envs.step import TimeStep
 from deadreckon.errors import InputError, RunError, require
+from deadreckon.policy.base import Export, Policy
 from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
@@ -35,14 +37,6 @@ _TOLERANCE = 1e-4  # Of an output's largest value.
 _TIES = 2  # Discrete actions that may differ, because rounding decides between near-equal values.
 
 
-class Graph(NamedTuple):
-    """One pass through a policy's networks."""
-
-    function: Callable[..., dict[str, Nested]]
-    inputs: dict[str, Nested]  # A batch of its arguments.
-    wanted: dict[str, Nested] | None = None  # What it must give for them, if not what it does give.
-
-
 @dataclass(frozen=True)
 class Exported:
     path: Path
@@ -53,35 +47,26 @@ class Exported:
 
 @torch.no_grad()
 def export_onnx(saved: SavedPolicy, path: Path) -> list[Exported]:
-    """Write a model from observations to actions, or one for each of the policy's `graphs`."""
-    policy, space = saved.module, rebuild(saved.spec["observation_space"])
-    if not (hasattr(policy, "graphs") or getattr(policy, "feed_forward", False)):
-        raise InputError(
-            f"This {saved.agent} policy is not feed-forward: it samples, remembers or follows "
-            "instructions, and an ONNX model is one pass through a network. Use load_policy."
-        )
+    """Write a model for each of the policy's `exports`."""
+    policy = saved.module
+    if not isinstance(policy, Policy):
+        raise InputError(f"{saved.agent} has no policy that acts, to export. Use load_policy.")
+    exports = policy.exports(_random_timestep(policy))
     onnx, *_ = [require(name, "onnx") for name in ("onnx", "onnxruntime", "onnxscript")]
-    space.seed(0)
-    _drop_vast_bounds(space)
-    arrays = nested.stack([as_arrays(space, space.sample()) for _ in range(CHECKED_ROWS)])
-    batch = nested.to_device(arrays, "cpu")
-    if hasattr(policy, "graphs"):
-        graphs = policy.graphs(batch)
-    else:
-        timestep = TimeStep(observation=arrays, first=np.ones(CHECKED_ROWS, bool))
-        wanted = {"action": policy.act(timestep, None, generator(0, "export"))[0]}
-        graphs = {"": Graph(lambda seen: {"action": policy(seen)}, {"observation": batch}, wanted)}
 
     about = {key: json.dumps(saved.spec[key]) for key in ("observation_space", "action_space")}
     about |= {"agent": saved.agent, "deadreckon": __version__}
     checked = []
-    for suffix, graph in graphs.items():
-        inputs = _named(graph.inputs)
-        outputs = _named(graph.wanted or graph.function(*graph.inputs.values()))
-        model = _convert(_Flat(policy, graph), inputs, list(outputs))
+    for suffix, export in exports.items():
+        inputs = _named(export.inputs)
+        outputs = _named(export.function(*export.inputs.values()))
+        model = _convert(_Flat(policy, export), inputs, list(outputs))
         onnx.helper.set_model_props(model, about)
         content = model.SerializeToString()
-        file, agreeing = path.with_stem(path.stem + suffix), _check(content, inputs, outputs)
+        file, agreeing = (
+            path.with_stem(path.stem + suffix),
+            _check(content, inputs, outputs, export),
+        )
         checked.append((Exported(file, _kinds(inputs), _kinds(outputs), agreeing), content))
     for exported, content in checked:
         with files.replacing(exported.path) as scratch:
@@ -89,17 +74,33 @@ def export_onnx(saved: SavedPolicy, path: Path) -> list[Exported]:
     return [exported for exported, _ in checked]
 
 
-class _Flat(nn.Module):
-    """A graph that takes and gives its nested tensors one by one."""
+def _random_timestep(policy: Policy) -> TimeStep:
+    """CHECKED_ROWS rows, with masks if the policy was trained with them."""
+    (space, actions), rng = spaces_of(policy.spec), generator(0, "export")
+    space.seed(0)
+    _drop_vast_bounds(space)
+    seen = nested.stack([as_arrays(space, space.sample()) for _ in range(CHECKED_ROWS)])
+    in_observation, legal = isinstance(seen, dict) and "action_mask" in seen, None
+    if isinstance(actions, DISCRETE) and (in_observation or policy.spec.get("masked")):
+        sizes = dimensions(actions)
+        scores = [rng.random((CHECKED_ROWS, size)) for size in sizes]
+        legal = np.concatenate([each >= each.mean(1, keepdims=True) for each in scores], 1)
+        if in_observation and seen["action_mask"][0].size == sum(sizes):
+            like = seen["action_mask"]
+            seen["action_mask"] = legal.reshape(like.shape).astype(like.dtype)
+    return nested.to_device(TimeStep(seen, rng.random(CHECKED_ROWS) < 0.3, legal), "cpu")
 
-    def __init__(self, policy: nn.Module, graph: Graph) -> None:
+
+class _Flat(nn.Module):
+    """An export that takes and gives its nested tensors one by one."""
+
+    def __init__(self, policy: nn.Module, export: Export) -> None:
         super().__init__()
-        self.policy, self._function = policy, graph.function
-        self._structure = nested.apply(lambda _: 0, tuple(graph.inputs.values()))
+        self.policy, self._function = policy, export.function
+        self._structure = nested.apply(lambda _: 0, tuple(export.inputs.values()))
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        remaining = iter(tensors)
-        arguments = nested.apply(lambda _: next(remaining), self._structure)
+        arguments = nested.like(self._structure, tensors)
         # Each is a copy, as ONNX cannot give one tensor two names.
         return tuple(leaf.clone() for leaf in nested.leaves(self._function(*arguments)))
 
@@ -134,7 +135,9 @@ def _convert(
     return model
 
 
-def _check(content: bytes, inputs: dict[str, np.ndarray], outputs: dict[str, np.ndarray]) -> int:
+def _check(
+    content: bytes, inputs: dict[str, np.ndarray], outputs: dict[str, np.ndarray], export: Export
+) -> int:
     """The rows on which onnxruntime gives `outputs`. Raises if they are too few."""
     runtime = require("onnxruntime", "onnx")
     runtime.disable_telemetry_events()
@@ -147,7 +150,10 @@ def _check(content: bytes, inputs: dict[str, np.ndarray], outputs: dict[str, np.
         raise RunError(
             f"onnxruntime cannot run the model, so it was not written: {error}"
         ) from error
-    agreeing = int(np.all([*map(_agrees, outputs, found, outputs.values())], axis=0).sum())
+    # A value may be 0 but for the rounding of far larger terms. An action has its own units.
+    floors = {"action": 0, **dict.fromkeys(["value", "reward"], max(1, export.largest_value / 100))}
+    least = [floors.get(name, 1) for name in outputs]
+    agreeing = int(np.all([*map(_agrees, least, found, outputs.values())], axis=0).sum())
     exact = all(wanted.dtype.kind == "f" for wanted in outputs.values())
     if agreeing < CHECKED_ROWS - (0 if exact else _TIES):
         raise RunError(
@@ -190,10 +196,9 @@ def _named(tree: Nested, name: str = "") -> dict[str, np.ndarray]:
     return {k: v for key, item in items for k, v in _named(item, f"{name}.{key}").items()}
 
 
-def _agrees(name: str, found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+def _agrees(floor: float, found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     if found.shape != wanted.shape:
         return np.zeros(len(wanted), bool)
-    floor = name != "action"  # A value may be 0 but for rounding. An action has its own units.
     allowed = (
         _TOLERANCE * max(np.abs(wanted).max(initial=0), floor) if wanted.dtype.kind == "f" else 0
     )

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
-from deadreckon.envs.batch import TimeStep
+from deadreckon.arrays import host
 from deadreckon.envs.making import EnvMaker, split_opponent
 from deadreckon.envs.spaces import rebuild
+from deadreckon.envs.step import TimeStep
 from deadreckon.errors import InputError
 from deadreckon.games.base import Game
 from deadreckon.games.rules import Rules, observe
-from deadreckon.policy.actor import Analysis
+from deadreckon.policy.base import Analysis, Policy
 from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import nested
 
@@ -31,7 +33,7 @@ def rules_for_two(game: EnvMaker) -> Rules:
 class SavedPlayer:
     def __init__(self, saved: SavedPolicy, rules: Rules) -> None:
         game_of(saved)
-        if saved.config.wrappers or getattr(saved.config, "frame_stack", 1) > 1:
+        if saved.config.wrappers or saved.config.frame_stack > 1:
             raise InputError(
                 f"{saved.folder} was trained with wrappers or a frame_stack, so it cannot judge a "
                 "position on its own."
@@ -40,22 +42,33 @@ class SavedPlayer:
         if (seen.shape, moves) != (rules.observation_space.shape, rules.action_space):
             raise InputError(f"{saved.folder} was trained on another game than {rules.game._name}.")
         self._module, self._game = saved.module, rules.game
-        self._takes_states = getattr(saved.config, "plans_with_rules", False)
-        if self._takes_states:
+        if saved.config.plans_with_rules:
             self._module.rules = rules
 
     def __call__(self, states: Sequence[object], rng: np.random.Generator) -> np.ndarray:
-        if self._takes_states:
-            return self._module.choose(states, rng)
-        return self._module.act(timestep_of(self._game, states), None, rng)[0]
+        return moves_of(self._module, self._game, states, rng)
 
+    @torch.no_grad()
     def analyse(self, state: object, rng: np.random.Generator) -> Analysis:
-        if self._takes_states:
-            return nested.take(self._module.analyse([state], rng), 0)
-        return nested.take(self._module.analyse(timestep_of(self._game, [state]), None, rng), 0)
+        found = self._module.analyse(_timestep(self._module, self._game, [state]), None, rng)
+        return nested.take(nested.to_numpy(found), 0)
 
 
-def timestep_of(game: Game, states: Sequence[object]) -> TimeStep:
-    """Positions as an agent without the rules sees them."""
+@torch.no_grad()
+def moves_of(
+    policy: Policy,
+    game: Game,
+    states: Sequence[object],
+    rng: np.random.Generator,
+    sample: bool = False,
+) -> np.ndarray:
+    return host(policy.act(_timestep(policy, game, states), None, rng, sample)[0])
+
+
+def _timestep(policy: Policy, game: Game, states: Sequence[object]) -> TimeStep:
+    """Positions as they are, or as an agent without the rules sees them."""
+    first = np.ones(len(states), bool)
+    if policy.config.plans_with_rules:
+        return TimeStep(states, first)
     seen, legal = nested.stack([observe(game, state) for state in states])
-    return TimeStep(observation=seen, first=np.ones(len(states), bool), legal=legal)
+    return nested.to_device(TimeStep(seen, first, legal), policy.device)

@@ -3,7 +3,7 @@
 policy.json           the agent's name, its config, and what it observes and does
 weights.safetensors   as `save_model` writes it
 
-A run's best/ folder is one too.
+A run's best/ folder is one too. So is last/, which a run has if it handed over an earlier policy.
 """
 
 import contextlib
@@ -11,13 +11,14 @@ import numbers
 import threading
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from deadreckon import files
+from deadreckon import compat, files
 from deadreckon.config.recipe import Recipe
 from deadreckon.config.settings import (
     ENCODER,
@@ -28,7 +29,6 @@ from deadreckon.config.settings import (
     marked,
     names_of,
     override,
-    restore,
 )
 from deadreckon.config.training import RLConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
@@ -45,7 +45,7 @@ from deadreckon.types import Record, Settings, Spec, StateDict
 
 FORMAT = 1
 
-Step = int | Literal["best", "latest"] | None
+Step = int | Literal["best", "last", "latest"] | None
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,8 @@ class SavedPolicy:
     spec: Spec
     module: Any  # The recipe's policy, with the trained weights, in evaluation mode.
     folder: Path
+    changed: Collection[str] = ()  # The settings that were changed at loading, and perhaps "step".
+    sample: bool = False  # Whether it is to draw its actions.
 
 
 def save_policy(
@@ -78,6 +80,8 @@ def find_policy(path: Path, step: Step = None) -> tuple[Path, Record]:
         why = "does not exist" if not path.exists() else "has no policy.json or policy/policy.json"
         advice = " A run writes its policy along with its first checkpoint."
         raise InputError(f"{path} {why}.{hub.hub_advice(path) or advice}")
+    if step in ("last", "latest") and (path / "last" / "policy.json").exists():
+        folder = path / "last"
     if step == "best" and not (folder := path / "best").joinpath("policy.json").exists():
         raise InputError(
             f"{path} has no best/ policy. A run keeps one if it validates while it trains, which "
@@ -90,8 +94,11 @@ def find_policy(path: Path, step: Step = None) -> tuple[Path, Record]:
         case {"format": version}:
             files.check_format(version, FORMAT, folder)
     match record:
+        case {"step": earlier} if step in ("last", "latest"):
+            raise InputError(f"{folder} is the policy of step {earlier}. The last is in its run.")
         case {"format": _, "agent": str(), "config": dict(), "spec": dict()}:
-            return folder, with_paths(record, folder)
+            config = compat.upgrade_config(record["agent"], record["config"])
+            return folder, with_paths(record | {"config": config}, folder)
     raise InputError(f"{folder / 'policy.json'} does not describe a deadreckon policy.")
 
 
@@ -102,42 +109,48 @@ def read_policy(
     *,
     step: Step = None,
     settings: Settings | None = None,
-    approve: Callable[[object, Collection[str]], object] = lambda config, typed: None,
+    approve: Callable[[TrainConfig, Collection[str]], object] = lambda config, typed: None,
 ) -> SavedPolicy:
     """Load the policy that `find_policy` finds, with some `settings` changed.
 
     `find` gives the recipe for an agent's name. `approve` sees the config, and the names that were
     changed, before anything that it names is used.
     """
-    if not (step in (None, "best", "latest") or isinstance(step, numbers.Integral)):
-        raise InputError(f"step must be a checkpoint's step, 'best' or 'latest', not {step!r}.")
+    if not (step in (None, "best", "last", "latest") or isinstance(step, numbers.Integral)):
+        raise InputError(f"step must be a checkpoint's step, 'best' or 'last', not {step!r}.")
     folder, record = find_policy(path, step)
-    recipe, weights = find(record["agent"]), load_model(folder / "weights.safetensors").weights
+    recipe, (weights, spec) = find(record["agent"]), read_weights(folder, record)
     if isinstance(step, numbers.Integral):
-        weights |= _from_checkpoint(path, int(step), recipe, weights)
+        weights |= _from_checkpoint(path, int(step), recipe, record, weights)
     with blaming(folder / "policy.json"):
         typed = dotted(recipe.defaults, settings or {})
-        config = _changed(restore(recipe.defaults, record["config"]), typed)
+        config = _changed(recipe.restore(record["config"]), typed)
         check_ranges(config)
         config.check()
         approve(config, typed)
         own_code = marked(config, ENCODER).keys() & marked(config, OBJECT).keys()
         # Building draws weights that are about to be replaced.
         with preserve_rng(), contextlib.nullcontext() if own_code else _no_larger_than(weights):
-            module = recipe.policy(config, record["spec"])
+            module = recipe.policy(config, spec)
         culprit = ", ".join(own_code) or "policy.json"
-        fill(module, weights, f"The weights in {folder} do not fit {culprit}")
-    if note_changes := getattr(module, "note_changes", None):  # A calibration may no longer hold.
-        note_changes([*typed, *["step"] * isinstance(step, numbers.Integral)])
-    return SavedPolicy(
-        record["agent"], recipe, config, record["spec"], module.to(device).eval(), folder
-    )
+        fill(module, weights, spec, f"The weights in {folder} do not fit {culprit}")
+    changed = [*typed, *["step"] * isinstance(step, numbers.Integral)]
+    module = module.to(device).eval()
+    return SavedPolicy(record["agent"], recipe, config, spec, module, folder, changed)
 
 
-def fill(module: nn.Module, weights: StateDict, what: str) -> None:
-    """Load a policy's weights. It may have a `complete` method, for those of earlier releases."""
-    weights = getattr(module, "complete", dict)(weights)
-    check_fit(module.state_dict(), weights, what)
+def read_weights(folder: Path, record: Record) -> tuple[StateDict, Spec]:
+    """With the spec that goes with them."""
+    weights = load_model(folder / "weights.safetensors").weights
+    spec, weights = compat.upgrade_policy(record["agent"], record["spec"], weights)
+    return weights, spec
+
+
+def fill(module: nn.Module, weights: StateDict, spec: Spec, what: str) -> None:
+    """Load a policy's weights. Those that its spec calls untrained stay as they are."""
+    own, untrained = module.state_dict(), tuple(spec.get("untrained", ()))
+    weights = {name: value for name, value in own.items() if name.startswith(untrained)} | weights
+    check_fit(own, weights, what)
     module.load_state_dict(weights)
 
 
@@ -161,14 +174,20 @@ def _changed(stored: TrainConfig, typed: Settings) -> TrainConfig:
     if isinstance(stored, RLConfig) and isinstance(config, RLConfig):
         again = is_lost(stored.env) and (isinstance(config.env, Reference) or ":" in config.env)
         if not (again or same_object(stored.env, config.env)):  # The arguments were for another.
-            return override(override(stored, {"env_kwargs": {}}), typed)
+            config = override(override(stored, {"env_kwargs": {}}), typed)
+        names = {name.partition(".")[0] for name in typed}
+        if names & {"env", "env_kwargs"} and not names & {"eval_env", "eval_env_kwargs"}:
+            return override(config, {"eval_env": None, "eval_env_kwargs": {}})  # As was asked for.
     return config
 
 
-def _from_checkpoint(run: Path, step: int, recipe: Recipe, latest: StateDict) -> StateDict:
+def _from_checkpoint(
+    run: Path, step: int, recipe: Recipe, record: Record, latest: StateDict
+) -> StateDict:
     """The policy's weights at `step`. Those that training never changes are left out."""
     parts = {start.partition(".")[0] for start in recipe.policy_in.values()}
-    saved = flatten({part: read_part(run, part, step) for part in parts})
+    upgrade = partial(compat.upgrade_checkpoint, {"agent": record["agent"], **record["config"]})
+    saved = flatten({part: read_part(run, part, step, upgrade) for part in parts})
     weights: StateDict = {}
     for start, there in sorted(recipe.policy_in.items()):  # So that the longest start wins.
         names = (name for name in latest if name.startswith(start))

@@ -23,6 +23,7 @@ from deadreckon.config.settings import (
     marked,
     names_of,
 )
+from deadreckon.config.training import TrainConfig
 from deadreckon.errors import InputError
 from deadreckon.redaction import REDACTED
 
@@ -47,11 +48,11 @@ def reach_of_agent(name: str) -> list[Reach]:
 
 
 def reach_of(
-    config: object, marks: Collection[str] = TO_TRAIN, but: Collection[str] = ()
+    config: TrainConfig, marks: Collection[str] = TO_TRAIN, but: Collection[str] = ()
 ) -> Iterator[Reach]:
     """What the settings that bear one of `marks` name, leaving out those in `but`."""
     objects = names_of(config, OBJECT)
-    if getattr(config, "plans_with_rules", False):  # It cannot even act without its game.
+    if config.plans_with_rules:  # It cannot even act without its game.
         marks = dict.fromkeys([*marks, ENVIRONMENT])
     for mark in marks:
         for setting, value in marked(config, mark).items():
@@ -64,7 +65,8 @@ def reach_of(
                         text = json.dumps(name, sort_keys=True, default=float)
                         yield Reach("give its environment", text)
                 elif mark == ENVIRONMENT or setting in objects:
-                    yield from _reach_of_code(name, is_object=setting in objects)
+                    is_object = setting in objects and not setting.endswith("env")
+                    yield from _reach_of_code(name, is_object)
                 elif mark == UPLOAD:
                     yield Reach("send metrics to the W&B project", f"{name.entity}/{name.project}")
                 elif mark == LOCATION or name not in _standard_names(setting):

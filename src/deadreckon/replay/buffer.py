@@ -3,11 +3,12 @@
 import itertools
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 
+from deadreckon.arrays import host
 from deadreckon.errors import InexactResumeWarning, InputError
 from deadreckon.replay.ring import Ring, check_memory
 from deadreckon.runtime import nested, ranks
@@ -67,6 +68,13 @@ class Replay:
         """The numbers of the rows held. A row keeps its number for as long as it stays."""
         return range(0) if self._ring is None else range(self._ring.start, self._ring.end)
 
+    @property
+    def extras(self) -> list[str] | None:
+        """The names of the further arrays that each step has. None until the first is added."""
+        if self._ring is None:
+            return None
+        return [name[len("notes/") :] for name in self._ring.columns if name.startswith("notes/")]
+
     def add(
         self,
         observation: Nested,
@@ -82,6 +90,22 @@ class Replay:
         `next_observation` is the true one, also where the episode ended. `notes` are anything else
         to keep about the step, such as the policy that chose the action.
         """
+        outcome = next_observation, terminated, truncated
+        self.add_valid(None, observation, action, reward, *outcome, **notes)
+
+    def add_valid(
+        self,
+        valid: ArrayLike | None,
+        observation: Nested,
+        action: ArrayLike,
+        reward: ArrayLike,
+        next_observation: Nested,
+        terminated: ArrayLike,
+        truncated: ArrayLike,
+        /,
+        **notes: ArrayLike,
+    ) -> None:
+        """`add` for only the environments that `valid` [N] flags."""
         step = {
             "action": _array(action, "action"),
             "reward": _array(reward, "reward").astype(np.float32),
@@ -112,11 +136,13 @@ class Replay:
         for name, column in before.items():
             stored = ring.columns[name][self._latest % ring.slots]
             continues &= (stored == column.astype(stored.dtype)).all(tuple(range(1, stored.ndim)))
-        previous, new = self._latest.copy(), np.flatnonzero(~continues)
-        if len(new):
+        kept: Any = slice(None) if valid is None else _array(valid, "valid")
+        previous = self._latest.copy()
+        if len(new := np.flatnonzero(~continues if valid is None else ~continues & kept)):
             previous[new] = self._append(nested.take(before, new), np.full(len(new), _NONE))
-        rows = self._append(step, previous)
-        self._latest = np.where(step["terminated"] | truncated, _NONE, rows)
+        rows = self._append(step if valid is None else nested.take(step, kept), previous[kept])
+        self._latest = self._latest.copy()  # A checkpoint may hold the old one.
+        self._latest[kept] = np.where((step["terminated"] | truncated)[kept], _NONE, rows)
 
     def sample(self, count: int, steps: int = 1) -> Windows:
         """Windows of up to `steps` steps, which start at transitions drawn uniformly."""
@@ -126,10 +152,10 @@ class Replay:
         starts, missing = np.empty(count, np.int64), np.arange(count)
         draws = itertools.count()
         while len(missing):  # Redraw the rows from which no step has been taken.
-            if next(draws) == 100 and not self._leads_on(np.arange(ring.start, ring.end)).any():
+            if next(draws) == 100 and not self.leads_on(np.arange(ring.start, ring.end)).any():
                 raise InputError("Cannot sample from a replay with no step in it. Add one first.")
             starts[missing] = self._rng.integers(ring.start, ring.end, len(missing))
-            missing = missing[~self._leads_on(starts[missing])]
+            missing = missing[~self.leads_on(starts[missing])]
         return self.windows(starts, steps)
 
     def windows(self, starts: np.ndarray, steps: int) -> Windows:
@@ -149,17 +175,16 @@ class Replay:
             values[past_end] = 0
             return values
 
-        notes = (name for name in ring.columns if name.startswith("notes/"))
         return Windows(
             action=gather("action"),
             reward=gather("reward"),
-            notes={name.removeprefix("notes/"): gather(name) for name in notes},
+            notes={name: gather(f"notes/{name}") for name in self.extras or ()},
             length=steps - past_end.sum(1),
             terminated=ring.columns["terminated"][slots[:, -1]],
             rows=rows,
         )
 
-    def _leads_on(self, rows: np.ndarray) -> np.ndarray:
+    def leads_on(self, rows: np.ndarray) -> np.ndarray:
         """Whether a step was taken from each of `rows`."""
         return self._following[rows % self._filled.slots] != rows
 
@@ -300,7 +325,7 @@ def _unlisted(observation: Nested) -> Nested:
 
 
 def _array(value: ArrayLike, name: str) -> np.ndarray:
-    array = np.asarray(nested.to_numpy(value) if isinstance(value, torch.Tensor) else value)
+    array = host(value)
     if array.dtype.kind not in "biuf":
         raise InputError(f"{name} must be an array of numbers, and is {value!r:.60}.")
     return array

@@ -1,119 +1,103 @@
-"""Prioritised sampling from a replay (Schaul et al., 2016)."""
+"""Prioritised sampling from a replay (Schaul et al., 2016), in tensors of fixed shapes."""
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from deadreckon.errors import InputError, RunError
-from deadreckon.replay.buffer import Replay, Windows
-from deadreckon.runtime import ranks
-from deadreckon.runtime.seeds import generator
+from deadreckon.replay.buffer import Replay
 from deadreckon.types import StateDict
 
-_FAN = 16  # A wide tree is a shallow one, and each level costs several NumPy calls.
-SMALLEST_ERROR = 1e-6
+_BLOCK = 64  # Slots that share one sum.
+_SMALLEST_ERROR = 1e-6
+# Priorities are summed as whole numbers, so that no sum depends on the order of adding.
+_LEVELS, _HIGHEST = 2**20, 2**18
 
 
 class Priorities:
     """Draws a replay's transitions in proportion to their last error ** `exponent`.
 
-        windows, weights = priorities.sample(replay, 32, steps=3)
-        loss = (weights * errors**2).mean()
-        priorities.update(windows.rows[:, 0], errors)
-
-    It notices by itself what the replay has gained and lost. A new transition gets the highest
-    priority so far. It joins a checkpoint beside its replay, at 4 bytes a row.
+    Row n is in slot n % capacity. A new transition gets the highest priority so far. Drawing and
+    updating never wait for the device. It joins a checkpoint beside its replay, at 4 bytes a row.
 
     Args:
         correction: How far the weights undo the bias of the draw, from 0 (not at all) to 1.
     """
 
-    def __init__(self, exponent: float = 0.6, correction: float = 0.4, *, seed: int = 0) -> None:
-        self._exponent, self._correction = exponent, correction
-        self._rng = generator(seed, "priorities", ranks.rank())
-        self._tree = _SumTree(np.zeros(0, np.float32))
-        self._known, self._highest = range(0), 1.0
+    def __init__(
+        self, capacity: int, device: torch.device, exponent: float = 0.6, correction: float = 0.4
+    ) -> None:
+        self.exponent, self._correction, self._capacity = exponent, correction, capacity
+        self._blocks = torch.zeros(-(-capacity // _BLOCK), _BLOCK, device=device)
+        self._leaves = self._blocks.view(-1)
+        self._sums = torch.zeros(len(self._blocks), dtype=torch.int64, device=device)
+        self._highest = torch.ones((), device=device)
+        self._drawn = self._sums[:0]
+        self._known, self._is_current = range(0), False
 
-    def sample(self, replay: Replay, count: int, steps: int = 1) -> tuple[Windows, np.ndarray]:
-        """Windows as from `Replay.sample`, and the weight [B] of each one's loss, at most 1."""
-        if not len(replay):
-            raise InputError("Cannot sample from an empty replay. Add a step first.")
-        self._catch_up(replay)
+    def catch_up(self, replay: Replay) -> None:
+        """A row can start a window from the moment that another row follows it."""
+        held, capacity = replay.rows, self._capacity
+        new = np.arange(max(self._known.stop, held.start), held.stop)
+        self._leaves[self._tensor(new % capacity)] = 0
+        if self._is_current:
+            left = replay.previous(new)
+            left = left[left >= held.start] % capacity
+            self._leaves[self._tensor(left)] = self._highest
+            self._add_up(self._tensor(np.unique(np.concatenate([new % capacity, left]) // _BLOCK)))
+        else:  # After a resume, the replay may also have lost rows to a damaged file.
+            rows, leads_on = np.arange(held.start, held.stop), np.zeros(len(self._leaves), bool)
+            leads_on[rows % capacity] = replay.leads_on(rows)
+            filled = self._leaves.where(self._leaves > 0, self._highest)
+            self._leaves.copy_(filled * self._tensor(leads_on))
+            self._sums.copy_(_whole(self._blocks).sum(1))
+        self._known, self._is_current = held, True
+
+    def draw(self, count: int) -> tuple[Tensor, Tensor]:
+        """Slots [count], and the weight of each one's loss, at most 1."""
+        device, totals = self._sums.device, self._sums.cumsum(0)
         # One draw from each of `count` equal shares of the total, which lowers the variance.
-        slots = self._tree.find((np.arange(count) + self._rng.random(count)) / count)
-        rows = self._known.start + (slots - self._known.start) % len(self._tree.leaves)
-        windows = replay.windows(rows, steps)
-        if not windows.length.all():  # The replay has lost rows to a damaged file.
-            held = np.arange(self._known.start, self._known.stop)
-            self._set(held[~replay._leads_on(held)], 0)
-            if not self._tree.leaves.any():
-                raise InputError("Cannot sample from a replay with no step in it. Add one first.")
-            return self.sample(replay, count, steps)
-        drawn = self._tree.leaves[slots]
-        return windows, (drawn.min() / drawn) ** self._correction
+        wide = torch.float32 if device.type == "mps" else torch.float64
+        shares = torch.rand(count, dtype=wide, device=device) + torch.arange(count, device=device)
+        points = (shares * totals[-1] / count).long().minimum(totals[-1] - 1)
+        blocks = torch.searchsorted(totals, points, right=True)
+        within = points - (totals - self._sums)[blocks]
+        places = (_whole(self._blocks[blocks]).cumsum(1) <= within[:, None]).sum(1)
+        slots = blocks * _BLOCK + places
+        if len(self._drawn) != count:
+            self._drawn = torch.empty_like(slots)
+        self._drawn.copy_(slots)  # In place, as a CUDA graph may be what draws.
+        drawn = self._leaves[slots]
+        return slots, (drawn.min() / drawn) ** self._correction
 
-    def update(self, rows: np.ndarray, errors: np.ndarray) -> None:
-        """Record the errors [B] of the windows that began at `rows` [B]."""
-        if not np.isfinite(errors).all():
-            raise RunError("The errors that set the priorities are not finite.")
-        priorities = np.maximum(np.abs(errors), SMALLEST_ERROR) ** self._exponent
-        self._highest = max(self._highest, float(priorities.max()))
-        held = rows >= self._known.start
-        self._set(rows[held], priorities[held])
+    def update(self, errors: Tensor) -> None:
+        """Record the errors of the last draw. One that is not finite counts as 0."""
+        if not self.exponent or len(errors) != len(self._drawn):
+            return
+        errors = errors.detach().float().abs().nan_to_num(0, 0).clamp(min=_SMALLEST_ERROR)
+        priorities = (errors**self.exponent).clamp(max=_HIGHEST)
+        self._highest.copy_(self._highest.maximum(priorities.max()))
+        # A slot that was drawn twice keeps the larger, so that the order of writing cannot matter.
+        self._leaves.scatter_reduce_(0, self._drawn, priorities, "amax", include_self=False)
+        self._add_up(self._drawn // _BLOCK)
 
     def state_dict(self) -> StateDict:
         return {
-            "rng": self._rng.bit_generator.state,
-            "priorities": self._tree.leaves,
+            "priorities": self._leaves[: self._capacity].numpy(force=True),
             "known": (self._known.start, self._known.stop),
-            "highest": self._highest,
+            "highest": self._highest.item(),
         }
 
     def load_state_dict(self, state: StateDict) -> None:
-        self._rng.bit_generator.state = state["rng"]
-        self._tree = _SumTree(state["priorities"])
-        self._known, self._highest = range(*state["known"]), state["highest"]
+        self._leaves.zero_()[: len(state["priorities"])] = torch.tensor(state["priorities"])
+        self._highest.fill_(state["highest"])
+        self._known, self._is_current = range(*state["known"]), False
 
-    def _catch_up(self, replay: Replay) -> None:
-        known, held = self._known, replay.rows
-        if not known:
-            self._tree = _SumTree(np.zeros(replay.capacity, np.float32))
-        self._set(np.arange(known.start, min(known.stop, held.start)), 0)
-        # A row can start a window from the moment that another row follows it.
-        left = replay.previous(np.arange(max(known.stop, held.start), held.stop))
-        self._set(left[left >= held.start], self._highest)
-        self._known = held
+    def _add_up(self, blocks: Tensor) -> None:
+        self._sums[blocks] = _whole(self._blocks[blocks]).sum(1)
 
-    def _set(self, rows: np.ndarray, priorities: float | np.ndarray) -> None:
-        if len(rows):
-            self._tree.set(rows % len(self._tree.leaves), priorities)
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._sums.device)
 
 
-class _SumTree:
-    """Sums are always taken afresh, so the tree is a function of its leaves and resumes exactly."""
-
-    def __init__(self, leaves: np.ndarray) -> None:
-        self._levels: list[np.ndarray] = []  # Each is [parents, children], from the bottom up.
-        level = leaves
-        while not self._levels or len(level) > 1:
-            self._levels.append(np.pad(level, (0, -len(level) % _FAN)).reshape(-1, _FAN))
-            level = self._levels[-1].sum(1, dtype=np.float64)
-        self.leaves = self._levels[0].reshape(-1)[: len(leaves)]
-
-    def set(self, places: np.ndarray, values: float | np.ndarray) -> None:
-        for level in self._levels:
-            level.reshape(-1)[places] = values
-            places = places // _FAN
-            values = level[places].sum(1, dtype=np.float64)
-
-    def find(self, shares: np.ndarray) -> np.ndarray:
-        """The leaves at which the running sum passes these shares of the total."""
-        places, each = np.zeros(len(shares), np.int64), np.arange(len(shares))
-        left = shares * self._levels[-1].sum(dtype=np.float64)
-        for level in reversed(self._levels):
-            children = level[places]
-            sums = children.cumsum(1, dtype=np.float64)
-            # Rounding must never carry a draw to a child of weight 0.
-            left = left.clip(0, np.nextafter(sums[:, -1], 0))
-            child = (sums > left[:, None]).argmax(1)
-            left -= sums[each, child] - children[each, child]
-            places = places * _FAN + child
-        return places
+def _whole(priorities: Tensor) -> Tensor:
+    return (priorities * _LEVELS).ceil_().long()

@@ -15,65 +15,12 @@ from deadreckon.types import Json, Settings
 _ENVIRONMENT = re.compile(
     r"(^|\.)(env|environment|task|game|suite|domain|data|dataset)([._](id|name|path))?$"
 )
-# Our agents' runs may lack these settings, which is the same as leaving them empty.
-_OPTIONAL = ("env_kwargs", "wrappers", "encoder", "learner", "pretrained", "model.factory")
-# The same for these, at the values that behave as the releases without them did.
-_ADDED: Settings = {
-    "precision": "fp32",
-    "normalise_observations": False,
-    "normalise_returns": False,
-}
-_ADDED_TO_IMITATION: Settings = {"legacy_data": True}
-_ADDED_TO_LIFELONG: Settings = {
-    "legacy_cameras": True,
-    "libero_order": 0,
-    "packnet.reserve": 0,
-    "packnet.reinitialise": False,
-    "rename": [],
-    "relative": True,
-    "vision.fine_tune": False,
-    "vision.crop": 1,
-    "augment.shift": 0,
-    "augment.jitter": 0,
-    **dict.fromkeys(["chunk", "execute", "ensembling"]),
-    **dict.fromkeys(["vision.backbone", "vision.size", "augment.hook"]),
-}
-_ADDED_TO_VIDEO_ACTION: Settings = {
-    "rename": [],
-    "model.keep_aspect": False,
-    "vision.fine_tune": False,
-    "vision.crop": 1,
-    "vision.keypoints": 32,
-    **dict.fromkeys(["ensembling", "model.vae", "vision.backbone", "augment.hook"]),
-    **dict.fromkeys(["shuffle_buffer", "model.registers", "augment.shift", "augment.jitter"], 0),
-}
-_ADDED_TO_MUZERO: Settings = {
-    "model.network": "latent",
-    "optimizer": "adamw",
-    "priority_correction": 0.4,
-    "search.least_spread": 1e-8,
-    "search_values_after": None,
-    "search_values_age": 5_000,
-    "model.pooling": False,
-    "model.unbiased": False,
-    "model.declared_layout": False,
-    "search.chance_baseline": False,
-    "search.shrink": 1,
-    "model.code_choice": "encoder",
-    "hold_steps": None,
-    "longest_hold": 50,
-    **dict.fromkeys(["trace_exponent", "hold", "uniform_mix", "model.ema"], 0),
-    **dict.fromkeys(["reanalyse_every", "shift", "intensity", "least_weight", "entropy_weight"], 0),
-}
-_ADDED_TO_PROCEDURE: Settings = {
-    "model.kind": "diffusion",
-    "model.dropout": 0.4,
-    "augment.narrow": 0,
-    "context": 0,
-    "keep_overruns": True,
-}
 FOLDER = "(folder)"  # The setting that stands for whatever else tells runs apart.
 _NAMES_IN_A_LABEL = 3
+_OPTIONAL = {
+    *("env_kwargs", "wrappers", "eval_env", "eval_env_kwargs"),
+    *("encoder", "learner", "pretrained", "model.factory", "preset", "kept"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,30 +97,14 @@ def _picked(settings: Settings, names: Iterable[str]) -> str:
 
 
 def _settings(run: StoredRun, skip: Collection[str]) -> Settings:
-    added = {
-        **(_ADDED if "replay_size" in run.settings else {}),
-        **_ADDED_TO_IMITATION,
-        **(_ADDED_TO_VIDEO_ACTION if "video_share" in run.settings else {}),
-        **(_ADDED_TO_MUZERO if "search.rule" in run.settings else {}),
-        **(_ADDED_TO_LIFELONG if run.agent == "lifelong" else {}),
-        **(_ADDED_TO_PROCEDURE if run.agent == "procedure" else {}),
-    }
-    if run.agent == "lifelong":  # Its default head and camera encoder take none of these.
-        skip = [*skip, "head"] if run.settings.get("head.kind") == "step" else skip
-        if run.settings.get("method") != "packnet":
-            skip = [*skip, "packnet.reserve", "packnet.reinitialise"]
-        if not run.settings.get("vision.backbone"):
-            skip = [*skip, "vision.keypoints", "vision.stages"]
-
     def is_seed(key: str, value: Json) -> bool:
         is_nested = key.endswith(".seed") and not (run.agent and _among(key, ["env_kwargs"]))
         return key == "seed" or (is_nested and run.seed in (None, value))
 
     def says_nothing(key: str, value: Json) -> bool:
         # The driver derives some entries from the other settings and the installed packages.
-        is_empty = key in _OPTIONAL and value in (None, [], {})
-        is_as_before = key in added and value == added[key]
-        return bool(run.agent) and (is_empty or is_as_before or _among(key, DERIVED))
+        is_unused = key in _OPTIONAL and value in (None, [], {})
+        return bool(run.agent) and (is_unused or _among(key, DERIVED))
 
     def is_whole(value: Json) -> bool:  # One config's 1.0 is another's 1.
         return isinstance(value, float) and value.is_integer() and abs(value) < 1e15

@@ -12,8 +12,8 @@ from deadreckon.errors import InputError
 from deadreckon.redaction import redact
 from deadreckon.report.series import Series, read_columns, read_series
 from deadreckon.run.config import flatten
-from deadreckon.run.folder import read_config, read_provenance
-from deadreckon.train.results import agent_of, read_pruned, read_summary
+from deadreckon.run.folder import read_provenance
+from deadreckon.train.results import agent_of, read_agent_config, read_pruned, read_summary
 from deadreckon.types import Record, Settings
 
 
@@ -128,7 +128,7 @@ def _reason(error: Exception, folder: Path) -> str:
 
 
 def _read(folder: Path, name: str) -> StoredRun:
-    provenance, settings = read_provenance(folder), flatten(read_config(folder))
+    provenance, settings = read_provenance(folder), flatten(read_agent_config(folder))
     pruned = read_pruned(folder) is not None
     summary = None if pruned else read_summary(folder)
     series, damaged = read_series(folder / "metrics.jsonl")

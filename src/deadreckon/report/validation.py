@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from deadreckon import files
+from deadreckon import compat, files
 from deadreckon.errors import InputError
 from deadreckon.report.grouping import Group
 from deadreckon.report.runs import StoredRun
@@ -78,8 +78,7 @@ def merits_of(groups: Sequence[Group]) -> tuple[list[Merit | None], list[str]]:
 
 def _of_agent(run: StoredRun) -> Validation | None:
     summary = run.summary or {}
-    # Earlier releases stored neither entry. Their scores that should be low are all errors.
-    lower_is_better = summary.get("lower_is_better", "error" in str(summary.get("measure")))
+    lower_is_better = compat.upgrade_summary(summary)["lower_is_better"]
     score = summary.get("validation_score")
     if score is None and "eval/score" in run.series:
         score = run.series["eval/score"].last

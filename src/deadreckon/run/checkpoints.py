@@ -26,7 +26,7 @@ from deadreckon.errors import InputError, naming_file, unknown
 from deadreckon.run import codec, manifests, shards, tensor_files
 from deadreckon.run.folder import check_self_contained, checkpoint_steps
 from deadreckon.run.memory import naming_lack_of_memory
-from deadreckon.run.reading import Checkpoint
+from deadreckon.run.reading import Checkpoint, Upgrade
 from deadreckon.runtime import ranks
 from deadreckon.runtime.modules import is_sharded
 from deadreckon.types import Record
@@ -72,7 +72,8 @@ class Draft:
 class Checkpoints:
     """The checkpoints of one run, of which the newest `keep` stay. Every rank makes each call."""
 
-    def __init__(self, run: Path, keep: int | None) -> None:
+    def __init__(self, run: Path, keep: int | None, upgrade: Upgrade | None = None) -> None:
+        self._upgrade = upgrade
         self._run, self._folder, self._keep = run, run / "checkpoints", keep
         self._last: Path | None = None
         self._staging = tensor_files.Staging()
@@ -134,7 +135,7 @@ class Checkpoints:
             return None
         step, lost = found
         self._last = self._folder / str(step)
-        return Checkpoint(self._last, ranks.rank(), lost)
+        return Checkpoint(self._last, ranks.rank(), lost).upgraded(self._upgrade)
 
     def loop_end(self, latest: Checkpoint) -> Checkpoint | None:
         """The checkpoint that a loop made at the step of `latest`, if that was saved beside it."""
@@ -250,7 +251,7 @@ class Checkpoints:
         return None
 
 
-def read_part(run: Path, part: str, step: int | None = None) -> Any:
+def read_part(run: Path, part: str, step: int | None = None, upgrade: Upgrade | None = None) -> Any:
     """One part of rank 0's state at `step`, or at the newest, with sharded tensors made whole.
 
     Only that part's files are verified and read. Nothing is locked or changed.
@@ -266,7 +267,7 @@ def read_part(run: Path, part: str, step: int | None = None) -> Any:
             raise manifests.DamagedError(f"a chunk of part {part!r} is lost")
     except manifests.DamagedError as error:
         raise InputError(f"Checkpoint {folder} is damaged: {error}.") from error
-    states = Checkpoint(folder).states
+    states = Checkpoint(folder).upgraded(upgrade).states
     if part not in states:
         raise unknown("part", part, filter(str.isidentifier, states))
     with naming_lack_of_memory(f"reading {folder}"):

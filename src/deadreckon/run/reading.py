@@ -1,7 +1,7 @@
 """Reading a verified checkpoint, a part at a time and straight into the memory that needs it."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,9 @@ from deadreckon.types import Record
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
+Upgrade = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+"""From the stored states by name to those that today's parts take. It may return its argument."""
+
 
 class Checkpoint:
     """One rank's view of a checkpoint. `lost` has the checksums of its damaged sealed chunks."""
@@ -26,6 +29,11 @@ class Checkpoint:
         self.inherited = rank >= len(self._ranks)
         """Whether the states are another rank's, because the job has grown."""
         self.states: Mapping[str, Any] = _States(self)
+
+    def upgraded(self, upgrade: Upgrade | None) -> "Checkpoint":
+        with blaming(self._folder):
+            states = upgrade(self.states) if upgrade else self.states
+        return self if states is self.states else _InMemory(self, states)
 
     def read(
         self,
@@ -80,6 +88,17 @@ class Checkpoint:
 
     def _file(self, entry: Record) -> TensorFile:
         return TensorFile(manifests.file_of(self._folder, entry["tensors"]), entry.get("strides"))
+
+
+class _InMemory(Checkpoint):
+    def __init__(self, stored: Checkpoint, states: Mapping[str, Any]) -> None:
+        self.step, self.inherited, self.states = stored.step, stored.inherited, states
+
+    def read(self, part: str, into: object = None, meshes: object = ()) -> Any:
+        return self.states[part]
+
+    def outline(self, part: str) -> object:
+        return self.states[part]
 
 
 class _States(Mapping[str, Any]):

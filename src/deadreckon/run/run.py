@@ -18,6 +18,7 @@ from deadreckon.run.launch import Launch
 from deadreckon.run.loops import Schedule
 from deadreckon.run.metrics import Metrics
 from deadreckon.run.parts import Parts
+from deadreckon.run.reading import Upgrade
 from deadreckon.run.script import Script
 from deadreckon.run.state import State
 from deadreckon.run.trackers import Tracker, Trackers
@@ -53,6 +54,10 @@ class Run:
             thread. The copy's memory stays allocated until the run closes.
         check_finite: Raise `RunError` if a step logs NaN or infinity, at the latest before the
             next save. Values logged with `step=`, such as an evaluation's, are exempt.
+        single_loop: Declares that the script has one loop, and changes no part after it. A larger
+            total then extends the run exactly, even if the code after the loop was cut short.
+        upgrade: For parts that you have renamed or reshaped since a checkpoint was saved. It is
+            given the stored states by name, and returns those to load.
     """
 
     def __init__(
@@ -68,6 +73,8 @@ class Run:
         deterministic: bool = False,
         background_saves: bool = False,
         check_finite: bool = False,
+        single_loop: bool = False,
+        upgrade: Upgrade | None = None,
     ) -> None:
         _check_positive(keep=keep)
         settings = None if config is None else plain_config(config)
@@ -86,7 +93,8 @@ class Run:
         self._launch = Launch(self.folder)
         self.inexact = self._launch.inexact
         """Why this run may differ from one that never stopped. Empty while it is exact."""
-        self._state = State(self._launch, Checkpoints(self.folder, keep), background_saves)
+        checkpoints = Checkpoints(self.folder, keep, upgrade)
+        self._state = State(self._launch, checkpoints, background_saves, single_loop)
         observer = os.environ.get(OBSERVER_VARIABLE)
         made = pkgutil.resolve_name(observer)(Path(folder), self.folder) if observer else None
         self._script = Script(self._state, made)

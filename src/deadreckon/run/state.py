@@ -23,7 +23,10 @@ from deadreckon.types import Record
 class State:
     """The step, the parts, the script's place and the log. Every rank makes each call."""
 
-    def __init__(self, launch: Launch, checkpoints: Checkpoints, background: bool) -> None:
+    def __init__(
+        self, launch: Launch, checkpoints: Checkpoints, background: bool, single_loop: bool
+    ) -> None:
+        self._single_loop = single_loop
         self.launch, self.checkpoints, self._background = launch, checkpoints, background
         self.step, self.parts, self.place, self.rows = 0, Parts({}), Place(), Rows()
         self.metrics: Metrics | None = None  # Only rank 0 writes.
@@ -53,7 +56,7 @@ class State:
             self.parts, self._first, self._streams = parts, parts.fingerprints(), Streams(parts)
             return None
         with self._reading(latest.step):
-            finished = self.launch.has_ended_at(latest.step)
+            finished = self._single_loop or self.launch.has_ended_at(latest.step)
             resuming = Resumption(latest, self.checkpoints.loop_end(latest), parts, finished)
             before, now = resuming.latest["conditions"], self._conditions()
             reasons = differences(before, now, skip=now.keys() - before.keys()) + resuming.load()

@@ -17,3 +17,11 @@ def host_memory() -> float:
             with contextlib.suppress(OSError, ValueError):  # No limit reads "max".
                 limits.append(int(Path(f"/sys/fs/cgroup/{level}/memory.max").read_text()))
     return min(limits)
+
+
+def keep_freed_memory() -> None:
+    """Or each update would hand its activations back to the system, and fault them in again.
+
+    glibc keeps freed blocks up to the size of the largest that it has seen freed, to 32 MB.
+    """
+    bytes(30 * 2**20)

@@ -1,8 +1,10 @@
-"""Random draws that are made on a device, where a CUDA graph makes new ones in each replay."""
+"""Stand-ins for a NumPy generator: one that draws on a device, and one with a stream per row."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +12,10 @@ _TINY = torch.finfo(torch.float32).tiny
 
 
 class TensorGenerator:
-    """Some of the draws of a NumPy Generator, as tensors from torch's stream for `device`."""
+    """Some of the draws of a NumPy Generator, as tensors from torch's stream for `device`.
+
+    A CUDA graph makes new ones in each replay.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -18,7 +23,7 @@ class TensorGenerator:
     def gumbel(self, *, size: Sequence[int]) -> Tensor:
         return -self._empty(size).exponential_().clamp(min=_TINY).log()
 
-    def gamma(self, shape: float, size: Sequence[int]) -> Tensor:
+    def standard_gamma(self, shape: float, size: Sequence[int]) -> Tensor:
         """Never 0, so that any of them can be normalised to a draw from a Dirichlet."""
         return torch._standard_gamma(self._empty(size).fill_(shape)).clamp(min=_TINY)
 
@@ -43,3 +48,42 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
         yield
     finally:
         stream.set_state(before)
+
+
+class Streams:
+    """A NumPy generator for each row of a batch, with the methods of one.
+
+    A draw whose `size` begins with the rows takes each row's part from that row's generator. What
+    an episode draws then does not depend on which others are played beside it.
+    """
+
+    def __init__(self, generators: Sequence[np.random.Generator]) -> None:
+        self._generators = generators
+
+    def __getattr__(self, method: str) -> Callable[..., np.ndarray]:
+        first = getattr(vars(self).get("_generators", [None])[0], method)
+
+        def draw(*arguments: Any, **keywords: Any) -> np.ndarray:
+            if method in ("random", "standard_normal") and arguments:  # Their size comes first.
+                keywords |= dict(zip(("size", "dtype"), arguments, strict=False))
+                arguments = ()
+            count, *shape = np.ravel(keywords.get("size", 0)).tolist()
+            if count != len(self._generators):
+                return first(*arguments, **keywords)
+            keywords["size"] = shape
+            return np.stack([getattr(g, method)(*arguments, **keywords) for g in self._generators])
+
+        return draw
+
+
+Rng: TypeAlias = np.random.Generator
+"""Where a policy's random numbers come from. `Streams` may stand in for it."""
+
+
+def per_row(generators: Sequence[np.random.Generator]) -> Rng:
+    return cast(Rng, Streams(generators))
+
+
+def of_rows(rng: Rng, rows: Sequence[int] | np.ndarray) -> Rng:
+    """The generator for some rows of a batch."""
+    return per_row([rng._generators[row] for row in rows]) if isinstance(rng, Streams) else rng

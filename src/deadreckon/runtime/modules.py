@@ -119,3 +119,11 @@ def _renamed(weights: StateDict, rename: Callable[[str], str]) -> StateDict:
     versions = getattr(weights, "_metadata", {})  # Of each layer's format, by the layer's name.
     vars(renamed)["_metadata"] = {rename(name): value for name, value in versions.items()}
     return renamed
+
+
+def has_only_plain_layers(module: nn.Module) -> bool:
+    """Whether all are ours, or those of torch's that have no training mode and no branches."""
+    weighted = nn.Linear, nn.Conv2d, nn.LayerNorm, nn.Embedding, nn.LSTMCell
+    fixed = nn.ReLU, nn.Tanh, nn.MaxPool2d, nn.Flatten, nn.Unflatten, nn.Identity
+    kinds = set(map(type, module.modules())) - {*weighted, *fixed, nn.Sequential, nn.ModuleList}
+    return all(kind.__module__.startswith("deadreckon.") for kind in kinds)

@@ -2,11 +2,13 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
 from deadreckon.arrays import host
 from deadreckon.errors import InputError
@@ -16,6 +18,7 @@ __all__ = ["apply", "concatenate", "leaves", "stack", "take", "to_device", "to_n
 T = TypeVar("T")
 
 Array: TypeAlias = np.ndarray | torch.Tensor
+_ARRAYS = np.ndarray, torch.Tensor
 Nested: TypeAlias = Any
 """An array or tensor, or dicts, tuples and dataclasses of them. A space or a model decides the
 structure at run time, so a type checker cannot follow it."""
@@ -26,10 +29,12 @@ def apply(function: Callable[..., object], tree: Nested, *others: Nested) -> Nes
 
     The result has the structure of `tree`. None stays None.
     """
-    if isinstance(tree, Array):
+    if isinstance(tree, _ARRAYS):
         return function(tree, *others)
     if tree is None:
         return None
+    if not others and type(tree) is tuple:
+        return tuple([apply(function, item) for item in tree])
     fields = _fields(tree)
     if fields is None:
         return function(tree, *others)
@@ -59,25 +64,61 @@ def take(tree: T, index: object) -> T:
 def to_device(tree: Nested, device: torch.device | str) -> Nested:
     """Every numeric array as a tensor on `device`. Other leaves, such as text, pass through."""
 
+    place = torch.device(device)
+
     def move(leaf: object) -> object:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
-            leaf = torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
-        if not isinstance(leaf, torch.Tensor):
+            flags = leaf.flags
+            leaf = torch.from_numpy(leaf if flags.c_contiguous and flags.writeable else leaf.copy())
+        if not isinstance(leaf, torch.Tensor) or leaf.device == place:
             return leaf
-        if leaf.dtype == torch.float64 and torch.device(device).type == "mps":
+        if leaf.dtype == torch.float64 and place.type == "mps":
             leaf = leaf.float()  # MPS has no float64.
-        return leaf.to(device)
+        return leaf.to(place)
 
     return apply(move, tree)
 
 
 def to_numpy(tree: Nested) -> Nested:
     """Every array as a NumPy copy, never a view of live weights. bfloat16 becomes float32."""
+    return apply(_numpy_copy, tree)
 
-    def convert(leaf: object) -> object:
-        return host(leaf).copy() if isinstance(leaf, torch.Tensor | np.ndarray) else leaf
 
-    return apply(convert, tree)
+def _numpy_copy(leaf: object) -> object:
+    return host(leaf).copy() if isinstance(leaf, _ARRAYS) else leaf
+
+
+def where(rows: Array, chosen: Nested, otherwise: Nested) -> Nested:
+    """`chosen` where `rows` is set, and else `otherwise`. Their first axes are those of `rows`."""
+
+    def choose(a: Any, b: Any) -> Array:
+        if isinstance(b, np.ndarray):
+            result = b.copy()
+            result[rows] = a[rows]
+            return result
+        mask = torch.as_tensor(rows, device=b.device)
+        return torch.where(mask.view(*mask.shape, *[1] * (b.ndim - mask.ndim)), a, b)
+
+    return apply(choose, chosen, otherwise)
+
+
+def like(structure: Nested, items: Iterable[object]) -> Nested:
+    """The inverse of `leaves`: `items` in the places of the leaves of `structure`."""
+    remaining = iter(items)
+    return apply(lambda _: next(remaining), structure)
+
+
+def as_type(array: Any, dtype: DTypeLike | None, copy: bool = False) -> Any:
+    """An array or a tensor with the elements that NumPy calls `dtype`."""
+    if isinstance(array, torch.Tensor):
+        return array.to(_torch_type(np.dtype(dtype), array.is_mps), copy=copy)
+    return array.astype(dtype, copy=copy)
+
+
+@functools.cache
+def _torch_type(dtype: np.dtype, narrow: bool) -> torch.dtype:
+    is_lacking = narrow and dtype == np.float64  # MPS has no float64.
+    return torch.float32 if is_lacking else torch.from_numpy(np.zeros(0, dtype)).dtype
 
 
 def concatenate(trees: Sequence[T]) -> T:

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from deadreckon.runtime.nested import Array, Nested
+from deadreckon.runtime.nested import Array, Nested, to_numpy
 from deadreckon.search.tree import Tree
 
 
@@ -36,11 +34,20 @@ StepFunction = Callable[[Nested, Any], Step]
 
 
 class Found(NamedTuple):
-    """The result of a search, in NumPy."""
+    """The result of a search: in NumPy, or with `on_device` in tensors."""
 
-    action: np.ndarray  # [B], never illegal. With sampled actions, the chosen ones: [B, ...].
-    policy: np.ndarray  # [B, A]: the improved policy, to train the prior towards.
-    visits: np.ndarray  # [B, A]
-    value: np.ndarray  # [B]: the mean of the root's own value and every simulation's return.
-    q: np.ndarray  # [B, A]: each action's value, or 0 where it has no visit.
-    tree: Tree
+    action: Any  # [B], never illegal. With sampled actions, the chosen ones: [B, ...].
+    policy: Any  # [B, A]: the improved policy, to train the prior towards.
+    visits: Any  # [B, A]
+    value: Any  # [B]: the mean of the root's own value and every simulation's return.
+    q: Any  # [B, A]: each action's value, or 0 where it has no visit.
+    tree: Any  # A `Tree`, or a `DeviceTree`.
+
+    def on_host(self) -> "Found":
+        """The same in NumPy. This waits for a search on the device, and raises what it could not.
+
+        Until then, a root for which the model's output was wrong has a `value` of NaN.
+        """
+        if isinstance(self.tree, Tree):
+            return self
+        return Found(*to_numpy(self[:-1]), tree=self.tree.on_host())  # type: ignore[misc]

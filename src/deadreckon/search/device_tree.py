@@ -13,7 +13,7 @@ from deadreckon.errors import InputError, require
 from deadreckon.runtime import nested
 from deadreckon.search.base import Root, StepFunction
 from deadreckon.search.simulation import Store, raise_for
-from deadreckon.search.tree import EDGE, NODE, OK, Tree
+from deadreckon.search.tree import EDGE, NODE, OK, Rule, Tree
 
 _FIELD_OF_NODE = {name: index for index, name in enumerate(NODE.names or ())}
 _FIELD_OF_EDGE = {name: index for index, name in enumerate(EDGE.names or ())}
@@ -126,6 +126,16 @@ class DeviceTree:
         self._launch("finish_gumbel", [policy, action], read)
         return action, policy
 
+    def on_host(self) -> Tree:
+        """Wait for the search, and raise if the model's output was wrong anywhere in it."""
+        codes = self.status.numpy(force=True)
+        if len(wrong := np.flatnonzero(codes != OK)):
+            raise_for(codes[wrong[0]], f"a state in the tree of root {wrong[0]}")
+        # The fields of a record come last.
+        nodes, edges = nested.to_numpy((self._nodes, self._edges.transpose(2, 3)))
+        pack = recfunctions.unstructured_to_structured
+        return Tree(pack(nodes, NODE), pack(edges, EDGE), Rule(*nested.to_numpy(self._rule)))
+
     def _launch(
         self,
         name: str,
@@ -160,27 +170,3 @@ def device_of(root: Root) -> torch.device:
         if logits.is_cuda or logits.is_meta or interpreted:
             return logits.device
     raise InputError("A search on the device needs Root.prior_logits as a CUDA tensor.")
-
-
-def check_status(status: Tensor) -> None:
-    """Wait for a search, and raise if the model's output was wrong anywhere in it."""
-    codes = status.numpy(force=True)
-    if len(wrong := np.flatnonzero(codes != OK)):
-        raise_for(codes[wrong[0]], f"a state in the tree of root {wrong[0]}")
-
-
-def simulate_on_device(tree: Tree, root: Root, step: StepFunction) -> None:
-    """Grow a tree that was planted on the host, and wait only to copy it back."""
-    (batch, size, width), device = tree.edges.shape, device_of(root)
-    rule = (torch.tensor(array, device=device) for array in tree.rule[1:])
-    grown = DeviceTree(batch, size - 1, width, DeviceRule(tree.rule.kind, *rule))
-    # Axes as in the records, whose fields come last.
-    for records, fields in (tree.nodes, grown._nodes), (tree.edges, grown._edges.transpose(2, 3)):
-        planted = recfunctions.structured_to_unstructured(records[:, 0], np.float32, copy=True)
-        fields[:, 0] = torch.from_numpy(planted)
-    grown.grow(root, step)
-    check_status(grown.status)
-    for records, fields in (tree.nodes, grown._nodes), (tree.edges, grown._edges.transpose(2, 3)):
-        records[:] = recfunctions.unstructured_to_structured(
-            fields.numpy(force=True), records.dtype
-        )

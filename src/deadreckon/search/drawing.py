@@ -22,6 +22,7 @@ def draw(
     """
     if not 0 <= root < len(found.visits):
         raise InputError(f"There is no root {root}: the search had {len(found.visits)}.")
+    found = found.on_host()
     nodes, edges = found.tree.nodes[root], found.tree.edges[root]
     into = {n: edges[nodes[n]["parent"], nodes[n]["action"]] for n in range(1, len(nodes))}
     visits = {n: int(edge["visits"]) for n, edge in into.items() if edge["child"] == n}

@@ -4,16 +4,18 @@ import contextlib
 import dataclasses
 import logging
 import shlex
+import shutil
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from deadreckon import files
+from deadreckon import compat, files
 from deadreckon.config.recipe import Recipe
 from deadreckon.config.settings import FINGERPRINT, RESOLVED
 from deadreckon.config.sizes import refusing_what_does_not_fit
-from deadreckon.config.training import AlreadyLoaded, LearnerConfig, TrainConfig
+from deadreckon.config.training import AlreadyLoaded, RLConfig, TrainConfig
 from deadreckon.errors import RunError, Stopped
 from deadreckon.imports import Reference
 from deadreckon.policy.saved import save_policy
@@ -29,10 +31,11 @@ from deadreckon.runtime.seeds import seed_all
 from deadreckon.train import media
 from deadreckon.train.best import Validator
 from deadreckon.train.fingerprint import Fingerprint, is_current
+from deadreckon.train.hooks import Hooks
 from deadreckon.train.progress import Progress
-from deadreckon.train.protocols import Experiment
 from deadreckon.train.results import SCORING
 from deadreckon.train.resuming import finished_summary, may_change
+from deadreckon.train.trainer import Outcome, Trainer
 from deadreckon.types import Record
 
 _log = logging.getLogger("deadreckon")
@@ -46,7 +49,13 @@ class Trained:
 
 
 def train(
-    name: str, recipe: Recipe, config: TrainConfig, folder: Path, *, fresh: bool = False
+    name: str,
+    recipe: Recipe,
+    config: TrainConfig,
+    folder: Path,
+    *,
+    fresh: bool = False,
+    smoke: bool = False,
 ) -> Trained:
     """Start, resume or extend the run of agent `name` in `folder`, and see it to its end."""
     remember([*reach_of_agent(name), *reach_of(config)])
@@ -60,17 +69,17 @@ def train(
     torch.set_num_threads(config.threads)
     seed_all(config.seed, deterministic=device.type == "cuda")
     resumes = not fresh and ranks.on_main(lambda: folders.checkpoint_steps(folder))
-    if resumes and isinstance(config, LearnerConfig) and config.pretrained:
+    if resumes and isinstance(config, RLConfig) and config.pretrained:
         config = dataclasses.replace(config, pretrained=AlreadyLoaded(config.pretrained))
     fingerprint = ranks.on_main(lambda: Fingerprint(config, None if fresh else folder))
-    # The experiment comes first, so that bad input leaves no folder behind.
+    # The trainer comes first, so that bad input leaves no folder behind.
     with refusing_what_does_not_fit():
-        experiment = recipe.experiment(config, device)
-    with contextlib.closing(experiment):
-        stored = {"agent": name, **plain_config(config)}
-        if hasattr(experiment, RESOLVED):
-            stored[RESOLVED] = getattr(experiment, RESOLVED)
-        data = getattr(experiment, FINGERPRINT, {})
+        trainer = recipe.build(config, device)
+    with contextlib.closing(trainer):
+        hooks, data = Hooks(config, trainer), trainer.fingerprint
+        stored = {"agent": name, **plain_config(config), "schema": compat.SCHEMA, "smoke": smoke}
+        if trainer.env_resolved:
+            stored[RESOLVED] = trainer.env_resolved
         stored[FINGERPRINT] = ranks.on_main(lambda: fingerprint.checked(stored, data))
         if summary:
             return Trained(folder, summary, already=True)
@@ -84,24 +93,32 @@ def train(
             trackers=trackers,
             fresh=fresh,
             check_finite=True,
+            single_loop=True,
+            upgrade=partial(compat.upgrade_checkpoint, stored),
         ) as run:
-            if run.restore(**experiment.parts()):
+            if run.restore(**trainer.parts(), driver=hooks):
                 run.flag_inexact(*changes)
-            return Trained(run.folder, _Driver(run, experiment, config, stored).finish())
+            return Trained(run.folder, _Driver(run, trainer, hooks, config, stored).finish())
+
+
+class _StoppedBefore(Exception):
+    """A callback that had raised has been called again, and has stopped the run."""
 
 
 class _Driver:
     def __init__(
-        self, run: Run, experiment: Experiment, config: TrainConfig, stored: Record
+        self, run: Run, trainer: Trainer, hooks: Hooks, config: TrainConfig, stored: Record
     ) -> None:
-        self._run, self._experiment, self._config, self._stored = run, experiment, config, stored
-        self._validate = Validator(run.folder, experiment, stored)
+        self._run, self._trainer, self._config, self._stored = run, trainer, config, stored
+        self._hooks, self._validate = hooks, Validator(run.folder, trainer, stored)
 
     def finish(self) -> Record:
         """Train to the end, and return the summary."""
         try:
             with self._naming_the_step():
                 self._loop()
+        except _StoppedBefore:
+            self._run.save()  # It gives up the step that had just begun.
         except Stopped:
             if ranks.is_main():
                 self._save_policy()
@@ -112,38 +129,87 @@ class _Driver:
         return ranks.on_main(self._evaluate_and_summarise)
 
     def _loop(self) -> None:
-        run, config, experiment = self._run, self._config, self._experiment
-        total, stride = experiment.total, experiment.stride
+        run, config, trainer, hooks = self._run, self._config, self._trainer, self._hooks
+        total, stride, failure = run.step if hooks.stopped else trainer.total, trainer.stride, None
         steps = run.steps(
             total, save_every=config.save_every, log_every=config.log_every, stride=stride
         )
         with Progress(f"{self._stored['agent']} on {config.subject}", run.step, total) as progress:
             for step in steps:
+                if hooks.owed is not None:
+                    hooks.call(hooks.owed)
+                    if any(ranks.anyone(hooks.stopped)):
+                        raise _StoppedBefore
                 try:
-                    run.log(experiment.advance(step))
+                    run.log(values := trainer.advance(step))
                 except Exception:
                     run.raise_if_not_finite()  # Such a loss explains what failed after it.
                     raise
-                logs, validates, saves = (
-                    is_due(step, every, stride)
-                    for every in (config.log_every, config.eval_every, config.save_every)
+                hooks.see(values)
+                validates, saves = (
+                    config.validates_after(step, stride),
+                    is_due(step, config.save_every, stride),
                 )
-                if logs or validates or saves or step >= total:
+                if validates or saves or is_due(step, config.log_every, stride) or step >= total:
                     run.raise_if_not_finite()
-                if validates and ranks.is_main():
-                    run.log({"eval": (measured := self._validate(step))}, step=step)
+                if validates and (measured := ranks.on_main(partial(self._validate, step))):
+                    run.log({"eval": measured}, step=step)
                     progress.score = measured.get("score", progress.score)
+                    try:
+                        hooks.after_validation(step, measured)
+                    except Exception as error:
+                        failure = error
                 if saves and ranks.is_main():
                     self._save_policy()
                 progress.reach(step)
+                if validates and any(ranks.anyone(hooks.stopped or failure is not None)):
+                    run.save()  # The step is complete, so a later launch may go on from it.
+                    break
+            else:
+                if hooks.owed is not None:  # It raised after the very last step.
+                    hooks.call(hooks.owed)
+                return
+        run.save()  # Now, and not only once the run closes without an error.
+        if failure:
+            if ranks.is_main():
+                self._save_policy()
+            failure.add_note(
+                f"The callback raised this at step {run.step}. The run was saved there, and a "
+                "resume calls the callback again."
+            )
+            raise failure
 
     def _evaluate_and_summarise(self) -> Record:
-        run, config = self._run, self._config
+        """A run hands over its last policy, unless an earlier one is clearly better."""
+        run, validate = self._run, self._validate
         self._save_policy()
         with self._naming_the_step():
-            validation = self._validate.final(run.step) if config.eval_every else {}
-            outcome = self._experiment.conclude(run.folder)
+            validated = validate.final(run.step) if self._config.eval_every else None
+            best = None if validated is None else validate.clearly_better(validated)
+            last = self._trainer.test(run.folder)
         self._save_policy()  # Again, because the final evaluation may calibrate it.
+        facts = {"last_score": last.score, "policy_step": run.step}
+        if validated is not None:
+            facts |= {
+                "validation_score": validated,
+                "lower_is_better": self._trainer.lower_is_better,
+            }
+        if self._hooks.stopped:
+            facts["stopped_at"] = run.step
+        if best is None:
+            return self._summarise(last, facts)
+        shutil.copytree(run.folder / "policy", run.folder / "last")
+        with validate.best_weights(), self._naming_the_step():
+            outcome = self._trainer.test(run.folder).warning(
+                f"The run hands over its policy of step {best['step']:,}, which validated clearly "
+                f'better than the last. That scores {last.score:.4g}, and loads with step="last".'
+            )
+            self._save_policy(step=best["step"])
+            facts |= {"policy_step": best["step"], "validation_score": best["validation_score"]}
+            return self._summarise(outcome, facts)
+
+    def _summarise(self, outcome: Outcome, facts: Record) -> Record:
+        run, config = self._run, self._config
         summary = {
             "agent": self._stored["agent"],
             "subject": config.subject,
@@ -152,7 +218,7 @@ class _Driver:
             "score": outcome.score,
             "interval": outcome.interval,
             "measure": outcome.measure,
-            **validation,
+            **facts,
             **outcome.metrics,
             **({"warnings": outcome.warnings} if outcome.warnings else {}),
             "inexact": run.inexact,
@@ -169,9 +235,12 @@ class _Driver:
             _log.warning("%s", warning)
         return summary
 
-    def _save_policy(self) -> None:
-        experiment = self._experiment
-        save_policy(self._run.folder / "policy", experiment.policy, self._stored, experiment.spec)
+    def _save_policy(self, **earlier: int) -> None:
+        """An `earlier` one than the last is saved with its step."""
+        trainer, folder = self._trainer, self._run.folder
+        save_policy(folder / "policy", trainer.policy, self._stored, trainer.spec, **earlier)
+        if not earlier:
+            shutil.rmtree(folder / "last", ignore_errors=True)
 
     @contextlib.contextmanager
     def _naming_the_step(self) -> Iterator[None]:

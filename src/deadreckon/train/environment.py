@@ -1,22 +1,21 @@
-"""The environment that an online config describes."""
+"""The environments that a config describes: one to train in, and one to be scored in."""
 
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gymnasium as gym
-import numpy as np
 
 from deadreckon.config.training import RLConfig
-from deadreckon.envs import spaces
-from deadreckon.envs.actions import DISCRETE
 from deadreckon.envs.arguments import resolved_arguments
-from deadreckon.envs.episodes import Episodes, open_episodes
+from deadreckon.envs.instances import borrowed
 from deadreckon.envs.making import EnvMaker
-from deadreckon.envs.pool import Pool
-from deadreckon.errors import InputError
+from deadreckon.envs.normalising import had_normaliser
+from deadreckon.envs.simulator import attribute
+from deadreckon.envs.vector import Envs
+from deadreckon.envs.wrapper_state import layers_of
+from deadreckon.games.base import Board
 from deadreckon.games.environment import Game
-from deadreckon.runtime.seeds import preserve_rng
-from deadreckon.types import Record, Spec
+from deadreckon.runtime.seeds import preserve_rng, seed_all
+from deadreckon.types import Record
 
 
 class Inspected(NamedTuple):
@@ -24,37 +23,48 @@ class Inspected(NamedTuple):
     action_space: gym.Space
     arguments: Record
     players: int
+    flags: dict[str, bool]  # For a policy's spec.
 
 
 def maker_for(config: RLConfig, opponent: str | None = None) -> EnvMaker:
-    return EnvMaker(config.env, config.env_kwargs, config.wrappers, opponent=opponent)
+    raw = "normalising wrappers" not in config.kept
+    return EnvMaker(config.env, config.env_kwargs, config.wrappers, opponent, config.envs, raw)
 
 
-def inspect_env(env: EnvMaker, workers: int = 0) -> Inspected:
+def evaluation_maker(config: RLConfig) -> EnvMaker:
+    """The wrappers apply in another environment too, but the arguments do not."""
+    maker = maker_for(config)
+    maker.source = config.eval_env or config.env
+    maker.kwargs = {**({} if config.eval_env else config.env_kwargs), **config.eval_env_kwargs}
+    return maker
+
+
+def inspect_env(env: EnvMaker, config: RLConfig) -> Inspected:
     """Open one copy, look at it and close it. With `workers`, that happens in one of those."""
-    with preserve_rng(), Pool([partial(open_episodes, env, "train", (0,))], workers, (0,)) as pool:
-        return pool.call(_inspect, {0: ()})[0]
+    with preserve_rng():
+        seed_all(config.seed)
+        with Envs(env, 1, seed=config.seed, workers=config.workers, split="validation") as envs:
+            return Inspected(envs.observation_space, envs.action_space, *envs.inspect(_inspect))
 
 
-def spaces_of(spec: Spec) -> tuple[gym.Space, gym.Space]:
-    """The observation and action spaces in an online experiment's `spec`."""
-    return spaces.rebuild(spec["observation_space"]), spaces.rebuild(spec["action_space"])
+def rows_of(config: RLConfig) -> int | None:
+    """How many rows the environment has by itself, if it is a batched simulator."""
+    maker = maker_for(config)
+    maker.prefers_own_size = True
+    with preserve_rng():
+        seed_all(config.seed)
+        with borrowed(maker) as instance:
+            if instance is None:
+                maker.make().close()  # The copy that showed what it is.
+                return None
+            return attribute(instance.env, "num_envs")
 
 
-def unfit_actions(need: str, env: str, actions: gym.Space) -> InputError:
-    """The error for an agent that cannot take `actions`. `need` is such as "sac needs a Box"."""
-    if isinstance(actions, DISCRETE):
-        advice = "Use dqn, ppo or muzero."
-    elif not (isinstance(actions, gym.spaces.Box) and np.issubdtype(actions.dtype, np.floating)):
-        advice = "Wrap it so that its actions are discrete, or a Box of floats."
-    elif actions.is_bounded():
-        advice = "Use sac, ppo or sampled-muzero."
-    else:
-        advice = "Use ppo, or wrap it so that its actions have finite bounds and use sac."
-    return InputError(f"{need}, and {env} has {actions}. {advice}")
-
-
-def _inspect(episodes: Episodes) -> Inspected:
-    env = episodes.env
-    players = env.unwrapped.rules.game._players if isinstance(env.unwrapped, Game) else 1
-    return Inspected(episodes.observation_space, env.action_space, resolved_arguments(env), players)
+def _inspect(env: Any) -> tuple[Record, int, dict[str, bool]]:
+    *_, inner = layers_of(env)
+    players = inner.rules.game._players if isinstance(inner, Game) else 1
+    flags = {
+        "board": isinstance(attribute(env, "observation_space"), Board),
+        "standardise": had_normaliser(env),
+    }
+    return resolved_arguments(env), players, flags

@@ -1,67 +1,151 @@
-"""Scoring an online agent's policy by its mean return."""
+"""Scoring a policy by its mean return, beside random play and beside its own sampled actions."""
 
 import dataclasses
 from functools import partial
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from deadreckon.config.training import RLConfig
+from deadreckon.envs.actions import DISCRETE
 from deadreckon.envs.atari_scores import SCALES, human_normalised
 from deadreckon.envs.episodes import Split
-from deadreckon.envs.making import EnvMaker
+from deadreckon.envs.spaces import spaces_of
+from deadreckon.envs.step import TimeStep
 from deadreckon.errors import InputError
+from deadreckon.nn.distributions import Categorical
+from deadreckon.policy.base import Policy
 from deadreckon.policy.saved import SavedPolicy
+from deadreckon.runtime import nested
+from deadreckon.runtime.draws import Rng, of_rows
+from deadreckon.runtime.nested import Nested
 from deadreckon.stats import mean_interval
-from deadreckon.train.environment import inspect_env, maker_for, spaces_of
-from deadreckon.train.protocols import Outcome, Policy
-from deadreckon.train.rollouts import run_episodes
-from deadreckon.train.video import record_video
+from deadreckon.train.environment import evaluation_maker, inspect_env
+from deadreckon.train.episodes import record_video, run_episodes
+from deadreckon.train.trainer import Outcome
+from deadreckon.types import Spec
 
 
-def evaluate(policy: Policy, env: EnvMaker, config: RLConfig, split: Split) -> Outcome:
-    """On validation or test starts, with the episodes, seed and video that `config` asks for."""
-    count = config.test_episodes if split == "test" else config.eval_episodes
-    options = {"seed": config.seed, "limit": config.episode_limit, "workers": config.workers}
+def evaluate(policy: Any, config: RLConfig, split: Split, sample: bool = False) -> Outcome:
+    """On validation or test starts, with the environment, episodes and seed that `config` has."""
+    options: dict[str, Any] = {"seed": config.seed, "limit": config.episode_limit}
+    options |= {"workers": config.workers, "sample": sample}
+    env, wanted = evaluation_maker(config), getattr(config, _EPISODES[split])
     copies = config.eval_envs or config.envs
-    found = run_episodes(policy, env, count, split=split, copies=copies, camera=None, **options)
-    score = float(found.returns.mean())
-    extras = {"success_rate": float(found.successes.mean())} if found.reports_success else {}
-    if config.env in SCALES:
-        extras["human_normalised_score"] = human_normalised(config.env, score)
-    return Outcome(
+    found = run_episodes(
+        policy, env, wanted, split=split, copies=copies, log_info=config.log_info, **options
+    )
+    score, count, cut = float(found.returns.mean()), len(found.returns), int(found.cut.sum())
+    metrics = {"episodes": count, "mean_length": float(found.lengths.mean()), "episodes_cut": cut}
+    if found.reports_success:
+        metrics["success_rate"] = float(found.successes.mean())
+    if env.source in SCALES:
+        metrics["human_normalised_score"] = human_normalised(str(env.source), score)
+    for name, sums in found.info.items():
+        if not np.isnan(sums).all():
+            metrics[f"info/{name}"] = float(np.nansum(sums) / count)
+    outcome = Outcome(
         score=score,
         interval=mean_interval(found.returns) if count > 1 else None,
-        measure=f"mean return over {count} episode{'s' * (count > 1)}",
-        metrics={
-            "episodes": count,
-            "mean_length": float(found.lengths.mean()),
-            "episodes_cut": int(found.cut.sum()),
-            **extras,
-        },
+        measure=f"mean return over {count} episode{'s' * (count > 1)}"
+        + " with sampled actions" * sample,
+        metrics=metrics,
         media={"episode": partial(record_video, policy, env, **options)} if config.video else {},
     )
+    if not cut or config.episode_limit:
+        return outcome
+    return outcome.warning(
+        f"{cut} of {count} episodes did not end, and were cut after {found.lengths.max():,} steps. "
+        "episode_limit sets another limit."
+    )
+
+
+_EPISODES = {"validation": "eval_episodes", "test": "test_episodes"}
+
+
+def beside_baselines(outcome: Outcome, policy: Policy, config: RLConfig) -> Outcome:
+    """Add the scores of random play and of sampled actions, on the first test starts.
+
+    It warns if sampling is clearly better, or else if random play is as good.
+    """
+    if not (episodes := min(config.test_episodes, config.random_episodes)):
+        return outcome
+    brief = dataclasses.replace(config, test_episodes=episodes)
+    random = evaluate(RandomPolicy(policy.action_space), brief, "test")
+    outcome = outcome.with_metrics(random_score=random.score)
+    if policy.can_sample and hasattr(policy, "distribution"):
+        sampled = evaluate(policy, brief, "test", sample=True)
+        outcome = outcome.with_metrics(sampled_score=sampled.score)
+        if sampled.is_clearly_above(outcome):
+            return outcome.warning(
+                f"The policy does better when it samples its actions: {sampled.score:.4g} against "
+                f"{outcome.score:.4g}, where random play scores {random.score:.4g}. Load or "
+                "evaluate it with sample=True, or --sample."
+            )
+    if outcome.score > (random.interval[1] if random.interval else random.score):
+        return outcome
+    return outcome.warning(
+        f"The policy is no better than random play, within the noise: {outcome.score:.4g} against "
+        f"{random.score:.4g}. Train for more steps, or check the rewards."
+    )
+
+
+class RandomPolicy:
+    """Draws uniformly among the legal actions."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, space: gym.Space) -> None:
+        self._space = space
+        self._discrete = Categorical(space) if isinstance(space, DISCRETE) else None
+
+    def act(self, timestep: TimeStep, carry: Nested, rng: Rng) -> tuple[Nested, None]:
+        count, space, discrete = len(timestep.first), self._space, self._discrete
+        if discrete:
+            return discrete.to_env(discrete.uniform(count, timestep.legal, rng, self.device)), None
+        if isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating):
+            size, bounded = (count, *space.shape), space.bounded_below & space.bounded_above
+            low, high = (
+                np.where(bounded, bound, 0).astype(float) for bound in (space.low, space.high)
+            )
+            drawn = np.where(bounded, low + rng.random(size) * (high - low), rng.normal(size=size))
+            return drawn.clip(space.low, space.high).astype(space.dtype), None
+        actions = []
+        for row in range(count):
+            space.seed(int(of_rows(rng, [row]).integers(2**31)))
+            actions.append(space.sample())
+        return nested.stack(actions), None
 
 
 def evaluate_saved(
     saved: SavedPolicy, *, episodes: int | None, seed: int | None, video: bool
 ) -> Outcome:
     """With the run's own episodes and seed, this repeats its final score."""
-    config = dataclasses.replace(
-        saved.config,
-        test_episodes=episodes or saved.config.test_episodes,
-        seed=saved.config.seed if seed is None else seed,
+    config = for_testing(saved.config, episodes, seed, video)
+    check_same_spaces(saved.spec, config)
+    return evaluate(saved.module, config, "test", saved.sample)
+
+
+def for_testing(config: Any, episodes: int | None, seed: int | None, video: bool) -> Any:
+    return dataclasses.replace(
+        config,
+        test_episodes=episodes or config.test_episodes,
+        seed=config.seed if seed is None else seed,
         video=video,
     )
-    env = maker_for(config)
-    observations, actions = spaces_of(saved.spec)
-    found = inspect_env(env, config.workers)
+
+
+def check_same_spaces(spec: Spec, config: RLConfig) -> None:
+    """Refuse an environment for evaluation that the policy's networks do not fit."""
+    (observations, actions), env = spaces_of(spec), evaluation_maker(config)
+    found = inspect_env(env, config)
     if found.action_space != actions or _layout(found.observation_space) != _layout(observations):
         raise InputError(
-            f"The policy observes {observations} and acts in {actions}, but {config.env} has "
+            f"The policy observes {observations} and acts in {actions}, but {env.source} has "
             f"{found.observation_space} and {found.action_space}."
         )
-    return evaluate(saved.module, env, config, "test")
 
 
 def _layout(space: gym.Space) -> object:

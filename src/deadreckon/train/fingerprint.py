@@ -1,8 +1,7 @@
 """What a run was made from: how its environments behave, and what its data holds.
 
 It is the entry `fingerprint` of config.json and of a policy's config, and is checked wherever a run
-is resumed, found finished or evaluated. An experiment that trains on data has an attribute
-`fingerprint` for that.
+is resumed, found finished or evaluated. A trainer has that of its data as `fingerprint`.
 """
 
 import contextlib
@@ -15,35 +14,44 @@ import numpy as np
 from deadreckon import files, fingerprints
 from deadreckon.config.settings import FINGERPRINT, LOCATION, RESOLVED, marked
 from deadreckon.config.training import RLConfig, TrainConfig
-from deadreckon.envs.batch import Envs
 from deadreckon.envs.making import EnvMaker
+from deadreckon.envs.vector import Envs
 from deadreckon.errors import InputError, RunError
 from deadreckon.fingerprints import FORMER, changes, sketch
 from deadreckon.imports import Reference
 from deadreckon.policy.saved import SavedPolicy, find_policy
 from deadreckon.redaction import REDACTED
 from deadreckon.run.config import differences
-from deadreckon.run.folder import checkpoint_steps, read_config
+from deadreckon.run.folder import checkpoint_steps
 from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import generator, preserve_rng, seed_all
-from deadreckon.train.environment import inspect_env, maker_for
-from deadreckon.train.random_play import RandomPolicy
+from deadreckon.train.collector import Collector
+from deadreckon.train.environment import evaluation_maker, inspect_env, maker_for
+from deadreckon.train.evaluation import RandomPolicy
+from deadreckon.train.results import read_agent_config
 from deadreckon.types import Record, Settings
 
-_STEPS = 64
+_STEPS, _ROWS = 64, 8
+_OF_THE_ENVIRONMENT = {"env", "env_kwargs", "wrappers", "eval_env", "eval_env_kwargs"}
 _CHANGED = "has changed since training began"
 _RENDERING = 0.05  # How much of a picture another renderer may draw differently.
 
 
 def behaviour(envs: Envs) -> Record:
     """What newly opened `envs` answer to a few seeded random actions."""
-    policy, rng = RandomPolicy(envs.action_space), generator("fingerprint")
-    seen, rewards, ends = nested.leaves(envs.observation), [], []
+    policy, rows = RandomPolicy(envs.action_space), slice(_ROWS)
+    collector = Collector(envs, policy.act, generator("fingerprint"), policy.device)
+    seen, rewards, ends = (
+        nested.leaves(nested.to_numpy(nested.take(envs.observation, rows))),
+        [],
+        [],
+    )
     for _ in range(_STEPS):
-        step = envs.step(policy.act(envs.timestep, None, rng)[0])
-        seen += nested.leaves(step.next_observation)
-        rewards.append(step.reward)
-        ends += [step.terminated, step.truncated]
+        taken = collector.step()[0].for_replay[2:]
+        reward, observation, *flags = nested.to_numpy(nested.take(taken, rows))
+        seen += nested.leaves(observation)
+        rewards.append(reward)
+        ends += flags
     pictures = [each for each in seen if each.dtype == np.uint8 and each.ndim > 2]
     numbers = [each for each in seen if each.dtype != np.uint8 or each.ndim <= 2]
     return {
@@ -57,7 +65,7 @@ def behaviour(envs: Envs) -> Record:
 class Fingerprint:
     """That of one launch, beside that of the run in `folder` if there is something to continue.
 
-    Make it before the experiment, so that no other copy of an environment is open.
+    Make it before the trainer, so that no other copy of an environment is open.
     """
 
     def __init__(self, config: TrainConfig, folder: Path | None) -> None:
@@ -69,7 +77,7 @@ class Fingerprint:
         """What to add to the `stored` config, given the data's fingerprint. Raises on a change."""
         found = [*self._changes, *_data_changes(self._before, data)]
         if self._folder and found:
-            found += _other_arguments(read_config(self._folder), stored, ())
+            found += _other_arguments(read_agent_config(self._folder), stored, ())
             raise _changed(self._folder, found)
         kept = {name: value for name, value in data.items() if name != FORMER}
         for known in kept, self._before.get("data"):
@@ -85,7 +93,7 @@ def is_current(config: TrainConfig, folder: Path) -> bool:
     Raises if its environment has changed. It needs no environment or data that is absent here.
     """
     before = _of_run(folder)
-    if found := _environment_changes(config, before, read_config(folder), ()):
+    if found := _environment_changes(config, before, read_agent_config(folder), ()):
         raise _changed(folder, found)
     stamp = _stamp(config)
     return not (stamp and before.get("data")) or _note(stamp, before["data"]).exists()
@@ -96,7 +104,7 @@ def check_environment(saved: SavedPolicy, changed: Collection[str]) -> None:
 
     `changed` names the settings that the user has given.
     """
-    if {name.partition(".")[0] for name in changed} & {"env", "env_kwargs", "wrappers"}:
+    if {name.partition(".")[0] for name in changed} & _OF_THE_ENVIRONMENT:
         return
     record = find_policy(saved.folder)[1]
     skip = [f"{RESOLVED}.attributes"]  # They may be such as a port.
@@ -118,11 +126,14 @@ def _environments(config: TrainConfig, before: Record) -> tuple[list[Record], li
 
     Only what an environment repeats counts, so one that is not repeatable has an empty record.
     """
-    named = getattr(config, "env", None) or ()
-    names = [named] if isinstance(named, str) else [*named]
-    options = getattr(config, "env_kwargs", {}), getattr(config, "wrappers", ())
     workers = config.workers if isinstance(config, RLConfig) else 0
-    makers = [EnvMaker(name, *options) for name in names]
+    if isinstance(config, RLConfig):
+        has_two = config.eval_env or config.eval_env_kwargs
+        makers = [maker_for(config), *([evaluation_maker(config)] if has_two else [])]
+    else:
+        named, arguments = getattr(config, "env", None) or (), getattr(config, "env_kwargs", {})
+        names = [named] if isinstance(named, str) else [*named]
+        makers = [EnvMaker(name, arguments, getattr(config, "wrappers", ())) for name in names]
     if len(earlier := before.get("envs", ())) != len(makers):
         return [_repeated(maker, workers, _probe(maker, workers)) for maker in makers], []
     found = []
@@ -142,7 +153,7 @@ def _probe(maker: EnvMaker, workers: int) -> Record:
     """Empty if the environment fails, which whatever goes on to use it will report."""
     with preserve_rng(), warnings.catch_warnings(action="ignore"):
         seed_all(0)  # Some environments draw from the global generators.
-        with contextlib.suppress(InputError, RunError), Envs(maker, 1, workers=workers) as envs:
+        with contextlib.suppress(InputError, RunError), Envs(maker, workers=workers) as envs:
             return behaviour(envs)
     return {}
 
@@ -153,7 +164,7 @@ def _environment_changes(
     """First what it is made with, which a few steps may not show, such as a time limit."""
     if RESOLVED in stored and isinstance(config, RLConfig):
         try:
-            now = inspect_env(maker_for(config), config.workers).arguments
+            now = inspect_env(maker_for(config), config).arguments
         except (InputError, RunError):
             if isinstance(config.env, Reference):
                 raise
@@ -185,7 +196,7 @@ def _data_changes(before: Record, now: Record) -> list[str]:
 def _of_run(folder: Path | None) -> Record:
     if not (folder and (checkpoint_steps(folder) or (folder / "summary.json").exists())):
         return {}
-    if FINGERPRINT in (config := read_config(folder)):
+    if FINGERPRINT in (config := read_agent_config(folder)):
         return _well_formed(config[FINGERPRINT])
     with contextlib.suppress(InputError):
         return _of_policy(find_policy(folder)[1])

@@ -9,14 +9,14 @@ from typing import NamedTuple
 from deadreckon import files
 from deadreckon.config import settings
 from deadreckon.config.recipe import Recipe
-from deadreckon.config.settings import FREE, NETWORK, dotted, names_of, override, restore
+from deadreckon.config.settings import FREE, NETWORK, dotted, names_of, override
 from deadreckon.config.sizes import check_sizes
-from deadreckon.config.training import LearnerConfig, RLConfig, TrainConfig
+from deadreckon.config.training import RLConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
 from deadreckon.policy.trust import reach_of, require_trust
 from deadreckon.run.config import flatten, plain_config
-from deadreckon.run.folder import read_config, redirected
-from deadreckon.train.results import agent_of
+from deadreckon.run.folder import redirected
+from deadreckon.train.results import agent_of, read_agent_config
 from deadreckon.types import Record, Settings
 
 _SHOWN = 6
@@ -25,6 +25,7 @@ _SHOWN = 6
 class Launch(NamedTuple):
     config: TrainConfig
     folder: Path
+    smoke: bool  # Whether the run is a smoke run, or began as one.
     note: str  # What to say of the settings that an existing run keeps.
 
 
@@ -43,7 +44,7 @@ def plan_launch(
     config = asked = settings.with_full_paths(recipe.configure(typed, smoke=smoke))
     check_sizes(config)
     named = folder is not None
-    folder = _default_folder(name, recipe, config, smoke) if folder is None else Path(folder)
+    folder = _default_folder(name, config, smoke) if folder is None else Path(folder)
     source, note = folder, ""
     stored = None if fresh else earlier_config(folder)
     if recipe.length and not (stored or smoke or "steps" in typed):
@@ -51,11 +52,11 @@ def plan_launch(
         config = asked = settings.with_full_paths(recipe.configure(typed))
     if stored and agent_of(stored) == name:
         with blaming(folder / "config.json"):
-            before = restore(recipe.defaults, stored)
-        shrunk = dotted(before, recipe.smoke if smoke else {})
+            before = recipe.restore(stored)
+        shrunk = dotted(before, recipe.smoke_for(stored.get("envs")) if smoke else {})
         network = names_of(before, NETWORK)  # It may have come from a pretrained run.
         shrunk = {key: value for key, value in shrunk.items() if key not in network}
-        if was_smoke := _is_smoke(stored, recipe):  # It may have had another release's values.
+        if was_smoke := bool(stored.get("smoke")):  # It may have had another release's values.
             shrunk = {key: shrunk[key] for key in names_of(before, FREE) if key in shrunk}
         config = override(before, shrunk | typed)
         same_env = {"env": config.env} if isinstance(config, RLConfig) else {}
@@ -66,7 +67,8 @@ def plan_launch(
             note = "This is a smoke run, and keeps its small settings."
             if not named:
                 raise InputError(f"{folder} holds a smoke run. Remove it, or add --fresh.")
-    elif isinstance(config, LearnerConfig) and config.pretrained:
+        smoke = was_smoke
+    elif isinstance(config, RLConfig) and config.pretrained:
         source = Path(config.pretrained)
         config = override(override(config, _network_of(source, recipe)), typed)
     config = settings.with_full_paths(config)
@@ -75,21 +77,21 @@ def plan_launch(
         require_trust((r for r in reach_of(config, but=typed) if r not in by_default), source)
     settings.check_ranges(config)
     config.check()
-    return Launch(config, redirected(folder), note)
+    if not config.eval_every and (config.callback or config.stop_at is not None):
+        raise InputError("callback and stop_at follow validations, which eval_every=0 turns off.")
+    return Launch(config, redirected(folder), smoke, note)
 
 
-def _default_folder(name: str, recipe: Recipe, config: TrainConfig, smoke: bool) -> Path:
-    """A smoke run stays out of the real run's way, unless an earlier release began it there."""
-    names = [*map(files.safe_name, (name, config.subject, f"seed-{config.seed}"))]
-    real = Path("runs", *names)
-    is_apart = smoke and not _is_smoke(earlier_config(real) or {}, recipe)
-    return Path("runs", "smoke", *names) if is_apart else real
+def _default_folder(name: str, config: TrainConfig, smoke: bool) -> Path:
+    """A smoke run stays out of the real run's way."""
+    names = map(files.safe_name, (name, config.subject, f"seed-{config.seed}"))
+    return Path("runs", *["smoke"] * smoke, *names)
 
 
 def earlier_config(folder: Path) -> Record | None:
     """The config that the run in `folder` was last started with, if there is one."""
     ours = all((folder / name).is_file() for name in ("provenance.json", "config.json"))
-    return read_config(folder) if ours else None
+    return read_agent_config(folder) if ours else None
 
 
 def _kept(config: TrainConfig, usual: TrainConfig) -> str:
@@ -97,16 +99,11 @@ def _kept(config: TrainConfig, usual: TrainConfig) -> str:
     kept = [
         f"{name}={json.dumps(value)}"
         for name, value in own.items()
-        if value != new.get(name) and name not in ("env", "seed", "env_kwargs")
+        if value != new.get(name)
+        and name not in ("env", "seed", "env_kwargs", "kept", "early_evals")
     ]
     more = f", and {len(kept) - _SHOWN} more" if len(kept) > _SHOWN else ""
     return f"The run keeps its own settings: {', '.join(kept[:_SHOWN])}{more}." if kept else ""
-
-
-def _is_smoke(stored: Settings, recipe: Recipe) -> bool:
-    """Whether a run has most of the values that `smoke` gives."""
-    own, small = flatten(stored), flatten(plain_config(recipe.smoke))
-    return 2 * sum(own.get(name) == value for name, value in small.items()) > len(small)
 
 
 def _network_of(path: Path, recipe: Recipe) -> Record:
@@ -115,7 +112,7 @@ def _network_of(path: Path, recipe: Recipe) -> Record:
 
     folder, record = find_policy(path)
     try:
-        config = restore(recipe.defaults, record["config"])
+        config = recipe.restore(record["config"])
     except InputError:
         raise InputError(
             f"pretrained needs a policy of this agent's family. {folder} is of {record['agent']}."

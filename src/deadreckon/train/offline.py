@@ -1,35 +1,31 @@
-"""The part of an experiment that agents trained on fixed data share: one update a step."""
+"""The trainer of agents that learn from fixed data: one update a step."""
+
+from typing import Any
 
 from deadreckon.data.batches import Batches
-from deadreckon.train.protocols import OfflineAgent
-from deadreckon.types import Record, Values
+from deadreckon.train.trainer import Trainer
+from deadreckon.types import Record, StateDict, Values
 
 
-class Offline:
-    """A family adds `spec`, `evaluate` and `conclude`.
+class OfflineTrainer(Trainer):
+    """A family adds `spec`, `validate` and `test`.
 
     Args:
+        agent: It has a `policy`, `parts()`, and `learn(batch)`.
         digest: A hash or a fingerprint of the data. A run refuses to go on with another.
         accumulate: Batches in a step, as many as the agent's Updater takes for an update.
     """
 
-    stride = 1
-
     def __init__(
-        self,
-        agent: OfflineAgent,
-        batches: Batches,
-        total: int,
-        digest: str | Record,
-        accumulate: int = 1,
+        self, agent: Any, batches: Batches, total: int, digest: str | Record, accumulate: int = 1
     ) -> None:
         self.agent, self.batches, self.total = agent, batches, total
         self.policy = agent.policy
         self.fingerprint = {"content": digest} if isinstance(digest, str) else digest
         self._accumulate = accumulate
 
-    def parts(self) -> dict[str, object]:
-        return {"data": _FormerDigest(), **self.agent.parts(), "batches": self.batches}
+    def parts(self) -> StateDict:
+        return {**self.agent.parts(), "batches": self.batches}
 
     def advance(self, step: int) -> Values:
         """The values that every batch reported are averaged. The others are the last batch's."""
@@ -40,13 +36,3 @@ class Offline:
 
     def close(self) -> None:
         self.batches.close()
-
-
-class _FormerDigest:
-    """Stands in for the part in which checkpoints up to release 0.2 have a digest of the data."""
-
-    def state_dict(self) -> Record:
-        return {}
-
-    def load_state_dict(self, state: Record) -> None:
-        pass

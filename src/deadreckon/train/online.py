@@ -1,70 +1,177 @@
-"""The experiment of agents that learn from replay: collect, then make the updates owed."""
+"""The trainer of every agent that learns by acting: collect a step, then make the updates due."""
 
+import contextlib
+import dataclasses
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from deadreckon.config.training import OffPolicyConfig, OnlineConfig
-from deadreckon.envs.batch import Transition
-from deadreckon.replay.buffer import Replay, check_fits
-from deadreckon.runtime import nested
-from deadreckon.train.environment import spaces_of
-from deadreckon.train.protocols import OnlineAgent
-from deadreckon.train.rl import RLExperiment, naming_what_to_lower
+from deadreckon.config.training import OffPolicyConfig, RLConfig
+from deadreckon.envs import atari100k, spaces
+from deadreckon.envs.atari_scores import SCALES
+from deadreckon.envs.step import Step
+from deadreckon.envs.vector import Envs
+from deadreckon.errors import RunError
+from deadreckon.nn.encoders import example
+from deadreckon.policy.base import Policy
+from deadreckon.replay.buffer import check_fits
+from deadreckon.runtime import nested, ranks
+from deadreckon.runtime.seeds import generator
+from deadreckon.train import graphs, opponents
+from deadreckon.train.agent import Agent
+from deadreckon.train.building import build_agent, load_pretrained
+from deadreckon.train.collector import Collector
+from deadreckon.train.environment import inspect_env, maker_for
+from deadreckon.train.evaluation import beside_baselines, check_same_spaces, evaluate
+from deadreckon.train.media import optional
+from deadreckon.train.trainer import Outcome, Trainer, revalidation_seed
 from deadreckon.types import Spec, StateDict, Values
 
-__all__ = ["Online", "spaces_of"]
-
 _log = logging.getLogger("deadreckon")
+_ALSO_VALIDATED = "success_rate", "human_normalised_score", "info/"
+_FEWEST_TO_COMPARE = 20
 
 
-class Online(RLExperiment[OnlineConfig, OnlineAgent]):
-    """Steps are environment steps. `build` makes the agent from (config, spec, device).
+class OnlineTrainer(Trainer):
+    """Steps are environment steps. A stride is one step of each row."""
 
-    The agent is scored in `config.env`, and also trains there unless `train_env` names another.
-    """
+    _is_done = True
 
     def __init__(
         self,
-        config: OnlineConfig,
+        config: RLConfig,
         device: torch.device,
-        build: Callable[[Any, Spec, torch.device], OnlineAgent],
-        train_env: str | None = None,
+        policy: Callable[[Any, Spec], Policy],
+        agent: type[Agent],
     ) -> None:
-        super().__init__(config, device, build, train_env)
-        try:
-            # Replay checks this too, but by then a folder would be bound to the bad setting.
-            check_fits(config.replay_size, nested.take(self._envs.observation, 0))
-        except BaseException:
-            self.close()
-            raise
-        if not config.updates_by(config.steps):
-            _log.warning("Nothing will be learned: the warm-up takes %d steps.", config.warmup)
-        self._overlaps = isinstance(config, OffPolicyConfig) and config.graphs
-        self._replay = Replay(config.replay_size, seed=config.seed)
+        self.config, self.total, self.stride = config, config.steps, config.stride
+        self._closing, self._is_captured = contextlib.ExitStack(), not config.graphs
+        if config.graphs:
+            graphs.prepare_device(device)
+        with contextlib.ExitStack() as undo, self._naming_what_to_lower():
+            undo.callback(self.close)
+            self.spec = self._open(agent.plays_itself)
+            self.policy = policy(config, self.spec)
+            load_pretrained(self.policy, config)
+            self.agent = build_agent(agent, self.policy, config, device)
+            self.source = self.agent.make_source()
+            if isinstance(config, OffPolicyConfig):
+                # Replay checks this too, but by then a folder would be bound to the bad setting.
+                one = nested.take(nested.to_numpy(example(self.policy.observation_space)), 0)
+                check_fits(config.replay_size, one)
+            self.collector = self._make_collector()
+            undo.pop_all()
+        if not config.updates_by(math.ceil(self.total / self.stride) * self.stride):
+            _log.warning("Nothing will be learned: %s.", config.before_learning)
+
+    @property
+    def envs(self) -> Envs:
+        return self._envs
 
     def parts(self) -> StateDict:
-        return {**super().parts(), "replay": self._replay}
+        return {**self.agent.parts(), **self.source.parts(), **self._collecting_parts()}
 
     def advance(self, step: int) -> Values:
-        with naming_what_to_lower(self._config):
-            decision = self._explore(step)
-            if not (self._overlaps and len(self._replay)):
-                return {**self._collect(decision), **self._learn(step)}
-            # The updates are only queued, so the device works on them while the environments step.
-            # They never see this step, however long it takes.
-            learned = self._learn(step)
-            return {**self._collect(decision), **learned}
-
-    def _store(self, transition: Transition, extras: Values) -> None:
-        self._replay.add(*transition.for_replay, **extras)
-        if hasattr(self.agent, "observe"):
-            self.agent.observe(transition)
-
-    def _learn(self, step: int) -> Values:
-        values: dict[str, object] = {}
-        for _ in range(self._config.updates_by(step) - self._config.updates_by(step - self.stride)):
-            values |= self.agent.learn(self._replay)
+        config, self._is_done = self.config, step >= self.total
+        with self._naming_what_to_lower():
+            values = dict(self._collect(step))
+            if due := config.updates_by(step) - config.updates_by(step - self.stride):
+                if not self._is_captured:
+                    self.source, self._is_captured = graphs.capture(self.agent, self.source), True
+                self.source.catch_up()
+                for _ in range(due):
+                    values |= self.agent.learn(self.source)
         return values
+
+    def validate(self) -> Values:
+        values: dict[str, object] = {}
+        if not (self._is_done or self._envs.can_spare):
+            return values
+        with optional("validation score"), self._naming_what_to_lower():
+            outcome = evaluate(self.policy, self.config, "validation")
+            values["score"] = outcome.score
+            values |= {k: v for k, v in outcome.metrics.items() if k.startswith(_ALSO_VALIDATED)}
+        if self._is_self_play:
+            values |= opponents.ladder_score(self.policy, self.config)
+        return values
+
+    def revalidate(self) -> Outcome | None:
+        config = self.config
+        episodes = max(config.eval_episodes, min(config.test_episodes, _FEWEST_TO_COMPARE))
+        other = dataclasses.replace(
+            config, seed=revalidation_seed(config.seed), eval_episodes=episodes
+        )
+        with optional("second validation"):
+            return evaluate(self.policy, other, "validation")
+        return None
+
+    def test(self, folder: Path) -> Outcome:
+        config = self.config
+        if not self._envs.is_batched:
+            self._envs.close()  # There may be room for only so many copies, or only one robot.
+        with self._naming_what_to_lower():
+            outcome = evaluate(self.policy, config, "test")
+        with optional("score of random play"):
+            outcome = beside_baselines(outcome, self.policy, config)
+        if self._is_self_play:
+            outcome = outcome.with_metrics(**opponents.against_bots(self.policy, config))
+        for name in config.log_info:
+            if name not in self.collector.found_info and f"info/{name}" not in outcome.metrics:
+                outcome = outcome.warning(f"log_info names {name!r}, which no info has had.")
+        return self.agent.diagnose(self.source, outcome) if len(self.source) else outcome
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def _open(self, plays_itself: bool) -> Spec:
+        """Open the environments, and say what a policy has to know about them."""
+        config, maker = self.config, maker_for(self.config)
+        found = inspect_env(maker, config)
+        self.env_resolved = found.arguments
+        self._is_self_play = plays_itself and found.players == 2
+        if self._is_self_play:
+            maker = dataclasses.replace(maker, opponent="self")
+        if config.env in SCALES:
+            cut = {"max_episode_steps": atari100k.LONGEST_TRAINING_GAME, **maker.kwargs}
+            maker = dataclasses.replace(maker, kwargs=cut)
+        envs = Envs(maker, config.envs, seed=config.seed, workers=config.workers)
+        self._envs = self._closing.enter_context(envs)
+        flags = {**found.flags, "masked": envs.timestep.legal is not None}
+        spec = {
+            "observation_space": spaces.describe(envs.observation_space),
+            "action_space": spaces.describe(envs.action_space),
+            "players": found.players,
+            **{name: True for name, is_set in flags.items() if is_set},
+        }
+        if config.eval_env or config.eval_env_kwargs:
+            check_same_spaces(spec, config)
+        return spec
+
+    def _make_collector(self) -> Any:
+        rng, agent = generator(self.config.seed, "explore", ranks.rank()), self.agent
+        return Collector(self._envs, agent.explore, rng, agent.device, self.config.log_info)
+
+    def _collecting_parts(self) -> StateDict:
+        return {"envs": self._envs, "collector": self.collector}
+
+    def _collect(self, step: int) -> Values:
+        taken, values = self.collector.step(step)
+        self._keep(atari100k.for_learning(taken) if self.config.env in SCALES else taken)
+        return values
+
+    def _keep(self, step: Step) -> None:
+        self.source.add(step)
+        self.agent.observe(step)
+
+    @contextlib.contextmanager
+    def _naming_what_to_lower(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            sizes = {name: getattr(self.config, name) for name in self.config.sizes}
+            named = ", ".join(f"{name} ({value})" for name, value in sizes.items() if value)
+            raise RunError(f"The device ran out of memory. Lower one of: {named}.") from error

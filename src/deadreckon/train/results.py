@@ -2,16 +2,22 @@
 
 from pathlib import Path
 
-from deadreckon import files
+from deadreckon import compat, files
 from deadreckon.errors import InputError
 from deadreckon.run.config import flatten
 from deadreckon.run.folder import read_config, read_provenance
 from deadreckon.types import Record, Settings
 
-SCORING = "steps", "test_episodes", "episode_limit", "mcts_simulations"
+SCORING = "steps", "test_episodes", "episode_limit", "mcts_simulations", "stop_at"
 """The settings that may change between launches, and that the final score depends on."""
 
 _DRIVER_SETTINGS = {"steps", "save_every", "wandb.job_type"}
+
+
+def read_agent_config(folder: Path) -> Record:
+    """A run's config, with today's settings if it is an agent's."""
+    config = read_config(folder)
+    return compat.upgrade_config(agent, config) if (agent := agent_of(config)) else config
 
 
 def read_summary(folder: Path) -> Record | None:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from deadreckon.config.recipe import Recipe
-from deadreckon.config.settings import FINGERPRINT, RESOLVED
+from deadreckon.config.settings import DERIVED, FINGERPRINT, RESOLVED
 from deadreckon.config.training import TrainConfig
 from deadreckon.errors import InputError
 from deadreckon.run import folder as folders
@@ -18,10 +18,12 @@ _RANDOM = "graphs", "reanalyse_batch"  # These may change, but then draw other r
 def finished_summary(name: str, recipe: Recipe, config: TrainConfig, folder: Path) -> Record | None:
     """The summary, if the run is done. Raises if the folder holds one with other settings."""
     now = {"agent": name, **plain_config(config)}
+    folders.check_usable(folder, None, ())
     before = earlier_config(folder)
-    folders.check_usable(folder, now, [*recipe.may_change(before or now, now), FINGERPRINT])
     if before is None:
         return None
+    if changes := differences(before, now, [*recipe.may_change(before, now), *DERIVED]):
+        raise folders.changed_settings(folder, changes)
     if not isinstance(steps := before.get("steps"), int):
         raise InputError(f"In {folder / 'config.json'}, steps must be a whole number.")
     summary = read_summary(folder)
@@ -47,9 +49,14 @@ def may_change(recipe: Recipe, now: Record, folder: Path) -> tuple[list[str], li
         for change in differences(before, now, free)
         if change.startswith(attributes)
     ]
-    earlier = {"graphs": False} | {name: before[name] for name in _RANDOM if name in before}
+    earlier = {name: before[name] for name in _RANDOM if name in before}
     changes += differences(earlier, {name: now.get(name, earlier[name]) for name in earlier}, ())
-    return [*free, attributes, FINGERPRINT], changes
+    # `finished_summary` has compared the settings, in the form that they have today.
+    stored = folders.read_config(folder) if before is not now else now
+    upgraded = [
+        name for name in {*stored, *before} if stored.get(name, ...) != before.get(name, ...)
+    ]
+    return [*free, *upgraded, attributes, FINGERPRINT, "schema", "smoke"], changes
 
 
 def _has_whole_policy(folder: Path) -> bool:

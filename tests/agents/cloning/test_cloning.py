@@ -224,10 +224,10 @@ def test_an_update_never_waits_for_the_device(kind):
 
     recipe = find_recipe("bc")
     values = {"data": [str(robomimic("a.hdf5"))], "head.kind": kind, "augment.jitter": 0.1}
-    experiment = recipe.experiment(recipe.configure(values, smoke=True), torch.device("cpu"))
-    batch = dr.nested.to_device(next(experiment.batches), "meta")
-    policy = recipe.policy(experiment.agent.config, experiment.spec).to("meta")
-    agent = dr.agents.Cloning(policy, experiment.agent.config)
+    trainer = recipe.build(recipe.configure(values, smoke=True), torch.device("cpu"))
+    batch = dr.nested.to_device(next(trainer.batches), "meta")
+    policy = recipe.policy(trainer.agent.config, trainer.spec).to("meta")
+    agent = dr.agents.Cloning(policy, trainer.agent.config)
     agent.__dict__["updater"] = dr.Updater(agent, torch.optim.SGD(agent.network.parameters()))
     assert all(value.is_meta for value in agent.learn(batch).values())
 

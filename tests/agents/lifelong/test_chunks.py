@@ -9,7 +9,7 @@ import torch
 
 import deadreckon as dr
 from deadreckon.agents.lifelong.recipes import LIFELONG
-from deadreckon.envs.batch import TimeStep
+from deadreckon.envs.step import TimeStep
 
 from support.demonstrations import shown
 from support.lifelong import assert_resumes_exactly, matrix, run, settings
@@ -27,16 +27,16 @@ def chunked(kind, *names, **values):
 def test_each_head_learns_two_tasks_and_packnet_keeps_the_first_bit_for_bit(kind):
     torch.manual_seed(0)
     config = LIFELONG.configure(chunked(kind, "Left", "Right", method="packnet", steps=400))
-    experiment = LIFELONG.experiment(config, torch.device("cpu"))
+    trainer = LIFELONG.build(config, torch.device("cpu"))
     points = np.random.default_rng(0).normal(size=(20, 2))
     timestep, actions = TimeStep(points, np.ones(20, bool), None, ["go left"] * 20), []
     for step in range(1, 401):
-        experiment.advance(step)
+        trainer.advance(step)
         if step % 200 == 0:
-            policy = experiment.policy.for_task(0).eval()
+            policy = trainer.policy.for_task(0).eval()
             actions.append(policy.act(timestep, None, np.random.default_rng(0))[0])
     assert np.array_equal(*actions)
-    outcome = experiment.conclude(Path())
+    outcome = trainer.test(Path())
     assert outcome.metrics["nbt"] == 0
     assert outcome.score >= 0.9
 
@@ -71,11 +71,11 @@ def test_the_fisher_of_a_noisy_loss_is_the_same_whatever_a_rank_has_drawn():
     config, estimates = LIFELONG.configure(values | {"ewc.steps": 1, "ewc.examples": 2}), []
     for rank in range(2):
         torch.manual_seed(0)
-        experiment = LIFELONG.experiment(config, torch.device("cpu"))
+        trainer = LIFELONG.build(config, torch.device("cpu"))
         for step in 1, 2, 3:
-            experiment.advance(step)
+            trainer.advance(step)
         torch.manual_seed(rank)
-        estimates.append(experiment.advance(4)["ewc/fisher"])
+        estimates.append(trainer.advance(4)["ewc/fisher"])
     assert estimates[0] == estimates[1] > 0
 
 

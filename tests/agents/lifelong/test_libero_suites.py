@@ -14,7 +14,7 @@ from deadreckon.agents.lifelong.recipes import LIFELONG
 from deadreckon.data import demos
 from deadreckon.envs.libero_suites import tasks
 from deadreckon.envs.libero_tasks import Libero
-from deadreckon.models.temporal import CausalTransformer
+from deadreckon.nn.temporal import CausalTransformer
 
 from support import demonstrations
 from support.lifelong import assert_resumes_exactly, matrix, run, settings
@@ -55,7 +55,7 @@ def test_the_preset_has_liberos_policy_and_protocol(libero):
     assert (config.model.language, config.test_episodes, config.episode_limit) == ("bert", 20, 600)
     assert LIFELONG.length(config) == np.ceil(50 * 8 / 32)  # The reader drops each first action.
     config = LIFELONG.configure(SUITE | {"model.language": "words"})
-    policy = LIFELONG.experiment(config, torch.device("cpu")).policy
+    policy = LIFELONG.build(config, torch.device("cpu")).policy
     shapes = [field.shape for field in policy.inputs.values()]
     assert shapes == [(128, 128, 3), (128, 128, 3), (7,), (2,)]
     assert (policy.history, policy.upside_down) == (10, set())
@@ -69,7 +69,7 @@ def test_frames_that_show_no_way_up_are_not_turned_twice(libero):
         for episode in file["data"].values():
             episode["obs/agentview_rgb"][:] = 128
     config = LIFELONG.configure(SUITE | SMALL | {"tasks": 1})
-    assert not LIFELONG.experiment(config, torch.device("cpu")).policy.upside_down
+    assert not LIFELONG.build(config, torch.device("cpu")).policy.upside_down
 
 
 def test_a_folder_that_is_named_like_a_suite_does_not_bring_the_preset():

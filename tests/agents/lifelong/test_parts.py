@@ -17,7 +17,7 @@ from deadreckon.agents.lifelong.methods import LEARNERS, Ewc, Learner, project
 from deadreckon.agents.lifelong.recipes import LIFELONG
 from deadreckon.agents.lifelong.schedule import Schedule
 from deadreckon.agents.lifelong.tasks import load_tasks
-from deadreckon.models import instructions
+from deadreckon.nn import instructions
 from deadreckon.runtime import nested
 
 from support.demonstrations import robomimic, shown
@@ -175,7 +175,7 @@ def test_agem_projects_only_a_gradient_that_conflicts():
 def test_the_best_validated_weights_are_kept_and_tested_on_other_starts(monkeypatch):
     path, env = shown("Left")
     values = {"data": [str(path)], "env": [env], "steps": 6, "checks": 3, "model.hidden": 8}
-    experiment = LIFELONG.experiment(LIFELONG.configure(values), torch.device("cpu"))
+    trainer = LIFELONG.build(LIFELONG.configure(values), torch.device("cpu"))
     scores, weights, starts = iter([0, 0.2, 0.9, 0.5]), [], {"validation": set(), "test": set()}
     rollout = SuccessRate._rollout
 
@@ -188,7 +188,7 @@ def test_the_best_validated_weights_are_kept_and_tested_on_other_starts(monkeypa
 
     monkeypatch.setattr(SuccessRate, "evaluate", evaluate)
     for step in range(1, 7):
-        experiment.advance(step)
+        trainer.advance(step)
     assert torch.equal(weights[-1], weights[2])
     assert not torch.equal(weights[-1], weights[3])
     assert len(starts["validation"] | starts["test"]) == 10

@@ -13,7 +13,7 @@ import torch
 import deadreckon as dr
 from deadreckon.agents.lifelong.recipes import LIFELONG
 from deadreckon.agents.lifelong.schedule import Schedule
-from deadreckon.envs.batch import TimeStep
+from deadreckon.envs.step import TimeStep
 
 from support import processes
 from support.demonstrations import SAMPLES, Reach, libero, shown
@@ -89,26 +89,26 @@ def test_packnet_leaves_earlier_tasks_outputs_bit_for_bit():
     torch.manual_seed(0)
     values = settings("Left", "Right", "Down", method="packnet", steps=240, weight_decay=0.5)
     config, points = LIFELONG.configure(values), np.random.default_rng(0).normal(size=(20, 2))
-    experiment, names, then = LIFELONG.experiment(config, torch.device("cpu")), [], []
+    trainer, names, then = LIFELONG.build(config, torch.device("cpu")), [], []
     for step in range(1, 241):
-        experiment.advance(step)
+        trainer.advance(step)
         if step % 80 == 0:
-            names.append(experiment.spec["tasks"][len(names)]["name"])
+            names.append(trainer.spec["tasks"][len(names)]["name"])
             timestep = TimeStep(points, np.ones(20, bool), None, names[-1:] * 20)
-            then.append((timestep, experiment.policy.for_task(len(then)).act(timestep, None)[0]))
+            then.append((timestep, trainer.policy.for_task(len(then)).act(timestep, None)[0]))
     for timestep, actions in then:
-        assert (experiment.policy.act(timestep, None)[0] == actions).all()
-    outcome = experiment.conclude(Path())
+        assert (trainer.policy.act(timestep, None)[0] == actions).all()
+    outcome = trainer.test(Path())
     assert outcome.metrics["nbt"] == 0
     assert outcome.score >= 0.9
 
 
 def test_packnet_leaves_its_last_task_the_reserve_and_weights_that_can_learn():
     values = settings("Left", "Right", "Down", method="packnet", steps=60, episode_limit=2)
-    experiment = LIFELONG.experiment(LIFELONG.configure(values), torch.device("cpu"))
+    trainer = LIFELONG.build(LIFELONG.configure(values), torch.device("cpu"))
     for step in range(1, 61):
-        experiment.advance(step)
-    pairs = experiment.policy.packing.pairs(experiment.policy.network)
+        trainer.advance(step)
+    pairs = trainer.policy.packing.pairs(trainer.policy.network)
     for weights, owner in (pair for pair in pairs if pair[0].ndim > 1):
         shares = owner.flatten().bincount() / owner.numel()
         assert shares.tolist() == pytest.approx([0.25, 0.25, 0.5], abs=0.01)

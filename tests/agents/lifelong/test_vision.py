@@ -10,9 +10,8 @@ from torch import nn
 
 import deadreckon as dr
 from deadreckon.agents.lifelong.recipes import LIFELONG
-from deadreckon.config.settings import restore
 from deadreckon.data import demos
-from deadreckon.envs.batch import TimeStep
+from deadreckon.envs.step import TimeStep
 
 from support.backbones import tiny_backbone
 from support.demonstrations import robomimic, shown
@@ -50,7 +49,7 @@ def two_tasks(height=16, width=24, channels=3):
 
 
 def started(values):
-    return LIFELONG.experiment(LIFELONG.configure(values), torch.device("cpu"))
+    return LIFELONG.build(LIFELONG.configure(values), torch.device("cpu"))
 
 
 def test_a_backbone_learns_where_to_look_from_random_crops():
@@ -63,9 +62,9 @@ def test_cameras_keep_their_aspect_ratio_and_an_older_run_keeps_its_squares():
     values = two_tasks(32, 64, channels=1) | {"model.image_size": 32}
     assert started(values).policy.inputs["front"].shape == (16, 32, 3)
     run("new", values)
-    run("old", values | {"legacy_cameras": restore(LIFELONG.defaults, {}).legacy_cameras})
+    run("old", values | {"kept": ("square cameras",)})
     stored = json.loads(Path("old/policy/policy.json").read_text())
-    del stored["config"]["legacy_cameras"], stored["spec"]["legacy_cameras"]
+    del stored["config"]["schema"], stored["config"]["kept"], stored["spec"]["square_cameras"]
     Path("old/policy/policy.json").write_text(json.dumps(stored))
     assert started(values | {"pretrained": "old"}).policy.inputs["front"].shape == (32, 32, 1)
     for folder in "new", "old":
@@ -84,16 +83,16 @@ def test_augmentation_is_for_training_alone_and_resumes_exactly():
 
 @pytest.mark.parametrize("method", ["agem", "ewc", "packnet"])
 def test_an_own_encoder_with_batch_norm_and_an_unused_layer_suits_every_method(method):
-    experiment = started(two_tasks() | {"encoder": Normed, "method": method})
+    trainer = started(two_tasks() | {"encoder": Normed, "method": method})
     frames = np.random.default_rng(1).integers(256, size=(5, 16, 24, 3), dtype=np.uint8)
     timestep, actions = TimeStep({"front": frames}, np.ones(5, bool), None, ["a"] * 5), []
     for step in range(1, 9):
-        experiment.advance(step)
+        trainer.advance(step)
         if step % 4 == 0:
-            actions.append(experiment.policy.eval().for_task(0).act(timestep, None)[0])
-            experiment.policy.train()
+            actions.append(trainer.policy.eval().for_task(0).act(timestep, None)[0])
+            trainer.policy.train()
     assert np.array_equal(*actions) == (method == "packnet")
-    assert experiment.policy.network.own.own.module.layers[2].num_batches_tracked >= 2
+    assert trainer.policy.network.own.own.module.layers[2].num_batches_tracked >= 2
 
 
 @pytest.mark.parametrize(("method", "fine_tune"), [("packnet", False), ("ewc", True)])

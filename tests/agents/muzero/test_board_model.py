@@ -16,7 +16,7 @@ def random_model(side, codes):
     dr.seed_all(side)
     config = MuZeroConfig(model=ModelConfig(network="board", hidden=8, channels=6, codes=codes))
     actions = actions_for(gym.spaces.Discrete(3), config)
-    model = BoardModel(config, gym.spaces.Box(0, 1, (side, side, 7)), actions)
+    model = BoardModel(config, {}, gym.spaces.Box(0, 1, (side, side, 7)), actions)
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.2)
     return model, torch.rand(5, 1, side, side, 7)
@@ -75,11 +75,11 @@ def test_it_learns_how_tiles_slide_and_its_codes_learn_where_new_ones_fall():
     quick = {"steps": 4_096, "updates_per_step": 0.1, "batch_size": 48, "model.channels": 8}
     config = recipe.configure({**quick, "lr": 0.01, "model.hidden": 64, "search.simulations": 2})
     dr.seed_all(0)
-    experiment = recipe.experiment(config, torch.device("cpu"))
+    trainer = recipe.build(config, torch.device("cpu"))
     for step in range(config.envs, config.steps + 1, config.envs):
-        metrics = experiment.advance(step)
-    batch = experiment.agent.sample(experiment.parts()["replay"])
-    predicted, observed = experiment.agent.unroll(batch)
+        metrics = trainer.advance(step)
+    batch = trainer.agent.sample(trainer.source)
+    predicted, observed = trainer.agent.unroll(batch)
     acted = batch.acted[:, 0]
     before, imagined, after = (
         boards.reshape(-1, 16, 16)[acted].argmax(-1)
@@ -95,8 +95,8 @@ def test_it_learns_how_tiles_slide_and_its_codes_learn_where_new_ones_fall():
 )
 def test_parts_of_the_latent_network_take_its_place(parts):
     recipe = find_recipe("stochastic-muzero")
-    experiment = recipe.experiment(recipe.configure({"envs": 1, **parts}), torch.device("cpu"))
-    assert isinstance(experiment.policy.model, LatentModel)
+    trainer = recipe.build(recipe.configure({"envs": 1, **parts}), torch.device("cpu"))
+    assert isinstance(trainer.policy.model, LatentModel)
 
 
 @pytest.mark.parametrize(

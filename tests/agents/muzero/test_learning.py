@@ -20,10 +20,10 @@ def trained(agent, env, **changes):
     recipe = find_recipe(agent)
     config = recipe.configure({**QUICK, "env": f"support.{env}-v0", **changes})
     dr.seed_all(0)
-    experiment = recipe.experiment(config, torch.device("cpu"))
+    trainer = recipe.build(config, torch.device("cpu"))
     for step in range(config.envs, config.steps + 1, config.envs):
-        experiment.advance(step)
-    return experiment
+        trainer.advance(step)
+    return trainer
 
 
 def start(planner, observations):
@@ -45,15 +45,15 @@ def test_the_value_goes_on_through_truncation_and_stops_at_termination(env, valu
     ],
 )
 def test_it_passes_up_a_small_reward_for_a_larger_later_one(agent, changes):
-    experiment = trained(agent, "tiny_envs:Corridor", discount=0.9, **changes)
-    assert experiment.evaluate()["score"] == 1
+    trainer = trained(agent, "tiny_envs:Corridor", discount=0.9, **changes)
+    assert trainer.validate()["score"] == 1
 
 
 def test_sampled_search_aims_a_continuous_action():
-    experiment = trained(
+    trainer = trained(
         "sampled-muzero", "planning_envs:Dial", unroll=1, reanalyse=0.5, eval_episodes=50
     )
-    assert experiment.evaluate()["score"] > -0.3  # Without looking, the best is -0.5.
+    assert trainer.validate()["score"] > -0.3  # Without looking, the best is -0.5.
 
 
 def test_stochastic_search_recovers_the_values_and_the_odds_of_a_gamble():
@@ -63,7 +63,11 @@ def test_stochastic_search_recovers_the_values_and_the_odds_of_a_gamble():
     changes |= {"replay_size": 2400}  # Values are those of the play in replay, so drop the early.
     planner = trained("stochastic-muzero", "planning_envs:Gamble", **changes).policy
     model, first = planner.model, start(planner, [0, 1, 2])
-    assert planner.plan(np.arange(3), None, np.random.default_rng(0)).action.tolist() == [1, 0, 1]
+    assert planner.plan(torch.arange(3), None, np.random.default_rng(0)).action.tolist() == [
+        1,
+        0,
+        1,
+    ]
     assert first.value.tolist() == pytest.approx([1.5, 1, 3], abs=0.15)
 
     gambled = model.recurrent_inference(first.state[:1], torch.tensor([1]))
@@ -83,8 +87,8 @@ def test_stochastic_search_recovers_the_values_and_the_odds_of_a_gamble():
     ],
 )
 def test_no_member_ever_takes_an_illegal_action(agent, changes):
-    experiment = trained(agent, "tiny_envs:Masked", steps=240, **changes)  # It would raise.
-    assert experiment.evaluate()["score"] > 0
+    trainer = trained(agent, "tiny_envs:Masked", steps=240, **changes)  # It would raise.
+    assert trainer.validate()["score"] > 0
 
 
 @torch.no_grad()
@@ -122,19 +126,17 @@ def test_images_and_boards_train_and_a_game_is_scored_against_both_opponents(cli
 
 def test_codes_tell_the_outcomes_of_a_gamble_apart_and_the_baseline_cancels_their_luck():
     changes = {"steps": 2400, "discount": 1.0, "return_steps": 1, "model.codes": 4}
-    experiment = trained("stochastic-muzero", "planning_envs:Gamble", batch_size=128, **changes)
-    batch = experiment.agent.sample(experiment.parts()["replay"])
-    codes = experiment.agent.unroll(batch)[0].chance.codes[:, 0].argmax(1)
+    trainer = trained("stochastic-muzero", "planning_envs:Gamble", batch_size=128, **changes)
+    batch = trainer.agent.sample(trainer.source)
+    codes = trainer.agent.unroll(batch)[0].chance.codes[:, 0].argmax(1)
     reached = batch.next_observations.view(128, -1)[:, 0]
     gambled = (batch.observation[:, 0] == 0) & (batch.action[:, 0] == 1)
     usual, lucky = (codes[gambled & (reached == state)] for state in (1, 2))
     assert (usual == lucky.mode().values).float().mean() < 0.15
 
-    planner = experiment.policy
-    planner._config = replace(
-        planner._config, search=replace(planner._config.search, simulations=4)
-    )
-    plan, model = planner.plan(np.array([0]), None, np.random.default_rng(0)), planner.searched
+    planner = trainer.policy
+    planner.config = replace(planner.config, search=replace(planner.config.search, simulations=4))
+    plan, model = planner.plan(torch.tensor([0]), None, np.random.default_rng(0)), planner.searched
     after = model.recurrent_inference(model.state(torch.tensor([0])), torch.tensor([1]))
     assert plan.visits.tolist() == [[2, 2]]  # Each action, and its likeliest outcome.
     assert plan.q[0, 1] == pytest.approx((after.reward + after.value).item(), abs=1e-3)

@@ -11,7 +11,7 @@ def line_features(board):
     dr.seed_all(0)
     space = gym.spaces.Box(0, 1, board.shape)
     config = MuZeroConfig(model=ModelConfig(lines=True, channels=5))
-    first = build_networks(config, space).representation[:2]
+    first = build_networks(config, {}, space).representation[:2]
     return first(board[None, None]).view(2, len(board), 5)
 
 

@@ -8,7 +8,7 @@ import torch
 import deadreckon as dr
 from deadreckon.agents.catalogue import find_recipe
 from deadreckon.agents.muzero.latent_model import LatentModel
-from deadreckon.models.boards import Lines
+from deadreckon.nn.boards import Lines
 
 ENV = "OpenSpiel/connect_four"
 
@@ -17,7 +17,7 @@ def experiment_with(**settings):
     recipe = find_recipe("gumbel-muzero")
     dr.seed_all(0)
     config = recipe.configure({"env": ENV, "envs": 16, **settings})
-    return recipe.experiment(config, torch.device("cpu"))
+    return recipe.build(config, torch.device("cpu"))
 
 
 @pytest.mark.parametrize(
@@ -31,11 +31,11 @@ def test_every_line_of_a_board_is_read_once(rows, columns, lines):
 
 def test_it_learns_where_a_stone_falls():
     quick = {"updates_per_step": 0.15, "batch_size": 32, "model.hidden": 16, "lr": 0.01}
-    experiment = experiment_with(**quick, steps=3_200, **{"search.simulations": 1})
+    trainer = experiment_with(**quick, steps=3_200, **{"search.simulations": 1})
     for step in range(16, 3_201, 16):
-        experiment.advance(step)
-    batch = experiment.agent.sample(experiment.parts()["replay"])
-    predicted, observed = experiment.agent.unroll(batch)
+        trainer.advance(step)
+    batch = trainer.agent.sample(trainer.source)
+    predicted, observed = trainer.agent.unroll(batch)
     assert (predicted.latent.round() == observed).all(-1).float().mean() > 0.9
 
 

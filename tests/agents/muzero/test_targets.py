@@ -4,13 +4,12 @@ import torch
 
 import deadreckon as dr
 from deadreckon.agents.muzero.targets import (
-    bootstrap_rows,
-    make_targets,
     mixed_with_uniform,
+    n_step_targets,
     return_horizons,
     traced_targets,
 )
-from deadreckon.replay.device import TensorReplay
+from deadreckon.replay.source import ReplaySource
 
 
 def episode(ending):
@@ -23,10 +22,10 @@ def episode(ending):
 
 
 def targets_of(ending, discount=0.5, horizon=2, unroll=4):
-    replay = episode(ending)
-    windows, horizons = replay.windows(np.array([0]), unroll + 3), np.array([horizon])
-    values = 100.0 * replay.observations(bootstrap_rows(windows, unroll, horizons))
-    return make_targets(windows, horizons, values, discount)
+    source = ReplaySource(episode(ending), torch.device("cpu"))
+    window, horizons = source.windows(torch.tensor([0]), unroll + 3), torch.tensor([horizon])
+    values = 100.0 * source.observations(window.rows[0, horizon : horizon + unroll + 1]).T
+    return n_step_targets(window, horizons, values, discount)
 
 
 def test_after_termination_nothing_is_added_and_the_model_learns_that():
@@ -50,13 +49,13 @@ def test_with_two_players_each_value_is_for_the_one_to_move():
 
 
 def test_older_experience_trusts_fewer_of_its_rewards():
-    ages = np.array([0, 500, 1000, 9000])
+    ages = torch.tensor([0, 500, 1000, 9000])
     assert return_horizons(ages, 10, stale=1000).tolist() == [10, 5, 1, 1]
     assert return_horizons(ages, 10, stale=0).tolist() == [10] * 4
 
 
 def traced(ending, traces, discount=0.5, horizon=2):
-    replay = TensorReplay(episode(ending), torch.device("cpu"))
+    replay = ReplaySource(episode(ending), torch.device("cpu"))
     windows = replay.windows(torch.tensor([0]), 7)
     values = 100.0 * replay.observations(windows.rows[0], 1).T
     traces = torch.tensor([[*traces, 1, 1, 1, 1.0]])

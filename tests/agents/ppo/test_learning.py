@@ -11,9 +11,10 @@ from gymnasium import spaces
 from scipy import stats
 
 from deadreckon.agents.ppo.agent import Batch
-from deadreckon.agents.ppo.distributions import Categorical, Gaussian
-from deadreckon.agents.ppo.recipes import PPO
-from deadreckon.envs.batch import TimeStep
+from deadreckon.agents.ppo.recipe import PPO
+from deadreckon.envs.step import TimeStep
+from deadreckon.nn import Categorical, Gaussian
+from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import seed_all
 
 from support.own_code import Copy, Walk
@@ -26,14 +27,18 @@ def learn(env, rollouts, **settings):
     env = f"support.tiny_envs:{env}-v0" if isinstance(env, str) else env
     config = PPO.configure({**QUICK, "env": env, "steps": 128 * rollouts, "lr": 0.03, **settings})
     seed_all(config.seed)
-    with contextlib.closing(PPO.experiment(config, torch.device("cpu"))) as experiment:
+    with contextlib.closing(PPO.build(config, torch.device("cpu"))) as trainer:
         for step in range(16, config.steps + 1, 16):
-            experiment.advance(step)
-        return experiment.agent, experiment.evaluate()["score"]
+            trainer.advance(step)
+        return trainer.agent, trainer.validate()["score"]
+
+
+def analyse_batch(agent, timestep):
+    return nested.to_numpy(agent.policy.analyse(timestep.to("cpu"), None, None))
 
 
 def analyse(agent, observation):
-    return agent.policy.analyse(TimeStep(np.array([observation]), np.array([True])), None, None)
+    return analyse_batch(agent, TimeStep(np.array([observation]), np.array([True])))
 
 
 @pytest.mark.parametrize(("env", "value"), [("Truncated", 2), ("Terminated", 1)])
@@ -55,7 +60,7 @@ def test_it_takes_the_better_legal_action_and_never_an_illegal_one():
     agent, _ = learn("Masked", 10, discount=0)  # The environment raises on an illegal action.
     legal = np.array([[1, 1, 0, 0, 0], [1, 0, 1, 0, 0], [0, 1, 0, 1, 0], [0, 0, 1, 0, 1]], bool)
     timestep = TimeStep((np.zeros(4, int), np.int8(legal)), np.ones(4, bool), legal)
-    found = agent.policy.analyse(timestep, None, None)
+    found = analyse_batch(agent, timestep)
     assert found.action.tolist() == [1, 2, 3, 4]
     assert not found.probabilities[~legal].any()
 
@@ -104,20 +109,23 @@ def test_the_units_of_rewards_and_observations_change_no_weight():
 
 def test_a_ratio_is_to_the_policy_that_acted_though_the_statistics_have_moved_since():
     config = PPO.configure({**QUICK, "batch_size": 128, "epochs": 1, "lr": 0.1})
-    experiment = PPO.experiment(config, torch.device("cpu"))
-    agent, acted, batches = experiment.agent, [], []
+    trainer = PPO.build(config, torch.device("cpu"))
+    agent, acted, batches = trainer.agent, [], []
     explore, update = agent.explore, agent.update
 
     def recording_explore(timestep, *rest):
         decision = explore(timestep, *rest)
-        probabilities = agent.policy.analyse(timestep, None, None).probabilities
+        probabilities = analyse_batch(agent, timestep).probabilities
         acted.extend(probabilities[np.arange(16), decision.action])
         return decision
 
-    agent.explore, agent.update = recording_explore, lambda b: batches.append(b) or update(b)
-    with contextlib.closing(experiment):
+    trainer.collector._act, agent.update = (
+        recording_explore,
+        lambda b: batches.append(b) or update(b),
+    )
+    with contextlib.closing(trainer):
         for step in range(16, 257, 16):
-            experiment.advance(step)
+            trainer.advance(step)
     assert np.ptp(acted[128:]) > 0.2
     assert sorted(batches[1].log_prob.exp()) == pytest.approx(sorted(acted[128:]), abs=1e-5)
 
@@ -135,16 +143,16 @@ def test_a_truncated_episode_bootstraps_from_the_stack_that_ends_in_its_last_obs
     seen = []
     settings = {"env": lambda: gym.wrappers.TimeLimit(Counting(), 2), "encoder": lambda _: Sum()}
     settings |= {"envs": 1, "rollout_size": 3, "batch_size": 3, "frame_stack": 2}
-    experiment = PPO.experiment(PPO.configure(settings), torch.device("cpu"))
+    trainer = PPO.build(PPO.configure(settings), torch.device("cpu"))
     rollouts = []
-    experiment.agent.learn = lambda rollout: rollouts.append(rollout) or {}
-    with contextlib.closing(experiment):
+    trainer.agent.learn = lambda rollout: rollouts.append(rollout) or {}
+    with contextlib.closing(trainer):
         for step in (1, 2, 3):
-            experiment.advance(step)
+            trainer.advance(step)
     seen.clear()
-    experiment.agent.sample(*rollouts)
+    trainer.agent.sample(*rollouts)
     assert seen[:3] == [[0, 0], [0, 1], [0, 0]]
-    assert seen[3:] == [[0, 1], [1, 2], [0, 1]]
+    assert seen[3:] == [[1, 2], [0, 1]]
 
 
 def test_the_gaussian_has_scipys_density_and_entropy_and_draws_from_it():
@@ -154,7 +162,7 @@ def test_the_gaussian_has_scipys_density_and_entropy_and_draws_from_it():
     normal = stats.norm(mean, 0.5)
     assert log_prob.item() == pytest.approx(normal.logpdf(action).sum())
     assert entropy.item() == pytest.approx(normal.entropy().sum())
-    drawn = gaussian.sample(mean.repeat(5_000, 0), np.random.default_rng(0))
+    drawn = gaussian.sample(torch.tensor(mean.repeat(5_000, 0)), np.random.default_rng(0)).detach()
     assert [*drawn.mean(0), *drawn.std(0)] == pytest.approx([0.2, -1, 0.5, 0.5], abs=0.02)
 
 
@@ -162,9 +170,9 @@ def test_branches_are_drawn_independently_with_the_probabilities_that_learning_a
     categorical = Categorical(spaces.MultiBinary(9))
     on = np.linspace(0.1, 0.9, 9)
     logits = np.log(np.stack([1 - on, on], 1)).reshape(1, 18) + np.arange(9).repeat(2)
-    drawn = categorical.sample(logits.repeat(5_000, 0), np.random.default_rng(0))
-    assert categorical.to_env(drawn).mean(0) == pytest.approx(on, abs=0.02)
-    found = categorical.log_prob_and_entropy(torch.tensor(logits), torch.tensor(drawn[:1]))
+    drawn = categorical.sample(torch.tensor(logits.repeat(5_000, 0)), np.random.default_rng(0))
+    assert categorical.to_env(drawn).numpy().mean(0) == pytest.approx(on, abs=0.02)
+    found = categorical.log_prob_and_entropy(torch.tensor(logits), drawn[:1])
     coins = stats.bernoulli(on)
     wanted = coins.logpmf(categorical.to_env(drawn[:1])).sum(), coins.entropy().sum()
     assert [each.item() for each in found] == pytest.approx(wanted)
@@ -172,8 +180,8 @@ def test_branches_are_drawn_independently_with_the_probabilities_that_learning_a
 
 def test_the_objective_has_no_gradient_where_the_ratio_has_moved_too_far_the_good_way():
     config = PPO.configure({"clip_range": 0.2, "entropy_weight": 0, "value_weight": 0, "envs": 1})
-    with contextlib.closing(PPO.experiment(config, torch.device("cpu"))) as experiment:
-        agent = experiment.agent
+    with contextlib.closing(PPO.build(config, torch.device("cpu"))) as trainer:
+        agent = trainer.agent
     ratio, advantage = torch.tensor([0.5, 0.5, 1.1, 2, 2]), torch.tensor([1.0, -1, 1, 1, -1])
     acted = (0.5 / ratio).log().requires_grad_()  # An untrained policy tosses a coin.
     action, zeros = torch.zeros(5, 1, dtype=torch.long), torch.zeros(5)

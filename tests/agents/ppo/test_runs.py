@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 
 import deadreckon as dr
@@ -78,15 +77,6 @@ def test_an_exported_policy_acts_as_the_loaded_one(actions, cli):
     assert len(np.unique(wanted, axis=0)) > 1
     [found] = onnxruntime.InferenceSession("policy.onnx").run(["action"], {"observation": seen})
     np.testing.assert_allclose(found, wanted, rtol=1e-5, atol=1e-5)
-
-
-def test_the_actor_gives_the_same_for_a_few_rows_in_numpy_as_for_many_in_torch():
-    towers = train("ppo", lr=0.1).policy.module.towers
-    features = torch.randn(1_000, 2, generator=torch.Generator().manual_seed(0))
-    with torch.no_grad():
-        few, many = towers.act(features[:3]), towers.act(features)
-    assert few.any()
-    np.testing.assert_allclose(few, many[:3], atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from deadreckon.agents.procedure import extraction, progress
 from deadreckon.cli import main
 from deadreckon.data import procedures
 from deadreckon.data.procedures import footage
-from deadreckon.models.vision import VisionEncoder
+from deadreckon.nn.vision import VisionEncoder
 
 from support.backbones import tiny_backbone
 

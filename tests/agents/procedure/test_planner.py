@@ -10,9 +10,9 @@ import torch
 
 import deadreckon as dr
 from deadreckon.agents.procedure.agent import ProcedureAgent
-from deadreckon.agents.procedure.experiment import Experiment
 from deadreckon.agents.procedure.recipes import PROCEDURE
 from deadreckon.agents.procedure.splits import load_splits
+from deadreckon.agents.procedure.trainer import ProcedureTrainer
 from deadreckon.cli import main
 
 from support.procedures import write_steps
@@ -184,11 +184,11 @@ def test_data_that_cannot_be_split_leaves_no_folder(cli, videos, split):
 
 def test_a_step_is_one_update_however_many_batches_it_accumulates():
     config = PROCEDURE.configure({"data": str(write_steps("data")), "accumulate": 3}, smoke=True)
-    experiment = Experiment(config, torch.device("cpu"))
-    losses, learn = [], experiment.agent.learn
-    experiment.agent.learn = lambda batch: losses.append(learn(batch)) or losses[-1]
-    reported = experiment.advance(1)["loss/plan"]
-    parts = experiment.parts()
+    trainer = ProcedureTrainer(config, torch.device("cpu"))
+    losses, learn = [], trainer.agent.learn
+    trainer.agent.learn = lambda batch: losses.append(learn(batch)) or losses[-1]
+    reported = trainer.advance(1)["loss/plan"]
+    parts = trainer.parts()
     assert (len(losses), parts["updater"].updates, parts["ema"].calls) == (3, 1, 1)
     assert reported == pytest.approx(np.mean([values["loss/plan"] for values in losses]))
 
@@ -212,9 +212,9 @@ def test_it_warns_where_new_videos_bring_new_steps_and_knows_its_data_however_ty
 def test_an_update_reads_nothing_back_from_the_device(kind):
     """On the meta device tensors have no values, so any read raises."""
     config = PROCEDURE.configure({"model.kind": kind}, smoke=True)
-    experiment = Experiment(config, torch.device("cpu"))
-    batch = dr.nested.to_device(experiment.agent.prepare(next(experiment.batches)), "meta")
-    metrics = ProcedureAgent(PROCEDURE.policy(config, experiment.spec).to("meta")).update(batch)
+    trainer = ProcedureTrainer(config, torch.device("cpu"))
+    batch = dr.nested.to_device(trainer.agent.prepare(next(trainer.batches)), "meta")
+    metrics = ProcedureAgent(PROCEDURE.policy(config, trainer.spec).to("meta")).update(batch)
     assert metrics.keys() == {"loss/plan", "loss/task"}
     assert all(value.is_meta and not value.requires_grad for value in metrics.values())
 

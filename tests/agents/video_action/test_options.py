@@ -13,12 +13,12 @@ import deadreckon as dr
 from deadreckon.agents.video_action.corpus import load_corpus
 from deadreckon.agents.video_action.examples import Examples
 from deadreckon.agents.video_action.recipes import VIDEO_ACTION
-from deadreckon.config.settings import restore
-from deadreckon.report.grouping import _ADDED_TO_VIDEO_ACTION
-from deadreckon.run.config import flatten, plain_config
+from deadreckon.compat import upgrade_config
+from deadreckon.config.settings import override
 
 from support.backbones import tiny_backbone
 from support.bars import write, write_videos
+from support.stored_runs import FORMATS
 
 TINY = {
     "model.image_size": 16,
@@ -41,8 +41,8 @@ def train(folder="run", **values):
     return dr.train_agent("video-action", folder=folder, **TINY | values)
 
 
-def experiment(**values):
-    return VIDEO_ACTION.experiment(VIDEO_ACTION.configure(TINY | values), torch.device("cpu"))
+def trainer(**values):
+    return VIDEO_ACTION.build(VIDEO_ACTION.configure(TINY | values), torch.device("cpu"))
 
 
 def weights(folder):
@@ -104,7 +104,7 @@ def test_each_camera_keeps_its_aspect_ratio_and_other_video_gets_bars():
     assert model.inverse_dynamics(seen, future).shape == (2, 1)
 
     white = np.full((8, 32, 32, 3), 255, np.uint8)
-    run = experiment(data=data, videos=write("b.hdf5", 1, more=lambda _: {"front": white}))
+    run = trainer(data=data, videos=write("b.hdf5", 1, more=lambda _: {"front": white}))
     examples = Examples(run.policy, run._corpus.train, 0)
     frame = examples[np.flatnonzero(~examples.labelled)[:1]].future["front"]
     assert not frame[:, :, :3].any()
@@ -118,23 +118,24 @@ def test_the_learning_rates_schedule_is_as_long_as_the_run():
         assert config.lr_updates == config.steps
 
 
-def test_a_run_from_before_these_settings_has_squares_and_pools_in_reports():
-    former = restore(VIDEO_ACTION.defaults, TINY | {"data": [write("a.hdf5", size=(24, 48))]})
-    policy = VIDEO_ACTION.experiment(former, torch.device("cpu")).policy
+def test_a_run_from_before_these_settings_has_squares():
+    stored = json.loads((FORMATS / "v1/video-action/config.json").read_text())
+    former = VIDEO_ACTION.restore(upgrade_config("video-action", stored))
+    former = override(former, TINY | {"data": [write("a.hdf5", size=(24, 48))], "env": None})
+    policy = VIDEO_ACTION.build(former, torch.device("cpu")).policy
     assert policy.framing.sizes == {"front": (16, 16)}
-    assert flatten(plain_config(former)).items() >= _ADDED_TO_VIDEO_ACTION.items()
 
 
 def test_pretraining_carries_over_to_another_aspect_ratio_and_another_camera(caplog):
     small = {"vision.backbone": "small"}
     train("pre", data=write("a.hdf5"), **small)
     data = write("b.hdf5", size=(24, 48), more=lambda _: {"up": np.ones((8, 24, 48, 3), np.uint8)})
-    before, after = weights("pre"), experiment(data=data, pretrained="pre", **small).policy
+    before, after = weights("pre"), trainer(data=data, pretrained="pre", **small).policy
     for name in "network.places", "network.encoder.cameras.backbones.0.stem.0.weight":
         assert torch.equal(before[name], after.state_dict()[name])
     assert "['sight', 'cameras', 'a part of the encoder']" in caplog.text
     with pytest.raises(dr.InputError, match=r"trained with vision\.backbone 'small'"):
-        experiment(data=data, pretrained="pre")
+        trainer(data=data, pretrained="pre")
 
 
 def test_augmentation_changes_the_present_and_the_future_alike():
@@ -146,7 +147,7 @@ def test_augmentation_changes_the_present_and_the_future_alike():
         return pictures.flip(3)
 
     augment = {"shift": 2, "jitter": 0.3, "hook": hook}
-    run = experiment(data=data, augment=augment, vision={"crop": 0.8})
+    run = trainer(data=data, augment=augment, vision={"crop": 0.8})
     batch = run.agent.prepare(*next(run.batches))
     assert shapes == [(4, 3, 16, 16, 3)]
     assert not batch.clean["frame"].any()
@@ -176,7 +177,7 @@ def test_registers_learn_and_an_augmented_run_resumes_exactly():
 def test_a_pretrained_backbone_changes_only_if_it_is_fine_tuned(fine_tune):
     vision = {"backbone": str(tiny_backbone(Path("eye").absolute())), "fine_tune": fine_tune}
     values = {"data": write("a.hdf5"), "vision": vision}
-    start, result = experiment(**values).policy.state_dict(), train(**values)
+    start, result = trainer(**values).policy.state_dict(), train(**values)
     backbone = {name: each for name, each in weights("run").items() if ".backbones." in name}
     assert are_equal(backbone, {name: start[name] for name in backbone}) != fine_tune
     assert dr.evaluate("run").score == result.score
@@ -184,7 +185,7 @@ def test_a_pretrained_backbone_changes_only_if_it_is_fine_tuned(fine_tune):
 
 def test_resnet18_takes_cameras_of_two_shapes():
     data = write("a.hdf5", size=(24, 48), more=lambda _: {"up": np.ones((8, 40, 30, 3), np.uint8)})
-    run = experiment(data=data, vision={"backbone": "resnet18"}, batch_size=1)
+    run = trainer(data=data, vision={"backbone": "resnet18"}, batch_size=1)
     assert run.agent.loss(run.agent.prepare(*next(run.batches))).total.isfinite()
 
 
@@ -213,7 +214,7 @@ def test_an_encoder_of_ones_own_gets_raw_inputs_and_trains_in_training_mode():
 @pytest.mark.parametrize("kind", ["kl", "tiny"])
 def test_latents_are_diffused_and_the_four_uses_still_speak_pixels(kind):
     values = {"data": write("a.hdf5", size=(24, 32)), "model.vae": tiny_vae("vae", kind)}
-    run = experiment(**values)
+    run = trainer(**values)
     assert run.agent.prepare(*next(run.batches)).clean["frame"].shape == (4, 1, 4, 8, 8)
     vae, pictures = run.policy.vae, torch.rand(2, 3, 16, 16)
     latents = vae.model.encode(2 * pictures - 1, return_dict=False)[0]
@@ -247,7 +248,7 @@ def test_a_vae_needs_trust_and_must_stay_the_same(monkeypatch):
 def test_what_is_wrong_with_a_vae_is_named():
     def failure(vae, **values):
         with pytest.raises(dr.InputError) as raised:
-            experiment(data="a.hdf5", **{"model.vae": vae}, **values)
+            trainer(data="a.hdf5", **{"model.vae": vae}, **values)
         return str(raised.value)
 
     write("a.hdf5")

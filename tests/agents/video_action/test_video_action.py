@@ -126,9 +126,9 @@ def test_cameras_of_odd_sizes_state_instructions_and_short_episodes_train_togeth
         model.forward_dynamics(seen, np.zeros((3, 1)), instruction="task 1")
 
 
-def experiment(**values):
+def trainer(**values):
     shape = {"model.image_size": 16, "model.patch": 8, "chunk": 2, "execute": 2}
-    return RECIPE.experiment(RECIPE.configure(shape | values, smoke=True), torch.device("cpu"))
+    return RECIPE.build(RECIPE.configure(shape | values, smoke=True), torch.device("cpu"))
 
 
 @pytest.mark.parametrize(("fps", "steps"), [(20, [0, 2, 4, 6]), (5, [0, 0, 1, 2, 2, 2, 3, 4])])
@@ -154,7 +154,7 @@ def test_demonstrations_that_are_also_named_as_video_stay_held_out():
 
 def test_the_instructions_of_plain_video_are_not_the_policys():
     videos = write("told.hdf5", more=lambda number: {"instruction": f"task {number}"})
-    run = experiment(data=[write("a.hdf5")], videos=[videos])
+    run = trainer(data=[write("a.hdf5")], videos=[videos])
     examples = Examples(run.policy, run._corpus.train, 10)
     trained_on = examples[np.flatnonzero(examples.labelled)[:1]].present
     live = run.policy.present(trained_on.observation, None)
@@ -163,7 +163,7 @@ def test_the_instructions_of_plain_video_are_not_the_policys():
 
 def test_plain_video_has_its_share_and_teaches_frames_but_not_actions():
     arm = {"arm": np.arange(8.0)[:, None].repeat(2, 1)}
-    run = experiment(data=[write("a.hdf5", more=lambda _: arm)], videos=[write_videos("v", 9)])
+    run = trainer(data=[write("a.hdf5", more=lambda _: arm)], videos=[write_videos("v", 9)])
     examples = Examples(run.policy, run._corpus.train, 10)
     mixture = Mixture(examples, 0.25, 1)
     drawn = mixture.windows_of(range(len(mixture)))
@@ -179,7 +179,7 @@ def test_plain_video_has_its_share_and_teaches_frames_but_not_actions():
 
 def test_an_update_reads_nothing_back_from_the_device():
     """On the meta device tensors have no values, so any read raises."""
-    run = experiment(data=[write("a.hdf5")])
+    run = trainer(data=[write("a.hdf5")])
     batch = dr.nested.to_device(run.agent.prepare(*next(run.batches)), "meta")
     agent = VideoAction(RECIPE.policy(run.policy.config, run.spec).to("meta"), motion=1.0)
     metrics = agent.update(batch)
@@ -194,7 +194,7 @@ def test_only_actions_that_follow_the_state_are_learned_as_changes_to_it():
         state = rng.normal(size=(1, 2)).repeat(8, 0)
         return {"arm": state, "action": np.stack([state[:, 0], rng.normal(size=8)], axis=1)}
 
-    run = experiment(data=[write("a.hdf5", 20, more=joints)], demonstrations=20)
+    run = trainer(data=[write("a.hdf5", 20, more=joints)], demonstrations=20)
     assert run.policy.follows_state.tolist() == [1, 0]
     batch = next(run.batches)[0]
     planned = run.policy.sample("actions", batch.present, rng)

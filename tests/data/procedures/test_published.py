@@ -8,8 +8,9 @@ import pytest
 
 from deadreckon import InputError
 from deadreckon.agents.procedure.config import ProcedureConfig
+from deadreckon.agents.procedure.recipes import PROCEDURE
 from deadreckon.agents.procedure.splits import load_splits
-from deadreckon.config.settings import restore
+from deadreckon.compat import upgrade_config
 from deadreckon.data import procedures
 
 ROWS = np.arange(10, dtype=np.float32)[:, None].repeat(4, axis=1)
@@ -120,7 +121,7 @@ def test_a_video_whose_steps_overrun_is_dropped_as_pdpp_drops_it(layout, kept, d
     np.save(file, ROWS[:dropped])
     with pytest.warns(UserWarning, match=r"Left out 1 videos whose steps overrun.*b\.$"):
         assert procedures.windows_of(procedures.read("."), 3).video.tolist() == [0]
-    earlier = restore(ProcedureConfig(), {"data": "."})  # As a run that kept them stored it.
+    earlier = PROCEDURE.restore(upgrade_config("procedure", {"data": "."}))  # It kept them.
     assert load_splits(earlier).test.start.shape == (1, 3, 4)
 
 

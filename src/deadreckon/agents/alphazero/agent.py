@@ -1,9 +1,7 @@
 """AlphaZero's learning (Silver et al., 2018), on Gumbel's policies (Danihelka et al., 2022)."""
 
-import functools
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,15 +9,14 @@ from torch.nn import functional
 from deadreckon.agents.alphazero.config import AlphaZeroConfig
 from deadreckon.agents.alphazero.network import value_of
 from deadreckon.agents.alphazero.policy import AlphaZeroPolicy
-from deadreckon.games.symmetries import Symmetries, symmetries_of
-from deadreckon.optim.tensor_schedule import TensorCosine
+from deadreckon.games.symmetries import symmetries_of
+from deadreckon.ops.sequences import discount_powers
+from deadreckon.optim.parameters import AdamW, can_fuse
+from deadreckon.optim.schedules import TensorCosine
 from deadreckon.optim.updater import Updater
-from deadreckon.replay.buffer import Replay, Windows
-from deadreckon.runtime import nested, ranks
-from deadreckon.runtime.seeds import generator
-from deadreckon.train.learner import Learner
-from deadreckon.train.loss import Loss
-from deadreckon.types import StateDict, Values
+from deadreckon.replay.source import ReplaySource, Window
+from deadreckon.runtime import nested
+from deadreckon.train.agent import Loss, OffPolicyAgent
 
 _FINAL_RATE = 0.05  # As a share of the first.
 _ILLEGAL = -1e4
@@ -34,12 +31,36 @@ class Batch(NamedTuple):
     value: Tensor  # [B], from -1 to 1, for the player to move.
 
 
-class AlphaZero(Learner[AlphaZeroPolicy, AlphaZeroConfig, Batch]):
+class AlphaZero(OffPolicyAgent[AlphaZeroPolicy, AlphaZeroConfig, Batch]):
     """`policy.network` gives the logits of the moves, and that of a win."""
 
-    def __init__(self, policy: AlphaZeroPolicy, config: AlphaZeroConfig) -> None:
-        super().__init__(policy, config)
-        self._rng = generator(config.seed, "symmetries", ranks.rank())
+    def setup(self) -> None:
+        config, rules, fused = self.config, self.policy.rules, can_fuse(self.parameters())
+        optimizer = AdamW(
+            self.parameters(), config.lr, weight_decay=config.weight_decay, fused=fused
+        )
+        updates = config.lr_updates or max(1, config.updates_by(config.steps))
+        schedule = TensorCosine(optimizer, updates, _FINAL_RATE)
+        self.updater = Updater(self, optimizer, clip=config.max_grad_norm, schedule=schedule)
+        if config.symmetries:
+            found = symmetries_of(rules.game, rules.observation_space.shape)
+            self.symmetries = nested.to_device(found, self.device)
+
+    def sample(self, source: ReplaySource) -> Batch:
+        config = self.config
+        # Past this many moves, what is left of a lambda return's weight is under a twentieth.
+        horizon = min(int(3 / max(1 - config.td_lambda, 1e-3)), self.policy.rules.longest)
+        window = source.sample(config.batch_size, horizon)
+        observation = source.observations(window.rows[:, 0])[:, 0]
+        flat = observation.flatten(1)
+        legal, policy = window.extras["legal"][:, 0], window.extras["policy"][:, 0]
+        value = (1 - 2 * flat[:, -1]) * _lambda_returns(window, config.td_lambda)
+        if config.symmetries:
+            drawn = torch.randint(len(self.symmetries[0]), (len(flat),), device=self.device)
+            cells, actions = (each.index_select(0, drawn) for each in self.symmetries)
+            observation = flat.gather(1, cells).view_as(observation)
+            legal, policy = legal.gather(1, actions), policy.gather(1, actions)
+        return Batch(observation, legal, policy, value)
 
     def loss(self, batch: Batch) -> Loss:
         """The cross-entropies of the policy and of the value."""
@@ -51,52 +72,10 @@ class AlphaZero(Learner[AlphaZeroPolicy, AlphaZeroConfig, Batch]):
         metrics = {"loss/policy": policy, "loss/value": value, "value_error": error}
         return Loss(policy + self.config.value_weight * value, metrics)
 
-    def learn(self, replay: Replay) -> Values:
-        return self.update(self.sample(replay)).metrics
 
-    def sample(self, replay: Replay) -> Batch:
-        config = self.config
-        # Past this many moves, what is left of a lambda return's weight is under a twentieth.
-        horizon = min(int(3 / max(1 - config.td_lambda, 1e-3)), self.policy.rules.longest)
-        windows = replay.sample(config.batch_size, horizon)
-        observation = replay.observations(windows.rows[:, 0])
-        flat = observation.reshape(len(observation), -1)
-        legal, policy = _first(windows, "legal", "policy")
-        value = (1 - 2 * flat[:, -1]) * _lambda_returns(windows, config.td_lambda)
-        if config.symmetries:
-            cells, actions = self.symmetries
-            drawn = self._rng.integers(len(actions), size=len(observation))
-            observation = np.take_along_axis(flat, cells[drawn], 1).reshape(observation.shape)
-            legal, policy = (np.take_along_axis(x, actions[drawn], 1) for x in (legal, policy))
-        for features in self._features:
-            features.update(observation)
-        return Batch(*nested.to_device((observation, legal, policy, value), self.device))
-
-    @functools.cached_property
-    def symmetries(self) -> Symmetries:
-        rules = self.policy.rules
-        return symmetries_of(rules.game, rules.observation_space.shape)
-
-    def parts(self) -> StateDict:
-        return {"model": self, "updater": self.updater, "symmetries": self._rng}
-
-    def _make_updater(self) -> Updater:
-        config, fused = self.config, self.device.type in ("cpu", "cuda")
-        optimizer = torch.optim.AdamW(
-            self.parameters(), config.lr, weight_decay=config.weight_decay, fused=fused
-        )
-        updates = config.lr_updates or max(1, config.updates_by(config.steps))
-        schedule = TensorCosine(optimizer, updates, _FINAL_RATE)
-        return Updater(self, optimizer, clip=config.max_grad_norm, schedule=schedule)
-
-
-def _first(windows: Windows, *notes: str) -> list[np.ndarray]:
-    return [windows.notes[name][:, 0] for name in notes]
-
-
-def _lambda_returns(windows: Windows, decay: float) -> np.ndarray:
+def _lambda_returns(window: Window, decay: float) -> Tensor:
     """TD(lambda) returns for player 0, over the search values and then the game's result."""
-    values, last = windows.notes["value"], (np.arange(len(windows.length)), windows.length - 1)
-    tail = np.where(windows.terminated, windows.reward[last], values[last])
-    along = values @ ((1 - decay) * decay ** np.arange(values.shape[1]))
-    return (along + decay**windows.length * tail).clip(-1, 1).astype(np.float32)
+    values, last = window.extras["value"], window.length[:, None] - 1
+    tail = window.reward.where(window.terminated[:, None], values).gather(1, last)[:, 0]
+    powers = discount_powers(decay, values.shape[1] + 1, values.device)
+    return ((1 - decay) * (values @ powers[:-1]) + powers[window.length] * tail).clamp(-1, 1)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal
 
 from deadreckon.config.settings import FREE, NETWORK, Count, Natural, NonNegative, Positive, Share
-from deadreckon.config.training import LearnerConfig, OnlineConfig
+from deadreckon.config.training import OffPolicyConfig
 from deadreckon.errors import InputError
+from deadreckon.types import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,7 @@ class SearchConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AlphaZeroConfig(LearnerConfig, OnlineConfig):
+class AlphaZeroConfig(OffPolicyConfig):
     plans_with_rules: ClassVar[bool] = True
 
     # A game for two: OpenSpiel/NAME, or module:name for a Game or a PettingZoo environment.
@@ -92,9 +93,19 @@ class AlphaZeroConfig(LearnerConfig, OnlineConfig):
     # The tree search behind every action.
     search: SearchConfig = SearchConfig()
 
+    @property
+    def stride(self) -> int:
+        return self.envs * self.moves
+
+    def for_many_envs(self, typed: Settings) -> Settings:
+        """Its defaults are for hundreds of games already."""
+        return {}
+
     def check(self) -> None:
         super().check()
-        for name, only in {"frame_stack": 1, "discount": 1, "wrappers": (), "workers": 0}.items():
+        lacks = "frame_stack", "wrappers", "workers", "return_steps", "clip_rewards", "log_info"
+        usual = {name: getattr(OffPolicyConfig, name) for name in (*lacks, "eval_env")}
+        for name, only in {**usual, "discount": 1, "eval_env_kwargs": {}}.items():
             if getattr(self, name) != only:
                 raise InputError(
                     f"alphazero plays by the game's own rules and states, so it takes no {name}."

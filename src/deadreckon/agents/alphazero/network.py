@@ -2,22 +2,24 @@
 
 import math
 
-import gymnasium as gym
 from torch import Tensor, nn
 
 from deadreckon.agents.alphazero.config import AlphaZeroConfig, ModelConfig
 from deadreckon.errors import InputError
-from deadreckon.models.boards import Flatten, Patches, with_signs
-from deadreckon.models.encoders import build_encoder
-from deadreckon.models.precision import compute_in, convolutional_parts
+from deadreckon.nn.blocks import Residual, conv, zeroed
+from deadreckon.nn.boards import Flatten, Patches, with_signs
+from deadreckon.nn.encoders import build_encoder
+from deadreckon.nn.precision import compute_in
+from deadreckon.types import Spec
 
 
 class Network(nn.Module):
     """Observations [B, ...] to the logits of the moves [B, A], and the logit of a win [B]."""
 
-    def __init__(self, config: AlphaZeroConfig, space: gym.Space, actions: int) -> None:
+    def __init__(self, config: AlphaZeroConfig, spec: Spec) -> None:
         super().__init__()
-        model, shape = config.model, space.shape or ()
+        model, actions = config.model, spec["action_space"]["n"]
+        shape = tuple(spec["observation_space"]["shape"])
         self.cells: nn.Module | None = None
         self.features: nn.Module
         match kind_of(config, shape, actions):
@@ -26,18 +28,18 @@ class Network(nn.Module):
                 width = channels * math.prod(shape[1:])
                 self.trunk = nn.Sequential(Flatten(), nn.Linear(width, model.hidden))
                 if _moves_are_cells(shape, actions):
-                    self.cells = nn.Sequential(_zeroed(nn.Conv2d(channels, 1, 1)), nn.Flatten())
+                    self.cells = nn.Sequential(zeroed(nn.Conv2d(channels, 1, 1)), nn.Flatten())
             case "patches":
                 self.features = _Patches(
                     2 * (shape[0] - 1), shape[1], shape[2], model.channels or 64
                 )
                 self.trunk = _dense(self.features.width, model)
             case _:
-                normalise = config.normalise_observations
-                self.features = build_encoder(config.encoder, space, 1, normalise)
+                self.features = build_encoder(config, spec)
                 self.trunk = _dense(self.features.width, model)
-        self.heads = _zeroed(nn.Linear(model.hidden, actions + 1))
-        compute_in(config.precision, *convolutional_parts(self.features))
+        self.heads = zeroed(nn.Linear(model.hidden, actions + 1))
+        if isinstance(self.features, _OnBoard):
+            compute_in(config.precision, self.features)
 
     def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
         features = self.features(observation[:, None])
@@ -78,32 +80,21 @@ class _Tower(_OnBoard):
     """Residual convolutions, which keep the board's size."""
 
     def __init__(self, planes: int, channels: int, blocks: int) -> None:
-        def conv(inputs: int = channels) -> nn.Conv2d:
-            return nn.Conv2d(inputs, channels, 3, padding=1)
+        def block() -> nn.Module:
+            first, second = conv(channels, channels), zeroed(conv(channels, channels))
+            return Residual(first, nn.ReLU(inplace=True), second, relu=True)
 
-        rest = (_Residual(conv(), nn.ReLU(inplace=True), _zeroed(conv())) for _ in range(blocks))
-        super().__init__(conv(2 * (planes - 1)), nn.ReLU(inplace=True), *rest)
+        first = conv(2 * (planes - 1), channels)
+        super().__init__(first, nn.ReLU(inplace=True), *(block() for _ in range(blocks)))
 
 
 class _Patches(_OnBoard, Patches):
     """One layer of patches, which takes a quarter of a tower's time."""
 
 
-class _Residual(nn.Sequential):
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input).add_(input).relu_()
-
-
 def _dense(inputs: int, model: ModelConfig) -> nn.Sequential:
     def block(width: int = model.hidden) -> nn.Module:
-        first, second = nn.Linear(width, width), _zeroed(nn.Linear(width, width))
-        return _Residual(first, nn.ReLU(inplace=True), second)
+        first, second = nn.Linear(width, width), zeroed(nn.Linear(width, width))
+        return Residual(first, nn.ReLU(inplace=True), second, relu=True)
 
     return nn.Sequential(nn.Linear(inputs, model.hidden), *(block() for _ in range(model.blocks)))
-
-
-def _zeroed(layer: nn.Module) -> nn.Module:
-    """Zero initialisation: a residual block starts as the identity, and a head as uniform."""
-    for parameter in layer.parameters():
-        nn.init.zeros_(parameter)
-    return layer

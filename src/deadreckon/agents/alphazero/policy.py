@@ -6,24 +6,25 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from deadreckon.agents.alphazero.cache import EvaluationCache
 from deadreckon.agents.alphazero.config import AlphaZeroConfig
 from deadreckon.agents.alphazero.network import Network, value_of
 from deadreckon.agents.alphazero.rules import rules_for
 from deadreckon.arrays import host
+from deadreckon.envs.step import TimeStep
 from deadreckon.errors import InputError
 from deadreckon.games.base import CHANCE, Positions
 from deadreckon.games.batches import OneByOne, Packed
 from deadreckon.games.lookahead import look_ahead
 from deadreckon.games.rules import Rules
-from deadreckon.policy.actor import Analysis
-from deadreckon.policy.export import Graph
+from deadreckon.ops import select_action
+from deadreckon.policy.base import Analysis, Export, Policy
 from deadreckon.runtime import nested
+from deadreckon.runtime.draws import Rng
 from deadreckon.runtime.nested import Array, Nested
 from deadreckon.search import Found, Root, Step, Subtrees, gumbel, puct
-from deadreckon.train.environment import spaces_of
 from deadreckon.types import Spec
 
 # The lines of play that looking ahead may try. Each limit costs about as much as the network does.
@@ -38,24 +39,31 @@ class _Node(NamedTuple):
     side: np.ndarray  # 1 if its value is player 0's, and -1 if it is player 1's.
 
 
-class AlphaZeroPolicy(nn.Module):
+class AlphaZeroPolicy(Policy):
+    """Its observations are the game's own states, in a list."""
+
+    config: AlphaZeroConfig
+
     def __init__(self, config: AlphaZeroConfig, spec: Spec) -> None:
-        super().__init__()
-        self._config, self._spaces = config, spaces_of(spec)
-        self.network = Network(config, self._spaces[0], spec["action_space"]["n"])
+        super().__init__(config, spec)
+        self.network = Network(config, spec)
 
     @functools.cached_property
     def rules(self) -> Rules:
-        rules, (observations, actions) = rules_for(self._config), self._spaces
-        if (rules.observation_space.shape, rules.action_space) != (observations.shape, actions):
-            raise InputError(f"This policy was trained on another game than {self._config.env}.")
+        rules, ours = rules_for(self.config), (self.observation_space.shape, self.action_space)
+        if (rules.observation_space.shape, rules.action_space) != ours:
+            raise InputError(f"This policy was trained on another game than {self.config.env}.")
         return rules
 
-    def choose(self, states: Sequence[object], rng: np.random.Generator) -> np.ndarray:
-        """The best move in each state."""
-        return self.search(states, rng).action
+    def act(
+        self, timestep: TimeStep, carry: Nested, rng: Rng, sample: bool = False
+    ) -> tuple[np.ndarray, None]:
+        """With `sample`, the move is drawn from the search's improved policy."""
+        found = self.search(timestep.observation, rng)
+        return select_action(found.policy, 1, rng)[0] if sample else found.action, None
 
-    def analyse(self, states: Sequence[object], rng: np.random.Generator) -> Analysis:
+    def analyse(self, timestep: TimeStep, carry: Nested, rng: Rng) -> Analysis:
+        states = timestep.observation
         found, count = self.search(states, rng), self.rules.game.actions
         return Analysis(
             action=found.action,
@@ -68,7 +76,7 @@ class AlphaZeroPolicy(nn.Module):
 
     def search(self, states: Sequence[object], rng: np.random.Generator) -> Found:
         """The full search of a finished policy: `search.simulations` simulations and no noise."""
-        settings, cache, depth = self._config.search, EvaluationCache(self.network), self._lookahead
+        settings, cache, depth = self.config.search, EvaluationCache(self.network), self._lookahead
         width = _LINES_A_SIMULATION * settings.simulations if depth and self.rules.batched else 0
         root, legal, exact = self._root(states, rng, cache, width)
         step = functools.partial(self._step, rng, cache, depth)
@@ -94,7 +102,7 @@ class AlphaZeroPolicy(nn.Module):
         return self._gumbel(
             root,
             functools.partial(self._step, rng, cache, max(0, self._lookahead - 1)),
-            simulations=self._config.search.self_play_simulations,
+            simulations=self.config.search.self_play_simulations,
             legal=legal,
             noise=noise,
             rng=rng,
@@ -102,18 +110,18 @@ class AlphaZeroPolicy(nn.Module):
             reuse=trees,
         )
 
-    def graphs(self, observation: Tensor) -> dict[str, Graph]:
-        """For export: the network alone, as the rules are the host's to supply."""
+    def exports(self, timestep: TimeStep) -> dict[str, Export]:
+        """The network alone, as the rules are the host's to supply."""
 
         def predict(observation: Tensor) -> dict[str, Tensor]:
             logits, win = self.network(observation)
             return {"prior_logits": logits, "value": value_of(win)}
 
-        return {"": Graph(predict, {"observation": observation})}
+        return {"": Export(predict, {"observation": timestep.observation})}
 
     @property
     def _gumbel(self) -> Callable[..., Found]:
-        settings = self._config.search
+        settings = self.config.search
         return functools.partial(
             gumbel,
             considered=settings.considered,
@@ -128,7 +136,7 @@ class AlphaZeroPolicy(nn.Module):
 
     @property
     def _lookahead(self) -> int:
-        if (given := self._config.search.lookahead) is not None:
+        if (given := self.config.search.lookahead) is not None:
             return given
         cheap = (depth for depth in (2, 1) if self.rules.width**depth <= _LINES_A_LEAF)
         return next(cheap, 0) if self.rules.batched else 0

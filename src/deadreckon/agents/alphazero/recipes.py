@@ -2,7 +2,7 @@
 
 from deadreckon.agents.alphazero.config import AlphaZeroConfig
 from deadreckon.config.recipe import Recipe, lazy
-from deadreckon.config.training import ONLINE_SMOKE
+from deadreckon.config.training import OFF_POLICY_SMOKE
 from deadreckon.types import Settings
 
 
@@ -19,15 +19,14 @@ def _paced(steps: int) -> Settings:
 ALPHAZERO = Recipe(
     summary="Self-play with a search that follows the true rules. For games for two.",
     defaults=AlphaZeroConfig(),
-    experiment=lazy("deadreckon.agents.alphazero.experiment:AlphaZeroExperiment"),
+    trainer=lazy("deadreckon.agents.alphazero.trainer:SelfPlayTrainer"),
     policy=lazy("deadreckon.agents.alphazero.policy:AlphaZeroPolicy"),
-    policy_in={"": "model.policy."},
-    assess=lazy("deadreckon.agents.alphazero.experiment:evaluate_saved"),
-    deploy=lazy("deadreckon.agents.alphazero.actor:GameActor"),
+    evaluate=lazy("deadreckon.agents.alphazero.trainer:evaluate_saved"),
+    deploy=lazy("deadreckon.agents.alphazero.loaded:LoadedPlayer"),
     length=lazy("deadreckon.agents.alphazero.rules:usual_steps"),
     paced=_paced,
     smoke={
-        **ONLINE_SMOKE,
+        **OFF_POLICY_SMOKE,
         "moves": 2,
         "batch_size": 16,
         "lr_updates": 100,

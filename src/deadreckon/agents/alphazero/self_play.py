@@ -1,14 +1,15 @@
 """Many games at once, in which a policy takes both sides."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
 from deadreckon.agents.alphazero.cache import EvaluationCache
 from deadreckon.agents.alphazero.config import AlphaZeroConfig
 from deadreckon.agents.alphazero.policy import AlphaZeroPolicy, searched_value
+from deadreckon.envs.step import Step
 from deadreckon.games.rules import legal_moves
-from deadreckon.replay.buffer import Replay
 from deadreckon.runtime import ranks
 from deadreckon.runtime.seeds import generator
 from deadreckon.search import Subtrees
@@ -24,10 +25,10 @@ class SelfPlay:
         self._histories: list[list[int]] = [[] for _ in range(config.envs)]
         self._states = [self._opening(history) for history in self._histories]
 
-    def play(self, replay: Replay) -> Values:
-        """Make `moves` moves in each game. Rewards and values are stored as player 0's."""
+    def play(self, keep: Callable[[Step], None]) -> Values:
+        """Make `moves` moves in each game, and `keep` each. Rewards and values are player 0's."""
         kept = Subtrees(), EvaluationCache(self._policy.network)  # Until the network changes.
-        ended = [game for _ in range(self._config.moves) for game in self._move(replay, *kept)]
+        ended = [game for _ in range(self._config.moves) for game in self._move(keep, *kept)]
         if not ended:
             return {}
         lengths, results = np.array(ended).T
@@ -51,7 +52,7 @@ class SelfPlay:
         self._states = [functools.reduce(game.step, h, game.start()) for h in self._histories]
 
     def _move(
-        self, replay: Replay, trees: Subtrees, cache: EvaluationCache
+        self, keep: Callable[[Step], None], trees: Subtrees, cache: EvaluationCache
     ) -> list[tuple[int, float]]:
         """Returns the length and the result of each game that this ends."""
         rules, game, states = self._rules, self._rules.game, self._states
@@ -71,17 +72,10 @@ class SelfPlay:
                 follows[index] = -1
         trees.descend(follows)
         over = ~np.isnan(results)
-        replay.add(
-            seen,
-            found.action,
-            np.nan_to_num(results),
-            self._observed(),
-            over,
-            np.zeros_like(over),
-            policy=found.policy[:, : game.actions],
-            legal=legal,
-            value=side * searched_value(found),
-        )
+        policy, value = found.policy[:, : game.actions], side * searched_value(found)
+        outcome = np.nan_to_num(results), self._observed(), over, np.zeros_like(over)
+        extras = {"policy": policy, "legal": legal, "value": value}
+        keep(Step(seen, found.action, *outcome, first=None, extras=extras))
         for index in np.flatnonzero(over).tolist():
             self._histories[index].clear()
             states[index] = self._opening(self._histories[index])

@@ -1,7 +1,7 @@
 """A saved policy on a robot: batches, the data's own names, and replanning in the background."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,17 +9,17 @@ from numpy.typing import ArrayLike
 
 from deadreckon.agents.cloning.policy import ChunkPolicy
 from deadreckon.arrays import host
-from deadreckon.envs.batch import TimeStep
+from deadreckon.envs.step import TimeStep
 from deadreckon.errors import InputError
 from deadreckon.imitation.execution import Background
 from deadreckon.imitation.keys import Keys, check_one_size
-from deadreckon.policy.actor import Actor
+from deadreckon.policy.loaded import LoadedPolicy
 from deadreckon.policy.saved import SavedPolicy
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
 
 
-class ChunkActor(Actor):
+class ChunkActor(LoadedPolicy):
     """`act` follows a chunk of actions for a few steps, and then predicts another."""
 
     module: ChunkPolicy
@@ -34,56 +34,23 @@ class ChunkActor(Actor):
         """The instructions of its demonstrations."""
         super().__init__(saved, seed)
 
-    def reset(self, ended: ArrayLike | None = None) -> None:
-        """Forget the episode so far. In a batch, `ended` has a flag for each one to forget."""
-        if ended is None or self._memory is None:
-            self._memory, self._begun = None, np.zeros(0, bool)
-        elif (flags := host(ended)).shape != self._begun.shape or flags.dtype != bool:
-            raise InputError(f"reset takes a boolean for each of the {len(self._begun)} episodes.")
-        else:
-            self._begun = self._begun & ~flags
-
-    def act(
-        self,
-        observation: Nested,
-        *,
-        legal: ArrayLike | None = None,
-        instruction: str | Sequence[str] | None = None,
-    ) -> Nested:
-        """The action for one observation, or the actions [B, ...] for a batch of episodes.
-
-        A batch has one more axis in front, or is a list of dicts. `legal` then has that axis too,
-        and `instruction` may be a list.
-        """
-        inputs, is_batch = self._inputs(observation)
-        count = len(next(iter(inputs.values())))
-        if self._memory is None:
-            self._begun = np.zeros(count, bool)
-        elif count != len(self._begun):
-            raise InputError(
-                f"The batch had {len(self._begun)} episodes, and now {count}. Call reset."
-            )
-        else:
-            for name, recent in self._memory[0].items():
-                check_one_size(name, recent.shape[2:], inputs[name].shape[1:])
-        if legal is None and self.module.chunks.is_discrete:
-            legal = self._legal_in(observation)
-        if legal is not None:
-            legal = np.stack([*map(self._mask, host(legal) if is_batch else [legal])])
-        timestep = TimeStep(inputs, ~self._begun, legal, self._texts(instruction, count))
-        actions, self._memory = self.module.act(timestep, self._memory, self._rng, self._background)
-        self._begun = np.ones(count, bool)
-        return actions if is_batch else self._for_env(actions[0])
+    def _act(self, timestep: TimeStep) -> tuple[Nested, Nested]:
+        if self._carry is not None:
+            for name, recent in self._carry[0].items():
+                check_one_size(name, recent.shape[2:], timestep.observation[name].shape[1:])
+        self._check_instructions(timestep.instruction)
+        return self.module.act(timestep, self._carry, self._rng, background=self._background)
 
     def predict_actions(self, observation: Nested, *, instruction: str | None = None) -> np.ndarray:
         """A whole chunk [chunk, ...]. It leaves the episode alone.
 
         `observation` is one, or a batch of the most recent, oldest first.
         """
-        policy, (inputs, _) = self.module, self._inputs(observation)
-        count = len(next(iter(inputs.values())))
+        policy, (inputs, count, _) = self.module, self._inputs(observation)
+        texts = None if instruction is None else [instruction]
+        self._check_instructions(texts)
         recent = nested.take(inputs, np.arange(count - policy.config.history, count).clip(0)[None])
-        vectors = policy.instruction_vectors(policy.or_default(self._texts(instruction, 1), 1))
+        vectors = policy.instruction_vectors(policy.or_default(texts, 1))
         chunk = policy.predict(policy.as_trained(recent), vectors, self._rng)
         return policy.chunks.as_actions(chunk[0])
 
@@ -111,31 +78,25 @@ class ChunkActor(Actor):
             finally:
                 self._background = None
 
-    def _inputs(self, observation: Nested) -> tuple[dict[str, np.ndarray], bool]:
+    def _inputs(self, observation: Nested) -> tuple[dict[str, np.ndarray], int, bool]:
         inputs, is_batch = self._keys.batch_of(observation)
-        for row in range(len(next(iter(inputs.values())))):
+        for row in range(count := len(next(iter(inputs.values())))):
             self.module.ranges.check(nested.take(inputs, row))
-        return inputs, is_batch
+        return inputs, count, is_batch
 
     def _legal_in(self, observation: Nested) -> ArrayLike | None:
-        if isinstance(observation, Mapping):
-            return observation.get("action_mask")
-        masks = [*map(self._legal_in, observation)] if isinstance(observation, list) else []
+        if not isinstance(observation, list):
+            return super()._legal_in(observation)
+        masks = [*map(super()._legal_in, observation)]
         if all(mask is None for mask in masks):
             return None
         anything = np.ones(self.module.chunks.shape[1], bool)
-        return np.stack([anything if mask is None else self._mask(mask) for mask in masks])
-
-    def _texts(self, instruction: str | Sequence[str] | None, count: int) -> list[str] | None:
-        if instruction is None:
-            return None
-        texts: list = (
-            [*instruction] if isinstance(instruction, list | tuple) else [instruction] * count
+        return np.stack(
+            [anything if mask is None else self._masks(mask, None)[0] for mask in masks]
         )
-        if len(texts) != count:
-            raise InputError(f"There are {len(texts)} instructions for {count} episodes.")
-        for text in texts if self.module.needs_instruction else ():
+
+    def _check_instructions(self, texts: Sequence[str | None] | None) -> None:
+        for text in texts if texts and self.module.needs_instruction else ():
             if text is None:
                 raise InputError("This policy needs an instruction for every episode of a batch.")
             self.module.instructions.check(text)
-        return texts

@@ -13,12 +13,11 @@ from deadreckon.imitation.vision import adamw_with_backbones
 from deadreckon.optim.averaging import EMA
 from deadreckon.optim.schedules import warmup_cosine
 from deadreckon.optim.updater import Updater
-from deadreckon.train.learner import Learner
-from deadreckon.train.loss import Loss
+from deadreckon.train.agent import Agent, Loss
 from deadreckon.types import StateDict, Values
 
 
-class Cloning(Learner[ChunkPolicy, CloningConfig, Batch[Tensor]]):
+class Cloning(Agent[ChunkPolicy, CloningConfig, Batch[Tensor]]):
     """It trains `network`. The policy keeps the moving average of that, and acts with it."""
 
     def __init__(self, policy: ChunkPolicy, config: CloningConfig) -> None:
@@ -29,6 +28,14 @@ class Cloning(Learner[ChunkPolicy, CloningConfig, Batch[Tensor]]):
         self.ema = EMA(self.network, decay, start=config.lr_updates // 10)
         policy.network = self.ema.model
         self._augment = Augmentation(config.augment, config.vision.crop)
+
+    def setup(self) -> None:
+        config, updates = self.config, self.config.lr_updates
+        optimizer = adamw_with_backbones(self, config.lr, config.weight_decay)
+        schedule = warmup_cosine(optimizer, updates, warmup=updates // 40, floor=0.01)
+        self.updater = Updater(
+            self, optimizer, clip=config.clip, schedule=schedule, precision=config.precision
+        )
 
     def loss(self, batch: Batch[Tensor]) -> Loss:
         """The head's own terms. The batch is already augmented."""
@@ -41,10 +48,14 @@ class Cloning(Learner[ChunkPolicy, CloningConfig, Batch[Tensor]]):
         zero = torch.zeros((), device=chunk.device)
         return Loss(zero).plus(**{name: term.float().mean() for name, term in terms.items()})
 
-    def learn(self, batch: Batch[Tensor]) -> Values:
-        seen = batch.observation
+    def sample(self, source: Batch[Tensor]) -> Batch[Tensor]:
+        """The loader's batch, augmented."""
+        seen = source.observation
         pictures = {name: self._augment(seen[name]) for name in self.policy.images}
-        loss = self.update(batch._replace(observation=seen | pictures | self._noisy_state(seen)))
+        return source._replace(observation=seen | pictures | self._noisy_state(seen))
+
+    def learn(self, source: Batch[Tensor]) -> Values:
+        loss = self.update(self.sample(source))
         self.ema.update()
         return {name: value.detach() for name, value in loss.metrics.items()}
 
@@ -60,11 +71,3 @@ class Cloning(Learner[ChunkPolicy, CloningConfig, Batch[Tensor]]):
                 deviation = self.config.state_noise * 2 * normaliser.scale
                 noisy[name] = state + deviation * torch.randn_like(state[:, :1])
         return noisy
-
-    def _make_updater(self) -> Updater:
-        config, updates = self.config, self.config.lr_updates
-        optimizer = adamw_with_backbones(self, config.lr, config.weight_decay)
-        schedule = warmup_cosine(optimizer, updates, warmup=updates // 40, floor=0.01)
-        return Updater(
-            self, optimizer, clip=config.clip, schedule=schedule, precision=config.precision
-        )

@@ -14,7 +14,7 @@ from deadreckon.imitation import datasets
 from deadreckon.imitation.examples import Examples, distinct_instructions
 from deadreckon.imitation.keys import Keys
 from deadreckon.imitation.policy import describe, describe_live
-from deadreckon.models import instructions
+from deadreckon.nn import instructions
 from deadreckon.runtime import nested
 from deadreckon.types import Record
 

@@ -16,9 +16,8 @@ from deadreckon.imitation import datasets
 from deadreckon.imitation.examples import Examples
 from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import generator
-from deadreckon.train.protocols import Outcome
-from deadreckon.train.rollouts import run_episodes
-from deadreckon.train.video import record_video
+from deadreckon.train.episodes import record_video, run_episodes
+from deadreckon.train.trainer import Outcome
 
 _WINDOWS = {"validation": 256, "test": 2_048}
 _BATCH = 64

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,27 +11,26 @@ from deadreckon.agents.cloning.config import CloningConfig
 from deadreckon.agents.cloning.network import Network
 from deadreckon.data import demos
 from deadreckon.data.demos.views import coloured
-from deadreckon.envs.batch import TimeStep
-from deadreckon.envs.history import recent_observations
+from deadreckon.envs.step import TimeStep
 from deadreckon.imitation.augmentation import centre_crop
 from deadreckon.imitation.chunks import Chunks
 from deadreckon.imitation.datasets import matched
 from deadreckon.imitation.execution import Background, Execution
 from deadreckon.imitation.policy import ImitationPolicy
 from deadreckon.imitation.vision import Features, shrunk
+from deadreckon.nn.history import recent_observations
+from deadreckon.policy.base import Export
 from deadreckon.runtime import nested
+from deadreckon.runtime.draws import Rng, of_rows
 from deadreckon.runtime.nested import Nested
 from deadreckon.types import Spec
-
-if TYPE_CHECKING:
-    from deadreckon.policy.export import Graph
 
 
 class ChunkPolicy(ImitationPolicy):
     def __init__(self, config: CloningConfig, spec: Spec) -> None:
         taught = spec["instructions"]["known"]
-        super().__init__(spec, config.language, taught, lambda field: field.is_image)
-        self.config, self.action_field = config, demos.Field(self.action_shape, "float32")
+        super().__init__(config, spec, config.language, taught, lambda field: field.is_image)
+        self.action_field = demos.Field(self.action_shape, "float32")
         self.sized = shrunk(self.inputs, config.vision.longest_side)
         """The inputs as the network takes them, before the crop."""
         state = sum(math.prod(self.inputs[name].shape) for name in self.state)
@@ -66,7 +64,7 @@ class ChunkPolicy(ImitationPolicy):
 
     @torch.inference_mode()
     def predict(
-        self, observation: dict[str, np.ndarray], instruction: Tensor, rng: np.random.Generator
+        self, observation: dict[str, np.ndarray], instruction: Tensor, rng: Rng
     ) -> np.ndarray:
         """`forward` for arrays, with noise from `rng`."""
         shape = len(instruction), *self.chunks.shape
@@ -79,19 +77,23 @@ class ChunkPolicy(ImitationPolicy):
     def act(
         self,
         timestep: TimeStep,
-        memory: Nested,
-        rng: np.random.Generator,
+        carry: Nested,
+        rng: Rng,
+        sample: bool = False,
         background: Background | None = None,
     ) -> tuple[np.ndarray, Nested]:
-        """Memory is the recent observations, as they came, and the plan."""
-        earlier, plan = memory or (None, None)
-        seen = TimeStep(matched(timestep.observation, self.inputs), timestep.first)
-        recent = recent_observations(seen, earlier, self.config.history)
+        """The carry is the recent observations, as they came, and the plan."""
+        earlier, plan = carry or (None, None)
+        timestep = nested.to_numpy(timestep)
+        seen = matched(timestep.observation, self.inputs)
+        recent = recent_observations(seen, timestep.first, earlier, self.config.history)
         texts = self.or_default(timestep.instruction, len(timestep.first))
 
         def predict(rows: np.ndarray) -> np.ndarray:
             instruction = self.instruction_vectors([texts[row] for row in rows])
-            return self.predict(self.as_trained(nested.take(recent, rows)), instruction, rng)
+            return self.predict(
+                self.as_trained(nested.take(recent, rows)), instruction, of_rows(rng, rows)
+            )
 
         execution = background or self.execution
         vectors, plan = execution.step(plan, timestep.first, predict, self.followed(timestep))
@@ -110,11 +112,9 @@ class ChunkPolicy(ImitationPolicy):
             steps[name] = frames if frames.shape[1:3] == size else demos.resize(frames, size)
         return {n: v.reshape(-1, self.config.history, *v.shape[1:]) for n, v in steps.items()}
 
-    def graphs(self, observations: Nested) -> dict[str, "Graph"]:
-        """For ONNX: one pass from recent observations to a chunk, with all of its denoising."""
-        from deadreckon.policy.export import Graph
-
-        newest = matched(nested.to_numpy(observations), self.inputs)
+    def exports(self, timestep: TimeStep) -> dict[str, Export]:
+        """One pass from recent observations to a chunk, with all of its denoising."""
+        newest = matched(nested.to_numpy(timestep.observation), self.inputs)
         history = [
             {n: np.roll(v, k, 0) for n, v in newest.items()} for k in range(self.config.history)
         ]
@@ -135,4 +135,4 @@ class ChunkPolicy(ImitationPolicy):
             number = given.get("instruction", torch.zeros(rows, dtype=torch.long))
             return {"actions": self(given["observation"], table[number], given.get("noise"))}
 
-        return {"": Graph(chunk, inputs)}
+        return {"": Export(chunk, inputs)}

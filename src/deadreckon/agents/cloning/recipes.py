@@ -16,9 +16,9 @@ _TUNED: dict[str, Settings] = {
 }
 _recipe = partial(
     Recipe,
-    experiment=lazy("deadreckon.agents.cloning.experiment:Experiment"),
+    trainer=lazy("deadreckon.agents.cloning.trainer:CloningTrainer"),
     policy=lazy("deadreckon.agents.cloning.policy:ChunkPolicy"),
-    assess=lazy("deadreckon.agents.cloning.experiment:evaluate_saved"),
+    evaluate=lazy("deadreckon.agents.cloning.trainer:evaluate_saved"),
     deploy=lazy("deadreckon.agents.cloning.actor:ChunkActor"),
     policy_in={"network.": "ema.model."},
     paced=lambda steps: {"lr_updates": steps, "eval_every": -(-steps // 4)},

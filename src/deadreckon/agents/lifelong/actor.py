@@ -6,7 +6,6 @@ from deadreckon.agents.lifelong.policy import Imitator
 from deadreckon.errors import unknown
 from deadreckon.imitation.actor import ImitationActor
 from deadreckon.policy.saved import SavedPolicy
-from deadreckon.runtime.nested import Nested
 
 
 class TaskActor(ImitationActor):
@@ -20,15 +19,12 @@ class TaskActor(ImitationActor):
         """The instructions that it was trained on."""
         super().__init__(saved, seed)
 
-    def reset(self, task: str | None = None) -> None:
+    def reset(self, task: str | None = None, ended: ArrayLike | None = None) -> None:  # type: ignore[override]
         """Forget the episode so far. PackNet needs `task` where the instruction is ambiguous."""
         if task is not None and task not in self.tasks:
             raise unknown("task", task, self.tasks)
-        self.module = self._whole if task is None else self._whole.for_task(self.tasks.index(task))
-        super().reset()
-
-    def act(
-        self, observation: Nested, *, legal: ArrayLike | None = None, instruction: str | None = None
-    ) -> Nested:
-        self._whole.instructions.check(instruction)
-        return super().act(observation, legal=legal, instruction=instruction)
+        if task is not None:
+            self._module = self._whole.for_task(self.tasks.index(task))
+        elif ended is None:
+            self._module = self._whole
+        super().reset(ended)

@@ -19,7 +19,7 @@ from deadreckon.errors import InputError
 from deadreckon.imitation import datasets
 from deadreckon.imitation.policy import describe, describe_live
 from deadreckon.imitation.vision import shrunk
-from deadreckon.models import instructions
+from deadreckon.nn import instructions
 from deadreckon.policy.saved import SavedPolicy, read_pretrained
 from deadreckon.runtime.modules import check_fit
 from deadreckon.types import Record
@@ -33,9 +33,9 @@ def build_policy(
     if config.pretrained:
         earlier = read_pretrained(Path(config.pretrained), "lifelong", LIFELONG)
     # A pretrained policy keeps the cameras that its weights fit.
-    squares = config.legacy_cameras or bool(earlier and earlier.spec.get("legacy_cameras", True))
+    squares = "square cameras" in config.kept or bool(earlier and earlier.spec["square_cameras"])
     spec = _describe_spaces(config, tasks, inputs, envs, squares)
-    spec |= _describe_tasks(config, tasks, earlier) | {"legacy_cameras": squares}
+    spec |= _describe_tasks(config, tasks, earlier) | {"square_cameras": squares}
     train = [episode for task in tasks for episode in task.train]
     # An environment that recorded its own demonstrations needs no comparing with them.
     foreign = envs.values() if config.data else ()
@@ -67,7 +67,9 @@ def _describe_spaces(
         sized = shrunk(cameras, config.camera_side)
     needs_colour = config.vision.backbone or config.augment.jitter
     if needs_colour and any(field.shape[2] != 3 for field in sized.values()):
-        raise InputError("With legacy_cameras, a backbone and colour jitter need RGB cameras.")
+        raise InputError(
+            "This run keeps its cameras' channels, and a backbone and jitter need RGB."
+        )
     offsets = dict.fromkeys([*(name for name in inputs if name not in cameras), "action"], range(1))
     fields = demos.Windows(episodes, offsets, memory=0).fields | sized
     observations, actions = datasets.spaces_for(recorded, fields["action"], envs)
@@ -90,7 +92,7 @@ def without_folder_words(spec: Record) -> Record:
 def _as_squares(
     episodes: Sequence[demos.Episode], cameras: dict[str, demos.Field], side: int
 ) -> dict[str, demos.Field]:
-    """The cameras of a run with `legacy_cameras`."""
+    """They keep their channels, and if one is too large, all are resized to a square."""
     sizes = {(name, each.columns[name].field.shape[:2]) for each in episodes for name in cameras}
     if len(sizes) == len(cameras) and all(max(size) <= side for _, size in sizes):
         return cameras

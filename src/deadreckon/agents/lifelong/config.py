@@ -12,7 +12,6 @@ from deadreckon.config.settings import (
     NETWORK,
     OBJECT,
     Count,
-    Formerly,
     Fraction,
     Natural,
     NonNegative,
@@ -104,10 +103,10 @@ class PackNetConfig:
     prune: Fraction | None = None
     # Without --packnet.prune: the share of the weights that the last task gets on top of its own.
     # It is left those that no earlier task wanted, and many of them belong to dead units.
-    reserve: Annotated[float, Range(0, 0.9), Formerly(0.0)] = 0.25
+    reserve: Annotated[float, Range(0, 0.9)] = 0.25
     # Give the free weights new random values before each task. In the paper they stay at zero,
     # where a unit that has lost all of its weights gets no gradient.
-    reinitialise: Annotated[bool, Formerly(False)] = True
+    reinitialise: bool = True
     # The share of a task's steps that come after pruning.
     retrain: Fraction = 0.65
 
@@ -131,12 +130,6 @@ class LifelongConfig(TrainConfig):
     # New names for the fields of --data, as OLD=NEW. OLD may be a slice, or several fields joined
     # by a plus: img=pixels 'state[:2]=agent_pos'.
     rename: Annotated[tuple[str, ...], NETWORK] = ()
-    # Use the data as runs of the first release do: labels are inputs too, cameras stay as stored,
-    # and later instructions and the data's own splits are ignored.
-    legacy_data: Annotated[bool, Formerly(True)] = False
-    # Treat cameras as runs of the first release do: they keep their channels, and if one is too
-    # large, all are resized to a square.
-    legacy_cameras: Annotated[bool, Formerly(True)] = False
     # The tasks to learn, by their numbers from 0, in this order.
     order: tuple[Natural, ...] = ()
     # Shuffle the order of the tasks with this seed.

@@ -16,9 +16,9 @@ from deadreckon.agents.lifelong.config import LIBERO_STARTS, LifelongConfig
 from deadreckon.agents.lifelong.policy import Imitator
 from deadreckon.agents.lifelong.tasks import Task, environments, load_tasks
 from deadreckon.data.demos import resize
-from deadreckon.envs.batch import TimeStep
 from deadreckon.envs.episodes import Episodes, Split
 from deadreckon.envs.making import make_env
+from deadreckon.envs.step import TimeStep
 from deadreckon.errors import InputError
 from deadreckon.imitation import datasets
 from deadreckon.policy.saved import SavedPolicy
@@ -27,7 +27,7 @@ from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import derive_seed, generator
 from deadreckon.train.fingerprint import check_data
 from deadreckon.train.media import optional
-from deadreckon.train.protocols import Outcome
+from deadreckon.train.trainer import Outcome
 from deadreckon.viz.frames import to_rgb
 
 _VIDEO_FPS, _VIDEO_SIDE = 20, 160
@@ -47,7 +47,7 @@ class SuccessRate:
         config, env = self._config, self.envs[policy.tasks[task]["env"]]
         count = count or (config.test_episodes if split == "test" else config.validation_episodes)
         with _acting(policy, task) as actor:
-            return [float(any([*self._rollout(actor, env, task, split, n)])) for n in range(count)]
+            return [float([*self._rollout(actor, env, task, split, n)][-1]) for n in range(count)]
 
     def interval(self, results: Sequence[float]) -> tuple[float, float] | None:
         return stats.success_interval(round(sum(results)), len(results))
@@ -89,9 +89,9 @@ class SuccessRate:
             instruction = [episode.instruction or taught]
             timestep = TimeStep(observation, np.array([episode.length == 0]), legal, instruction)
             action, memory = policy.act(timestep, memory, noise)
-            result = episode.step(action[0])
+            _, terminated, truncated = episode.step(action[0])
             yield bool(episode.success)
-            if episode.success or result.terminated or result.truncated:
+            if terminated or truncated:
                 break
         if episode.success is None:
             warnings.warn(

@@ -10,7 +10,7 @@ from deadreckon.agents.lifelong.config import LifelongConfig
 from deadreckon.agents.lifelong.network import Network
 from deadreckon.data.demos import Field
 from deadreckon.imitation.vision import Features
-from deadreckon.models.temporal import TEMPORAL
+from deadreckon.nn.temporal import TEMPORAL
 
 
 class GatedNetwork(Network):

@@ -12,14 +12,15 @@ from torch import Tensor
 from deadreckon.agents.lifelong.config import LifelongConfig
 from deadreckon.agents.lifelong.policy import Imitator, Rng
 from deadreckon.data import demos
-from deadreckon.envs.batch import TimeStep
+from deadreckon.envs.step import TimeStep
 from deadreckon.imitation.chunks import Chunks
 from deadreckon.imitation.examples import Batch
 from deadreckon.imitation.execution import Execution
 from deadreckon.imitation.heads import Head
 from deadreckon.imitation.vision import Features
-from deadreckon.models.heads import CategoricalHead, MixtureHead
+from deadreckon.nn.heads import CategoricalHead, MixtureHead
 from deadreckon.runtime import nested
+from deadreckon.runtime.draws import of_rows
 from deadreckon.runtime.nested import Nested
 from deadreckon.types import Spec
 
@@ -50,13 +51,13 @@ class StepImitator(Imitator):
         return -log_probs.unflatten(0, vectors.shape[:2]).mean(1)
 
     def _act(
-        self, timestep: TimeStep, instruction: Tensor, memory: Nested, rng: Rng
+        self, timestep: TimeStep, instruction: Tensor, carry: Nested, rng: Rng
     ) -> tuple[np.ndarray, Nested]:
-        (vector, _), memory = self._encode_step(timestep, instruction, memory)
+        (vector, _), carry = self._encode_step(timestep, instruction, carry)
         if isinstance(self.actions, Discrete):
             choice = self.network.head(vector, nested.to_device(timestep.legal, self.device))
-            return choice.numpy(force=True) + self.actions.start, memory
-        return self.denormalised(self.network.head(vector).view(-1, *self.action_shape)), memory
+            return choice.numpy(force=True) + self.actions.start, carry
+        return self.denormalised(self.network.head(vector).view(-1, *self.action_shape)), carry
 
 
 class ChunkImitator(Imitator):
@@ -90,16 +91,18 @@ class ChunkImitator(Imitator):
         return torch.stack([*terms.values()]).sum(0)
 
     def _act(
-        self, timestep: TimeStep, instruction: Tensor, memory: Nested, rng: Rng
+        self, timestep: TimeStep, instruction: Tensor, carry: Nested, rng: Rng
     ) -> tuple[np.ndarray, Nested]:
-        recent, plan = memory or (None, None)
+        recent, plan = carry or (None, None)
         features, recent = self._encode_step(timestep, instruction, recent)
         state = self._state(
             {name: values[:, None] for name, values in timestep.observation.items()}
         )
 
         def predict(rows: np.ndarray) -> np.ndarray:
-            chunks = self._predict(nested.take(features, rows), state[rows], rng)
+            chunks = self._predict(
+                nested.take(features, rows), state[rows], rng and of_rows(rng, rows)
+            )
             if not chunks.isfinite().all():
                 raise FloatingPointError("The policy's actions are not finite.")
             return chunks.numpy(force=True)

@@ -21,7 +21,7 @@ from deadreckon.optim.schedules import warmup_cosine
 from deadreckon.optim.updater import Updater
 from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import derive_seed, preserve_rng
-from deadreckon.train.loss import Loss
+from deadreckon.train.agent import Loss
 from deadreckon.types import StateDict, Values
 
 

@@ -12,8 +12,8 @@ from deadreckon.data.demos import Field
 from deadreckon.imitation.heads import HEADS
 from deadreckon.imitation.own_encoder import InputsEncoder, cropped
 from deadreckon.imitation.vision import Cameras, Features, FeatureSizes
-from deadreckon.models.film import FilmEncoder
-from deadreckon.models.heads import CategoricalHead, MixtureHead
+from deadreckon.nn.film import FilmEncoder
+from deadreckon.nn.heads import CategoricalHead, MixtureHead
 
 _CONDITION, _SYMBOLS = 64, 12
 

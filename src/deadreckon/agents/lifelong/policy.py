@@ -16,7 +16,7 @@ from deadreckon.agents.lifelong.packing import Packing
 from deadreckon.agents.lifelong.resnet_t import ResNetT
 from deadreckon.data.demos import resize
 from deadreckon.data.demos.views import coloured
-from deadreckon.envs.batch import TimeStep
+from deadreckon.envs.step import TimeStep
 from deadreckon.errors import InputError
 from deadreckon.imitation.augmentation import centre_crop
 from deadreckon.imitation.examples import Batch
@@ -38,7 +38,7 @@ class Imitator(ImitationPolicy, abc.ABC):
 
     def __init__(self, config: LifelongConfig, spec: Spec) -> None:
         taught = spec["instructions"]["known"]
-        super().__init__(spec, config.model.language, taught, is_picture, config.legacy_data)
+        super().__init__(config, spec, config.model.language, taught, is_picture)
         self.config, self.history, self.tasks = config, config.model.frames, spec["tasks"]
         kind = ResNetT if config.model.temporal == "resnet-t" else GatedNetwork
         self.network: Network = kind(config, self.inputs, self.instructions.width, self.actions)
@@ -55,7 +55,7 @@ class Imitator(ImitationPolicy, abc.ABC):
 
     @abc.abstractmethod
     def _act(
-        self, timestep: TimeStep, instruction: Tensor, memory: Nested, rng: Rng
+        self, timestep: TimeStep, instruction: Tensor, carry: Nested, rng: Rng
     ) -> tuple[np.ndarray, Nested]:
         """`act`, for inputs that are as training saw them, and on the policy's device."""
 
@@ -76,11 +76,14 @@ class Imitator(ImitationPolicy, abc.ABC):
         return restricted
 
     @torch.inference_mode()
-    def act(self, timestep: TimeStep, memory: Nested, rng: Rng = None) -> tuple[np.ndarray, Nested]:
+    def act(
+        self, timestep: TimeStep, carry: Nested, rng: Rng = None, sample: bool = False
+    ) -> tuple[np.ndarray, Nested]:
+        timestep = nested.to_numpy(timestep)
         masked = self.packing is not None  # The instruction then picks the task's mask.
         texts = self.or_default(timestep.instruction, len(timestep.first), required=masked)
         if masked:
-            return self._restricted_to(texts).act(timestep, memory, rng)
+            return self._restricted_to(texts).act(timestep, carry, rng)
         observation = self.as_recorded(timestep.observation)
         for name in self.cameras:
             frames, (*size, channels) = observation[name], self.inputs[name].shape
@@ -88,7 +91,7 @@ class Imitator(ImitationPolicy, abc.ABC):
             observation[name] = frames if [*frames.shape[1:3]] == size else resize(frames, size)
         inputs = self._centred(nested.to_device(observation, self.device))
         timestep = TimeStep(inputs, timestep.first, timestep.legal)
-        return self._act(timestep, self.instructions(texts), memory, rng)
+        return self._act(timestep, self.instructions(texts), carry, rng)
 
     def _centred(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
         crop = self.config.vision.crop

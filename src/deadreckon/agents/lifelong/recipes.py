@@ -43,7 +43,8 @@ _LIBERO = {
 LIFELONG = Recipe(
     summary="Learns tasks one after another from demonstrations, and measures what it forgets.",
     defaults=LifelongConfig(),
-    experiment=lazy("deadreckon.agents.lifelong.experiment:Lifelong"),
+    policy_in={"": "policy."},
+    trainer=lazy("deadreckon.agents.lifelong.trainer:LifelongTrainer"),
     policy=lazy("deadreckon.agents.lifelong.imitators:new_policy"),
     tuned={
         "cw10-multitask": {"batch_size": 128},
@@ -68,7 +69,7 @@ LIFELONG = Recipe(
         "save_every": 7,
         "keep": 7,
     },
-    assess=lazy("deadreckon.agents.lifelong.evaluation:evaluate_saved"),
+    evaluate=lazy("deadreckon.agents.lifelong.evaluation:evaluate_saved"),
     deploy=lazy("deadreckon.agents.lifelong.actor:TaskActor"),
     extendable=False,
 )

@@ -10,7 +10,7 @@ from deadreckon.agents.lifelong.config import LifelongConfig
 from deadreckon.agents.lifelong.network import Network
 from deadreckon.data.demos import Field
 from deadreckon.imitation.vision import Features
-from deadreckon.models.temporal import CausalTransformer
+from deadreckon.nn.temporal import CausalTransformer
 
 _TRUNK = 16  # The width of the MLP before the step head, in tokens' widths: 1,024 for LIBERO's 64.
 

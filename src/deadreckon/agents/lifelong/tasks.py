@@ -9,11 +9,12 @@ from statistics import median_low
 
 from deadreckon.agents.lifelong import libero
 from deadreckon.agents.lifelong.config import LifelongConfig
+from deadreckon.compat.demonstrations import as_known, reads_as_stored
 from deadreckon.config.settings import check_ranges
 from deadreckon.data.demos import Demonstrations, Episode
 from deadreckon.envs import libero_suites
 from deadreckon.errors import InputError
-from deadreckon.imitation import datasets, legacy, renaming, splits
+from deadreckon.imitation import datasets, renaming, splits
 from deadreckon.imitation.inputs import choose_inputs
 from deadreckon.runtime.seeds import generator
 
@@ -77,10 +78,9 @@ def load_tasks(config: LifelongConfig) -> tuple[list[Task], list[str]]:
         return [_task(env, group, env, config) for env, group in groups], inputs
 
     episodes = datasets.read_all(config.data)
-    if config.legacy_data:
-        episodes = [*map(legacy.as_known, episodes)]
+    episodes = as_known(config, episodes)
     episodes = renaming.renamed(episodes, config.rename)
-    inputs = choose_inputs(episodes, config.inputs, everything=config.legacy_data)
+    inputs = choose_inputs(episodes, config.inputs, everything=reads_as_stored(config))
     groups = _grouped(datasets.complete(episodes, ["action", *inputs]), config)
     envs: Sequence[str | None] = config.env or [None]
     if len(envs) not in (1, len(groups)):
@@ -119,7 +119,7 @@ def _order(config: LifelongConfig, count: int) -> list[int]:
 def _collect(env: str, config: LifelongConfig) -> list[Episode]:
     usual = 2_000 if env.startswith("BabyAI/") else 50
     episodes = datasets.expert_demonstrations(env, config.demonstrations or usual)
-    return [*map(legacy.as_known, episodes)] if config.legacy_data else [*episodes]
+    return as_known(config, episodes)
 
 
 def _grouped(episodes: list[Episode], config: LifelongConfig) -> list[tuple[str, list[Episode]]]:

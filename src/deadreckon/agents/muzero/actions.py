@@ -5,7 +5,7 @@ squashes them.
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import gymnasium as gym
 import numpy as np
@@ -15,15 +15,15 @@ from torch import Tensor, nn
 from deadreckon.agents.muzero.config import MuZeroConfig
 from deadreckon.envs.actions import DISCRETE, DiscreteActions
 from deadreckon.errors import InputError
-from deadreckon.runtime.draws import TensorGenerator
+from deadreckon.nn.distributions import SquashedGaussian, is_bounded, unfit_actions
+from deadreckon.runtime.draws import Rng, TensorGenerator
 from deadreckon.runtime.nested import Array, Nested
-from deadreckon.train.environment import unfit_actions
 
 _LOG_STD = -2.0, 0.5  # The floor keeps samples apart, so that the search has something to compare.
 _PRE_TANH_LIMIT = 2.5  # Further out on tanh's plateau, every sample is the same action.
 _BRANCHED_SAMPLES = 16
 
-Draws = np.random.Generator | TensorGenerator
+Draws: TypeAlias = Rng | TensorGenerator
 """Where random numbers come from: NumPy, or the device. `random` answers in the same kind."""
 
 
@@ -73,7 +73,7 @@ class Listed:
     def allows(self, legal: np.ndarray, action: np.ndarray) -> np.ndarray:
         return np.take_along_axis(legal, action.reshape(len(action), -1), 1).min(1)
 
-    def to_env(self, action: np.ndarray) -> np.ndarray:
+    def to_env(self, action: Tensor) -> Tensor:
         return self._coding.to_env(action.reshape(len(action), -1))
 
     def model_space(self, codes: int) -> gym.Space:
@@ -112,7 +112,7 @@ class Branched(Listed):
 
     def random(self, rng: Draws, shape: tuple[int, ...]) -> Nested:
         branches, offsets = self._coding.branches, self._coding.offsets
-        if isinstance(rng, np.random.Generator):
+        if not isinstance(rng, TensorGenerator):
             return rng.integers(branches, size=(*shape, len(branches))) + offsets
         pairs = zip(branches, offsets.tolist(), strict=True)
         return torch.stack([rng.integers(size, size=shape) + start for size, start in pairs], -1)
@@ -136,13 +136,13 @@ class Continuous:
     discrete, sampled = False, True
 
     def __init__(self, space: gym.spaces.Box, samples: int) -> None:
-        self._space, self._samples, self._size = space, samples, math.prod(space.shape)
+        self._units, self._samples, self._size = SquashedGaussian(space), samples, space.low.size
         self.policy_width = 2 * self._size
 
     def embedding(self, width: int, extra: int, scale: float) -> nn.Module:
         return nn.Sequential(nn.Tanh(), nn.Linear(self._size, width, bias=False))
 
-    def legal(self, mask: np.ndarray | None) -> np.ndarray | None:
+    def legal(self, mask: Tensor | None) -> Tensor | None:
         return None
 
     def propose(self, policy: Tensor, legal: Nested, rng: Draws) -> Proposal:
@@ -168,10 +168,8 @@ class Continuous:
     def random(self, rng: Draws, shape: tuple[int, ...]) -> Nested:
         return rng.standard_normal((*shape, self._size), np.float32)
 
-    def to_env(self, action: np.ndarray) -> np.ndarray:
-        low, high = self._space.low, self._space.high
-        share = (np.tanh(action).reshape(-1, *self._space.shape) + 1) / 2
-        return (low + share * (high - low)).astype(self._space.dtype).clip(low, high)
+    def to_env(self, action: Tensor) -> Tensor:
+        return self._units.to_env(action.tanh())
 
     def model_space(self, codes: int) -> gym.Space:
         return gym.spaces.Box(-1, 1, (self._size,))
@@ -196,8 +194,7 @@ def actions_for(space: gym.Space, config: MuZeroConfig) -> Actions:
         if config.model.codes:
             raise InputError(f"{space} has too many actions to list, which model.codes needs.")
         return Branched(coding, samples)
-    floats = isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)
-    if samples and floats and isinstance(space, gym.spaces.Box) and space.is_bounded():
+    if samples and is_bounded(space):
         return Continuous(space, samples)
     need = "discrete actions or a bounded Box" if samples else "discrete actions"
     raise unfit_actions(f"This search needs {need}", config.env, space)

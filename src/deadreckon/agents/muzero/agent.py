@@ -1,7 +1,7 @@
 """MuZero's training: collect by noisy search, then fit the unrolled model to what happened."""
 
+import dataclasses
 from collections.abc import Callable
-from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -9,41 +9,37 @@ import torch
 from torch import Tensor, nn
 
 from deadreckon import ops
+from deadreckon.agents.muzero import diagnostics
 from deadreckon.agents.muzero.chance import encoded_codes, nearest_codes
 from deadreckon.agents.muzero.config import MuZeroConfig
 from deadreckon.agents.muzero.holding import HeldActions
-from deadreckon.agents.muzero.model import Unrolled, cross_entropy, mlp
+from deadreckon.agents.muzero.model import Unrolled, cross_entropy
 from deadreckon.agents.muzero.policy import Planner
 from deadreckon.agents.muzero.reanalysis import Reanalysis
 from deadreckon.agents.muzero.targets import (
     Targets,
-    bootstrap_rows,
-    make_targets,
     mixed_with_uniform,
+    n_step_targets,
     return_horizons,
     running_sums,
-    tensor_horizons,
-    tensor_targets,
     traced_targets,
 )
-from deadreckon.envs.batch import TimeStep, Transition
-from deadreckon.envs.history import recent_observations
+from deadreckon.envs.step import Step, TimeStep
 from deadreckon.errors import InputError
-from deadreckon.models.augmentation import augment
-from deadreckon.optim.parameters import adamw
-from deadreckon.optim.tensor_schedule import TensorCosine
-from deadreckon.optim.tensor_warmup import TensorWarmup
+from deadreckon.nn import mlp
+from deadreckon.nn.augmentation import augment
+from deadreckon.optim.parameters import adamw, can_fuse
+from deadreckon.optim.schedules import TensorCosine
 from deadreckon.optim.updater import Updater
-from deadreckon.replay.buffer import Replay, Windows
-from deadreckon.replay.device import TensorReplay, TensorWindows
-from deadreckon.runtime import nested, ranks
-from deadreckon.runtime.draws import TensorGenerator
+from deadreckon.replay.source import ReplaySource, Window
+from deadreckon.runtime import nested
+from deadreckon.runtime.draws import Rng, TensorGenerator
 from deadreckon.runtime.nested import Nested
-from deadreckon.runtime.seeds import generator
-from deadreckon.train.loss import Loss
-from deadreckon.train.off_policy import OffPolicyAgent
-from deadreckon.train.protocols import Decision
-from deadreckon.types import StateDict, Values
+from deadreckon.train.agent import Decision, Loss, OffPolicyAgent
+from deadreckon.train.trainer import Outcome
+from deadreckon.types import Values
+
+_DIAGNOSED_WINDOWS = 512
 
 
 class Batch(NamedTuple):
@@ -64,16 +60,7 @@ class Batch(NamedTuple):
 class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
     """Every member of the family. `policy.model` is the planning model."""
 
-    _part = "networks"
-    _stored_as = MappingProxyType(
-        {
-            "policy.model.": "model.",
-            "policy.averaged.": "averaged.",
-            "projector.": "project.",
-            "predictor.": "anticipate.",
-            "chance_encoder.": "encode.",
-        }
-    )
+    plays_itself = True
 
     def __init__(self, policy: Planner, config: MuZeroConfig) -> None:
         super().__init__(policy, config)
@@ -83,22 +70,75 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         self.projector, self.predictor = heads
         # Stochastic MuZero's encoder: a transition's chance code, from its two latent states.
         encodes = codes and config.model.code_choice == "encoder"
-        self.chance_encoder = mlp(2 * latent, config.model.hidden, codes) if encodes else None
-        self._window += config.unroll
-        self._rng = generator(config.seed, "muzero", ranks.rank())
-        if config.priority_exponent:
-            self._priorities = self._new_priorities(
-                config.priority_exponent, config.priority_correction
-            )
+        self.chance_encoder = mlp([2 * latent, config.model.hidden, codes]) if encodes else None
         self._reanalysis = Reanalysis(policy, config) if config.reanalyses_in_bulk else None
         holds = config.hold and policy.discount > 0  # Not where two take turns.
         self._holds = HeldActions(policy.actions, config) if holds else None
         self._augments = bool(config.shift or config.intensity)
         if self._augments and len(policy.observation_space.shape or ()) < 2:
             raise InputError(f"shift and intensity need images, not {policy.observation_space}.")
-        self._batches_in_tensors |= any(
-            (self._reanalysis, self._augments, config.least_weight, config.trace_exponent)
+
+    def setup(self) -> None:
+        config = self.config
+        optimizer: torch.optim.Optimizer
+        updates = config.lr_updates or max(1, config.updates_by(config.steps))
+        if config.optimizer == "sgd":
+            fused = can_fuse(self.parameters())
+            optimizer = torch.optim.SGD(
+                self.parameters(), config.lr, 0.9, weight_decay=config.weight_decay, fused=fused
+            )
+            schedule = TensorCosine(optimizer, updates, floor=1, warmup=updates // 100)
+        else:
+            optimizer = adamw(self, config.lr, config.weight_decay)
+            schedule = TensorCosine(optimizer, updates, floor=0.1)
+        self.updater = Updater(self, optimizer, clip=config.clip, schedule=schedule)
+
+    @torch.no_grad()
+    def sample(self, source: ReplaySource) -> Batch:
+        config, states = self.config, self.config.unroll + 1
+        windows = source.sample(config.batch_size, config.unroll + config.return_steps)
+        rows = windows.rows[:, :states]
+
+        def frames(rows: Tensor) -> Nested:
+            return source.observations(rows.flatten(), config.frame_stack)
+
+        horizons = return_horizons(
+            source.stop - rows[:, 0], config.return_steps, config.stale_steps
         )
+        targets = self._targets(windows, horizons, frames)
+
+        extras = nested.take(windows.extras, np.s_[:, :states])
+        search = extras["policy"], extras.get("candidates")
+        if self._reanalysis:
+            stored = self._reanalysis[rows]
+            search = nested.where(
+                stored.searched & targets.acted, (stored.policy, stored.candidates), search
+            )
+            value = torch.where(stored.trusted & targets.acted, stored.search_value, targets.value)
+            targets = targets._replace(value=value)
+        elif count := round((config.reanalyse or 0) * len(rows)):
+            # Shapes are fixed, so states past a window's end are searched too, and then ignored.
+            acted = targets.acted[:count].flatten()
+            legal = (
+                extras["legal"][:count].flatten(0, 1) | ~acted[:, None]
+                if "legal" in extras
+                else None
+            )
+            plan = self.policy.plan(frames(rows[:count]), legal, None, config.search.noise)
+            search = nested.apply(
+                lambda old, new: torch.cat([new.unflatten(0, (count, states)), old[count:]]),
+                search,
+                (plan.policy, plan.candidates),
+            )
+        # Past the end the state is absorbing, so the model is trained on random actions there.
+        random = self.policy.actions.random(TensorGenerator(self.device), (len(rows), states - 1))
+        action = nested.where(targets.acted[:, :-1], extras["move"][:, :-1], random)
+
+        observations = [frames(rows[:, 0]), frames(rows[:, 1:])]
+        if self._augments:
+            observations = [augment(each, config.shift, config.intensity) for each in observations]
+        weight = windows.weight.clamp(min=config.least_weight)[:, None]
+        return Batch(observations[0], observations[1], action, *search, weight, *targets)
 
     def unroll(self, batch: Batch) -> tuple[Unrolled, Tensor]:
         """The model's predictions, and the latent states [B, K, L] that were really reached."""
@@ -170,48 +210,62 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
             self.policy.ema.update()
         return loss
 
-    def explore(
-        self, timestep: TimeStep, memory: Nested, rng: np.random.Generator, step: int
-    ) -> Decision:
+    def learn(self, source: ReplaySource) -> Values:
+        reanalysed = (
+            self._reanalysis.catch_up(source, self.updater.updates) if self._reanalysis else {}
+        )
+        return {**reanalysed, **super().learn(source)}
+
+    def explore(self, timestep: TimeStep, carry: Nested, rng: Rng, step: int) -> Decision:
         config, search, actions = self.config, self.config.search, self.policy.actions
         temperatures = search.temperature, search.final_temperature
         cooling = search.temperature_steps or config.steps / 2
         temperature = float(np.interp(step, (0, cooling), temperatures))
-        frames = recent_observations(timestep, memory, config.frame_stack)
-        legal = actions.legal(timestep.legal)
+        (frames, carry), legal = self.policy.frames(timestep, carry), actions.legal(timestep.legal)
         plan = self.policy.plan(frames, legal, rng, search.noise, temperature)
-        # Some environments take the sampled action unshrunk, so that the model keeps seeing those.
-        kept = np.linspace(np.clip(temperature, search.shrink, 1), 1, len(plan.action))
-        action = self.policy.shrunk(plan, kept[:, None])
+        action = plan.action
+        if not actions.discrete:
+            # Some rows take the sampled action unshrunk, so that the model keeps seeing those.
+            least = min(max(temperature, search.shrink), 1)
+            kept = torch.linspace(least, 1, len(action), device=self.device)
+            action = self.policy.shrunk(plan, kept[:, None])
         if self._holds:
-            action = self._holds.replace(action, timestep.first, legal, rng, step)
-        notes = {"move": action, "policy": plan.policy, "candidates": plan.candidates}
-        if (self.config.reanalyse or self._reanalysis) and actions.discrete:
-            everything = np.ones((len(plan.value), actions.policy_width), bool)
-            notes["legal"] = everything if legal is None else legal
+            chosen, first, mask = nested.to_numpy((action, timestep.first, legal))
+            held = self._holds.replace(chosen, first, mask, rng, step)
+            action = nested.to_device(held, self.device)
+        extras: dict[str, Nested] = {
+            "move": action,
+            "policy": plan.policy,
+            "candidates": plan.candidates,
+        }
+        if (config.reanalyse or self._reanalysis) and actions.discrete:
+            everything = np.ones((len(action), actions.policy_width), bool)
+            extras["legal"] = everything if legal is None else legal
         return Decision(
-            action=actions.to_env(action),
-            memory=frames,
-            notes={name: note for name, note in notes.items() if note is not None},
-            metrics={
-                "search/value": float(plan.value.mean()),
-                "search/entropy": float(ops.entropy(plan.policy).mean()),
-            },
+            actions.to_env(action),
+            carry,
+            {name: extra for name, extra in extras.items() if extra is not None},
+            {"search/value": plan.value.mean(), "search/entropy": ops.entropy(plan.policy).mean()},
         )
 
-    def observe(self, transition: Transition) -> None:
-        super().observe(transition)
+    def observe(self, step: Step) -> None:
+        super().observe(step)
         if self._holds:
-            self._holds.observe(transition.reward, transition.terminated)
+            self._holds.observe(*nested.to_numpy((step.reward, step.terminated)))
 
-    def parts(self) -> StateDict:
-        optional = {
-            "priorities": self._priorities,
-            "reanalysis": self._reanalysis,
-            "holds": self._holds,
-        }
-        present = {name: part for name, part in optional.items() if part is not None}
-        return {**super().parts(), "learn": self._rng, **present}
+    def diagnose(self, source: ReplaySource, outcome: Outcome) -> Outcome:
+        def sample() -> Batch:
+            source.catch_up()
+            if self._reanalysis:
+                self._reanalysis.catch_up(source, self.updater.updates)
+            count = -(-_DIAGNOSED_WINDOWS // self.config.batch_size)
+            return nested.concatenate([self.sample(source) for _ in range(count)])
+
+        limit = self.config.model.value_limit if self.policy.model.binned else None
+        if limit and (warning := diagnostics.clipping_warning(sample(), limit)):
+            outcome = outcome.warning(warning)
+        pictures = diagnostics.chance_pictures(self, sample) if self.config.model.codes else {}
+        return dataclasses.replace(outcome, media={**outcome.media, **pictures})
 
     @torch.no_grad()
     def _nearest_codes(self, batch: Batch, reached: Nested) -> Tensor:
@@ -226,109 +280,15 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         codes = range(first, first + self.config.model.codes)
         return nearest_codes(model, before, batch.action.flatten(), model.latent(reached), codes)
 
-    def _make_updater(self) -> Updater:
-        config = self.config
-        optimizer: torch.optim.Optimizer
-        updates = config.lr_updates or max(1, config.updates_by(config.steps))
-        if config.optimizer == "sgd":
-            fused = self.device.type in ("cpu", "cuda")
-            optimizer = torch.optim.SGD(
-                self.parameters(), config.lr, 0.9, weight_decay=config.weight_decay, fused=fused
-            )
-            schedule: TensorCosine = TensorWarmup(optimizer, updates // 100)
-        else:
-            optimizer = adamw(self, config.lr, config.weight_decay)
-            schedule = TensorCosine(optimizer, updates, floor=0.1)
-        return Updater(self, optimizer, clip=config.clip, schedule=schedule)
-
-    def _before_batch(self, replay: TensorReplay) -> Values:
-        return self._reanalysis.catch_up(replay, self.updater.updates) if self._reanalysis else {}
-
-    @torch.no_grad()
-    def _batch(self, replay: Replay, windows: Windows, weights: np.ndarray) -> Batch:
-        config, unroll, rows = self.config, self.config.unroll, windows.rows
-
-        def frames(rows: np.ndarray) -> Nested:
-            return replay.observations(rows.ravel(), config.frame_stack)
-
-        horizons = return_horizons(
-            replay.rows.stop - rows[:, 0], config.return_steps, config.stale_steps
-        )
-        ends = nested.to_device(frames(bootstrap_rows(windows, unroll, horizons)), self.device)
-        bootstrap = self.policy.model.initial_inference(ends).value.numpy(force=True)
-        targets = make_targets(
-            windows, horizons, bootstrap.reshape(len(rows), -1), self.policy.discount
-        )
-
-        notes = {name: note[:, : unroll + 1] for name, note in windows.notes.items()}
-        # Reanalysis: the first windows' policy targets come from a search with today's model.
-        chosen = np.nonzero(targets.acted[: round((config.reanalyse or 0) * len(rows))])
-        if len(chosen[0]):
-            legal = notes["legal"][chosen] if "legal" in notes else None
-            plan = self.policy.plan(frames(rows[chosen]), legal, self._rng, config.search.noise)
-            notes["policy"][chosen] = plan.policy
-            if plan.candidates is not None:
-                notes["candidates"][chosen] = plan.candidates
-        # Past the end the state is absorbing, so the model is trained on random actions there.
-        action, ended = notes["move"][:, :-1], ~targets.acted[:, :-1]
-        action[ended] = self.policy.actions.random(self._rng, (ended.sum(),))
-
-        observations = frames(rows[:, 0]), frames(rows[:, 1 : unroll + 1])
-        search = notes["policy"], notes.get("candidates")
-        arrays = *observations, action, *search, np.float32(weights[:, None]), *targets
-        return Batch(*nested.to_device(arrays, self.device))
-
-    @torch.no_grad()
-    def _tensor_batch(self, replay: TensorReplay, starts: Tensor, weights: Tensor) -> Batch:
-        config, states = self.config, self.config.unroll + 1
-        windows = replay.windows(starts, self._window)
-        rows = windows.rows[:, :states]
-
-        def frames(rows: Tensor) -> Nested:
-            return replay.observations(rows.flatten(), config.frame_stack)
-
-        horizons = tensor_horizons(replay.stop - starts, config.return_steps, config.stale_steps)
-        targets = self._targets(windows, horizons, frames)
-
-        notes = nested.take(windows.notes, np.s_[:, :states])
-        search = notes["policy"], notes.get("candidates")
-        if self._reanalysis:
-            stored = self._reanalysis[rows]
-            search = _where(
-                stored.searched & targets.acted, (stored.policy, stored.candidates), search
-            )
-            value = torch.where(stored.trusted & targets.acted, stored.search_value, targets.value)
-            targets = targets._replace(value=value)
-        elif count := round((config.reanalyse or 0) * len(rows)):
-            # Shapes are fixed, so states past a window's end are searched too, and then ignored.
-            acted = targets.acted[:count].flatten()
-            legal = (
-                notes["legal"][:count].flatten(0, 1) | ~acted[:, None] if "legal" in notes else None
-            )
-            plan = self.policy.plan_in_tensors(frames(rows[:count]), legal, config.search.noise)
-            search = nested.apply(
-                lambda old, new: torch.cat([new.unflatten(0, (count, states)), old[count:]]),
-                search,
-                (plan.policy, plan.candidates),
-            )
-        random = self.policy.actions.random(TensorGenerator(self.device), (len(rows), states - 1))
-        action = _where(targets.acted[:, :-1], notes["move"][:, :-1], random)
-
-        observations = [frames(rows[:, 0]), frames(rows[:, 1:])]
-        if self._augments:
-            observations = [augment(each, config.shift, config.intensity) for each in observations]
-        weight = weights.clamp(min=config.least_weight)[:, None]
-        return Batch(observations[0], observations[1], action, *search, weight, *targets)
-
     def _targets(
-        self, windows: TensorWindows, horizons: Tensor, frames: Callable[[Tensor], Nested]
-    ) -> Targets[Tensor]:
+        self, windows: Window, horizons: Tensor, frames: Callable[[Tensor], Nested]
+    ) -> Targets:
         """V-trace targets, or n-step returns. `frames` gives the observations at some rows."""
         policy, rows, states = self.policy, windows.rows, self.config.unroll + 1
         if exponent := self.config.trace_exponent:
             value, _, logits, _ = policy.model.initial_inference(frames(rows))
             logits = logits.unflatten(0, rows.shape)[:, :-1]
-            traces = (exponent * policy.actions.log_odds(logits, windows.notes["move"])).exp()
+            traces = (exponent * policy.actions.log_odds(logits, windows.extras["move"])).exp()
             return traced_targets(
                 windows, horizons, value.view_as(rows), traces, policy.discount, states
             )
@@ -337,16 +297,7 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
             bootstrap = self._reanalysis[ends].value
         else:
             bootstrap = policy.model.initial_inference(frames(ends)).value.view_as(ends)
-        return tensor_targets(windows, horizons, bootstrap, policy.discount)
-
-
-def _where(mask: Tensor, chosen: Nested, otherwise: Nested) -> Nested:
-    """`torch.where` for nested tensors whose first axes are the mask's."""
-
-    def choose(a: Tensor, b: Tensor) -> Tensor:
-        return torch.where(mask.view(*mask.shape, *[1] * (a.ndim - mask.ndim)), a, b)
-
-    return nested.apply(choose, chosen, otherwise)
+        return n_step_targets(windows, horizons, bootstrap, policy.discount)
 
 
 def _agree(a: Tensor, b: Tensor) -> Tensor:

@@ -21,12 +21,15 @@ from deadreckon.agents.muzero.model import (
 )
 from deadreckon.agents.muzero.networks import Planes, zero_layer
 from deadreckon.runtime.nested import Nested
+from deadreckon.types import Spec
 
 
 class BoardModel(Model):
     """States are boards [B, side, side, depth]. Each of chance's codes adds a pattern to one."""
 
-    def __init__(self, config: MuZeroConfig, observations: gym.Space, actions: Actions) -> None:
+    def __init__(
+        self, config: MuZeroConfig, spec: Spec, observations: gym.Space, actions: Actions
+    ) -> None:
         super().__init__()
         size, self._width = config.model, actions.policy_width
         self.planes = Planes(observations, config.frame_stack)

@@ -3,6 +3,7 @@
 The comment above a field is its help on the command line.
 """
 
+import operator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -12,7 +13,6 @@ from deadreckon.config.settings import (
     NETWORK,
     OBJECT,
     Count,
-    Formerly,
     Natural,
     NonNegative,
     Positive,
@@ -21,15 +21,21 @@ from deadreckon.config.settings import (
 )
 from deadreckon.config.training import OffPolicyConfig
 from deadreckon.errors import InputError
+from deadreckon.types import Settings
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     """The representation, dynamics and prediction networks."""
 
+    # mlp has a flat latent state. residual is convolutional, for images and boards. efficientzero
+    # is that paper's network, for images. board is for square boards whose pieces move along rows
+    # and columns, and stones for games for two in which stones are placed. custom is your factory.
+    # Each takes only some of the settings below. If you leave this out, those choose it.
+    network: Literal["mlp", "residual", "efficientzero", "board", "stones", "custom"] = "mlp"
     # Numbers in an MLP's latent state.
     latent: Count = 64
-    # Width of the hidden layers of an MLP's representation and dynamics.
+    # Width of the hidden layers of the representation and dynamics, or of efficientzero's LSTM.
     hidden: Count = 128
     # Width of the hidden layer of each head: reward, value and policy.
     head: Count = 48
@@ -40,15 +46,15 @@ class ModelConfig:
     bins: Annotated[int, Range(2)] = 63
     # Decode a value as the mean of its bins. Without this, the mean is taken on MuZero's
     # square-root scale, which undervalues a small chance of a large return.
-    unbiased: Annotated[bool, Formerly(False)] = True
-    # Residual blocks of a convolutional model, for images and boards. 0 is an MLP.
+    unbiased: bool = True
+    # Residual blocks, in the residual and efficientzero networks.
     blocks: Natural = 0
     # For boards: an MLP's first layer becomes a convolution of this side. 0 keeps it dense.
     kernel: Natural = 0
     # For square boards: an MLP's first layer reads each row and each column, with shared weights.
     lines: bool = False
     # For small images: two convolutions with max pooling come before the MLP, so that what is
-    # learned in one place holds nearby. blocks, kernel and lines each override it.
+    # learned in one place holds nearby.
     pooling: bool = False
     # Channels of the convolutions, or with lines the features of each row and column.
     channels: Count = 16
@@ -63,16 +69,11 @@ class ModelConfig:
     codes: Natural = 0
     # How a real step gets its chance code: the one whose prediction came nearest, or as in the
     # paper from an encoder, which may collapse to a single code.
-    code_choice: Annotated[Literal["nearest", "encoder"], Formerly("encoder")] = "nearest"
-    # efficientzero is that paper's network, for images. It takes channels, blocks, head and
-    # projection from here, and hidden is the width of its LSTM. board is for square boards whose
-    # pieces move along rows and columns, and stones for games for two in which stones are placed.
-    # They take hidden and channels, and give way to latent if one of its parts is chosen.
-    network: Literal["latent", "efficientzero", "board", "stones"] = "latent"
+    code_choice: Literal["nearest", "encoder"] = "nearest"
     # Read a game's board as planes, rows and columns. Otherwise its sizes decide, as for images.
-    declared_layout: Annotated[bool, Formerly(False)] = True
+    declared_layout: bool = True
     # Searches use a moving average of the weights, which keeps this share at each update.
-    ema: Annotated[Share, Formerly(0.0)] = 0.98
+    ema: Share = 0.98
     # Your own model, as module:name. It is called with the observation and the action space.
     factory: Annotated[str | None, ENCODER, OBJECT] = None
 
@@ -101,7 +102,7 @@ class SearchConfig:
     # With continuous actions, evaluation acts this share of the way from the policy's mean to the
     # search's choice. While collecting, each environment has a share of its own, from this or the
     # temperature up to 1.
-    shrink: Annotated[Share, Formerly(1.0)] = 0.25
+    shrink: Share = 0.25
     # Root actions that enter Gumbel's sequential halving.
     considered: Count = 16
     # Gumbel's weight of Q against the prior.
@@ -110,11 +111,14 @@ class SearchConfig:
     least_spread: Positive = 1e-8
     # With model.codes: an afterstate's value is a baseline for its outcomes, so that a search which
     # has visited only some of them is not biased by which ones.
-    chance_baseline: Annotated[bool, Formerly(False)] = True
+    chance_baseline: bool = True
 
 
 @dataclass(frozen=True)
 class MuZeroConfig(OffPolicyConfig):
+    # paper turns off what our defaults add to the papers' way of learning, and takes their unroll
+    # and returns. Your other settings still apply.
+    preset: Literal["paper"] | None = None
     # Environment steps to train for, on each rank. A larger value extends a finished run.
     steps: Annotated[Count, FREE] = 400_000
     # Environments stepped side by side.
@@ -134,20 +138,20 @@ class MuZeroConfig(OffPolicyConfig):
     stale_steps: Natural = 0
     # V-trace: a return counts each step by how likely today's policy is to take its action, as a
     # share of the likeliest action's probability, to this power. 0 counts all steps alike.
-    trace_exponent: Annotated[NonNegative, Formerly(0.0)] = 0.5
+    trace_exponent: NonNegative = 0.5
     # Exploration: the share of steps that repeat one random action, just after the warm-up.
-    hold: Annotated[Share, Formerly(0.0)] = 0.15
+    hold: Share = 0.15
     # Environment steps over which --hold falls to 0. The default is all of the run's.
     hold_steps: Count | None = None
     # The most steps that one action is held for.
     longest_hold: Count = 50
     # The share of a policy target that is spread evenly over the actions that have any weight.
-    uniform_mix: Annotated[Share, Formerly(0.0)] = 0.04
+    uniform_mix: Share = 0.04
     # The share of each batch whose policy targets come from a new search. 0 turns reanalysis off.
     reanalyse: Share | None = None
     # Updates between passes that reanalyse all of replay, in place of --reanalyse. If neither is
     # set, a pass comes whenever the batches since the last add up to twice the size of replay.
-    reanalyse_every: Annotated[Natural | None, Formerly(0)] = None
+    reanalyse_every: Natural | None = None
     # The states that a pass of reanalysis searches at once.
     reanalyse_batch: Annotated[Count, FREE] = 1_024
     # After so many updates, the values from reanalysis replace n-step returns as value targets.
@@ -191,40 +195,91 @@ class MuZeroConfig(OffPolicyConfig):
         return self.reanalyse is None if self.reanalyse_every is None else self.reanalyse_every > 0
 
     @property
-    def network(self) -> str:
-        """`model.network`, or latent if the other settings do not fit board or stones."""
-        model = self.model
-        parts = self.encoder, model.blocks, model.kernel, model.lines, model.value_prefix
-        altered = self.wrappers, self.frame_stack > 1, not model.declared_layout
-        unfit = {
-            "board": parts,
-            "stones": (*parts, *altered, model.codes, not self.consistency_weight),
-        }
-        return "latent" if any(unfit.get(model.network, ())) else model.network
+    def priorities(self) -> tuple[float, float] | None:
+        return (
+            (self.priority_exponent, self.priority_correction) if self.priority_exponent else None
+        )
+
+    @property
+    def sizes(self) -> tuple[str, ...]:
+        return *super().sizes, "unroll", *["reanalyse_batch"] * self.reanalyses_in_bulk
+
+    def following(self, typed: Settings) -> Settings:
+        """A default never overrules a choice: the network is one that takes what was `typed`."""
+        network: str = self.model.network
+        if "model.network" not in typed:
+            chosen = typed.keys() - _SIZES
+            fitting = (n for n in (network, *_GENERAL) if not chosen & self._unfit(n).keys())
+            network = next(fitting, network)
+        values: dict[str, object] = {"model.network": network, **self._unfit(network)}
+        if any(self._value(name) for name in _FIRST_LAYERS if name in typed):
+            values |= {name: _default(name) for name in _FIRST_LAYERS}
+        values.pop("model.codes", None)  # They make the agent what it is.
+        return {**super().following(typed), **values}
 
     def check(self) -> None:
         super().check()
         if self.model.codes and (self.model.value_prefix or self.search.samples):
             raise InputError("model.codes goes with neither model.value_prefix nor search.samples.")
-        if self.model.factory and self.encoder:
-            raise InputError("Choose encoder or model. Your own model does its own encoding.")
         if self.reanalyse and self.reanalyse_every:
             raise InputError(
                 f"reanalyse is {self.reanalyse}. For reanalyse_every, add --reanalyse 0."
             )
         if self.search_values_after is not None and not self.reanalyses_in_bulk:
             raise InputError("search_values_after needs reanalyse_every, whose values it uses.")
-        if self.model.network == "efficientzero" and not self.model.factory:
-            self._check_efficientzero()
-        if sum(map(bool, (self.model.blocks, self.model.kernel, self.model.lines))) > 1:
-            raise InputError("Choose one of model.blocks, model.kernel and model.lines.")
+        if self.clip_rewards:
+            raise InputError("clip_rewards is for sac and dqn. The MuZero family scales rewards.")
+        self._check_network()
 
-    def _check_efficientzero(self) -> None:
-        model = self.model
-        if self.encoder or model.codes or model.kernel or model.lines or not model.value_prefix:
+    def _check_network(self) -> None:
+        network = self.model.network
+        if unfit := [f"{name}={self._value(name)}" for name in self._unfit(network)]:
             raise InputError(
-                "model.network efficientzero needs model.value_prefix, and takes no encoder, "
-                "model.codes, model.kernel or model.lines. For those, choose model.network latent."
+                f"model.network {network} does not go with {', '.join(unfit)}. Change that, or "
+                "choose another model.network."
             )
-        if self.batch_size < 2:
+        if len(first := [name for name in _FIRST_LAYERS if self._value(name)]) > 1:
+            raise InputError(f"Choose one of {' and '.join(first)}: each is the first layer.")
+        if network == "efficientzero" and self.batch_size < 2:
             raise InputError("model.network efficientzero needs a batch_size of at least 2.")
+
+    def _unfit(self, network: str) -> dict[str, object]:
+        """The settings that `network` cannot go with as they are, each with a value that it can."""
+        taken = set(_TAKES[network])
+        if self.model.codes and self.model.code_choice == "encoder":
+            taken.add("model.hidden")  # The chance encoder's.
+        others = sorted({name for names in _TAKES.values() for name in names} - taken)
+        if network == "stones":  # Its state is the game's own board.
+            others += ["wrappers", "frame_stack", "model.declared_layout"]
+        unfit = {name: _default(name) for name in others if self._value(name) != _default(name)}
+        return unfit | {k: v for k, v in _NEEDS.get(network, {}).items() if not self._value(k)}
+
+    def _value(self, name: str) -> object:
+        return operator.attrgetter(name)(self)
+
+
+def _default(name: str) -> object:
+    return operator.attrgetter(name)(MuZeroConfig)
+
+
+_FIRST_LAYERS = "encoder", "model.kernel", "model.lines", "model.pooling"
+_HEADS = "model.head", "model.move_scale", "model.value_prefix", "model.codes"
+_TAKES = {
+    "mlp": ("model.latent", "model.hidden", "model.channels", *_FIRST_LAYERS, *_HEADS),
+    "residual": ("model.blocks", "model.channels", *_HEADS),
+    "efficientzero": (
+        *("model.blocks", "model.channels", "model.hidden", "model.head", "model.value_prefix"),
+    ),
+    "board": ("model.channels", "model.hidden", "model.head", "model.move_scale", "model.codes"),
+    "stones": ("model.channels", "model.hidden", "model.move_scale"),
+    "custom": ("model.factory", "model.codes"),
+}
+"""Each network's own settings. All take those that are not listed here, such as `model.bins`."""
+_NEEDS: dict[str, dict[str, object]] = {
+    "residual": {"model.blocks": 1},
+    "efficientzero": {"model.value_prefix": True},
+    "stones": {"consistency_weight": 20.0},
+    "custom": {"model.factory": None},
+}
+_GENERAL = "mlp", "residual", "custom"
+_SIZES = {"model.latent", "model.hidden", "model.head", "model.channels", "model.move_scale"}

@@ -19,8 +19,9 @@ from deadreckon.agents.muzero.model import (
 )
 from deadreckon.agents.muzero.networks import zero_layer
 from deadreckon.errors import InputError
-from deadreckon.models.observations import axes_of
-from deadreckon.models.precision import compute_in
+from deadreckon.nn.observations import axes_of
+from deadreckon.nn.precision import compute_in
+from deadreckon.types import Spec
 
 _DOWNSAMPLING = 16
 _ACTION_CHANNELS, _HEAD_CHANNELS = 16, 16
@@ -29,7 +30,9 @@ _ACTION_CHANNELS, _HEAD_CHANNELS = 16, 16
 class EfficientZeroModel(Model):
     value_prefix = True
 
-    def __init__(self, config: MuZeroConfig, observations: gym.Space, actions: Actions) -> None:
+    def __init__(
+        self, config: MuZeroConfig, spec: Spec, observations: gym.Space, actions: Actions
+    ) -> None:
         super().__init__()
         images = isinstance(observations, gym.spaces.Box) and len(observations.shape) >= 2
         if not (isinstance(observations, gym.spaces.Box) and images and not actions.sampled):

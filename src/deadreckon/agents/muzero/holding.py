@@ -8,6 +8,7 @@ import numpy as np
 
 from deadreckon.agents.muzero.actions import Actions, Listed
 from deadreckon.agents.muzero.config import MuZeroConfig
+from deadreckon.runtime.draws import Rng
 from deadreckon.types import StateDict
 
 _ENOUGH_SIGNALS = 10
@@ -40,7 +41,7 @@ class HeldActions:
         chosen: np.ndarray,
         first: np.ndarray,
         legal: np.ndarray | None,
-        rng: np.random.Generator,
+        rng: Rng,
         step: int,
     ) -> np.ndarray:
         """The `chosen` actions [B, ...], with the held ones in their place.

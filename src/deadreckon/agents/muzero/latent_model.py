@@ -16,16 +16,18 @@ from deadreckon.agents.muzero.model import (
     value_range,
 )
 from deadreckon.agents.muzero.networks import build_networks, zero_layer
-from deadreckon.models.precision import compute_in, convolutional_parts
 from deadreckon.runtime.nested import Nested
 from deadreckon.search.mlp import CompiledMLP
+from deadreckon.types import Spec
 
 
 class LatentModel(Model):
-    def __init__(self, config: MuZeroConfig, observations: gym.Space, actions: Actions) -> None:
+    def __init__(
+        self, config: MuZeroConfig, spec: Spec, observations: gym.Space, actions: Actions
+    ) -> None:
         super().__init__()
         size, self._horizon, self._width = config.model, config.unroll, actions.policy_width
-        networks = build_networks(config, observations)
+        networks = build_networks(config, spec, observations)
         self.representation, self.dynamics, self.latent_size, hidden = networks
         self.embedding = actions.embedding(hidden, size.codes, size.move_scale)
         self.trunk = nn.Linear(self.latent_size, 3 * size.head)  # The heads' hidden layers, as one.
@@ -35,7 +37,6 @@ class LatentModel(Model):
         self.support, self.scale = value_range(size)
         self.value_prefix, self._codes = size.value_prefix, size.codes
         self._baseline = config.search.chance_baseline
-        compute_in(config.precision, *convolutional_parts(self.representation, self.dynamics))
         self.compilable = isinstance(self.dynamics.inward, nn.Linear) and not actions.sampled
 
     def state(self, observation: Nested) -> Nested:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from deadreckon.agents.muzero.config import ModelConfig
-from deadreckon.models.normalisers import HEADROOM, ReturnScale
+from deadreckon.nn.blocks import mlp
+from deadreckon.nn.normalisers import HEADROOM, ReturnScale
 from deadreckon.ops import Support
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
@@ -115,7 +116,10 @@ class Model(nn.Module, abc.ABC):
 
     def scalar(self, prediction: Tensor) -> Tensor:
         """The values or rewards [...] that an unrolled prediction [..., bins] stands for."""
-        return self.scale(self.support.decode(prediction.softmax(-1)))
+        # The far bins nearly cancel, and in float32 their rounding would decide between actions.
+        is_wide = prediction.is_cpu and not torch.compiler.is_compiling()
+        probabilities = prediction.softmax(-1, torch.float64 if is_wide else None)
+        return self.scale(self.support.decode(probabilities).to(prediction.dtype))
 
     def scalar_loss(self, prediction: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         two_hot = self.support.encode(self.scale.inverse(target))
@@ -123,7 +127,7 @@ class Model(nn.Module, abc.ABC):
 
     def consistency_heads(self, width: int) -> tuple[nn.Module, nn.Module]:
         """SimSiam's projector and predictor, for latent states [B, K, L]."""
-        return mlp(self.latent_size, width, width), mlp(width, width, width)
+        return mlp([self.latent_size, width, width]), mlp([width, width, width])
 
     def compiled(self, discount: float) -> CompiledMLP | None:
         """A faster `recurrent_inference` for the search, if there is one. It takes the `latent`."""
@@ -139,11 +143,6 @@ def value_range(config: ModelConfig) -> tuple[Support, ReturnScale]:
     limit = config.value_limit or 1.2 * HEADROOM * _TYPICAL_VALUE
     scale = ReturnScale(None if config.value_limit else _TYPICAL_VALUE)
     return Support(limit, config.bins, unbiased=config.unbiased), scale
-
-
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Module:
-    layers = nn.Linear(inputs, hidden), nn.LayerNorm(hidden), nn.ReLU(), nn.Linear(hidden, outputs)
-    return nn.Sequential(*layers)
 
 
 def cross_entropy(log_probs: Tensor, target: Tensor, weight: Tensor) -> Tensor:

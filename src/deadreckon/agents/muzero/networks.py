@@ -10,10 +10,13 @@ import gymnasium as gym
 import torch
 from torch import nn
 
-from deadreckon.agents.muzero.config import ModelConfig, MuZeroConfig
+from deadreckon.agents.muzero.config import MuZeroConfig
 from deadreckon.errors import InputError
-from deadreckon.models.encoders import build_encoder
-from deadreckon.models.observations import axes_of
+from deadreckon.nn.blocks import Residual, conv, zeroed
+from deadreckon.nn.encoders import build_encoder
+from deadreckon.nn.observations import axes_of
+from deadreckon.nn.precision import compute_in, convolutional_parts
+from deadreckon.types import Spec
 
 _LARGEST_MAP = 12
 
@@ -36,25 +39,29 @@ class Networks(NamedTuple):
     hidden: int  # Numbers in the embedding of an action.
 
 
-def build_networks(settings: MuZeroConfig, space: gym.Space) -> Networks:
-    """An `encoder` takes the place of `blocks`, `kernel`, `lines` and `pooling`."""
-    config, stack, encoder = settings.model, settings.frame_stack, settings.encoder
-    if config.blocks and not encoder:
-        return _convolutional(config, space, stack)
+def build_networks(settings: MuZeroConfig, spec: Spec, space: gym.Space) -> Networks:
+    is_residual = settings.model.network == "residual"
+    networks = _convolutional(settings, space) if is_residual else _dense(settings, spec, space)
+    compute_in(settings.precision, *convolutional_parts(*networks[:2]))
+    return networks
+
+
+def _dense(settings: MuZeroConfig, spec: Spec, space: gym.Space) -> Networks:
+    config, stack = settings.model, settings.frame_stack
     latent, hidden = config.latent, config.hidden
-    if config.lines and not encoder:
+    if config.lines:
         planes = Planes(space, stack)
         first = nn.Sequential(planes, _Lines(planes, config.channels))
         width = config.channels * sum(planes.sides)
-    elif config.kernel and not encoder:
+    elif config.kernel:
         planes, padding = Planes(space, stack), (config.kernel - 1) // 2
-        conv = nn.Conv2d(planes.channels, config.channels, config.kernel, padding=padding)
-        first = nn.Sequential(planes, conv, nn.Flatten())
+        layer = nn.Conv2d(planes.channels, config.channels, config.kernel, padding=padding)
+        first = nn.Sequential(planes, layer, nn.Flatten())
         width = config.channels * math.prod(side + config.kernel % 2 - 1 for side in planes.sides)
-    elif config.pooling and not encoder:
+    elif config.pooling:
         first, width = _pooled(Planes(space, stack), config.channels, hidden), hidden
     else:
-        features = build_encoder(encoder, space, stack, settings.normalise_observations)
+        features = build_encoder(settings, spec)
         first, width = nn.Sequential(features, nn.Linear(features.width, hidden)), hidden
     representation = nn.Sequential(
         *first, nn.ReLU(inplace=True), nn.Linear(width, latent), nn.LayerNorm(latent)
@@ -65,20 +72,17 @@ def build_networks(settings: MuZeroConfig, space: gym.Space) -> Networks:
 
 def zero_layer(inputs: int, outputs: int) -> nn.Linear:
     """A new model predicts 0 and a uniform policy, so that early searches are not led by noise."""
-    layer = nn.Linear(inputs, outputs)
-    nn.init.zeros_(layer.weight)
-    nn.init.zeros_(layer.bias)
-    return layer
+    return zeroed(nn.Linear(inputs, outputs))
 
 
 def _pooled(planes: "Planes", channels: int, outputs: int) -> nn.Sequential:
     width = 2 * channels * math.prod((side + 1) // 2 for side in planes.sides)
     return nn.Sequential(
         planes,
-        _conv(planes.channels, channels),
+        conv(planes.channels, channels),
         nn.MaxPool2d(2, ceil_mode=True),
         nn.ReLU(),
-        _conv(channels, 2 * channels),
+        conv(channels, 2 * channels),
         nn.Flatten(),
         nn.LayerNorm(width),
         nn.ReLU(),
@@ -86,24 +90,28 @@ def _pooled(planes: "Planes", channels: int, outputs: int) -> nn.Sequential:
     )
 
 
-def _convolutional(config: ModelConfig, space: gym.Space, stack: int) -> Networks:
-    planes, width = Planes(space, stack), config.channels
-    sides, layers = planes.sides, [planes, _conv(planes.channels, width)]
+def _convolutional(settings: MuZeroConfig, space: gym.Space) -> Networks:
+    config = settings.model
+    planes, width = Planes(space, settings.frame_stack), config.channels
+    sides, layers = planes.sides, [planes, conv(planes.channels, width)]
     while max(sides) > _LARGEST_MAP:
-        layers += [nn.ReLU(), _conv(width, width, stride=2)]
+        layers += [nn.ReLU(), conv(width, width, stride=2)]
         sides = [(side + 1) // 2 for side in sides]
     latent = width * math.prod(sides)
 
     def blocks(count: int) -> list[nn.Module]:
-        return [_Residual(width) for _ in range(count)]
+        return [
+            Residual(nn.ReLU(), conv(width, width), nn.ReLU(), conv(width, width))
+            for _ in range(count)
+        ]
 
     def on_map(*inner: nn.Module) -> nn.Module:
         return nn.Sequential(nn.Unflatten(1, (width, *sides)), *inner, nn.Flatten())
 
     layers += [*blocks(config.blocks), nn.Flatten(), nn.LayerNorm(latent)]
     # Dynamics is itself a residual block, so it takes one fewer of the others.
-    outward = on_map(_conv(width, width), *blocks(config.blocks - 1))
-    dynamics = Dynamics(on_map(_conv(width, width)), outward, latent)
+    outward = on_map(conv(width, width), *blocks(config.blocks - 1))
+    dynamics = Dynamics(on_map(conv(width, width)), outward, latent)
     return Networks(nn.Sequential(*layers), dynamics, latent, latent)
 
 
@@ -144,15 +152,3 @@ class _Lines(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         lines = torch.cat([input.permute(0, 2, 3, 1), input.permute(0, 3, 2, 1)], dim=1)
         return super().forward(lines.flatten(2)).flatten(1)
-
-
-class _Residual(nn.Sequential):
-    def __init__(self, width: int) -> None:
-        super().__init__(nn.ReLU(), _conv(width, width), nn.ReLU(), _conv(width, width))
-
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return input + super().forward(input)
-
-
-def _conv(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
-    return nn.Conv2d(inputs, outputs, 3, stride, padding=1)

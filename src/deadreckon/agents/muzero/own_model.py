@@ -18,10 +18,11 @@ from deadreckon.agents.muzero.model import (
     value_range,
 )
 from deadreckon.errors import InputError
-from deadreckon.models import encoders
-from deadreckon.models.encoders import TRIAL_BATCH
+from deadreckon.nn import encoders
+from deadreckon.nn.encoders import TRIAL_BATCH
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
+from deadreckon.types import Spec
 
 
 class OwnModel(Model):
@@ -31,14 +32,18 @@ class OwnModel(Model):
     are trained by cross-entropy, over bins up to `value_limit`, or that follow the returns.
     """
 
-    def __init__(self, config: MuZeroConfig, observations: gym.Space, actions: Actions) -> None:
+    def __init__(
+        self, config: MuZeroConfig, spec: Spec, observations: gym.Space, actions: Actions
+    ) -> None:
         super().__init__()
         name, self._actions, self._codes = str(config.model.factory), actions, config.model.codes
-        self._space = encoders.stacked(observations, config.frame_stack)
+        self.input = encoders.RawInput(observations, config.frame_stack, "standardise" in spec)
         space = actions.model_space(self._codes)
-        self.module = encoders.build_module(config.model.factory or "", "model", self._space, space)
-        with encoders.trying(self, f"The model {name} cannot take a batch from {self._space}"):
-            first = self._initial(encoders.example(self._space))
+        self.module = encoders.build_module(
+            config.model.factory or "", "model", self.input.space, space
+        )
+        with encoders.trying(self, f"The model {name} cannot take a batch from {self.input.space}"):
+            first = self._initial(encoders.example(self.input.space))
             action = torch.tensor(actions.random(np.random.default_rng(0), (TRIAL_BATCH,)))
             second = self._recurrent(first.state, action)
         self._bins = second.value.shape[-1]
@@ -91,7 +96,7 @@ class OwnModel(Model):
         return (error * weight).sum() / (1 + target.abs().mean())
 
     def _initial(self, observation: Nested) -> NetworkOutput:
-        return _output(self.module.initial_inference(encoders.shaped(self._space, observation)))  # type: ignore[operator]
+        return _output(self.module.initial_inference(self.input(observation)))  # type: ignore[operator]
 
     def _recurrent(self, state: Nested, action: Tensor) -> NetworkOutput:
         return _output(self.module.recurrent_inference(state, self._actions.for_model(action)))  # type: ignore[operator]

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from deadreckon import search
 from deadreckon.agents.muzero.actions import Draws, actions_for
@@ -17,43 +17,39 @@ from deadreckon.agents.muzero.latent_model import LatentModel
 from deadreckon.agents.muzero.model import Model
 from deadreckon.agents.muzero.own_model import OwnModel
 from deadreckon.agents.muzero.stones_model import StonesModel
-from deadreckon.envs.batch import TimeStep
-from deadreckon.envs.history import recent_observations
+from deadreckon.envs.step import TimeStep
 from deadreckon.games.base import Board
-from deadreckon.models.normalisers import STATISTICS
+from deadreckon.nn import STATISTICS
 from deadreckon.optim.averaging import EMA
-from deadreckon.policy.actor import Analysis
-from deadreckon.policy.export import Graph
+from deadreckon.policy.base import Analysis, Export, Policy
 from deadreckon.runtime import nested
-from deadreckon.runtime.draws import TensorGenerator, seeded
+from deadreckon.runtime.draws import Rng, TensorGenerator, seeded
 from deadreckon.runtime.graphs import CUDAGraph
 from deadreckon.runtime.nested import Nested
 from deadreckon.search.simulation import NotFiniteError
-from deadreckon.train.environment import spaces_of
 from deadreckon.types import Spec
 
-A = TypeVar("A", np.ndarray, Tensor)
-F = TypeVar("F", search.Found, search.FoundOnDevice)
-
 _NETWORKS: dict[str, Callable[..., Model]] = {
-    "latent": LatentModel,
+    "mlp": LatentModel,
+    "residual": LatentModel,
     "efficientzero": EfficientZeroModel,
     "board": BoardModel,
     "stones": StonesModel,
+    "custom": OwnModel,
 }
 
 
-class Plan(NamedTuple, Generic[A]):
+class Plan(NamedTuple):
     """A search's result, over the W edges of each root."""
 
-    action: A  # [B, ...], in the model's terms.
-    policy: A  # [B, W]
-    value: A  # [B]
-    candidates: A | None  # [B, W, ...]: the action on each edge, if they were sampled.
-    visits: A  # [B, W]
-    q: A  # [B, W]
-    network_value: A  # [B]: the model's own value of the root.
-    prior: A  # [B, ...]: the policy head's output there.
+    action: Tensor  # [B, ...], in the model's terms.
+    policy: Tensor  # [B, W]
+    value: Tensor  # [B]
+    candidates: Tensor | None  # [B, W, ...]: the action on each edge, if they were sampled.
+    visits: Tensor  # [B, W]
+    q: Tensor  # [B, W]
+    network_value: Tensor  # [B]: the model's own value of the root.
+    prior: Tensor  # [B, ...]: the policy head's output there.
 
 
 class _Node(NamedTuple):
@@ -63,16 +59,15 @@ class _Node(NamedTuple):
     value: Tensor
 
 
-class Planner(nn.Module):
+class Planner(Policy):
+    config: MuZeroConfig
+
     def __init__(self, config: MuZeroConfig, spec: Spec) -> None:
-        super().__init__()
-        self.observation_space, actions = spaces_of(spec)
-        if spec.get("board"):
+        super().__init__(config, spec)
+        if spec.get("board") and config.model.declared_layout:
             self.observation_space = Board(-np.inf, np.inf, self.observation_space.shape)
-        self._config = config
-        self.actions = actions_for(actions, config)
-        kind = OwnModel if config.model.factory else _NETWORKS[config.network]
-        self.model: Model = kind(config, self.observation_space, self.actions)
+        self.actions, kind = actions_for(self.action_space, config), _NETWORKS[config.model.network]
+        self.model: Model = kind(config, spec, self.observation_space, self.actions)
         self.ema = EMA(self.model, config.model.ema, share=STATISTICS) if config.model.ema else None
         if self.ema:
             self.averaged = self.ema.model
@@ -90,39 +85,40 @@ class Planner(nn.Module):
 
     @property
     def searches_on_device(self) -> bool:
-        return self._config.graphs and self.device.type in ("cuda", "meta")
+        return self.config.graphs and self.device.type in ("cuda", "meta")
 
     def act(
-        self, timestep: TimeStep, memory: Nested, rng: np.random.Generator
-    ) -> tuple[np.ndarray, Nested]:
-        frames = recent_observations(timestep, memory, self._config.frame_stack)
+        self, timestep: TimeStep, carry: Nested, rng: Rng, sample: bool = False
+    ) -> tuple[Tensor, Nested]:
+        """With `sample`, the action is drawn from the search's improved policy."""
+        frames, carry = self.frames(timestep, carry)
         plan = self.plan(frames, self.actions.legal(timestep.legal), rng)
-        return self.actions.to_env(self.shrunk(plan)), frames
+        if sample:
+            noise = nested.to_device(np.float32(rng.gumbel(size=plan.policy.shape)), self.device)
+            edge = (plan.policy.log() + noise).argmax(1)
+            plan = plan._replace(action=_edges(plan)[torch.arange(len(edge)), edge])
+        return self.actions.to_env(self.shrunk(plan)), carry
 
-    def shrunk(self, plan: Plan[np.ndarray], kept: np.ndarray | None = None) -> np.ndarray:
+    def shrunk(self, plan: Plan, kept: Tensor | None = None) -> Tensor:
         """The action to take. The best of a few continuous samples is noisy, so it is shrunk.
 
         It keeps the share `kept` [B, 1], or else `search.shrink`, of its distance from the mean.
         """
-        shrink = self._config.search.shrink
+        shrink = self.config.search.shrink
         if self.actions.discrete or shrink == 1:
             return plan.action
         mean = plan.prior[:, : plan.action.shape[1]]
-        return mean + np.asarray(shrink if kept is None else kept, np.float32) * (
-            plan.action - mean
-        )
+        return mean + (shrink if kept is None else kept) * (plan.action - mean)
 
-    def analyse(self, timestep: TimeStep, memory: Nested, rng: np.random.Generator) -> Analysis:
-        frames = recent_observations(timestep, memory, self._config.frame_stack)
-        plan = self.plan(frames, self.actions.legal(timestep.legal), rng)
-        edges = np.indices(plan.policy.shape)[1] if plan.candidates is None else plan.candidates
-        taken = [self.shrunk(plan._replace(action=edge)) for edge in edges.swapaxes(0, 1)]
+    def analyse(self, timestep: TimeStep, carry: Nested, rng: Rng) -> Analysis:
+        plan = self.plan(self.frames(timestep, carry)[0], self.actions.legal(timestep.legal), rng)
+        taken = [self.shrunk(plan._replace(action=edge)) for edge in _edges(plan).unbind(1)]
         return Analysis(
             action=self.actions.to_env(self.shrunk(plan)),
             value=plan.value,
-            actions=np.stack([*map(self.actions.to_env, taken)], axis=1),
+            actions=torch.stack([*map(self.actions.to_env, taken)], 1),
             probabilities=plan.policy,
-            q_values=np.where(plan.visits > 0, plan.q, np.nan),
+            q_values=plan.q.masked_fill(plan.visits == 0, torch.nan),
             visits=plan.visits,
         )
 
@@ -130,31 +126,33 @@ class Planner(nn.Module):
     def plan(
         self,
         frames: Nested,
-        legal: np.ndarray | None,
-        rng: np.random.Generator,
+        legal: Tensor | None,
+        rng: Rng | None,
         noise: float = 0,
         temperature: float = 0,
-    ) -> Plan[np.ndarray]:
-        """Search from observations [B, stack, ...], with a mask as `actions.legal` gives it."""
-        if self.searches_on_device:
-            return self._plan_through_device(frames, legal, rng, noise, temperature)
-        root, mask, prior = self._root(nested.to_device(frames, self.device), legal, rng)
-        if compiled := self.searched.compiled(self.discount):
-            root = root._replace(state=self.searched.latent(root.state.state))
-        run = self._rule(search.puct, search.gumbel, temperature)
-        found = run(root, compiled or partial(self._step, rng), legal=mask, noise=noise, rng=rng)
-        return self._plan(found, *nested.to_numpy((root.actions, root.value, prior)))
+    ) -> Plan:
+        """Search from observations [B, stack, ...], with a mask as `actions.legal` gives it.
 
-    def plan_in_tensors(self, frames: Nested, legal: Tensor | None, noise: float) -> Plan[Tensor]:
-        """`plan` with torch's random numbers. If it `searches_on_device`, it never waits."""
-        if self.searches_on_device:
+        Without `rng`, the random numbers are torch's, and a search on the device never waits.
+        """
+        if not self.searches_on_device:
+            rng = rng or np.random.default_rng(int(torch.randint(2**62, ())))
+            return self._search(frames, legal, noise, temperature, rng)
+        if rng is None:
             return self._graph(frames, legal, noise, 0.0)
-        rng = np.random.default_rng(int(torch.randint(2**62, ())))
-        return nested.to_device(self.plan(frames, nested.to_numpy(legal), rng, noise), self.device)
+        # Each size needs a graph, so an evaluation's dwindling batch is padded to a power of two.
+        count = len(nested.leaves(frames)[0])
+        rows = torch.arange(1 << (count - 1).bit_length(), device=self.device).clamp(max=count - 1)
+        changing = torch.full((), temperature, device=self.device) if temperature else 0.0
+        with seeded(self.device, int(rng.integers(2**62))):
+            plan = self._graph(*nested.take((frames, legal), rows), noise, changing)
+        if plan.value.isnan().any():
+            raise NotFiniteError("The model's output for a state in the search is not finite.")
+        return nested.take(plan, slice(count))
 
-    def graphs(self, observation: Nested) -> dict[str, Graph]:
-        """The two inferences, for export. `observation` is a batch to trace and check them on."""
-        model, stack = self.searched, self._config.frame_stack
+    def exports(self, timestep: TimeStep) -> dict[str, Export]:
+        """The two inferences, without the search."""
+        model, stack, observation = self.searched, self.config.frame_stack, timestep.observation
         if stack > 1:
             observation = nested.apply(
                 lambda leaf: torch.stack([leaf.roll(k, 0) for k in range(stack)], 1), observation
@@ -171,44 +169,59 @@ class Planner(nn.Module):
             output = model.recurrent_inference(state, action)._asdict()
             return {name.replace("state", "next_state"): each for name, each in output.items()}
 
+        largest = model.support.limit * float(model.scale.unit)
         return {
-            "": Graph(initial, {"observation": observation}),
-            ".recurrent": Graph(recurrent, {"state": state, "action": action}),
+            "": Export(initial, {"observation": observation}, largest),
+            ".recurrent": Export(recurrent, {"state": state, "action": action}, largest),
         }
 
     @cached_property
-    def _graph(self) -> CUDAGraph[Plan[Tensor]]:
-        return CUDAGraph(self._search_on_device, self.device, name="The search")
+    def _graph(self) -> CUDAGraph[Plan]:
+        return CUDAGraph(self._search, self.device, name="The search")
 
     @torch.no_grad()
-    def _search_on_device(
-        self, frames: Nested, legal: Tensor | None, noise: float, temperature: float | Tensor
-    ) -> Plan[Tensor]:
-        rng = TensorGenerator(self.device)
-        root, mask, prior = self._root(frames, legal, rng)
-        run = self._rule(search.puct_on_device, search.gumbel_on_device, temperature)
-        found = run(root, partial(self._step, rng), legal=mask, noise=noise)
-        return self._plan(found, root.actions, root.value, prior)
-
-    def _plan_through_device(
+    def _search(
         self,
         frames: Nested,
-        legal: np.ndarray | None,
-        rng: np.random.Generator,
+        legal: Tensor | None,
         noise: float,
-        temperature: float,
-    ) -> Plan[np.ndarray]:
-        # Each size needs a graph, so an evaluation's dwindling batch is padded to a power of two.
-        count = len(nested.leaves(frames)[0])
-        rows = np.arange(1 << (count - 1).bit_length()).clip(max=count - 1)
-        inputs = nested.to_device(nested.take((frames, legal), rows), self.device)
-        changing = torch.full((), temperature, device=self.device) if temperature else 0.0
-        with seeded(self.device, int(rng.integers(2**62))):
-            found = self._graph(*inputs, noise, changing)
-        plan = nested.take(nested.to_numpy(found), slice(count))
-        if np.isnan(plan.value).any():
-            raise NotFiniteError("The model's output for a state in the search is not finite.")
-        return plan
+        temperature: float | Tensor,
+        rng: Rng | None = None,
+    ) -> Plan:
+        """On the host with `rng`, and on the device without."""
+        settings, draws = self.config.search, rng or TensorGenerator(self.device)
+        root, mask, prior = self._root(frames, legal, draws)
+        if compiled := None if rng is None else self.searched.compiled(self.discount):
+            root = root._replace(state=self.searched.latent(root.state.state))
+        run = partial(search.puct, scaling=settings.scaling, temperature=temperature)
+        if settings.rule == "gumbel":
+            run = partial(
+                search.gumbel,
+                considered=settings.considered,
+                value_scale=settings.value_scale,
+                least_spread=settings.least_spread,
+            )
+        found = run(
+            root,
+            compiled or partial(self._step, draws),
+            simulations=settings.simulations,
+            legal=mask,
+            noise=noise,
+            rng=rng,
+            on_device=rng is None,
+        )
+        edges = np.s_[:, : found.policy.shape[1] - self.config.model.codes]
+        results = (
+            found.action,
+            found.policy[edges],
+            found.value,
+            found.visits[edges],
+            found.q[edges],
+        )
+        action, policy, value, visits, q = nested.to_device(results, self.device)
+        value, q, network_value = map(self.searched.scale, (value, q, root.value))
+        candidates: Nested = root.actions
+        return Plan(action, policy, value, candidates, visits, q, network_value, prior)
 
     def _root(
         self, frames: Nested, legal: Nested, rng: Draws
@@ -216,35 +229,12 @@ class Planner(nn.Module):
         """A search's root, in the support's units, with its mask and the policy head's output."""
         value, _, prior, state = self.searched.initial_inference(frames)
         logits, legal, candidates = self.actions.propose(prior, legal, rng)
-        if codes := self._config.model.codes:
+        if codes := self.config.model.codes:
             ours = logits.new_ones(len(value), logits.shape[1] - codes, dtype=torch.bool)
             ours = ours if legal is None else torch.as_tensor(legal, device=logits.device)
             legal = torch.cat([ours, ours.new_zeros(len(value), codes)], 1)
         value = self.searched.scale.inverse(value)
         return search.Root(logits, value, _Node(state, value), candidates), legal, prior
-
-    def _rule(
-        self, puct: Callable[..., F], gumbel: Callable[..., F], temperature: float | Tensor
-    ) -> Callable[..., F]:
-        """The search that the settings choose, with those settings."""
-        settings = self._config.search
-        run = partial(puct, scaling=settings.scaling, temperature=temperature)
-        if settings.rule == "gumbel":
-            run = partial(
-                gumbel,
-                considered=settings.considered,
-                value_scale=settings.value_scale,
-                least_spread=settings.least_spread,
-            )
-        return partial(run, simulations=settings.simulations)
-
-    def _plan(self, found: F, candidates: Nested, network_value: Nested, prior: Nested) -> Plan:
-        width = found.policy.shape[1] - self._config.model.codes
-        policy, visits, q = (each[:, :width] for each in (found.policy, found.visits, found.q))
-        scale = self.searched.scale
-        unit: Nested = scale.unit if isinstance(q, Tensor) else scale.unit.numpy(force=True)
-        value, q, network_value = found.value * unit, q * unit, network_value * unit
-        return Plan(found.action, policy, value, candidates, visits, q, network_value, prior)
 
     def _step(self, rng: Draws, parent: _Node, action: Tensor) -> search.Step:
         value, reward, logits, state = self.searched.recurrent_inference(parent.state, action)
@@ -252,7 +242,7 @@ class Planner(nn.Module):
         logits, legal, candidates = self.actions.propose(logits, None, rng)
         node = _Node(state, value)
         step = search.Step(reward, self.discount, logits, value, node, legal, None, candidates)
-        if not self._config.model.codes:
+        if not self.config.model.codes:
             return step
         # The agent's action earns the expected reward and leads to an afterstate. Only chance's
         # move there takes a time step.
@@ -261,6 +251,13 @@ class Planner(nn.Module):
         discount, legal = torch.where(chance, 1.0, self.discount), ours != chance[:, None]
         # The chance baseline: an outcome's reward cancels how far it falls from the afterstate's
         # value, so that only what the search finds below it changes that value.
-        deviation = (self.discount * value - parent.value) * self._config.search.chance_baseline
+        deviation = (self.discount * value - parent.value) * self.config.search.chance_baseline
         reward = torch.where(chance, reward, -deviation)
         return step._replace(reward=reward, discount=discount, legal=legal, chance=chance)
+
+
+def _edges(plan: Plan) -> Tensor:
+    """The action on each edge, [B, W, ...]."""
+    if plan.candidates is not None:
+        return plan.candidates
+    return torch.arange(plan.policy.shape[1], device=plan.policy.device).expand_as(plan.policy)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from deadreckon.agents.muzero.config import MuZeroConfig
 from deadreckon.agents.muzero.policy import Planner
-from deadreckon.replay.device import TensorReplay, pieces
+from deadreckon.replay.device import pieces
+from deadreckon.replay.source import ReplaySource
 from deadreckon.runtime import nested
 from deadreckon.types import StateDict, Values
 
@@ -40,7 +41,7 @@ class Reanalysis:
         return nested.take(self._columns, rows % len(self._columns.value))
 
     @torch.no_grad()
-    def catch_up(self, replay: TensorReplay, updates: int) -> Values:
+    def catch_up(self, replay: ReplaySource, updates: int) -> Values:
         """Make a pass if one is due after so many `updates`, or else value the new rows."""
         held, metrics = replay.host.rows, {}
         if self._columns is None:
@@ -71,16 +72,16 @@ class Reanalysis:
         # Passes then take the same share of the time, however large replay has grown.
         return (updates - self._last_pass) * self._config.batch_size >= 2 * rows
 
-    def _allocate(self, replay: TensorReplay) -> Reanalysed:
+    def _allocate(self, replay: ReplaySource) -> Reanalysed:
         step = replay.windows(replay.start[None], 1)
-        search = step.notes["policy"], step.notes.get("candidates")
+        search = step.extras["policy"], step.extras.get("candidates")
         number, flag = step.reward, step.terminated[:, None]
         return nested.apply(
             lambda like: like.new_zeros(replay.host.capacity, *like.shape[2:]),
             Reanalysed(number, flag, flag, number, *search),
         )
 
-    def _evaluate(self, replay: TensorReplay, columns: Reanalysed, new: range) -> None:
+    def _evaluate(self, replay: ReplaySource, columns: Reanalysed, new: range) -> None:
         for piece, slots in pieces(new, replay.host.capacity, self._config.reanalyse_batch):
             columns.searched[slots].zero_()
             columns.trusted[slots].zero_()
@@ -89,7 +90,7 @@ class Reanalysis:
                 frames = replay.observations(rows, self._config.frame_stack)
                 columns.value[slots] = self._policy.searched.initial_inference(frames).value
 
-    def _search(self, replay: TensorReplay, columns: Reanalysed, updates: int) -> None:
+    def _search(self, replay: ReplaySource, columns: Reanalysed, updates: int) -> None:
         config, held = self._config, replay.host.rows
         ready = config.search_values_after is not None and updates >= config.search_values_after
         old = held.stop - config.search_values_age if ready else 0
@@ -101,9 +102,9 @@ class Reanalysis:
             step = replay.windows(rows, 1)
             # A state's mask is stored with the step out of it. Without one, only `value` is used.
             acted = step.length > 0
-            legal = step.notes["legal"][:, 0] | ~acted[:, None] if "legal" in step.notes else None
+            legal = step.extras["legal"][:, 0] | ~acted[:, None] if "legal" in step.extras else None
             frames = replay.observations(rows, config.frame_stack)
-            plan = self._policy.plan_in_tensors(frames, legal, config.search.noise)
+            plan = self._policy.plan(frames, legal, None, config.search.noise)
             search = plan.value, plan.policy, plan.candidates
             found = Reanalysed(plan.network_value, acted, acted & (rows < old), *search)
             for column, fresh in zip(nested.leaves(columns), nested.leaves(found), strict=True):

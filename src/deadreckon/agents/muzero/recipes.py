@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from deadreckon.agents.muzero.config import MuZeroConfig
 from deadreckon.config.recipe import Recipe, lazy
 from deadreckon.config.settings import override
-from deadreckon.config.training import ATARI_100K, ONLINE_SMOKE
+from deadreckon.config.training import ATARI_100K, OFF_POLICY_SMOKE
 from deadreckon.types import Settings
 
 
@@ -45,11 +45,20 @@ _PLAIN = {
     "search.value_scale": 0.1,
     "lr": 3e-3,
 }
+_PAPER = {
+    **_PLAIN,
+    "unroll": 5,
+    "return_steps": 10,
+    "model.code_choice": "encoder",
+    "search.scaling": "min-max",
+    "search.shrink": 1.0,
+    "search.chance_baseline": False,
+}
+_NO_CONSISTENCY = {"consistency_weight": 0.0}
 _WIDE = {"model.latent": 128, "model.hidden": 128, "model.head": 64}
 _BOARD = {
     **_PLAIN,
     "search.simulations": 16,
-    **_WIDE,
     "discount": 1.0,
     "consistency_weight": 1.0,
     "unroll": 2,
@@ -64,6 +73,7 @@ _BOARD = {
 _FRESH = {"replay_size": 30_000, "search.noise": 0.7}
 _TIC_TAC_TOE = {
     **_BOARD,
+    **_WIDE,
     **_budget(600_000, 128, 16_000),
     **_FRESH,
     "return_steps": 1,
@@ -132,6 +142,7 @@ _MINATAR = {
     "search.noise": 0.2,
 }
 _ATARI = {
+    "model.network": "residual",
     "model.blocks": 1,
     "model.channels": 32,
     "frame_stack": 4,
@@ -186,7 +197,7 @@ _EFFICIENTZERO_GAMES: dict[str, Settings] = {
     "Atari100k/Freeway": {"search.considered": 2, "search.simulations": 4},  # It has 3.
 }
 _SMOKE = {
-    **ONLINE_SMOKE,
+    **OFF_POLICY_SMOKE,
     "batch_size": 8,
     "unroll": 2,
     "return_steps": 3,
@@ -205,9 +216,10 @@ def _member(
     return Recipe(
         summary=summary,
         defaults=override(MuZeroConfig(), {**_paced(MuZeroConfig.steps), **choices}),
-        experiment=lazy("deadreckon.agents.muzero.experiment:MuZeroExperiment"),
+        agent="deadreckon.agents.muzero.agent:MuZero",
         policy=lazy("deadreckon.agents.muzero.policy:Planner"),
-        policy_in={"model.": "networks.model.", "averaged.": "networks.averaged."},
+        # Of the papers, only EfficientZero's has a consistency loss.
+        presets={"paper": _PAPER | ({} if "model.value_prefix" in choices else _NO_CONSISTENCY)},
         paced=_paced,
         tuned=tuned,
         families={

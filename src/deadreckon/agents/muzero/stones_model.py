@@ -16,7 +16,8 @@ from deadreckon.agents.muzero.model import Chance, Model, NetworkOutput, Unrolle
 from deadreckon.agents.muzero.networks import zero_layer
 from deadreckon.errors import InputError
 from deadreckon.games.base import Board
-from deadreckon.models.boards import Lines, with_signs
+from deadreckon.nn.boards import Lines, with_signs
+from deadreckon.types import Spec
 
 _EDITS = 16  # Features of a cell that decide how it changes.
 
@@ -28,7 +29,9 @@ class Position(NamedTuple):
 
 
 class StonesModel(Model):
-    def __init__(self, config: MuZeroConfig, observations: gym.Space, actions: Actions) -> None:
+    def __init__(
+        self, config: MuZeroConfig, spec: Spec, observations: gym.Space, actions: Actions
+    ) -> None:
         super().__init__()
         size = config.model
         if not isinstance(observations, Board):

@@ -3,71 +3,37 @@
 State 0 starts the window, and step k leads from state k to state k + 1. K is the unroll.
 """
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from deadreckon.ops import n_step_returns
 from deadreckon.ops.sequences import discount_powers
-from deadreckon.replay.buffer import Windows
-from deadreckon.replay.device import TensorWindows
-
-A = TypeVar("A", np.ndarray, Tensor)
+from deadreckon.replay.source import Window
 
 
-class Targets(NamedTuple, Generic[A]):
-    reward: A  # [B, K], of each step.
-    value: A  # [B, K + 1], of each state, for the player to move there.
-    acted: A  # [B, K + 1]: whether a real step was taken from the state.
-    known: A  # [B, K + 1]: whether its value, and the next reward, are known.
+class Targets(NamedTuple):
+    reward: Tensor  # [B, K], of each step.
+    value: Tensor  # [B, K + 1], of each state, for the player to move there.
+    acted: Tensor  # [B, K + 1]: whether a real step was taken from the state.
+    known: Tensor  # [B, K + 1]: whether its value, and the next reward, are known.
 
 
-def return_horizons(ages: np.ndarray, longest: int, stale: int) -> np.ndarray:
+def return_horizons(ages: Tensor, longest: int, stale: int) -> Tensor:
     """Each window's n-step horizon. It shrinks with age, as old steps are further off-policy."""
-    trust = 1 - ages / stale if stale else np.ones(len(ages))
-    return np.ceil(longest * trust).clip(1, longest).astype(np.int64)
+    lost = ages * longest // stale if stale else torch.zeros_like(ages)
+    return (longest - lost).clamp(min=1)
 
 
-def bootstrap_rows(windows: Windows, unroll: int, horizons: np.ndarray) -> np.ndarray:
-    """For each unrolled state, the row whose value ends its return: [B, K + 1]."""
-    return np.take_along_axis(windows.rows, horizons[:, None] + np.arange(unroll + 1), axis=1)
-
-
-def make_targets(
-    windows: Windows, horizons: np.ndarray, bootstrap: np.ndarray, discount: float
-) -> Targets[np.ndarray]:
-    """Targets from windows of K + N steps, and the values [B, K + 1] at their `bootstrap_rows`.
+def n_step_targets(
+    windows: Window, horizons: Tensor, bootstrap: Tensor, discount: float
+) -> Targets:
+    """Targets from windows of K + N steps, and the values [B, K + 1] at which their returns end.
 
     Past termination, the episode stays for ever in a state of no reward, and the model learns
     that. Past truncation nothing is known: returns bootstrap there, and later states are masked.
     A negative discount flips the sign of every other reward, as two players need.
     """
-    states, horizon = bootstrap.shape[1], horizons[:, None]
-    remaining = windows.length[:, None] - np.arange(states)
-    terminated = windows.terminated[:, None]
-    value = n_step_returns(
-        rewards=sliding_window_view(windows.reward, windows.reward.shape[1] - states + 1, axis=1),
-        steps=remaining.clip(0, horizon),
-        bootstrap=np.where(terminated & (remaining <= horizon), 0, bootstrap),
-        discount=discount,
-    )
-    acted = remaining > 0
-    return Targets(windows.reward[:, : states - 1], value, acted, known=acted | terminated)
-
-
-def tensor_horizons(ages: Tensor, longest: int, stale: int) -> Tensor:
-    """`return_horizons` in tensors."""
-    lost = ages * longest // stale if stale else torch.zeros_like(ages)
-    return (longest - lost).clamp(min=1)
-
-
-def tensor_targets(
-    windows: TensorWindows, horizons: Tensor, bootstrap: Tensor, discount: float
-) -> Targets[Tensor]:
-    """`make_targets` in tensors."""
     states, horizon, device = bootstrap.shape[1], horizons[:, None], bootstrap.device
     longest = windows.reward.shape[1] - states + 1
     remaining = windows.length[:, None] - torch.arange(states, device=device)
@@ -81,13 +47,13 @@ def tensor_targets(
 
 
 def traced_targets(
-    windows: TensorWindows,
+    windows: Window,
     horizons: Tensor,
     values: Tensor,
     traces: Tensor,
     discount: float,
     states: int,
-) -> Targets[Tensor]:
+) -> Targets:
     """V-trace targets, from the value [B, T + 1] of each state and the trace [B, T] of each step.
 
     A state's target is its own value plus the TD errors that follow, each times the discounts and

@@ -16,7 +16,7 @@ from deadreckon.optim.averaging import EMA
 from deadreckon.optim.parameters import adamw
 from deadreckon.optim.updater import Updater
 from deadreckon.runtime import nested
-from deadreckon.train.loss import Loss
+from deadreckon.train.agent import Loss
 from deadreckon.types import Values
 
 

@@ -9,7 +9,6 @@ from deadreckon.config.settings import (
     FREE,
     LOCATION,
     Count,
-    Formerly,
     Fraction,
     Natural,
     NonNegative,
@@ -26,7 +25,7 @@ class ModelConfig:
     """The task classifier and the model of plans."""
 
     # A conditional random field, or projected diffusion as in PDPP.
-    kind: Annotated[Literal["crf", "diffusion"], Formerly("diffusion")] = "crf"
+    kind: Literal["crf", "diffusion"] = "crf"
     # Width of each hidden layer.
     hidden: Count = 128
     # The share of the CRF's pooled features that dropout zeroes.
@@ -46,7 +45,7 @@ class AugmentConfig:
     # The largest weight with which another observation is mixed into each, as in mixup.
     blend: Share = 0.6
     # The share of windows cut down to one row or three, so that single pictures can be planned.
-    narrow: Annotated[Share, Formerly(0.0)] = 0.15
+    narrow: Share = 0.15
 
 
 @dataclass(frozen=True)
@@ -85,9 +84,9 @@ class ProcedureConfig(TrainConfig):
     rate: Positive = 1.0
     # Rows seen on each side of the three at the start and at the goal. The default for
     # steps.csv is half the median step, up to 6. Otherwise it is 0, as in published results.
-    context: Annotated[Annotated[int, Range(0, 100)] | None, Formerly(0)] = None
+    context: Annotated[int, Range(0, 100)] | None = None
     # Keep the videos of CrossTask and COIN whose steps overrun their features. PDPP drops them.
-    keep_overruns: Annotated[bool, Formerly(True)] = False
+    keep_overruns: bool = False
     # The share of videos held out for the score, if the data marks none as test.
     test_share: Fraction = 0.3
     # The share of training videos held out to validate, if the data marks none as validation.

@@ -17,7 +17,7 @@ from deadreckon import files
 from deadreckon.agents.procedure.progress import reporting
 from deadreckon.data.procedures import Procedures, footage
 from deadreckon.errors import InputError
-from deadreckon.models.vision import VisionEncoder
+from deadreckon.nn.vision import VisionEncoder
 from deadreckon.runtime.seeds import preserve_rng
 
 _BATCH = 16

@@ -18,7 +18,7 @@ from deadreckon.data.procedures.videos import checked_features
 from deadreckon.data.procedures.windows import ROWS, rows_of
 from deadreckon.errors import InputError
 from deadreckon.files import PathLike
-from deadreckon.models.vision import VisionEncoder
+from deadreckon.nn.vision import VisionEncoder
 from deadreckon.runtime import nested
 
 Observation: TypeAlias = ArrayLike | Image | PathLike

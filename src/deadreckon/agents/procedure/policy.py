@@ -1,8 +1,8 @@
 """Planning: give every plan a probability, and say how sure that is."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from deadreckon.agents.procedure.progress import reporting
 from deadreckon.data.procedures.windows import ROWS, PlanWindows
 from deadreckon.errors import InputError, unknown
 from deadreckon.files import PathLike
-from deadreckon.models.vision import DEFAULT_BACKBONE, VisionEncoder
+from deadreckon.nn.vision import DEFAULT_BACKBONE, VisionEncoder
 from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import generator
 from deadreckon.types import Spec
@@ -76,7 +76,7 @@ class ProcedurePlanner(nn.Module):
         self._encoders: list[VisionEncoder] = []  # In a list, to stay out of the saved weights.
         self.observer = Observer(self.width, context, config.rate, self._encoder)
 
-    def note_changes(self, names: list[str]) -> None:
+    def as_loaded(self, names: Collection[str]) -> Self:
         """Apply the settings that were changed at loading, and drop a calibration that they void.
 
         Sets are calibrated for the last weights, and for the way in which those were sampled.
@@ -87,6 +87,7 @@ class ProcedurePlanner(nn.Module):
             name in ("step", "seed") or name.startswith(("sampling.", "model.")) for name in names
         ):
             self.calibration, self.narrow_scores = self._uncalibrated, {}
+        return self
 
     def get_extra_state(self) -> dict[str, np.ndarray]:
         """Not in buffers, whose size would have to be known before loading."""

@@ -6,10 +6,12 @@ from deadreckon.config.recipe import Recipe, lazy
 PROCEDURE = Recipe(
     summary="Predicts the steps between a start and a goal seen in video, with conformal sets.",
     defaults=ProcedureConfig(),
-    experiment=lazy("deadreckon.agents.procedure.experiment:Experiment"),
+    trainer=lazy("deadreckon.agents.procedure.trainer:ProcedureTrainer"),
     policy=lazy("deadreckon.agents.procedure.policy:ProcedurePlanner"),
-    assess=lazy("deadreckon.agents.procedure.experiment:evaluate_saved"),
-    deploy=lambda saved, seed: saved.module,  # Its calibration holds for its own seed.
+    evaluate=lazy("deadreckon.agents.procedure.trainer:evaluate_saved"),
+    deploy=lambda saved, seed: saved.module.as_loaded(
+        saved.changed
+    ),  # Its calibration holds for its own seed.
     policy_in={"model.": "ema.model."},
     smoke={
         "steps": 120,

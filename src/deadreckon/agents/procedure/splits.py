@@ -15,7 +15,7 @@ from deadreckon.data.procedures.synthetic import synthetic
 from deadreckon.data.splitting import split
 from deadreckon.errors import InputError
 from deadreckon.fingerprints import FORMER, hashed, sketch
-from deadreckon.models.vision import DEFAULT_BACKBONE, VisionEncoder
+from deadreckon.nn.vision import DEFAULT_BACKBONE, VisionEncoder
 from deadreckon.runtime import nested
 from deadreckon.types import Record
 

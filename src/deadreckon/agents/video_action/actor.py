@@ -9,6 +9,7 @@ from deadreckon.agents.video_action.policy import Modality, WorldPolicy
 from deadreckon.data.demos import Field
 from deadreckon.data.demos.cameras import picture_shape
 from deadreckon.envs import spaces
+from deadreckon.envs.step import TimeStep
 from deadreckon.errors import InputError
 from deadreckon.imitation import live
 from deadreckon.imitation.actor import ImitationActor
@@ -27,12 +28,9 @@ class WorldActor(ImitationActor):
 
     module: WorldPolicy
 
-    def act(
-        self, observation: Nested, *, legal: ArrayLike | None = None, instruction: str | None = None
-    ) -> Nested:
+    def _act(self, timestep: TimeStep) -> tuple[Nested, Nested]:
         self._require_actions()
-        self.module.instructions.check(instruction)
-        return super().act(observation, legal=legal, instruction=instruction)
+        return super()._act(timestep)
 
     def predict_actions(self, observation: Nested, *, instruction: str | None = None) -> np.ndarray:
         """A whole chunk [chunk, ...], as the policy would plan it."""

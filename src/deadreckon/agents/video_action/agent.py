@@ -15,7 +15,7 @@ from deadreckon.optim.averaging import EMA
 from deadreckon.optim.schedules import warmup_cosine
 from deadreckon.optim.updater import Updater
 from deadreckon.runtime import nested
-from deadreckon.train.loss import Loss
+from deadreckon.train.agent import Loss
 from deadreckon.types import Values
 
 # The shares of examples in which a modality is clean, and in which it is pure noise. Sampling

@@ -16,7 +16,7 @@ from deadreckon.errors import InputError
 from deadreckon.imitation import datasets
 from deadreckon.imitation.examples import distinct_instructions
 from deadreckon.imitation.policy import describe, describe_live
-from deadreckon.models import instructions
+from deadreckon.nn import instructions
 from deadreckon.runtime import nested
 from deadreckon.types import Record
 

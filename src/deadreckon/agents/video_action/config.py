@@ -12,7 +12,6 @@ from deadreckon.config.settings import (
     NETWORK,
     OBJECT,
     Count,
-    Formerly,
     Fraction,
     Natural,
     NonNegative,
@@ -63,7 +62,7 @@ class ModelConfig:
     # none, words, one-hot, or a text model for embed_tasks: bert, clip, a name or a folder.
     language: Annotated[str, ENCODER] = "words"
     # Cameras keep their aspect ratio. Without this, each is squashed to a square.
-    keep_aspect: Annotated[bool, NETWORK, Formerly(False)] = True
+    keep_aspect: Annotated[bool, NETWORK] = True
     # Learned tokens without input or loss, through which actions and patches can share
     # information. The paper has 8.
     registers: Annotated[Natural, NETWORK] = 0
@@ -107,9 +106,6 @@ class VideoActionConfig(TrainConfig):
     # New names for the fields of --data and --videos, as OLD=NEW. OLD may be a slice, or several
     # fields joined by a plus: img=pixels 'state[:2]=agent_pos'.
     rename: Annotated[tuple[str, ...], NETWORK] = ()
-    # Use the data as runs of the first release do: labels are inputs too, cameras stay as stored,
-    # and later instructions and the data's own splits are ignored.
-    legacy_data: Annotated[bool, Formerly(True)] = False
     # The most episodes of --data to train on. Without --data, the number to record, of which a
     # tenth is held out: by default 600, or 80 in Meta-World.
     demonstrations: Count | None = None
@@ -138,7 +134,7 @@ class VideoActionConfig(TrainConfig):
     video_share: Fraction = 0.5
     # Windows in the shuffle buffer. Training data with more, and with video files, is drawn from
     # stretches of 128 steps that take turns in it, so that decoding is fast. 0 is a full shuffle.
-    shuffle_buffer: Annotated[Natural, Formerly(0)] = 16_384
+    shuffle_buffer: Natural = 16_384
     # Weight of the frame's loss. That of the actions weighs 1.
     frame_weight: NonNegative = 0.5
     # AdamW's peak learning rate.

@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from deadreckon.agents.video_action.config import VideoActionConfig
+from deadreckon.compat.demonstrations import as_known, reads_as_stored
 from deadreckon.data import demos
 from deadreckon.data.demos import Episode, Field, views
 from deadreckon.errors import InputError
-from deadreckon.imitation import datasets, legacy, renaming, splits
+from deadreckon.imitation import datasets, renaming, splits
 from deadreckon.imitation.inputs import choose_inputs
 from deadreckon.runtime.seeds import generator
 
@@ -35,13 +36,12 @@ def load_corpus(config: VideoActionConfig) -> Corpus:
         usual = 80 if config.subject.startswith("MetaWorld/") else 600
         episodes = [*datasets.expert_demonstrations(config.subject, config.demonstrations or usual)]
     videos = datasets.read_all(config.videos)
-    if config.legacy_data:
-        episodes, videos = ([*map(legacy.as_known, each)] for each in (episodes, videos))
+    episodes, videos = as_known(config, episodes), as_known(config, videos)
     renamed = renaming.renamed(episodes + videos, config.rename)
     episodes, videos = renamed[: len(episodes)], renamed[len(episodes) :]
     labelled = [episode for episode in episodes if "action" in episode.columns]
     names = choose_inputs(
-        labelled or episodes, config.inputs, config.legacy_data or not config.data
+        labelled or episodes, config.inputs, reads_as_stored(config) or not config.data
     )
     main = datasets.complete(labelled or episodes, names)
     inputs = {name: main[0].columns[name].field for name in names}

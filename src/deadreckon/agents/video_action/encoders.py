@@ -11,7 +11,7 @@ from deadreckon.config.imitation import VisionConfig
 from deadreckon.data.demos import Field
 from deadreckon.imitation.datasets import box_of
 from deadreckon.imitation.vision import Cameras
-from deadreckon.models.encoders import OwnEncoder
+from deadreckon.nn.encoders import OwnEncoder
 
 _LARGEST_MAP = 16
 

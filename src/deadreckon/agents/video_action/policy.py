@@ -19,12 +19,13 @@ from deadreckon.agents.video_action.framing import Framing
 from deadreckon.agents.video_action.latents import Vae
 from deadreckon.agents.video_action.network import Context, Network, Sizes
 from deadreckon.data.demos import Field
-from deadreckon.envs.batch import TimeStep
-from deadreckon.envs.history import recent_observations
+from deadreckon.envs.step import TimeStep
 from deadreckon.errors import InputError
 from deadreckon.imitation.execution import Execution
 from deadreckon.imitation.policy import A, ImitationPolicy
+from deadreckon.nn.history import recent_observations
 from deadreckon.runtime import nested
+from deadreckon.runtime.draws import Rng, of_rows
 from deadreckon.runtime.nested import Nested
 from deadreckon.types import Spec
 
@@ -44,9 +45,7 @@ class WorldPolicy(ImitationPolicy):
 
     def __init__(self, config: VideoActionConfig, spec: Spec) -> None:
         taught = [str(text) for text in spec["tasks"]]  # Plain video may have had others.
-        super().__init__(
-            spec, config.model.language, taught, lambda field: field.is_image, config.legacy_data
-        )
+        super().__init__(config, spec, config.model.language, taught, lambda field: field.is_image)
         self.config = config
         self.framing = Framing(config, {name: self.inputs[name] for name in self.images})
         self.vae = Vae(config.model.vae) if config.model.vae else None
@@ -95,7 +94,7 @@ class WorldPolicy(ImitationPolicy):
         return self.encode_frames({name: observation[name][:, -1] for name in self.images})
 
     def sample(
-        self, wanted: Modality, inputs: Present[A], rng: np.random.Generator, given: Nested = None
+        self, wanted: Modality, inputs: Present[A], rng: Rng, given: Nested = None
     ) -> Nested:
         """Actions, or frames by camera, in NumPy. The other modality is `given`, or else hidden."""
         sampled = self._denoise(wanted, inputs, rng, given)
@@ -103,7 +102,7 @@ class WorldPolicy(ImitationPolicy):
 
     @torch.inference_mode()
     def _denoise(
-        self, wanted: Modality, inputs: Present[A], rng: np.random.Generator, given: Nested = None
+        self, wanted: Modality, inputs: Present[A], rng: Rng, given: Nested = None
     ) -> Nested:
         whole, given = nested.to_device((inputs, given), self.device)
         present = whole._replace(observation=self.framing.centred(whole.observation))
@@ -137,16 +136,19 @@ class WorldPolicy(ImitationPolicy):
         return nested.to_numpy(self.framing.pasted(canvases, now))
 
     def act(
-        self, timestep: TimeStep, memory: Nested, rng: np.random.Generator
+        self, timestep: TimeStep, carry: Nested, rng: Rng, sample: bool = False
     ) -> tuple[np.ndarray, Nested]:
-        """Memory is the recent inputs and the plan."""
-        earlier, plan = memory or (None, None)
-        fitted = TimeStep(self.fit_inputs(timestep.observation), timestep.first)
-        recent = recent_observations(fitted, earlier, self.config.history)
+        """The carry is the recent inputs and the plan."""
+        earlier, plan = carry or (None, None)
+        timestep = nested.to_numpy(timestep)
+        fitted = self.fit_inputs(timestep.observation)
+        recent = recent_observations(fitted, timestep.first, earlier, self.config.history)
 
         def predict(rows: np.ndarray) -> np.ndarray:
             present = nested.take(self.present(recent, timestep.instruction), rows)
-            return self._denoise("actions", present, rng).reshape(-1, *self.execution.shape)
+            return self._denoise("actions", present, of_rows(rng, rows)).reshape(
+                -1, *self.execution.shape
+            )
 
         actions, plan = self.execution.step(plan, timestep.first, predict, self.followed(timestep))
         return self._bounded(actions.reshape(-1, *self.action_shape)), (recent, plan)

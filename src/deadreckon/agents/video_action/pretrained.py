@@ -9,7 +9,6 @@ from deadreckon.agents.video_action.config import VideoActionConfig
 from deadreckon.agents.video_action.network import Network
 from deadreckon.agents.video_action.policy import WorldPolicy
 from deadreckon.agents.video_action.recipes import VIDEO_ACTION
-from deadreckon.config.settings import restore
 from deadreckon.errors import InputError, blaming
 from deadreckon.imports import same_object
 from deadreckon.policy.saved import SavedPolicy, find_policy, read_policy
@@ -24,7 +23,7 @@ def read_earlier(config: VideoActionConfig, source: str) -> SavedPolicy:
     if (agent := record["agent"]) != "video-action":
         raise InputError(f"--pretrained takes a video-action run, and this one is {agent!r}.")
     with blaming(folder / "policy.json"):
-        earlier = restore(VideoActionConfig(), record["config"])
+        earlier = VIDEO_ACTION.restore(record["config"])
     for name, theirs, ours in (
         ("model.vae", earlier.model.vae, config.model.vae),
         ("vision.backbone", earlier.vision.backbone, config.vision.backbone),

@@ -6,7 +6,7 @@ from deadreckon.config.recipe import Recipe, lazy
 VIDEO_ACTION = Recipe(
     summary="Diffuses actions and a future frame together, and also learns from plain video.",
     defaults=VideoActionConfig(),
-    experiment=lazy("deadreckon.agents.video_action.experiment:Experiment"),
+    trainer=lazy("deadreckon.agents.video_action.trainer:VideoActionTrainer"),
     policy=lazy("deadreckon.agents.video_action.policy:WorldPolicy"),
     tuned={
         BUILT_IN: {
@@ -47,7 +47,7 @@ VIDEO_ACTION = Recipe(
         "save_every": 4,
         "keep": 6,
     },
-    assess=lazy("deadreckon.agents.video_action.experiment:evaluate_saved"),
+    evaluate=lazy("deadreckon.agents.video_action.trainer:evaluate_saved"),
     deploy=lazy("deadreckon.agents.video_action.actor:WorldActor"),
     policy_in={"network.": "ema.model."},
 )

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from deadreckon.config.imitation import HeadConfig
 from deadreckon.imitation.heads.base import Head, ResidualMLP
 from deadreckon.imitation.vision import Features, FeatureSizes
-from deadreckon.models.heads import MixtureHead
+from deadreckon.nn.heads import MixtureHead
 
 _SMALLEST_DEVIATION = 0.1
 

@@ -1,1 +1,0 @@
-"""SAC and DQN: the model-free baselines, which learn action values from replay."""

@@ -1,1 +1,0 @@
-"""Network pieces that agents share, and tools that work on any module."""

@@ -1,0 +1,187 @@
+"""Observations from a Gymnasium space, as the flat features that a network starts from."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from deadreckon.errors import InputError
+from deadreckon.games.base import Board
+from deadreckon.nn.normalisers import ObservationNormaliser
+from deadreckon.runtime.nested import Nested
+
+_SMALLEST_IMAGE, _LARGE_IMAGE, _LARGEST_MAP = 5, 36, 12  # Sides, in pixels.
+_OUTLIER = 4  # Deviations from the mean.
+
+
+class Features(nn.Module):
+    """A batch of observations [B, ...] as floats of about unit size, [B, width].
+
+    Discrete values become one-hot. Images (uint8 or bool) go through a small convolutional
+    network: the only part with weights. With `normalise`, the numbers of a Box are standardised by
+    what `update` has seen. Without, a bounded number is scaled to [-1, 1], and an unbounded one is
+    squashed by a signed logarithm.
+
+    With a `stack` above 1, each array has that many consecutive observations: [B, stack, ...].
+    """
+
+    width: int
+
+    def __init__(self, space: spaces.Space, stack: int = 1, normalise: bool = False) -> None:
+        super().__init__()
+        if not (found := _simple_spaces(space, ())):
+            raise InputError(f"Cannot make network inputs from {space}, which is empty.")
+        self._paths, simple = zip(*found, strict=True)
+        parts = [_encoder(each, stack, normalise) for each in simple]
+        self.parts = nn.ModuleList(parts)
+        self.width = sum(part.width for part in parts)
+
+    def forward(self, observation: Nested) -> torch.Tensor:
+        pieces = [part(leaf) for part, leaf in self._leaves(observation)]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
+
+    def update(self, observation: Nested) -> None:
+        """Add single observations [B, ...] to the statistics."""
+        for part, leaf in self._leaves(observation):
+            if isinstance(part, _Standardised):
+                part.update(leaf.reshape(len(leaf), -1))
+
+    def _leaves(self, observation: Nested) -> Iterator[tuple[nn.Module, Nested]]:
+        for path, part in zip(self._paths, self.parts, strict=True):
+            yield part, functools.reduce(operator.getitem, path, observation)
+
+
+class _Standardised(ObservationNormaliser):
+    def __init__(self, size: int, stack: int) -> None:
+        super().__init__(size)
+        self._shape, self.width = (size,) if stack == 1 else (stack, size), stack * size
+
+    def forward(self, observation: torch.Tensor) -> torch.Tensor:
+        # A logarithm tames outliers. Unlike clipping, it tells apart states beyond any seen so far.
+        scaled = super().forward(observation.reshape(-1, *self._shape)) / _OUTLIER
+        tamed = scaled.abs().log1p() * scaled.sign() * _OUTLIER
+        return tamed if len(self._shape) == 1 else tamed.flatten(1)
+
+
+class _Numbers(nn.Module):
+    centre: torch.Tensor
+    radius: torch.Tensor
+    bounded: torch.Tensor
+
+    def __init__(self, low: np.ndarray, high: np.ndarray, stack: int) -> None:
+        super().__init__()
+        low, high = (np.tile(bound.ravel(), stack).astype(np.float64) for bound in (low, high))
+        # Many environments write a huge number where they mean no bound.
+        bounded = (low > -1e4) & (high < 1e4) & (low < high)
+        low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+        self.width, self._all_bounded = len(low), bool(bounded.all())
+        self.register_buffer("centre", torch.tensor((high + low) / 2).float(), persistent=False)
+        self.register_buffer("radius", torch.tensor((high - low) / 2).float(), persistent=False)
+        self.register_buffer("bounded", torch.tensor(bounded), persistent=False)
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        scaled = (values.reshape(values.shape[0], self.width).float() - self.centre) / self.radius
+        if self._all_bounded:
+            return scaled
+        return torch.where(self.bounded, scaled, scaled.abs().log1p() * scaled.sign())
+
+
+class _Categories(nn.Module):
+    shift: torch.Tensor
+
+    def __init__(self, counts: np.ndarray, starts: np.ndarray, stack: int, normalise: bool) -> None:
+        super().__init__()
+        counts, starts = (np.tile(a.ravel(), stack).astype(np.int64) for a in (counts, starts))
+        self.width = int(counts.sum())
+        # Normalised, the features have a mean square of 1, as standardised numbers do.
+        self._hot = math.sqrt(counts.mean()) if normalise else 1.0
+        shift = torch.tensor(counts.cumsum() - counts - starts)
+        self.register_buffer("shift", shift, persistent=False)
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        places = values.reshape(values.shape[0], self.shift.shape[0]).long() + self.shift
+        blank = torch.zeros(values.shape[0], self.width, device=places.device)
+        return blank.scatter(1, places, self._hot)
+
+
+class _Image(nn.Module):
+    """The convolutions of the Atari DQN for large frames, and of MinAtar's for small ones."""
+
+    def __init__(self, space: spaces.Box, stack: int) -> None:
+        super().__init__()
+        frames, *sides, channels = image_axes(space.shape)
+        self._shape = (stack * frames, *sides, channels)
+        self._scale = 1 / max(1, int(space.high.max()))
+        large = min(sides) >= _LARGE_IMAGE
+        plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1)]
+        layers: list[nn.Module] = []
+        depth = stack * frames * channels
+        while plan:
+            filters, kernel, stride = plan.pop(0)
+            layers += [nn.Conv2d(depth, filters, kernel, stride), nn.ReLU(inplace=True)]
+            depth, sides = filters, [(side - kernel) // stride + 1 for side in sides]
+            if not plan and min(sides) > _LARGEST_MAP:
+                plan.append((max(depth, 32), 3, 2))
+        self.layers = nn.Sequential(*layers)
+        self.width = depth * math.prod(sides)
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        frames = pixels.reshape(pixels.shape[0], *self._shape)
+        # Channels stay last in memory, where the CPU's convolutions are fastest.
+        joined = frames.permute(0, 2, 3, 1, 4).flatten(3).contiguous().float() * self._scale
+        return self.layers(joined.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1)
+
+
+def axes_of(space: spaces.Box) -> tuple[int, ...]:
+    """As `image_axes`, which has to guess. A board's layout is known."""
+    return (*space.shape, 1) if isinstance(space, Board) else image_axes(space.shape)
+
+
+def image_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """As (frames, height, width, channels). Channels that come first count as frames."""
+    if len(shape) == 2:
+        return (1, *shape, 1)
+    if len(shape) == 3:
+        return (*shape, 1) if shape[0] < min(shape[1:]) else (1, *shape)
+    if shape[-3] < min(shape[-2:]):
+        return (math.prod(shape[:-2]), *shape[-2:], 1)
+    return (math.prod(shape[:-3]), *shape[-3:])
+
+
+def _is_image(space: spaces.Box) -> bool:
+    pixels = space.dtype in (np.uint8, np.bool_) and len(space.shape) >= 2
+    return pixels and min(image_axes(space.shape)[1:3]) >= _SMALLEST_IMAGE
+
+
+def _simple_spaces(
+    space: spaces.Space, path: tuple[object, ...]
+) -> list[tuple[tuple, spaces.Space]]:
+    """Each space inside `space` that holds no others, after the keys that lead to it."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        inner = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        return [found for key, item in inner for found in _simple_spaces(item, (*path, key))]
+    return [(path, space)]
+
+
+def _encoder(
+    space: spaces.Space, stack: int, normalise: bool
+) -> _Standardised | _Numbers | _Categories | _Image:
+    match space:
+        case spaces.Box() if _is_image(space):
+            return _Image(space, stack)
+        case spaces.Box() if normalise and space.low.size:
+            return _Standardised(space.low.size, stack)
+        case spaces.Box():
+            return _Numbers(space.low, space.high, stack)
+        case spaces.MultiBinary():
+            return _Numbers(np.zeros(space.shape), np.ones(space.shape), stack)
+        case spaces.Discrete():
+            return _Categories(np.array(space.n), np.array(space.start), stack, normalise)
+        case spaces.MultiDiscrete():
+            return _Categories(space.nvec, space.start, stack, normalise)
+    raise InputError(f"Cannot make network inputs from observations of the kind {space}.")

@@ -1,0 +1,189 @@
+"""Playing whole episodes that training never saw, for a score or a video."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import PIL.Image
+import torch
+
+from deadreckon.arrays import host
+from deadreckon.envs.episodes import Split
+from deadreckon.envs.making import EnvSource
+from deadreckon.envs.simulator import attribute, copies_in
+from deadreckon.envs.vector import Envs
+from deadreckon.run.media import Video
+from deadreckon.runtime import nested
+from deadreckon.runtime.draws import per_row
+from deadreckon.runtime.seeds import generator, preserve_rng, seed_all
+from deadreckon.train.collector import Collector
+from deadreckon.viz.frames import to_rgb
+
+_USUAL_LIMIT, _FAR_LIMIT = 10_000, 100_000
+_MOST_FRAMES, _LARGEST_SIDE, _SMALLEST_SIDE = 1_000, 400, 120
+
+
+@dataclass(frozen=True)
+class Played:
+    """One entry for each episode."""
+
+    returns: np.ndarray
+    best_rewards: np.ndarray
+    lengths: np.ndarray
+    successes: np.ndarray  # What info["success"] or info["is_success"] said last.
+    says: np.ndarray  # Whether an info had one of those two.
+    cut: np.ndarray  # Whether the limit ended it.
+    info: dict[str, np.ndarray]  # The sum of each of `log_info`, or NaN if no info had it.
+
+    @property
+    def reports_success(self) -> bool:
+        return bool(self.says.any())
+
+
+def run_episodes(
+    policy: Any,
+    env: EnvSource,
+    episodes: int,
+    *,
+    split: Split,
+    seed: int,
+    limit: int | None = None,
+    workers: int = 0,
+    copies: int = 50,
+    sample: bool = False,
+    log_info: Sequence[str] = (),
+) -> Played:
+    """Play `episodes` episodes, `copies` at a time. (split, seed, number) decides each one.
+
+    Every row of a batched simulator plays equally many, so that no task is left out. That may make
+    more than `episodes`.
+
+    Without a `limit`, an episode runs to the environment's own. If none is declared, it is cut
+    after 10,000 steps, unless a trial shows that test episodes end by themselves within 100,000.
+    """
+    with _opened(env, min(episodes, copies), split, seed, workers) as envs:
+        play = partial(_play, policy, envs, split, seed, sample, log_info)
+        total = -(-episodes // len(envs)) * len(envs) if envs.is_batched else episodes
+        rounds = [range(total)[first : first + len(envs)] for first in range(0, total, len(envs))]
+        declared = envs.inspect(_declared_limit)
+        most = limit or max(declared or 0, _USUAL_LIMIT)
+        found = nested.concatenate([play(numbers, most) for numbers in rounds])
+        if found.cut.any() and split == "test" and not (limit or declared):
+            first = int(found.cut.argmax())
+            trial = rounds[first // len(envs)] if envs.is_batched else range(first, first + 1)
+            if not play(trial, _FAR_LIMIT).cut[first - trial.start]:
+                return nested.concatenate([play(numbers, _FAR_LIMIT) for numbers in rounds])
+        return found
+
+
+def record_video(
+    policy: Any,
+    env: EnvSource,
+    *,
+    seed: int,
+    limit: int | None = None,
+    workers: int = 0,
+    sample: bool = False,
+) -> Video:
+    """An episode from the first test start. Raises if the environment cannot draw."""
+    frames: list[np.ndarray] = []
+    with _opened(env, 1, "test", seed, workers, render=True) as envs:
+
+        def capture(over: np.ndarray) -> None:
+            if not over[0]:
+                frames.append(_fit_to_watch(envs.frame()))
+
+        most = min(limit or _MOST_FRAMES, _MOST_FRAMES)
+        _play(policy, envs, "test", seed, sample, (), range(len(envs)), most, capture)
+        return Video(frames, envs.inspect(_frame_rate))
+
+
+@contextlib.contextmanager
+def _opened(
+    env: EnvSource, count: int, split: Split, seed: int, workers: int, render: bool = False
+) -> Iterator[Envs]:
+    with preserve_rng():
+        seed_all(seed)  # A constructor that draws from the global streams makes the same each time.
+        with Envs(env, count, seed=seed, workers=workers, split=split, render=render) as envs:
+            yield envs
+
+
+def _play(
+    policy: Any,
+    envs: Envs,
+    split: Split,
+    seed: int,
+    sample: bool,
+    log_info: Sequence[str],
+    numbers: range,
+    limit: int,
+    before_step: Callable[[np.ndarray], None] | None = None,
+) -> Played:
+    """The episodes of these `numbers`, side by side."""
+    envs.begin(numbers)
+    # A batched simulator's rows are always played together, so they can share a stream.
+    rng = generator(seed, "play", split, numbers.start)
+    streams = (
+        rng if envs.is_batched else per_row([generator(seed, "play", split, n) for n in numbers])
+    )
+    act = partial(policy.act, sample=True) if sample else policy.act
+    collector = Collector(envs, act, streams, getattr(policy, "device", _CPU), log_info)
+    best_rewards, over = np.full(len(numbers), -np.inf), np.zeros(len(numbers), bool)
+    for _ in range(limit):
+        if before_step:
+            before_step(over)
+        rows = np.array(envs.rows) if not envs.is_batched else np.s_[:]
+        step, _ = collector.step()
+        reward = np.where(over[rows], -np.inf, host(step.reward))
+        best_rewards[rows] = np.maximum(best_rewards[rows], reward)
+        if step.finished:
+            over[np.arange(len(over))[rows][step.finished]] = True
+            if over.all():
+                break
+    scores, lengths, successes = zip(*envs.progress()[: len(numbers)], strict=True)
+    sums = {
+        name: each[: len(numbers)] * (1 if name in collector.found_info else np.nan)
+        for name, each in collector.episode_sums.items()
+    }
+    said = np.array([success is not None for success in successes])
+    return Played(
+        np.array(scores),
+        best_rewards,
+        np.array(lengths),
+        np.array(successes, bool),
+        said,
+        ~over,
+        sums,
+    )
+
+
+_CPU = torch.device("cpu")
+
+
+def _declared_limit(env: gym.Env) -> int | None:
+    """The longest, where the rows have different ones."""
+    limits = []
+    for each in copies_in(env) or [env]:
+        names = "_max_episode_steps", "max_episode_steps", "max_episode_length"
+        limits += [attribute(each, name) for name in names]
+        limits.append(getattr(getattr(each, "spec", None), "max_episode_steps", None))
+    return max(
+        (int(limit) for limit in limits if isinstance(limit, int | np.integer)), default=None
+    )
+
+
+def _frame_rate(env: gym.Env) -> float:
+    return (attribute(env, "metadata") or {}).get("render_fps") or 30
+
+
+def _fit_to_watch(frame: Any) -> np.ndarray:
+    """Of a size that is cheap to keep, and large enough to see."""
+    image = PIL.Image.fromarray(to_rgb([frame])[0])
+    side = max(image.size)
+    zoom = max(1, _SMALLEST_SIDE // side)
+    small = np.asarray(image.reduce(-(-side // _LARGEST_SIDE)))
+    return small if zoom == 1 else small.repeat(zoom, 0).repeat(zoom, 1)

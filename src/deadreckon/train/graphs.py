@@ -1,0 +1,86 @@
+"""`--graphs`: any agent's `sample` and `update` as CUDA graphs."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from deadreckon.errors import CaptureWarning, InputError
+from deadreckon.optim.averaging import EMA
+from deadreckon.replay.device import DeviceSource, to_device_if_it_fits
+from deadreckon.replay.source import ReplaySource
+from deadreckon.runtime.graphs import CUDAGraph
+from deadreckon.train.agent import Agent, Loss
+
+
+def prepare_device(device: torch.device) -> None:
+    if device.type == "mps":
+        raise InputError("graphs needs a CUDA device, and mps is none.")
+    if device.type == "cuda":
+        # Deterministic algorithms would add a kernel to fill each new tensor, which none reads.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def capture(agent: Agent, source: Any) -> Any:
+    """Put graphs in the place of the two methods. Returns the source to go on with.
+
+    Call it before the first update of a launch, once any checkpoint is loaded.
+    """
+    vars(agent)["update"] = _CapturedUpdate(agent)
+    if isinstance(source, ReplaySource):
+        source = to_device_if_it_fits(source)
+    if isinstance(source, DeviceSource):
+        sample, name = agent.sample, f"{type(agent).__name__}'s sample"
+        graph = CUDAGraph(lambda: sample(source), agent.device, name=name)
+        vars(agent)["sample"] = lambda _: graph()
+    return source
+
+
+class _CapturedUpdate:
+    """A replay runs no Python, so this advances the counters that `update` would have."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._update, self._device = agent.update, agent.device
+        self._optimizers = [updater.optimizer for updater in agent.updaters]
+        held = (each for module in agent.modules() for each in vars(module).values())
+        self._counters: list[tuple[Any, str]] = [(each, "updates") for each in agent.updaters]
+        self._counters += [(each, "calls") for each in held if isinstance(each, EMA)]
+        self._increments: list[int] = []
+        self._name = f"{type(agent).__name__}'s update"
+        self.graph = CUDAGraph(self._run, self._device, name=self._name, on_replay=self._count)
+
+    def __call__(self, batch: object) -> Loss:
+        return self.graph(batch)
+
+    def _run(self, batch: object) -> Loss:
+        before = [getattr(*counter) for counter in self._counters]
+        with self._capturable():
+            loss = self._update(batch)
+        self._increments = [getattr(*c) - n for c, n in zip(self._counters, before, strict=True)]
+        for (part, _), moved in zip(self._counters, self._increments, strict=True):
+            varies = isinstance(part, EMA) and (part.every > 1 or part.calls <= part.start)
+            if moved and varies and not self.graph.eager:
+                self.graph.eager, why = True, "it updates an EMA with `every` or `start`"
+                message = f"{self._name} cannot be a CUDA graph, and runs eagerly: {why}."
+                warnings.warn(CaptureWarning(message), stacklevel=1)
+        return loss
+
+    def _count(self) -> None:
+        for (part, name), increment in zip(self._counters, self._increments, strict=True):
+            setattr(part, name, getattr(part, name) + increment)
+
+    @contextlib.contextmanager
+    def _capturable(self) -> Iterator[None]:
+        """Fused Adam needs only this flag. A checkpoint must not take it to a CPU."""
+        capturing = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        every = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        groups = [group for group in every if capturing and group.get("capturable") is False]
+        for group in groups:
+            group["capturable"] = True
+        try:
+            yield
+        finally:
+            for group in groups:
+                group["capturable"] = False

@@ -1,3 +1,0 @@
-"""The public import path of `deadreckon.config.settings`."""
-
-from deadreckon.config.settings import *  # noqa: F403
