@@ -67,7 +67,7 @@ def gpu_tests():
 def search_rate(rule, roots, simulations):
     model = latent_model(ACTIONS).to(options.device)
     latent, _, values, logits = dr.nested.to_device(cases.outputs(ACTIONS, roots), options.device)
-    run = getattr(dr.search, f"{rule}_on_device")
+    run = functools.partial(getattr(dr.search, rule), on_device=True)
 
     def step(state, action):
         value, reward, prior_logits, state = model.recurrent_inference(state, action)
@@ -91,11 +91,11 @@ def search():
 
 
 def steps_a_second(agent, settings, settling, timed):
-    """Of the training loop, after its warm-up and `settling` more steps. Also the experiment."""
+    """Of the training loop, after its warm-up and `settling` more steps. Also the trainer."""
     recipe = find_recipe(agent)
     config = recipe.configure({**settings, "graphs": True})
     dr.seed_all(0, deterministic=options.device == "cuda")  # As in every run.
-    with contextlib.closing(recipe.experiment(config, dr.pick_device(options.device))) as run:
+    with contextlib.closing(recipe.build(config, dr.pick_device(options.device))) as run:
         steps = itertools.count(config.envs, config.envs)
         for count in (config.warmup + settling, timed):
             wait()

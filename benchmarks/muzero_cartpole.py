@@ -18,17 +18,15 @@ OURS = f"""
 import os, sys
 import deadreckon as dr
 from deadreckon.agents.catalogue import find_recipe
-from deadreckon.agents.muzero.experiment import MuZeroExperiment
 
-def evaluate(self, scored=MuZeroExperiment.evaluate):
-    if (found := scored(self))["score"] >= {SOLVED}:
+def leave_once_solved(trainer):
+    if trainer.metrics["eval/score"] >= {SOLVED}:
         os._exit(0)
-    return found
 
-MuZeroExperiment.evaluate = evaluate
 every = round({UPDATES} / find_recipe("muzero").defaults.updates_per_step)
 dr.train_agent(
-    "muzero", env="CartPole-v0", seed=int(sys.argv[1]), eval_every=every, eval_episodes={EPISODES}
+    "muzero", env="CartPole-v0", seed=int(sys.argv[1]), eval_every=every, eval_episodes={EPISODES},
+    callback=leave_once_solved,
 )
 sys.exit("It was never solved.")
 """

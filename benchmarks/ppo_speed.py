@@ -16,7 +16,7 @@ import torch
 from harness import HERE, ONE_THREAD, header, peer_python, row
 
 import deadreckon as dr
-from deadreckon.agents.ppo.recipes import PPO
+from deadreckon.agents.ppo.recipe import PPO
 
 PEERS = {"envs": 1, "rollout_size": 2_048, "batch_size": 64, "epochs": 10, "lr": 3e-4}
 PEERS |= {"discount": 0.99, "clip_range": 0.2, "entropy_weight": 0, "initial_std": 1}
@@ -29,7 +29,7 @@ def rates(config, rounds):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     ours, theirs, steps = [], [], itertools.count(config.envs, config.envs)
     with (
-        contextlib.closing(PPO.experiment(config, torch.device("cpu"))) as experiment,
+        contextlib.closing(PPO.build(config, torch.device("cpu"))) as trainer,
         subprocess.Popen(command, env=os.environ | ONE_THREAD, **pipes) as peer,
     ):
         for _ in range(rounds + 1):
@@ -37,7 +37,7 @@ def rates(config, rounds):
             theirs.append(float(peer.stdout.readline()))
             began = time.process_time()
             for step in itertools.islice(steps, config.rollout_length):
-                experiment.advance(step)
+                trainer.advance(step)
             ours.append(time.process_time() - began)
     return [config.rollout_size / statistics.median(side[1:]) for side in (ours, theirs)]
 

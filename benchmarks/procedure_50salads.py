@@ -17,9 +17,9 @@ from procedure_baselines import at_least, mlp_and_viterbi, plan_frequencies, ran
 
 from deadreckon.agents.catalogue import open_policy
 from deadreckon.agents.procedure.evaluation import predict
-from deadreckon.agents.procedure.experiment import saved_splits
 from deadreckon.agents.procedure.metrics import plan_metrics
 from deadreckon.agents.procedure.observations import resized
+from deadreckon.agents.procedure.trainer import saved_splits
 from deadreckon.data import procedures
 from deadreckon.data.procedures.windows import rows_of
 from deadreckon.runtime import nested

@@ -13,8 +13,8 @@ from harness import header, interleaved, row
 import deadreckon as dr
 from deadreckon.agents.procedure.agent import ProcedureAgent
 from deadreckon.agents.procedure.config import ProcedureConfig
-from deadreckon.agents.procedure.experiment import Experiment
 from deadreckon.agents.procedure.policy import ProcedurePlanner
+from deadreckon.agents.procedure.trainer import ProcedureTrainer
 from deadreckon.config.settings import override
 from deadreckon.data import procedures
 from deadreckon.data.procedures import PlanWindows
@@ -58,11 +58,11 @@ def scoring(folder, kind, windows, steps):
     """All that follows training: the exponents, every calibration, the metrics and the sets."""
     write_like_coin(folder, windows)
     config = override(ProcedureConfig(), {"data": str(folder), "context": 0, "model.kind": kind})
-    experiment = Experiment(config, torch.device("cpu"))
+    trainer = ProcedureTrainer(config, torch.device("cpu"))
     for step in range(steps):
-        experiment.advance(step)
+        trainer.advance(step)
     began = time.process_time()
-    outcome = experiment.conclude(folder)
+    outcome = trainer.test(folder)
     row(kind, steps, time.process_time() - began, outcome.score, outcome.metrics["set_size"])
 
 

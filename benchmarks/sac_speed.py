@@ -14,7 +14,7 @@ import time
 import torch
 from harness import HERE, ONE_THREAD, header, measure, peer_python, row, train
 
-from deadreckon.agents.offpolicy import recipes
+from deadreckon.agents.sac.recipe import SAC
 
 PEER = HERE / "peers" / "sb3_sac.py"
 UPDATES = 10
@@ -25,14 +25,14 @@ EQUAL |= {"envs": 1, "updates_per_step": 1, "warmup": 1_000}
 
 def update_rates(rounds=30):
     """Updates alone, and in the training loop, where each comes with a step of the environment."""
-    config, device = recipes.SAC.configure(EQUAL), torch.device("cpu")
-    experiment, steps = recipes.SAC.experiment(config, device), itertools.count(1)
+    config, device = SAC.configure(EQUAL), torch.device("cpu")
+    trainer, steps = SAC.build(config, device), itertools.count(1)
     for step in itertools.islice(steps, config.warmup):
-        experiment.advance(step)
-    agent, replay = experiment.agent, experiment.parts()["replay"]
+        trainer.advance(step)
+    agent, replay = trainer.agent, trainer.source
     ways = {
         "alone": lambda: agent.learn(replay),
-        "in the loop": lambda: experiment.advance(next(steps)),
+        "in the loop": lambda: trainer.advance(next(steps)),
     }
     ours, theirs = {way: [] for way in ways}, {way: [] for way in ways}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

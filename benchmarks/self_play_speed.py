@@ -10,8 +10,8 @@ import time
 import torch
 from harness import HERE, header, measure, peer_python, row
 
-from deadreckon.agents.alphazero.experiment import AlphaZeroExperiment
 from deadreckon.agents.alphazero.recipes import ALPHAZERO
+from deadreckon.agents.alphazero.trainer import SelfPlayTrainer
 
 BLOCKS, CHANNELS = 2, 32
 XLA = {"XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"}
@@ -25,12 +25,12 @@ def ours(game, simulations, seconds):
         "model": {"network": "tower", "blocks": BLOCKS, "channels": CHANNELS},
         "search": {"self_play_simulations": simulations},
     }
-    experiment = AlphaZeroExperiment(ALPHAZERO.configure(settings), torch.device("cpu"))
-    experiment.advance(0)
+    trainer = SelfPlayTrainer(ALPHAZERO.configure(settings), torch.device("cpu"))
+    trainer.advance(0)
     began, positions = time.process_time(), 0
     while time.process_time() - began < seconds:
-        experiment.advance(0)
-        positions += experiment.stride
+        trainer.advance(0)
+        positions += trainer.stride
     return positions / (time.process_time() - began)
 
 

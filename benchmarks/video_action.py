@@ -81,15 +81,15 @@ def loading(data, ways):
             os.environ["DEADRECKON_CACHE"] = scratch
             folders = [shutil.copytree(data, f"{scratch}/{n}") for n in range(copies)]
             config, began = VIDEO_ACTION.configure({"data": folders, **values}), time.process_time()
-            experiment = VIDEO_ACTION.experiment(config, torch.device("cpu"))
+            trainer = VIDEO_ACTION.build(config, torch.device("cpu"))
             for _ in range(FILLING):
-                batch = next(experiment.batches)
-            experiment.agent.learn(batch)
+                batch = next(trainer.batches)
+            trainer.agent.learn(batch)
             start_up = time.process_time() - began
-            load = milliseconds(partial(next, experiment.batches), batches)
-            step = load + milliseconds(partial(experiment.agent.learn, batch), 20)
-            row(name, sum(map(len, experiment._corpus.train)), start_up, load, step, load / step)
-            experiment.close()
+            load = milliseconds(partial(next, trainer.batches), batches)
+            step = load + milliseconds(partial(trainer.agent.learn, batch), 20)
+            row(name, sum(map(len, trainer._corpus.train)), start_up, load, step, load / step)
+            trainer.close()
 
 
 def milliseconds(work, times):
