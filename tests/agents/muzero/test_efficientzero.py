@@ -199,14 +199,14 @@ def test_settings_that_do_not_go_together_are_named(settings, message):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_it_learns_to_catch_from_pixels(device):
-    """Without the frames, the best score is -3.3. The rate is lower, as the batch is smaller."""
+    """Without the frames, the best score is -3.3. The weights and rate suit a small batch."""
     budget = {"steps": 2_240, "envs": 32, "warmup": 640, "updates_per_step": 0.2, "batch_size": 32}
     scaled = {"lr": 0.05, "lr_updates": 2_000, "shift": 1, "frame_stack": 1, "discount": 0.5}
     scaled |= {"reanalyse_every": 64, "search_values_after": 128, "search_values_age": 200}
-    scaled |= {"search.simulations": 8, "eval_episodes": 16}
+    scaled |= {"search.simulations": 8, "eval_episodes": 16, "consistency_weight": 1.0}
     config = EFFICIENTZERO.configure(SMALL | budget | scaled)
     dr.seed_all(0)
     with contextlib.closing(EFFICIENTZERO.build(config, torch.device(device))) as trainer:
         for step in range(config.envs, config.steps + 1, config.envs):
             trainer.advance(step)
-        assert trainer.validate()["score"] > 0
+        assert trainer.validate()["score"] > 5
