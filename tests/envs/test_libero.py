@@ -1,3 +1,4 @@
+import gc
 import json
 import pickle
 import sys
@@ -63,7 +64,7 @@ def test_frames_are_as_the_reader_gives_those_that_libero_stored(libero):
     with make_env(TASK.env) as env:
         seen, _ = env.reset(seed=0)
         assert seen in env.observation_space
-        raw = env.unwrapped._state
+        raw = env.unwrapped._raw
     with h5py.File(demonstrations.libero("task.hdf5", TASK.instruction), "r+") as file:
         for demo in file["data"].values():
             steps = len(demo["actions"])
@@ -84,9 +85,40 @@ def test_fixed_states_can_be_played_in_order_and_have_settled(libero):
             assert seen["joint_states"][:4] == pytest.approx(STATES[number] - [0, 0, 0, 0.05])
             assert seen["ee_ori"] == pytest.approx([np.pi + STATES[number, 1], 0, 0])
             assert np.array_equal(seen["agentview_rgb"], again["agentview_rgb"])
-        env.set_wrapper_attr("initial_state", 50)
-        with pytest.raises(InputError, match="from 0 to 49"):
-            env.reset()
+        for number in 50, -1, 1.0:
+            env.set_wrapper_attr("initial_state", number)
+            with pytest.raises(InputError, match="from 0 to 49"):
+                env.reset()
+
+
+def test_a_reset_forgets_the_last_episode_and_draws_only_what_it_returns(libero):
+    with make_env(EnvMaker(TASK.env, {"initial_state": 3})) as env:
+        first, _ = env.reset()
+        env.step(FORWARD)
+        world = env.unwrapped._simulator.world
+        builds, frames = world.builds, world.sim.frames
+        again, _ = env.reset()
+        assert (world.builds, world.sim.frames) == (builds, frames + 2)
+    np.testing.assert_equal(again, first)
+
+
+def test_a_copy_that_is_closed_or_dropped_leaves_the_frames_of_another_alone(libero):
+    closed, dropped, env = (make_env(TASK.env) for _ in range(3))
+    with env:
+        env.reset(seed=0)
+        closed.close()
+        env.step(FORWARD)
+        del closed, dropped
+        gc.collect()
+        assert env.step(FORWARD)[0]["agentview_rgb"].all()
+
+
+def test_the_first_import_asks_nothing(libero, capsys):
+    Path("config.yaml").unlink()
+    keyboard = sys.stdin  # pytest's, which raises an error if it is read.
+    make_env(TASK.env).close()
+    assert Path("config.yaml").exists()
+    assert (sys.stdin, capsys.readouterr().out) == (keyboard, "")
 
 
 def test_the_seed_alone_picks_a_start_and_leaves_the_global_generator_alone(libero):
@@ -113,12 +145,14 @@ def test_an_episode_ends_on_success_or_after_600_steps_beside_another_copy(liber
 def test_what_is_missing_or_damaged_is_named(libero):
     with pytest.raises(InputError, match=r"libero_goal.*bddl does not exist"):
         make_env("LIBERO/goal_0")
+    Path(f"scenes/libero_10/{TASK.name}.bddl").write_text("bowl.msh")
+    with pytest.raises(InputError, match=r"cannot build its scene .*bowl\.msh"):
+        make_env(TASK.env)
     STATES_FILE.write_bytes(pickle.dumps(Path("not an array"), protocol=2))
     with pytest.raises(InputError, match="not an array of LIBERO's initial states"):
         make_env(TASK.env)
-    Path("config.yaml").unlink()
-    with pytest.raises(InputError, match=r"import libero\.libero"):
-        make_env(TASK.env)
+    with pytest.raises(InputError, match="pixels must be"):
+        make_env(EnvMaker(TASK.env, {"pixels": 0}))
 
 
 def test_without_libero_the_message_says_where_to_get_it(monkeypatch):

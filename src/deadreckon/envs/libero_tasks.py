@@ -6,27 +6,30 @@ Importing this module registers `LIBERO/SUITE_NUMBER`.
 import contextlib
 import importlib
 import importlib.util
-import os
+import io
 import pickle
+import sys
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from scipy.spatial.transform import Rotation
 
+from deadreckon.envs import osmesa
+from deadreckon.envs.libero_observations import CAMERAS, as_recorded
 from deadreckon.envs.libero_suites import SUITES, tasks
 from deadreckon.errors import InputError
 from deadreckon.types import Record
 
 Observation = dict[str, np.ndarray]
 
-_CAMERAS = {"agentview_rgb": "agentview_image", "eye_in_hand_rgb": "robot0_eye_in_hand_image"}
 _WIDTHS = {"joint_states": 7, "gripper_states": 2, "ee_pos": 3, "ee_ori": 3, "ee_states": 6}
 _SETTLING_STEPS = 5  # The objects start a little above where they rest.
+_INSTALLING = "The section on LIBERO in docs/environments.md says how to install it."
 
 
 class Libero(gym.Env):
@@ -50,6 +53,8 @@ class Libero(gym.Env):
         initial_state: int | None = None,
         render_mode: str | None = None,
     ) -> None:
+        if not isinstance(pixels, int) or pixels < 1:
+            raise InputError(f"pixels must be a whole number above 0, and is {pixels!r}.")
         self.render_mode, self.initial_state = render_mode, initial_state
         self._task = task = tasks(suite)[number]
         libero, envs = _load_libero()
@@ -57,18 +62,15 @@ class Libero(gym.Env):
         states = Path(libero.get_libero_path("init_states"), SUITES[suite])
         states /= f"{task.name}.pruned_init"
         if absent := [path for path in (scene, states) if not path.is_file()]:
-            raise InputError(f"{absent[0]} does not exist. Check the folders in {_config_file()}.")
+            config = libero.config_file
+            raise InputError(f"{absent[0]} does not exist. Check the folders in {config}.")
         self._states = _read_states(states)
-        with _numpy_seeded(0):
-            self._world = envs.OffScreenRenderEnv(
-                bddl_file_name=str(scene),
-                camera_heights=pixels,
-                camera_widths=pixels,
-                ignore_done=True,  # Or it refuses to go on after 1,000 steps.
-            )
+        self._simulator = _Simulator(envs, scene, pixels)
+        self._close = weakref.finalize(self, self._simulator.close)
+        self._close.atexit = False  # robosuite may have shut EGL down by then.
         self.action_space = spaces.Box(-1, 1, (7,))
         self.observation_space = spaces.Dict(
-            {name: spaces.Box(0, 255, (pixels, pixels, 3), np.uint8) for name in _CAMERAS}
+            {name: spaces.Box(0, 255, (pixels, pixels, 3), np.uint8) for name in CAMERAS}
             | {name: spaces.Box(-np.inf, np.inf, (width,)) for name, width in _WIDTHS.items()}
         )
 
@@ -79,73 +81,94 @@ class Libero(gym.Env):
         count = len(self._states)
         drawn = int(self.np_random.integers(count))
         chosen = drawn if self.initial_state is None else self.initial_state
-        if chosen not in range(count):
+        if not isinstance(chosen, int | np.integer) or not 0 <= chosen < count:
             raise InputError(f"initial_state must be from 0 to {count - 1}, and is {chosen!r}.")
-        self._own_open_gl()
-        # A state lacks the furniture's places, which a reset draws from NumPy's global generator.
-        with _numpy_seeded(chosen):
-            self._world.reset()
-        self._world.set_init_state(self._states[chosen])
-        for _ in range(_SETTLING_STEPS):
-            self._state, *_ = self._world.step(np.zeros(7))
-        return self._observation(), {"instruction": self._task.instruction, "initial_state": chosen}
+        self._raw = self._simulator.start(self._states[chosen], seed=chosen)
+        info = {"instruction": self._task.instruction, "initial_state": chosen}
+        return as_recorded(self._raw), info
 
     def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, Record]:
-        self._own_open_gl()
-        self._state, *_ = self._world.step(np.array(action, float))
-        success = bool(self._world.check_success())
+        self._raw, _, done, _ = self._simulator.world.step(np.array(action, float))
+        success = bool(done)  # LIBERO's `done` means nothing else.
         info = {"instruction": self._task.instruction, "success": success}
-        return self._observation(), float(success), success, False, info
+        return as_recorded(self._raw), float(success), success, False, info
 
     def render(self) -> np.ndarray:
-        return self._observation()["agentview_rgb"]
+        return as_recorded(self._raw)["agentview_rgb"]
 
     def close(self) -> None:
-        if self._world is not None:  # LIBERO's cannot be closed twice.
-            self._own_open_gl()
-            self._world.close()
-            self._world = None
-
-    def _own_open_gl(self) -> None:
-        """robosuite draws with whichever OpenGL context is current, which may be another copy's."""
-        self._world.sim._render_context_offscreen.gl_ctx.make_current()
-
-    def _observation(self) -> Observation:
-        state = self._state
-        position = state["robot0_eef_pos"]
-        turn = Rotation.from_quat(state["robot0_eef_quat"]).as_rotvec()
-        # LIBERO's angles run to a whole turn, and SciPy's to half. The hand is mostly near half.
-        if state["robot0_eef_quat"][3] < 0 and (angle := np.linalg.norm(turn)):
-            turn *= 1 - 2 * np.pi / angle
-        numbers = {
-            "joint_states": state["robot0_joint_pos"],
-            "gripper_states": state["robot0_gripper_qpos"],
-            "ee_pos": position,
-            "ee_ori": turn,
-            "ee_states": [*position, *turn],
-        }
-        frames = {name: state[camera][::-1].copy() for name, camera in _CAMERAS.items()}
-        return frames | {name: np.array(value, np.float32) for name, value in numbers.items()}
+        self._close()
 
 
-def _config_file() -> Path:
-    return Path(os.environ.get("LIBERO_CONFIG_PATH", Path.home() / ".libero"), "config.yaml")
+class _Simulator:
+    """LIBERO's, with the starts of its evaluation, but without compiling the scene for each."""
+
+    def __init__(self, envs: ModuleType, scene: Path, pixels: int) -> None:
+        try:
+            with _numpy_seeded(0):
+                self.world = envs.OffScreenRenderEnv(
+                    bddl_file_name=str(scene),
+                    camera_heights=pixels,
+                    camera_widths=pixels,
+                    hard_reset=False,
+                    ignore_done=True,  # Or it refuses to go on after 1,000 steps.
+                )
+        except (ImportError, OSError, ValueError) as error:  # From EGL, or for a missing asset.
+            raise InputError(f"LIBERO cannot build its scene ({error}). {_INSTALLING}") from error
+        sim = self.world.sim
+        self._furniture = sim.model.body_pos.copy(), sim.model.body_quat.copy()
+        self._context, self._drawing = sim._render_context_offscreen, True
+        self._render, sim.render = sim.render, self._draw
+
+    def start(self, state: np.ndarray, seed: int) -> dict[str, np.ndarray]:
+        """The observation once `state` has settled. `seed` places the furniture, which it lacks."""
+        world, still = self.world, np.zeros(7)
+        # A soft reset keeps the gripper's command, and places objects by where the furniture was.
+        gripper = world.robots[0].gripper
+        gripper.current_action = np.zeros(gripper.dof)
+        world.sim.model.body_pos[:], world.sim.model.body_quat[:] = self._furniture
+        # Turning the cameras off instead would shift the moment in each step at which they sample.
+        self._drawing = False
+        with _numpy_seeded(seed):
+            world.reset()
+        world.set_init_state(state)
+        for _ in range(_SETTLING_STEPS - 1):
+            world.step(still)
+        self._drawing = True
+        return world.step(still)[0]
+
+    def close(self) -> None:
+        """Left to the garbage collector, this would free the textures of another copy."""
+        self._context.gl_ctx.make_current()
+        self._context.con.free()
+        self._context.gl_ctx.free()
+        self.world.close()
+
+    def _draw(self, width: int, height: int, **options: Any) -> np.ndarray:
+        if not self._drawing:
+            return np.zeros((height, width, 3), np.uint8)
+        # robosuite draws with whichever OpenGL context is current, which may be another copy's.
+        self._context.gl_ctx.make_current()
+        return self._render(width=width, height=height, **options)
 
 
 def _load_libero() -> tuple[ModuleType, ModuleType]:
-    advice = "Install it from https://github.com/Lifelong-Robot-Learning/LIBERO."
     if importlib.util.find_spec("libero") is None:
-        raise InputError(f"This needs the libero package. {advice}")
-    if not _config_file().exists():  # Its import would wait for an answer, also in a worker.
-        raise InputError(
-            f"LIBERO has no {_config_file()} yet. To make it, run this and answer its question: "
-            "python -c 'import libero.libero'"
-        )
+        raise InputError(f"This needs the libero package. {_INSTALLING}")
+    osmesa.import_triton_first()
+    # Its first import asks whether to keep data sets in a folder of one's own.
+    keyboard, sys.stdin = sys.stdin, io.StringIO("n\n")
     try:
-        libero = importlib.import_module("libero.libero")
+        with contextlib.redirect_stdout(io.StringIO()):
+            libero = importlib.import_module("libero.libero")
         return libero, importlib.import_module("libero.libero.envs")
-    except ImportError as error:
-        raise InputError(f"LIBERO cannot be imported ({error}). {advice}") from error
+    except (ImportError, AttributeError) as error:  # PyOpenGL's, if a library is missing.
+        raise InputError(
+            f"LIBERO cannot be imported ({error}). It needs robosuite 1.4, and EGL or OSMesa. "
+            f"{_INSTALLING}"
+        ) from error
+    finally:
+        sys.stdin = keyboard
 
 
 def _read_states(path: Path) -> np.ndarray:
