@@ -1,5 +1,6 @@
 import gc
 import json
+import multiprocessing
 import pickle
 import sys
 import zipfile
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from deadreckon import InputError
+from deadreckon import Envs, InputError
 from deadreckon.data import demos
 from deadreckon.envs.libero_suites import SUITES, TASK_ORDERS, tasks
 from deadreckon.envs.making import EnvMaker, make_env
@@ -111,6 +112,17 @@ def test_a_copy_that_is_closed_or_dropped_leaves_the_frames_of_another_alone(lib
         del closed, dropped
         gc.collect()
         assert env.step(FORWARD)[0]["agentview_rgb"].all()
+
+
+@pytest.mark.skipif(multiprocessing.get_all_start_methods()[0] != "fork", reason="needs fork")
+def test_a_worker_that_would_wait_for_its_parents_drawing_threads_is_refused(libero, monkeypatch):
+    make_env(TASK.env).close()
+    monkeypatch.delenv("LP_NUM_THREADS", raising=False)
+    with pytest.raises(InputError, match="forked after OpenGL had started"):
+        Envs(TASK.env, workers=1)
+    monkeypatch.setenv("LP_NUM_THREADS", "0")
+    with Envs(TASK.env, workers=1) as envs:
+        assert envs.observation["agentview_rgb"].all()
 
 
 def test_the_first_import_asks_nothing(libero, capsys):

@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import multiprocessing
 import sys
 from pathlib import Path
 
@@ -104,7 +105,8 @@ def test_turning_the_stove_on_succeeds_and_neither_its_flame_nor_a_closed_copy_l
     np.testing.assert_equal(play(env, 0), expected)
 
 
-def test_envs_resume_exactly_in_another_process():
+def test_envs_resume_exactly_in_another_process(monkeypatch):
+    monkeypatch.setattr(multiprocessing, "Process", multiprocessing.get_context("spawn").Process)
     with dr.Envs(TASK.env, seed=3) as envs:
         envs.step(ACTIONS[:1])
         state = envs.state_dict()

@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import importlib.util
 import io
+import os
 import pickle
 import sys
 import weakref
@@ -103,7 +104,16 @@ class Libero(gym.Env):
 class _Simulator:
     """LIBERO's, with the starts of its evaluation, but without compiling the scene for each."""
 
+    _first_process: ClassVar[int | None] = None  # To have drawn. One that is forked inherits it.
+
     def __init__(self, envs: ModuleType, scene: Path, pixels: int) -> None:
+        _Simulator._first_process = self._first_process or os.getpid()
+        if self._first_process != os.getpid() and os.environ.get("LP_NUM_THREADS") != "0":
+            raise InputError(
+                "LIBERO would hang in a worker that was forked after OpenGL had started. Use no "
+                "workers, or call multiprocessing.set_start_method('spawn') first, or in software "
+                "rendering set LP_NUM_THREADS=0."
+            )
         try:
             with _numpy_seeded(0):
                 self.world = envs.OffScreenRenderEnv(
