@@ -34,12 +34,17 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def scratch_for(path: Path) -> Path:
+    """A new hidden name beside `path`."""
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+
+
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` only if the block succeeds."""
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    scratch = scratch_for(target)
     try:
         with naming_file(target):
             yield scratch

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import h5py
 import pytest
 
 from support.demonstrations import SAMPLES, libero
@@ -39,6 +40,34 @@ def test_collect_records_an_expert_and_overwrites_nothing(cli):
     assert Path("new/left.hdf5").read_bytes() == before
 
 
+def test_collect_writes_lerobot_and_replaces_it_only_when_asked(cli):
+    command = "data", "collect", LEFT, "--format", "lerobot", "--out", "left"
+    assert cli(*command, "--episodes", 3).status == 0
+    assert "--overwrite" in cli(*command, "--episodes", 2).err
+    assert cli(*command, "--episodes", 2, "--overwrite").status == 0
+    facts = json.loads(cli("data", "info", "left", "--json").out)
+    assert (facts["format"], facts["fps"], facts["notes"]) == ("LeRobot 3.0", [5], [])
+    assert facts["instructions"] == {"go left": 2}
+
+
+@pytest.mark.parametrize("name", ["lerobot-2.1", "minari"])
+def test_convert_keeps_what_info_describes(cli, name):
+    assert cli("data", "convert", SAMPLES / name, "a.hdf5", "--fps", 30).status == 0
+    assert cli("data", "convert", "a.hdf5", "b", "--format", "lerobot").status == 0
+    assert "exists" in cli("data", "convert", "b", "b", "--format", "lerobot").err
+    assert cli("data", "convert", "b", "b", "--format", "lerobot", "--overwrite").status == 0
+    old, new = (json.loads(cli("data", "info", p, "--json").out) for p in (SAMPLES / name, "b"))
+    assert new == old | {"format": "LeRobot 3.0", "fps": [30]}
+
+
+def test_a_conversion_that_fails_halfway_leaves_nothing(cli):
+    with h5py.File(libero("task.hdf5", "open it"), "r+") as file:
+        file["data/demo_2/actions"][2] = float("nan")
+    ended = cli("data", "convert", "task.hdf5", "new", "--format", "lerobot", "--fps", 20)
+    assert (ended.status, list(Path().iterdir())) == (2, [Path("task.hdf5")])
+    assert "episode demo_2: the field 'action' is nan" in ended.err
+
+
 def test_collect_records_another_agents_policy_where_it_trained(cli):
     env = "support.tiny_envs:Masked-v0"  # It raises on an illegal action.
     flags = "--smoke", "--steps", 48, "--no-video", "--env", env, "--dir", "run"
@@ -57,6 +86,11 @@ def test_collect_records_another_agents_policy_where_it_trained(cli):
         ("collect BabyAI/GoToRedBal", "Did you mean 'BabyAI/GoToRedBall'"),
         (f"collect {LEFT} --out left.zip", "end left.zip in .hdf5"),
         (f"collect {LEFT} --episodes 0", "whole number from 1"),
+        (f"collect {LEFT} --out left.hdf5 --format lerobot", "is a folder"),
+        (f"collect {LEFT} --fps 0", "fps must be a positive number"),
+        (f"convert {SAMPLES}/minari new", "add --format lerobot"),
+        (f"convert {SAMPLES}/minari new --format lerobot", "needs a frame rate"),
+        (f"convert {SAMPLES}/minari new.hdf5 --cameras agentview", "only for raw robosuite files"),
     ],
 )
 def test_bad_usage_is_explained_and_writes_nothing(cli, words, message):

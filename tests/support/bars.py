@@ -16,7 +16,8 @@ def sliding(rng, length=8, size=(16, 16), channels=3, camera="front", speed=None
 
 def write(path, count=6, fps=None, more=lambda number: {}, **options):
     rng = np.random.default_rng(0)
-    dr.demos.write(path, [sliding(rng, **options) | more(n) for n in range(count)], fps=fps)
+    episodes = [sliding(rng, **options) | more(n) for n in range(count)]
+    dr.demos.write(path, episodes, fps=fps, overwrite=True)
     return path
 
 

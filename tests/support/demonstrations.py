@@ -96,7 +96,7 @@ def shown(name, episodes=20):
     """Record a task's expert, and return the file and the task's id."""
     path, env_id = Path(f"{name}.hdf5"), f"{__name__}:{name}-v0"
     with gym.make(env_id) as env:
-        demos.write(path, record(env, expert_of(env, name), episodes, seed=0))
+        demos.write(path, record(env, expert_of(env, name), episodes, seed=0), overwrite=True)
     return path, env_id
 
 

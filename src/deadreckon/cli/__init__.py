@@ -22,7 +22,7 @@ COMMANDS = {
     "arena": "Let runs and bots meet in a game for two, and rate them",
     "play": "Play a game against a trained agent, in the terminal",
     "export": "Write a trained policy as an ONNX model",
-    "data": "Describe a data set, or collect demonstrations",
+    "data": "Describe, collect or convert demonstrations",
     "plan": "Rank the plans between a start and a goal, with conformal sets",
     "list": "Name the agents",
 }

@@ -1,4 +1,4 @@
-"""deadreckon data info PATH, and deadreckon data collect SOURCE"""
+"""deadreckon data info, data collect and data convert"""
 
 import argparse
 import contextlib
@@ -22,15 +22,18 @@ if TYPE_CHECKING:
 
 _USAGE = """\
 usage: deadreckon data info PATH [--json]
-       deadreckon data collect SOURCE --out FILE.hdf5 [--episodes N]
+       deadreckon data collect SOURCE --out PATH [--episodes N] [--format lerobot]
+       deadreckon data convert SOURCE PATH [--format lerobot]
 
   info     Describe a data set, and check that it can be read
-  collect  Record a scripted expert or a trained policy"""
+  collect  Record a scripted expert or a trained policy
+  convert  Write a data set as HDF5 or LeRobot, and rebuild a raw robosuite file's observations"""
+_OUT = "a new HDF5 file, or a new folder for --format lerobot"
 _LISTED = 10
 
 
 def main(arguments: list[str]) -> None:
-    commands = {"info": _info, "collect": _collect}
+    commands = {"info": _info, "collect": _collect, "convert": _convert}
     if not arguments or arguments[0] in ("-h", "--help"):
         print(_USAGE)
     elif arguments[0] in commands:
@@ -104,7 +107,7 @@ def _collect(arguments: list[str]) -> None:
         help="MetaWorld/TASK or BabyAI/LEVEL (add -pixels for images), module:id of an "
         "environment with an expert_action() method, or a run's folder",
     )
-    parser.add_argument("--out", type=Path, help="a new HDF5 file, in robomimic's layout")
+    parser.add_argument("--out", type=Path, help=_OUT)
     parser.add_argument("--episodes", type=count, default=50, help="default: 50")
     parser.add_argument("--seed", type=int, default=0, help="picks the starts")
     parser.add_argument("--env", help="where a run's policy is to act; default: where it trained")
@@ -112,13 +115,10 @@ def _collect(arguments: list[str]) -> None:
     parser.add_argument("--failures", action="store_true", help="keep episodes that failed too")
     parser.add_argument("--limit", type=count, default=10_000, help="the most steps in an episode")
     parser.add_trust()
+    _add_output(parser)
     options = parser.read(arguments)
-    out = options.out or Path(f"{files.safe_name(options.source)}.hdf5")
-    if out.exists():
-        raise InputError(f"{out} exists, and is left as it is. Choose another --out.")
-    if out.suffix.lower() not in (".hdf5", ".h5"):
-        raise InputError(f"Demonstrations are written as HDF5, so end {out} in .hdf5.")
-    require("h5py", "data")
+    suffix = ".hdf5" if options.format == "hdf5" else ""
+    out = _checked(options.out or Path(files.safe_name(options.source) + suffix), options)
 
     from deadreckon.data import demos
     from deadreckon.envs.experts import expert_of, record
@@ -139,10 +139,72 @@ def _collect(arguments: list[str]) -> None:
             failures=options.failures,
         )
         extra = {"instruction": options.instruction} if options.instruction else {}
-        fps = env.metadata.get("render_fps")
-        demos.write(out, (episode | extra for episode in episodes), env=name, fps=fps)
-    print(f"Recorded {options.episodes} episodes of {printable(name)}.\n")
-    print(f"File  {typed(out)}\nNext  deadreckon train diffusion-policy --data {typed(out)}")
+        demos.write(
+            out,
+            (episode | extra for episode in episodes),
+            format=options.format,
+            env=name,
+            fps=env.metadata.get("render_fps") if options.fps is None else options.fps,
+            overwrite=options.overwrite,
+        )
+    _report(f"Recorded {options.episodes} episodes of {printable(name)}.", out)
+
+
+def _convert(arguments: list[str]) -> None:
+    parser = Parser("data convert")
+    parser.add_argument("source", type=Path, help="demonstrations, in any format")
+    parser.add_argument("out", type=Path, help=_OUT)
+    why = "to draw for a raw robosuite file, such as agentview robot0_eye_in_hand"
+    parser.add_argument("--cameras", nargs="+", default=[], metavar="NAME", help=why)
+    size, why = ("HEIGHT", "WIDTH"), "of those cameras; default: 84 84"
+    parser.add_argument("--size", nargs=2, type=count, default=[84, 84], metavar=size, help=why)
+    _add_output(parser)
+    options = parser.read(arguments)
+    out = _checked(options.out, options)
+
+    from deadreckon.data import demos
+    from deadreckon.data.demos.rebuilding import rebuilt
+    from deadreckon.data.demos.recorded_env import env_args
+
+    found = demos.read(options.source, warn=False)
+    for note in found.notes:
+        if "deadreckon data convert" not in note:
+            print(printable(note), file=sys.stderr)
+    env, *others = map(env_args, {episode.source for episode in found})
+    with contextlib.redirect_stdout(sys.stderr):
+        demos.write(
+            out,
+            rebuilt(found, dict.fromkeys(options.cameras, options.size)),
+            format=options.format,
+            env=env if env and all(other == env for other in others) else "",
+            fps=options.fps,
+            overwrite=True,  # So that half a copy never passes for the whole.
+        )
+    _report(f"Converted {len(found)} episodes of {typed(options.source)}.", out)
+
+
+def _add_output(parser: Parser) -> None:
+    why = "robomimic's HDF5 layout, which is the default, or LeRobot v3 with video"
+    parser.add_argument("--format", choices=["hdf5", "lerobot"], default="hdf5", help=why)
+    parser.add_argument("--fps", type=float, help="the frame rate to state; default: the source's")
+    why = "replace an existing data set, once the new one is whole"
+    parser.add_argument("--overwrite", action="store_true", help=why)
+
+
+def _checked(out: Path, options: argparse.Namespace) -> Path:
+    """Before any slow work."""
+    from deadreckon.data.demos.writing import check_destination
+
+    if options.format == "hdf5" and out.suffix.lower() not in (".hdf5", ".h5"):
+        raise InputError(f"For HDF5, end {out} in .hdf5. For a folder, add --format lerobot.")
+    require("h5py" if options.format == "hdf5" else "pyarrow", "data")
+    check_destination(out := out.expanduser(), options.format, options.overwrite)
+    return out
+
+
+def _report(done: str, out: Path) -> None:
+    print(f"{done}\n\nData  {typed(out)}")
+    print(f"Next  deadreckon train diffusion-policy --data {typed(out)}")
 
 
 def _policy(

@@ -101,6 +101,23 @@ class Robosuite(gym.Env):
     def render(self) -> np.ndarray:
         return self._cameras.picture("frontview", _VIDEO_SIZE)
 
+    def arrange(self, model: str) -> None:
+        """Give objects and cameras the places and sizes that they have in a recorded MJCF text."""
+        robosuite_world.arrange(self._world, model)
+
+    def restore(self, state: np.ndarray) -> Observation:
+        """Go to a recorded state of the simulator, and observe all but the cameras."""
+        robosuite_world.set_state(self._world, state)
+        for _ in range(2):  # Some sensors are computed from the last readings of later ones.
+            sensed = self._world._get_observations(force_update=True)
+        self._sense(sensed)
+        return self._numbers()
+
+    def picture(self, camera: str, state: np.ndarray) -> np.ndarray:
+        """What one of the `cameras` sees in a recorded state."""
+        robosuite_world.set_state(self._world, state)
+        return self._cameras.picture(camera, self._sizes[camera])
+
     def close(self) -> None:
         self._cameras.close()
         self._world.close()

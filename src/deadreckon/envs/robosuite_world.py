@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
+from xml.etree import ElementTree
 
 import numpy as np
 
@@ -39,6 +40,9 @@ _PRECEDED = {
     "gripper1_to_payload": "payload_in_target_bin",
     "gripper1_to_trash": "payload_in_target_bin",
 }
+# What robosuite draws anew for an episode and keeps in the model, such as a door's place.
+_ARRANGED = {"body": ("pos", "quat"), "geom": ("pos", "size"), "camera": ("pos", "quat", "fovy")}
+_ROBOT_PART = r"(robot|gripper|\w*mount|mobilebase)\d+_(?!base$).*"  # They differ by release.
 
 
 class _Generator(np.random.Generator):
@@ -100,6 +104,39 @@ def restore_old_sensor_order(world: World) -> None:
             names.remove(early)
             names.insert(names.index(late), early)
     world._observables = {name: world._observables[name] for name in names}
+
+
+def set_state(world: World, state: np.ndarray) -> None:
+    """From time, positions and velocities in one vector, as robosuite records them."""
+    size = 1 + world.sim.model.nq + world.sim.model.nv
+    if state.shape != (size,):
+        raise ValueError(f"a state has shape {state.shape}, and this scene's has {size} numbers")
+    world.sim.set_state_from_flattened(state)
+    world.sim.forward()
+
+
+def arrange(world: World, recorded: str) -> None:
+    """Copy numbers from a recorded MJCF text to the parts of the world that have the same names.
+
+    MuJoCo never sees the text, which could make it open any file or load a plugin.
+    """
+    try:
+        if "<!DOCTYPE" in recorded:
+            raise ValueError("it declares a document type, which MJCF has no use for")
+        scene = ElementTree.fromstring(recorded)
+    except ElementTree.ParseError as error:
+        raise ValueError(f"it is not XML ({error})") from error
+    for element in scene.iterfind("worldbody//*[@name]"):
+        kind, name = element.tag, element.attrib["name"]
+        if kind not in _ARRANGED or "mesh" in element.attrib or re.fullmatch(_ROBOT_PART, name):
+            continue
+        if name in getattr(world.sim.model, f"{kind}_names"):
+            part = getattr(world.sim.model._model, kind)(name)
+            for key in element.attrib.keys() & _ARRANGED[kind]:
+                values, place = np.array(element.attrib[key].split(), float), getattr(part, key)
+                if not (np.isfinite(values).all() and values.any() | (key != "quat")):
+                    raise ValueError(f"the {key} of {name!r} is {values}")
+                place[: len(values)] = values / (np.linalg.norm(values) if key == "quat" else 1)
 
 
 def hand_velocities(world: World) -> dict[str, np.ndarray]:

@@ -66,7 +66,8 @@ def expert_demonstrations(source: str | EnvMaker, count: int) -> Sequence[Episod
             return demos.read(path)
         with make_env(name) as env:
             _log.warning("Collecting %d demonstrations of %s into %s.", count, name, path.parent)
-            demos.write(path, record(env, expert_of(env, name), count, seed=0), env=name)
+            episodes = record(env, expert_of(env, name), count, seed=0)
+            demos.write(path, episodes, env=name, overwrite=True)
         return demos.read(path)
 
 

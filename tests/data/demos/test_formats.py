@@ -229,27 +229,3 @@ def test_reading_changes_no_file():
     found.check()
     assert len(found) == 9
     assert stamps() == before
-
-
-def test_what_is_written_is_read_back_and_a_failed_write_leaves_nothing():
-    frames = np.random.default_rng(0).integers(256, size=(3, 16, 16, 3), dtype=np.uint8)
-    episode = {"wrist": frames, "action": [2, 0, 1], "instruction": "öffne die Tür"}
-    demos.write("made.hdf5", [episode], fps=12)
-    (found,) = demos.read("made.hdf5")
-    assert (found.instruction, found.fps) == ("öffne die Tür", 12)
-    assert found.read("action").tolist() == [2, 0, 1]
-    assert (found.read("wrist") == frames).all()
-    with pytest.raises(InputError, match=r"Episode 1 needs .* one length"):
-        demos.write("other.hdf5", [episode, {**episode, "action": [0]}])
-    with pytest.raises(InputError, match="Episode 1: the field 'action' has NaN"):
-        demos.write("other.hdf5", [episode, {**episode, "action": [0, np.nan, 0]}])
-    with pytest.raises(InputError, match=r"Episode 1 has \['wrist'\], and episode 0"):
-        demos.write("other.hdf5", [episode, {"wrist": frames}])
-    assert [path.name for path in Path().iterdir()] == ["made.hdf5"]
-
-
-@pytest.mark.parametrize("kind", [list, tuple, np.array])
-def test_instructions_for_each_step_are_read_back_from_any_sequence(kind):
-    texts = ["open", "open", "close"]
-    demos.write("made.hdf5", [{"state": np.zeros((3, 2)), "instruction": kind(texts)}])
-    assert demos.read("made.hdf5")[0].instructions == texts

@@ -134,6 +134,31 @@ def test_zarr_is_cut_into_episodes(way):
     assert found[1].read("action").tolist() == [[2], [3], [4]]
 
 
+@pytest.mark.parametrize(
+    "names",
+    [[["x", "y"]], {"motors": ["x", "y"]}, {"arm": [["x"]], "claw": ["y"]}, {"y": 1, "x": 0}],
+)
+def test_lerobot_joint_names_are_found_however_they_are_nested(names):
+    columns = {key: np.ones((3, 2)) for key in ("observation.state", "action.arm", "action.claw")}
+    described = lerobot("set", [columns]) / "meta/info.json"
+    info = json.loads(described.read_text())
+    for key, listed in zip(columns, [names, names, ["open", "turn"]], strict=True):
+        info["features"][key]["names"] = listed
+    described.write_text(json.dumps(info))
+    expected = {"state": ("x", "y"), "action": ("x", "y", "open", "turn")}
+    assert demos.read("set")[0].names == expected
+
+
+@pytest.mark.parametrize(
+    ("ranges", "splits"),
+    [({"train": "0:1"}, [(), ()]), ({"train": "0:1", "test": "1:2"}, [("train",), ("test",)])],
+)
+def test_lerobot_splits_count_only_where_there_are_several(ranges, splits):
+    described = lerobot("set", [{"state": np.ones((3, 2))}] * 2) / "meta/info.json"
+    described.write_text(json.dumps(json.loads(described.read_text()) | {"splits": ranges}))
+    assert [episode.splits for episode in demos.read("set")] == splits
+
+
 def test_zarr_loads_in_a_worker_after_the_parent_has_read_it():
     windows = demos.Windows(demos.read(replay_buffer()), {"img": [0]}, memory=0)
     windows[0]
@@ -147,11 +172,39 @@ def test_damaged_zarr_is_named():
         demos.read(replay_buffer(ends=(1, 5)))
     with pytest.raises(dr.InputError, match="whole numbers that rise"):
         demos.read(replay_buffer(ends=(5, 4)))
-    (replay_buffer() / "data/action/1.0").unlink()
-    assert "lacks some chunks of action" in demos.read("push.zarr").notes[0]
-    Path("push.zarr/data/action/0.0").write_bytes(b"cut")
+    (replay_buffer() / "data/action/0.0").write_bytes(b"cut")
     with pytest.raises(dr.InputError, match="episode 0: the field 'action' cannot be read"):
         demos.read("push.zarr").check()
+    root = zarr.open_group(replay_buffer())
+    root.create_array("meta/episode_ends", data=np.array([1, 4]), chunks=(1,), overwrite=True)
+    Path("push.zarr/meta/episode_ends/0").unlink()
+    with pytest.raises(dr.InputError, match="episode_ends has lost a chunk"):
+        demos.read("push.zarr")
+
+
+@pytest.mark.parametrize("way", [2, 3, "zip"])
+def test_a_lost_zarr_chunk_is_refused_only_where_it_is_read(way):
+    path = replay_buffer(zarr_format=3 if way == 3 else 2)
+    (path / "data/action" / ("c/1/0" if way == 3 else "1.0")).unlink()
+    found = demos.read(shutil.make_archive("push.zarr", "zip", path) if way == "zip" else path)
+    assert "has lost chunks of action" in found.notes[0]
+    assert np.array_equal(found[0].read("action"), STEPS[:1] + 1)
+    assert np.array_equal(found[1].read("img"), RGB[1:])
+    with pytest.raises(dr.InputError, match=r"episode 1: .* chunk data/action/(c/)?1.0 is missing"):
+        found[1].read("action", 0)
+
+
+def test_zarr_chunks_that_were_left_out_for_being_zero_are_read():
+    paused, flat = np.ones((40, 2)), np.ones((40, 2))
+    paused[5:22], flat[:, 1] = 0, 0
+    arrays = {"action": paused, "state": flat, "reward": np.zeros(40), "success": np.eye(40)[9]}
+    root = zarr.open_group("push.zarr", mode="w")
+    root["meta/episode_ends"] = np.array([40])
+    for key, values in arrays.items():
+        stored = root.create_array(f"data/{key}", data=values, chunks=(10, 1)[: values.ndim])
+        assert stored.nchunks_initialized < stored.nchunks
+    (episode,) = demos.read("push.zarr")
+    assert all(np.array_equal(episode.read(key), values) for key, values in arrays.items())
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def maker_for(config: CloningConfig) -> EnvMaker | None:
     if name is None:
         return None
     if config.data and (name == FROM_DATA or name.startswith("robosuite/")):
-        from deadreckon.imitation.recorded_env import recorded_env
+        from deadreckon.data.demos.recorded_env import recorded_env
 
         if recorded := recorded_env(config.data):
             name, kwargs = recorded[0] if name == FROM_DATA else name, recorded[1]

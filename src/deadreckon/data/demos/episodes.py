@@ -15,6 +15,7 @@ Indices = Sequence[int] | np.ndarray
 
 SMALLEST_IMAGE = 16  # Pixels a side. Smaller arrays of bytes are grids of symbols.
 BLOCK_BYTES = 4_000_000
+COPY_BYTES = 32_000_000  # Larger, since each read of a video decodes from a key frame.
 
 
 class Field(NamedTuple):
@@ -102,10 +103,10 @@ class Episode:
             raise fault(column.file, self.name, field, problem)
         return values[places]
 
-    def blocks(self, field: str) -> Iterator[np.ndarray]:
+    def blocks(self, field: str, bytes: int = BLOCK_BYTES) -> Iterator[np.ndarray]:
         """All of a field, a few megabytes at a time."""
         size = self.columns[field].field.bytes if field in self.columns else 1
-        count = max(1, BLOCK_BYTES // max(1, size))
+        count = max(1, bytes // max(1, size))
         for start in range(0, self.length, count):
             yield self.read(field, slice(start, start + count))
 
@@ -168,6 +169,17 @@ class Demonstrations(Sequence[Episode]):
                 else:
                     for _ in episode.blocks(name):
                         pass
+
+
+def joint_names(
+    names: Mapping[str, tuple[str, ...]], columns: Mapping[str, Column]
+) -> dict[str, tuple[str, ...]]:
+    """Those of `names` that give each number of a vector a name of its own."""
+    return {
+        name: joints
+        for name, joints in names.items()
+        if name in columns and columns[name].field.shape == (len(joints),) == (len(set(joints)),)
+    }
 
 
 def per_step(instruction: str | Iterable[str | None] | None, length: int) -> list[str | None]:

@@ -25,19 +25,26 @@ from deadreckon.data.demos.episodes import (
     changes,
     fault,
     is_present,
+    joint_names,
     listing,
     reading,
     wrong_totals,
 )
 from deadreckon.data.demos.views import Joined
 from deadreckon.errors import InputError
-from deadreckon.types import Record
+from deadreckon.types import Json, Record
+
+BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+# Our writer puts EXTRA before a label whose own name would mean something else here.
+EXTRA = "extras."
+PREFIXES = ("observation", "images.", "action", "next.", "annotation.", "language", EXTRA)
+VECTOR = "is_vector"  # Its mark on a feature of shape [1] that is not a scalar.
 
 _VERSIONS = ("2.0", "2.1", "3.0")
 _RESULTS = {"action": "action", "actions": "action", "next.reward": "reward"}
-_BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 _COUNTERS = ("episode_index", "frame_index", "task_index")
 _PLACE = re.compile(r"\{(\w+)(?::(0?\d{0,2}d?))?\}")  # In a path, as {episode_index:06d}.
+_SPAN = re.compile(r"(\d{1,9}):(\d{1,9})")
 _LATEST = 1e8  # Seconds into a video.
 
 
@@ -73,7 +80,10 @@ class _Reader:
         self._names = _field_names(self._kinds)
         self._extras = _extras(self._names, self._kinds)
         self._action_parts = [] if "action" in self._names.values() else _action_parts(self._kinds)
-        self._joints = {name: _joint_names(features[key]) for key, name in self._names.items()}
+        self._joints = {n: _flattened(features[key].get("names")) for key, n in self._names.items()}
+        if parts := self._action_parts:
+            self._joints["action"] = _flattened([features[key].get("names") for key in parts])
+        self._vectors = {key for key in self._kinds if features[key].get(VECTOR)}
         self._depths = {key for key in self._kinds if _is_depth(features[key])}
         self._aligner = alignment.Aligner(self._fps)
         self._flawed: dict[tuple[str, str], list[int]] = defaultdict(list)
@@ -111,23 +121,30 @@ class _Reader:
         }
         if parts := [self._column(key, number, table, start) for key in self._action_parts]:
             columns["action"] = Joined(parts)
+        found = {name: column for name, column in columns.items() if column}
         tasks = own["task_index"].tolist() if "task_index" in own else []
         instruction, later = changes(map(self._tasks.get, tasks))
         return Episode(
             self._root,
             str(number),
             length,
-            {name: column for name, column in columns.items() if column},
+            found,
             instruction or self._listed_instruction(number),
             self._fps,
-            later_instructions=later,
+            self._splits(number),
+            later,
             extras=self._extras,
-            names={
-                name: joints
-                for name, joints in self._joints.items()
-                if (column := columns[name]) and column.field.shape == (len(set(joints)),)
-            },
+            names=joint_names(self._joints, found),
         )
+
+    def _splits(self, number: int) -> tuple[str, ...]:
+        if isinstance(listed := self._listed.get(number, {}).get("splits"), list):
+            return tuple(map(str, listed))
+        # LeRobot calls everything "train" by default, and that range is often out of date.
+        if not isinstance(ranges := self._info.get("splits"), dict) or len(ranges) < 2:
+            return ()
+        spans = {split: _SPAN.fullmatch(str(span)) for split, span in ranges.items()}
+        return tuple(name for name, s in spans.items() if s and int(s[1]) <= number < int(s[2]))
 
     def _timing(self, first: float, length: int, timestamps: np.ndarray | None) -> alignment.Rows:
         # Where an episode's first rows were cut away, its videos still begin with them.
@@ -190,7 +207,8 @@ class _Reader:
             with reading(table.path, str(number), key):
                 first = table.rows(key, np.array([start]))
             self._fields[key] = Field(first.shape[1:], first.dtype.name)
-        return parquet.Rows(table, key, self._fields[key], start)
+        rows = parquet.Rows(table, key, self._fields[key], start)
+        return Joined([rows]) if key in self._vectors else rows
 
     def _frames(self, key: str, number: int, rows: alignment.Rows) -> video.Frames | None:
         path, start, end = self._locate(key, number)
@@ -266,21 +284,26 @@ class _Reader:
 
 def short_name(key: str) -> str:
     """A feature's name without its prefixes: "top" for "observation.images.top"."""
+    if key.startswith(EXTRA):
+        return key.removeprefix(EXTRA)
     return key.removeprefix("observation.").removeprefix("images.")
 
 
-def _joint_names(feature: Record) -> tuple[str, ...]:
-    """They are a list, or in older data sets a dict with one, such as {"motors": [...]}."""
-    names = feature.get("names")
-    lists = names.values() if isinstance(names, dict) else [names]
-    return tuple(str(name) for each in lists if isinstance(each, list) for name in each)
+def _flattened(names: Json) -> tuple[str, ...]:
+    """Joints' names come as [...], [[...]], {"motors": [...]}, or {"wrist": 0} with positions."""
+    if isinstance(names, dict):
+        is_numbered = all(isinstance(place, int) for place in names.values())
+        names = sorted(names, key=names.__getitem__) if is_numbered else [*names.values()]
+    if isinstance(names, list):
+        return tuple(name for part in names for name in _flattened(part))
+    return () if names is None else (str(names),)
 
 
 def _field_names(kinds: Mapping[str, object]) -> dict[str, str]:
     """Our name for each feature that is an observation, the action or the reward."""
     names: dict[str, str] = {}
     for key, kind in kinds.items():
-        aside = key in _BOOKKEEPING or key.startswith(("next.", "annotation.", "action."))
+        aside = key in BOOKKEEPING or key.startswith(("next.", "annotation.", "action."))
         if key in _RESULTS and _RESULTS[key] not in names.values():
             names[key] = _RESULTS[key]
         elif not aside and kind not in ("string", "language"):

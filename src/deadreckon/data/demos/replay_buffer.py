@@ -18,6 +18,7 @@ import numpy as np
 
 from deadreckon.data.demos import limits
 from deadreckon.data.demos.episodes import Demonstrations, Episode, Field, listing
+from deadreckon.data.demos.labels import is_label
 from deadreckon.errors import InputError, require
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _ENDS = "meta/episode_ends"
 _MOST_CHUNK_BYTES = 2**31
+_MARGIN = 4  # Rows of the fill value beside absent chunks that show those to be no damage.
 _DAMAGE = (OSError, RuntimeError, LookupError, TypeError, ValueError, zipfile.BadZipFile)
 
 
@@ -45,9 +47,13 @@ def read_replay_buffer(path: Path) -> Demonstrations:
             for name, array in members
             if isinstance(array, library.Array) and array.shape and array.dtype.kind in "biuf"
         }
-        bounds = _bounds(path, _checked(path, ends))
-        # Zarr gives its fill value for a chunk that is absent, and need not store one of only that.
+        if _lost(path, _checked(path, ends)):
+            raise InputError(f"{path}: {_ENDS} has lost a chunk. Copy the data set again.")
+        bounds = _bounds(path, ends)
         holed = [name for name, each in arrays.items() if each.nchunks_initialized < each.nchunks]
+        # Rewards and flags are often zero throughout.
+        dense = [name for name in holed if name.startswith("action") or not is_label(name)]
+        lost = {name: _lost(path, arrays[name]) for name in dense}
     if not arrays.keys() - {"action", "reward"}:
         raise InputError(f"{path} has no observations under data/.")
     for name, array in arrays.items():
@@ -56,10 +62,17 @@ def read_replay_buffer(path: Path) -> Demonstrations:
     fields = {name: Field(array.shape[1:], array.dtype.name) for name, array in arrays.items()}
     episodes = []
     for number, (start, stop) in enumerate(itertools.pairwise(bounds)):
-        columns = {name: _Rows(path, arrays[name].path, fields[name], start) for name in arrays}
+        columns = {}
+        for name, array in arrays.items():
+            chunks = (key for a, b, key in lost.get(name, ()) if a < stop and start < b)
+            columns[name] = _Rows(path, array.path, fields[name], start, next(chunks, None))
         episodes.append(Episode(path, str(number), stop - start, columns))
-    advice = "They read as zeros, which is wrong if the copy is incomplete."
-    notes = [f"{path} lacks some chunks of {listing(holed)}. {advice}"] if holed else []
+    notes = []
+    if damaged := [name for name in holed if lost.get(name)]:
+        notes.append(f"{path} has lost chunks of {listing(damaged)}, which cannot be read there.")
+    if blank := [name for name in holed if name not in damaged]:
+        advice = "They read as zeros, which is wrong if the copy is incomplete."
+        notes.append(f"{path} lacks some chunks of {listing(blank)}. {advice}")
     return Demonstrations("zarr", [episode for episode in episodes if episode.length], notes)
 
 
@@ -71,8 +84,14 @@ class _Rows:
     key: str
     field: Field
     start: int
+    lost: str | None  # A chunk that it needs.
 
     def read(self, steps: np.ndarray) -> np.ndarray:
+        if self.lost:
+            raise ValueError(
+                f"the chunk {self.key}/{self.lost} is missing. Copy the data set again. If that "
+                "chunk really is all zeros, save the array with zarr's write_empty_chunks=True"
+            )
         try:
             stamp = os.getpid(), self.file.stat().st_mtime_ns
             array = _array(self.file.absolute(), self.key, stamp)
@@ -87,11 +106,40 @@ def _array(path: Path, key: str, stamp: tuple[int, int]) -> "zarr.Array":
     return require("zarr", "data").open_array(_store(path), path=key, mode="r")
 
 
+def _lost(path: Path, array: "zarr.Array") -> list[tuple[int, int, str]]:
+    """The first row, the end and the first chunk of each gap that looks like damage.
+
+    Zarr need not store a chunk that holds only the fill value. A true run of that value seldom
+    keeps to a chunk's bounds, so it shows in the stored rows next to the gap.
+    """
+    if not array.shape or array.nchunks_initialized == array.nchunks:
+        return []
+    folder = (zipfile.Path(path) if path.is_file() else path) / array.path
+    size, *widths = array.shards or array.chunks
+    count, *others = (-(-n // each) for n, each in zip(array.shape, (size, *widths), strict=True))
+    margin, gaps = max(1, min(_MARGIN, size - 1)), []
+    for lane in np.ndindex(*others):
+        keys = [array.metadata.encode_chunk_key((number, *lane)) for number in range(count)]
+        is_absent = [not (folder / key).exists() for key in keys]
+        across = [slice(n * width, (n + 1) * width) for n, width in zip(lane, widths, strict=True)]
+        if count > 1 and all(is_absent) and array.nchunks_initialized:
+            continue  # Some of its columns are zero from the first row to the last.
+        edges = np.flatnonzero(np.diff([0, *is_absent, 0])).reshape(-1, 2) * size
+        for start, stop in edges.tolist():
+            sides = slice(max(0, start - margin), start), slice(stop, stop + margin)
+            beside = (np.asarray(array[side, *across]) for side in sides)
+            if not any(rows.size and (rows == (array.fill_value or 0)).all() for rows in beside):
+                gaps.append((start, stop, keys[start // size]))
+    return gaps
+
+
 def _store(path: Path) -> "zarr.storage.StoreLike":
     return require("zarr", "data").storage.ZipStore(path, mode="r") if path.is_file() else path
 
 
 def _checked(path: Path, array: "zarr.Array") -> "zarr.Array":
+    if array.nchunks > limits.MOST_STEPS:
+        raise InputError(f"{path}: {array.path!r} claims the shape {array.shape}: too large.")
     if math.prod(array.chunks) * array.dtype.itemsize > _MOST_CHUNK_BYTES:
         raise InputError(f"{path}: {array.path!r} claims chunks of {array.chunks}: too large.")
     return array

@@ -1,6 +1,8 @@
 """robomimic's HDF5 layout, which robosuite, MimicGen, RoboCasa and LIBERO share."""
 
+import contextlib
 import json
+import shlex
 from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +15,7 @@ from deadreckon.data.demos.episodes import (
     Demonstrations,
     Episode,
     fault,
+    joint_names,
     listing,
     wrong_totals,
 )
@@ -35,7 +38,8 @@ def read_robomimic(path: Path) -> Demonstrations:
         flipped = hdf5.text(data.attrs.get("macros_image_convention")) == "opengl"
         options = env.get("env_kwargs")
         rate = options.get("control_freq") if isinstance(options, dict) else None
-        fps, splits = limits.frame_rate(rate or data.attrs.get("fps")), _splits(file)
+        fps, splits = limits.frame_rate(data.attrs.get("fps", rate)), _splits(file)
+        joints, extras = _described(_json(data.attrs, "fields"))
         episodes, rows, longer = [], 0, []
         for name in names:
             group, meta = data[name], _json(data[name].attrs, "ep_meta")
@@ -51,6 +55,8 @@ def read_robomimic(path: Path) -> Demonstrations:
                 fps,
                 tuple(splits[name]),
                 _later_instructions(meta.get("later_lang"), count - late),
+                extras.intersection(columns),
+                names=joint_names(joints, columns),
                 turned=frozenset(k for k, c in columns.items() if getattr(c, "upside_down", False)),
             )
             episodes.append(episode)
@@ -65,8 +71,19 @@ def read_robomimic(path: Path) -> Demonstrations:
         notes.append(f"{path} has one observation more than actions in {listing(longer)}: {what}.")
     if empty := [episode.name for episode in episodes if episode.length < 1]:
         notes.append(f"{path}: left out for having no steps: {listing(empty)}.")
+    if any(map(is_raw, episodes)):
+        notes.append(
+            f"{path} has the simulator's states and no observations. To rebuild those, run: "
+            f"deadreckon data convert {shlex.quote(str(path))} NEW.hdf5"
+        )
     kept = [episode for episode in episodes if episode.length > 0]
     return Demonstrations("LIBERO" if late else "robomimic", kept, notes)
+
+
+def is_raw(episode: Episode) -> bool:
+    """Whether it has only the simulator's states, as robosuite records them."""
+    column = episode.columns.get("states")
+    return isinstance(column, hdf5.Array) and not column.key.endswith("/obs/states")
 
 
 def _columns(
@@ -112,6 +129,14 @@ def _json(attributes: "h5py.AttributeManager", key: str) -> Record:
     except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
+
+
+def _described(stored: Record) -> tuple[dict[str, tuple[str, ...]], frozenset[str]]:
+    """The joints' names and the extras that `write` stores."""
+    with contextlib.suppress(AttributeError, KeyError, TypeError):
+        names = {field: tuple(map(str, joints)) for field, joints in stored["names"].items()}
+        return names, frozenset(stored["extras"])
+    return {}, frozenset()
 
 
 def _instruction(text: Json) -> str | None:

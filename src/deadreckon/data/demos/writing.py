@@ -1,76 +1,177 @@
-"""Writing demonstrations in robomimic's HDF5 layout."""
+"""Writing episodes as they come, without ever losing what is on the disk."""
 
-import json
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+import contextlib
+import dataclasses
+import logging
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from deadreckon import files
-from deadreckon.data.demos.episodes import Field, changes, per_step
-from deadreckon.errors import InputError, require
+from deadreckon.data.demos import limits
+from deadreckon.data.demos.episodes import Episode, listing, per_step
+from deadreckon.data.demos.lerobot_writer import LeRobotWriter
+from deadreckon.data.demos.robomimic_writer import RobomimicWriter
+from deadreckon.data.demos.views import in_memory
+from deadreckon.errors import InputError, naming_file, unknown
+from deadreckon.types import Record
 
-if TYPE_CHECKING:
-    import h5py
-
-_GYM = 2  # robomimic's number for that kind of environment.
+_WRITERS: dict[str, type[RobomimicWriter | LeRobotWriter]] = {
+    "hdf5": RobomimicWriter,
+    "lerobot": LeRobotWriter,
+}
+# What LeRobot, the Hub and a file browser put into a data set's folder.
+_OWN = {"meta", "data", "videos", "images", "README.md", ".gitattributes", ".cache", ".DS_Store"}
+_log = logging.getLogger("deadreckon")
 
 
 def write(
     path: files.PathLike,
-    episodes: Iterable[Mapping[str, Any]],
+    episodes: Iterable[Episode | Mapping[str, Any]],
     *,
-    env: str = "",
+    format: str = "hdf5",
+    env: str | Record = "",
     fps: float | None = None,
+    names: Mapping[str, Sequence[str]] | None = None,
+    overwrite: bool = False,
 ) -> None:
-    """Write episodes as they come, to a file that appears only once it is whole.
+    """Write episodes as they come, to an "hdf5" file like robomimic's or a "lerobot" v3 folder.
 
-    An episode has arrays [steps, ...] by name: observations, and perhaps "action" and "reward".
-    It may also have an "instruction": a text, or a list with one for each step.
+    An episode is an `Episode`, or has arrays [steps, ...] by name: observations, labels, and
+    perhaps "action" and "reward". Those may come with an "instruction": a text, or a list with one
+    for each step. `names` has the joints' names by field. It and `fps` override an `Episode`'s own.
+    `env` is an environment's id, or robomimic's `env_args`.
+
+    Each finished episode stays readable if the writer fails or is killed. An existing `path` is
+    refused without `overwrite`. With it, nothing at `path` changes until the new data is whole.
     """
-    h5py = require("h5py", "data")
-    with files.replacing(path) as scratch, h5py.File(scratch, "w") as file:
-        data, total = file.create_group("data"), 0
-        first = None
-        for number, episode in enumerate(episodes):
-            names = sorted(episode.keys() - {"instruction", "reward"})
-            if names != (first := first or names):
-                raise InputError(f"Episode {number} has {names}, and episode 0 has {first}.")
-            total += _write_episode(data.create_group(f"demo_{number}"), episode, number)
-        if not total:
-            raise InputError(f"There are no steps to write to {path}.")
-        data.attrs["total"] = total
-        data.attrs["env_args"] = json.dumps({"env_name": env, "type": _GYM, "env_kwargs": {}})
-        if fps:
-            data.attrs["fps"] = fps
+    target = Path(path).expanduser()
+    check_destination(target, format, overwrite)
+    if fps is not None and not limits.frame_rate(fps):
+        raise InputError(f"fps must be a positive number, and is {fps!r}.")
+    target = target.resolve() if target.is_dir() else target
+    place = files.scratch_for(target) if overwrite else target
+    first, writer, is_copy = None, None, True
+    try:
+        with naming_file(target), contextlib.ExitStack() as stack:
+            for number, given in enumerate(episodes):
+                is_copy &= isinstance(given, Episode)
+                episode = _described(_as_episode(given, target, number), fps, names or {})
+                if not episode.length:
+                    _log.warning("Episode %d has no steps, and is left out of %s.", number, target)
+                    continue
+                _check_alike(episode, first := first or episode, number)
+                if writer is None:
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    writer = _WRITERS[format](place, first, env)
+                    stack.callback(writer.close)
+                writer.add(episode)
+        if writer is None:
+            raise InputError(f"There are no steps to write to {target}.")
+        if overwrite:
+            check_destination(target, format, overwrite)
+            _replace(target, place)
+    except BaseException:
+        if writer is not None and (not writer.count or (overwrite and is_copy)):
+            _remove(place)
+        elif writer is not None and place.exists():
+            _log.warning("The %d episodes that were finished are in %s.", writer.count, place)
+        raise
 
 
-def _write_episode(group: "h5py.Group", episode: Mapping[str, Any], number: int) -> int:
-    arrays = {name: np.asarray(values) for name, values in episode.items() if name != "instruction"}
-    lengths = {name: len(np.atleast_1d(values)) for name, values in arrays.items()}
+def check_destination(path: Path, format: str, overwrite: bool) -> None:
+    """Raise unless `write` may put a data set at `path`."""
+    if format not in _WRITERS:
+        raise unknown("format", format, _WRITERS)
+    if format == "lerobot" and (path.is_file() or path.suffix.lower() in (".hdf5", ".h5")):
+        raise InputError(f"A LeRobot data set is a folder, and {path} names a file.")
+    if format == "hdf5" and path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file, or choose the format 'lerobot'.")
+    if path.exists() and not overwrite:
+        raise InputError(
+            f"{path} exists, and is left as it is. Choose another path, or replace it with "
+            "--overwrite (overwrite=True in Python)."
+        )
+    if path.is_dir():
+        own = _OWN if (path / "meta" / "info.json").is_file() else ()
+        if others := sorted(entry.name for entry in path.iterdir() if entry.name not in own):
+            raise InputError(
+                f"{path} is not overwritten, because it holds what is no part of a LeRobot data "
+                f"set: {listing(others)}. Choose another path."
+            )
+
+
+def _as_episode(given: Episode | Mapping[str, Any], path: Path, number: int) -> Episode:
+    if isinstance(given, Episode):
+        return given
+    if not isinstance(given, Mapping):
+        kind = type(given).__name__
+        raise InputError(f"Episode {number} must be a dict of arrays or an Episode, not a {kind}.")
+    arrays = {}
+    for name in (name for name in given if name != "instruction"):
+        with contextlib.suppress(ValueError):  # Its rows have unequal lengths.
+            arrays[name] = np.asarray(given[name])
+        if name not in arrays or arrays[name].dtype.kind not in "biuf" or not arrays[name].ndim:
+            raise InputError(f"Episode {number}: the field {name!r} is not an array of numbers.")
+    lengths = {name: len(values) for name, values in arrays.items()}
     if len(set(lengths.values())) != 1 or arrays.keys() <= {"action", "reward"}:
         raise InputError(
             f"Episode {number} needs an observation, and fields of one length. It has {lengths}."
         )
-    for name, values in arrays.items():
-        if values.dtype.kind not in "biuf" or not values.ndim:
-            raise InputError(f"Episode {number}: the field {name!r} is not an array of numbers.")
-        if values.dtype.kind == "f" and not np.isfinite(values).all():
-            raise InputError(f"Episode {number}: the field {name!r} has NaN or infinity.")
-        packing = {}
-        if Field(values.shape[1:], values.dtype.name).is_image and len(values):
-            # Frame by frame, so that reading one unpacks no other.
-            packing = {"chunks": (1, *values.shape[1:]), "compression": "lzf"}
-        key = f"{name}s" if name in ("action", "reward") else f"obs/{name}"
-        group.create_dataset(key, data=values, **packing)
-    length = max(lengths.values())
-    group["dones"] = (np.arange(length) == length - 1).astype(np.uint8)
-    group.attrs["num_samples"] = length
-    texts = per_step(episode.get("instruction"), length)
-    if len(texts) != length:
-        raise InputError(f"Episode {number} has {len(texts)} instructions for {length} steps.")
-    first, later = changes(texts)
-    if first:
-        meta = {"lang": first, "later_lang": later} if later else {"lang": first}
-        group.attrs["ep_meta"] = json.dumps(meta)
-    return length
+    texts = per_step(given.get("instruction"), length := max(lengths.values()))
+    if len(texts) != length or not all(isinstance(text, str | None) for text in texts):
+        raise InputError(
+            f"Episode {number} needs one instruction as text, or one for each of its {length} "
+            f"steps. It has {len(texts)}: {listing(texts)}."
+        )
+    return in_memory(str(path), str(number), arrays | {"instruction": texts}, None)
+
+
+def _described(episode: Episode, fps: float | None, names: Mapping[str, Sequence[str]]) -> Episode:
+    for field, joints in names.items():
+        if field not in episode.columns:
+            raise unknown("field in names", field, episode.columns)
+        shape = episode.columns[field].field.shape
+        if isinstance(joints, str) or not shape == (len(joints),) == (len(set(joints)),):
+            raise InputError(
+                f"A step of {field!r} has the shape {shape}, and its names are {joints!r}. "
+                "Give a list with a different name for each number of a vector."
+            )
+    given = {field: tuple(map(str, joints)) for field, joints in names.items()}
+    rate = limits.frame_rate(fps or episode.fps)
+    return dataclasses.replace(episode, fps=rate, names={**episode.names, **given})
+
+
+def _check_alike(episode: Episode, first: Episode, number: int) -> None:
+    """Both formats say these things once, for all episodes."""
+    for its, usual in (
+        (sorted(each.columns.keys() - {"reward"}) for each in (episode, first)),
+        (f"{each.fps or 'no'} fps" for each in (episode, first)),
+        (each.names or "no joint names" for each in (episode, first)),
+    ):
+        if its != usual:
+            raise InputError(f"Episode {number} has {its}, and the first has {usual}.")
+
+
+def _replace(target: Path, new: Path) -> None:
+    old = files.scratch_for(target)
+    try:
+        if target.is_dir():  # A rename replaces only a file.
+            target.rename(old)
+        new.replace(target)
+    finally:
+        if old.exists() and not target.exists():
+            old.rename(target)
+    files.sync(target.parent)
+    if old.exists() and not new.exists():
+        _remove(old)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """The environment that a robomimic file says it was recorded in."""
 
+import itertools
 import json
 import logging
 import math
@@ -7,9 +8,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from deadreckon.data import demos
-from deadreckon.data.demos import Episode, hdf5
-from deadreckon.data.demos.episodes import listing
+from deadreckon.data.demos import formats, hdf5
+from deadreckon.data.demos.episodes import Episode, listing
+from deadreckon.data.demos.robomimic import is_raw
 from deadreckon.envs.robosuite_tasks import IDS, TASKS
 from deadreckon.errors import InputError, require
 from deadreckon.types import Json, Record
@@ -25,6 +26,7 @@ _SIMULATION = {
 _IRRELEVANT = r"(has|render|camera|reward)\w*|use_\w+_obs|ignore_done|horizon|hard_reset|seed"
 _NAME = r"[\w-]{1,64}"  # Neither a path nor module:name.
 _DEEPEST = 8
+_ROBOSUITE = 1  # robomimic's number for that kind of environment.
 _log = logging.getLogger("deadreckon")
 
 
@@ -32,11 +34,14 @@ def recorded_env(paths: Sequence[str]) -> tuple[str, Record] | None:
     """The id and the arguments that the files' `env_args` describe, or None if they name none."""
     firsts: dict[Path, Episode] = {}
     for path in paths:
-        read = demos.read(path, warn=False)
+        read = formats.read(path, warn=False)
         if {"robomimic", "LIBERO"}.intersection(read.format.split(", ")):
-            for episode in read:
+            for episode in itertools.filterfalse(is_raw, read):  # No environment observes states.
                 firsts.setdefault(episode.source, episode)
-    found = {file: env for file, episode in firsts.items() if (env := _described_by(episode))}
+    try:
+        found = {file: env for file, episode in firsts.items() if (env := described_by(episode))}
+    except InputError as error:
+        raise InputError(f"{error} Name the environment with --env.") from error
     if not found:
         return None
     (first, (name, arguments)), *others = found.items()
@@ -53,8 +58,9 @@ def recorded_env(paths: Sequence[str]) -> tuple[str, Record] | None:
     return name, arguments
 
 
-def _described_by(episode: Episode) -> tuple[str, Record] | None:
-    path, stored = episode.source, _env_args(episode.source)
+def described_by(episode: Episode) -> tuple[str, Record] | None:
+    """The id and the arguments of the environment that the episode's file names."""
+    path, stored = episode.source, env_args(episode.source)
     name, options = stored.get("env_name"), stored.get("env_kwargs") or {}
     if not name:
         return None
@@ -62,8 +68,7 @@ def _described_by(episode: Episode) -> tuple[str, Record] | None:
         return name, {}
     if name not in TASKS:
         raise InputError(
-            f"{path} was recorded in {name!r:.80}, which is not one of robosuite's own tasks. "
-            "Name the environment with --env."
+            f"{path} was recorded in {name!r:.80}, which is not one of robosuite's own tasks."
         )
     if not isinstance(options, dict):
         raise InputError(f"{path}: env_kwargs must be a JSON object, and is {options!r:.80}.")
@@ -81,18 +86,25 @@ def _described_by(episode: Episode) -> tuple[str, Record] | None:
     return f"robosuite/{name}", arguments
 
 
-def _env_args(path: Path) -> Record:
+def env_args(path: Path) -> Record:
+    """robomimic's `env_args`, or the same from robosuite's own `env_info`. Empty without either."""
     if not require("h5py", "data").is_hdf5(path):  # A folder may hold several formats.
         return {}
     with hdf5.File(path).indexing() as root:
-        text = hdf5.text(root.get("data", root).attrs.get("env_args", "{}"))
+        attributes = root.get("data", root).attrs
+        key = "env_info" if "env_args" not in attributes else "env_args"
+        text = hdf5.text(attributes.get(key, "{}"))
+        version = hdf5.text(attributes.get("repository_version", ""))
     try:
         stored = json.loads(text)
     except (ValueError, RecursionError):
         stored = None
     if not isinstance(stored, dict):
-        raise InputError(f"{path}: env_args must be a JSON object, and is {text!r:.80}.")
-    return stored
+        raise InputError(f"{path}: {key} must be a JSON object, and is {text!r:.80}.")
+    if key == "env_args" or not stored:
+        return stored
+    name = stored.pop("env_name", None)
+    return {"env_name": name, "env_version": version, "type": _ROBOSUITE, "env_kwargs": stored}
 
 
 def _simulation(path: Path, options: Record) -> Record:
@@ -101,7 +113,7 @@ def _simulation(path: Path, options: Record) -> Record:
         if not _is_plain(value):
             raise InputError(
                 f"{path}: {key} in env_args may hold only numbers and plain names, and is "
-                f"{value!r:.80}. Name the environment with --env."
+                f"{value!r:.80}."
             )
     given = (key for key, value in options.items() if value is not None and key not in kept)
     if ignored := [f"{key!r:.40}" for key in given if not re.fullmatch(_IRRELEVANT, key)]:

@@ -8,8 +8,8 @@ import pytest
 
 from deadreckon import InputError
 from deadreckon.data import demos
+from deadreckon.data.demos.recorded_env import recorded_env
 from deadreckon.envs.making import EnvMaker, make_env
-from deadreckon.imitation.recorded_env import recorded_env
 
 from support.demonstrations import robomimic, sample
 
