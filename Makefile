@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 OLDEST := .venv-oldest/bin
 PYTEST := pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-oldest lint install
+.PHONY: demo test test-oldest lint install lerobot
 
 demo: .venv/.core  ## Train MuZero on CartPole-v1 and leave a video
 	$(BIN)/deadreckon train muzero --steps 10000
@@ -23,6 +23,8 @@ lint: .venv/.dev  ## Check style, types and layering
 
 install: .venv/.dev  ## Put every extra into .venv
 
+lerobot: .venv-lerobot/.done  ## Put lerobot into .venv-lerobot, for DEADRECKON_TEST_LEROBOT
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -35,6 +37,13 @@ $(BIN)/python:
 	@# Its own requirements would downgrade NumPy and overwrite OpenCV. The extra has what it needs.
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps robosuite
 	@touch $@ .venv/.core
+
+# lerobot needs a newer Python, and torchvision, of which conda-forge has a small CPU build.
+.venv-lerobot/.done:
+	micromamba create --quiet --yes --prefix ./.venv-lerobot --channel conda-forge \
+		python=3.12 pip pytorch-cpu 'torchvision=*=cpu*' 'libblas=*=*openblas'
+	.venv-lerobot/bin/python -m pip install --quiet --no-compile 'lerobot[dataset]==0.7.1'
+	@touch $@
 
 # pip can only prefer the newest versions. The second install keeps what the first has chosen.
 .venv-oldest/.dev: export VIRTUAL_ENV := .venv-oldest

@@ -75,7 +75,8 @@ def surface():
             if is_shown(name):
                 yield f"{agent} policy.{name}{arguments(value) if inspect.ismethod(value) else ''}"
     yield f"procedure policy.plan{arguments(ProcedurePlanner.plan)}"
-    for command in [*(name for name in COMMANDS if name != "data"), "data info", "data collect"]:
+    data = "data info", "data collect", "data convert"
+    for command in [*(name for name in COMMANDS if name != "data"), *data]:
         with contextlib.redirect_stdout(io.StringIO()) as shown, contextlib.suppress(SystemExit):
             main([*command.split(), "--help"])
         flags = re.findall(r"^ *(--[\w-]+)", shown.getvalue(), re.MULTILINE)

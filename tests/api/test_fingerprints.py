@@ -65,7 +65,7 @@ def write(edit=lambda episodes: None):
         {"hand": rng.normal(size=(9, 2)), "action": rng.normal(size=(9, 2))} for _ in range(5)
     ]
     edit(episodes)
-    dr.demos.write("demos.hdf5", episodes)
+    dr.demos.write("demos.hdf5", episodes, overwrite=True)
 
 
 def clone(steps=2):

@@ -1,3 +1,4 @@
+import ctypes.util
 import importlib.util
 import json
 from pathlib import Path
@@ -36,10 +37,13 @@ def test_a_raw_file_says_how_to_get_its_observations():
 
 
 @needs_robosuite
-def test_rebuilt_observations_are_those_that_were_seen(cli):
+@pytest.mark.parametrize("cameras", [{}, {"agentview": [32, 40]}], ids=["numbers", "pictures"])
+def test_rebuilt_observations_are_those_that_were_seen(cli, cameras):
     """The door's place differs in each episode, and is in the model and not in the states."""
+    if cameras and not ctypes.util.find_library("OSMesa"):
+        pytest.skip("needs OSMesa")
     episodes, seen = [], []
-    arguments = {"all_fields": True, "cameras": {"agentview": [32, 40]}}
+    arguments = {"all_fields": True, "cameras": cameras}
     with make_env(EnvMaker("robosuite/Door", arguments)) as env:
         sim = env.unwrapped._world.sim
         for seed in 1, 2:
@@ -51,9 +55,8 @@ def test_rebuilt_observations_are_those_that_were_seen(cli):
             # No file that a model names is opened.
             episodes.append((states, sim.model.get_xml().replace(' file="', ' file="/absent')))
     raw("Door", episodes)
-    ended = cli(
-        "data", "convert", "raw.hdf5", "new.hdf5", "--cameras", "agentview", "--size", 32, 40
-    )
+    flags = ["--cameras", *cameras, "--size", 32, 40] if cameras else []
+    ended = cli("data", "convert", "raw.hdf5", "new.hdf5", *flags)
     assert ended.status == 0, ended.err
     found = demos.read("new.hdf5")
     assert (found.notes, found[0].fps) == ([], 20)
@@ -63,7 +66,7 @@ def test_rebuilt_observations_are_those_that_were_seen(cli):
             error = np.abs(episode.read(name) - np.array([step[name] for step in steps], float))
             assert error.mean() < 1 if name.endswith("image") else error.max() < 0.003, name
     assert np.abs(found[0].read("object", 0) - found[1].read("object", 0))[:3].max() > 0.005
-    assert recorded_env(["new.hdf5"])[1]["cameras"] == {"agentview": [32, 40]}
+    assert recorded_env(["new.hdf5"])[1].get("cameras", {}) == cameras
 
 
 @pytest.mark.parametrize(

@@ -292,8 +292,9 @@ def short_name(key: str) -> str:
 def _flattened(names: Json) -> tuple[str, ...]:
     """Joints' names come as [...], [[...]], {"motors": [...]}, or {"wrist": 0} with positions."""
     if isinstance(names, dict):
-        is_numbered = all(isinstance(place, int) for place in names.values())
-        names = sorted(names, key=names.__getitem__) if is_numbered else [*names.values()]
+        if places := {name: place for name, place in names.items() if isinstance(place, int)}:
+            return tuple(sorted(places, key=places.__getitem__))
+        names = [*names.values()]
     if isinstance(names, list):
         return tuple(name for part in names for name in _flattened(part))
     return () if names is None else (str(names),)

@@ -48,10 +48,10 @@ _log = logging.getLogger("deadreckon")
 class LeRobotWriter:
     def __init__(self, root: Path, first: Episode, env: str | Record) -> None:
         self._arrow, self._parquet = require("pyarrow", "data"), require("pyarrow.parquet", "data")
-        if not first.fps:
+        if not (fps := first.fps):
             raise InputError("LeRobot needs a frame rate. Give it with --fps (fps= in Python).")
         (first,) = cameras.standardised([first])
-        self._root, self._fps = root, int(first.fps) if first.fps.is_integer() else first.fps
+        self._root, self._fps = root, int(fps) if fps.is_integer() else fps
         self._robot = (env if isinstance(env, str) else env.get("env_name")) or None
         self._names = _feature_names(first)
         self._fields = {key: first.fields[name] for key, name in self._names.items()} | _COUNTERS
