@@ -185,3 +185,11 @@ def test_a_users_network_or_loss_trains_from_its_script_and_by_name(
     assert f"deadreckon train {flags}\n" in (EXAMPLES / f"{example}.py").read_text()
     assert cli("train", *flags.split(), "--smoke", "--no-video", "--dir", "run").status == 0
     assert dr.evaluate("run").score == result.score
+
+
+def test_corrections_are_recorded_beside_the_policys_own_steps_and_fine_tuned_on():
+    Process(EXAMPLES / "corrections.py", "--dir", ".", "--steps", 20, "--episodes", 2).succeed()
+    flags = [episode.read("intervention") for episode in dr.demos.read("corrected.hdf5")]
+    assert all(each.any() and not each.all() for each in flags)
+    assert dr.read_config("second")["weight"] == ["intervention=3"]
+    assert [*dr.load_policy("second").input_sizes] == ["hand", "image"]

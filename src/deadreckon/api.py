@@ -104,6 +104,7 @@ def evaluate(
     step: "Step" = None,
     sample: bool = False,
     video: files.PathLike | None = None,
+    plot: files.PathLike | None = None,
     device: "str | torch.device" = "cpu",
     trust: bool = False,
     settings: Settings | None = None,
@@ -116,11 +117,13 @@ def evaluate(
     Args:
         seed: Picks the starts. The default is the run's.
         video: A file that ends in .mp4 or .gif, for one episode.
-        step, sample, trust, settings, more: As for `load_policy`. `env` may be another environment.
+        plot: A .png file for predicted against recorded actions, if the score is an error on data.
+        step, sample, trust, settings, more: As for `load_policy`. `env` may be another environment,
+            and `data` other demonstrations.
     """
     import torch
 
-    from deadreckon.run.media import Video
+    from deadreckon.run.media import Video, write_media
     from deadreckon.train.fingerprint import check_environment
     from deadreckon.train.media import made
     from deadreckon.viz.writing import check_video_path, write_video
@@ -131,14 +134,20 @@ def evaluate(
         raise InputError(f"seed must be a whole number, not {seed!r}.")
     if video:
         check_video_path(Path(video))
+    if plot and Path(plot).suffix != ".png":
+        raise InputError(f"A plot's file must end in .png, and {plot} does not.")
     changes = _merged(settings, more)
     saved = open_policy(path, device, trust=trust, using=TO_EVALUATE, step=step, settings=changes)
     saved = _sampling(saved, sample)
     with _own_globals():
         torch.set_num_threads(saved.config.threads)
         check_environment(saved, dotted(saved.config, changes))
-        outcome = saved.recipe.evaluate(saved, episodes=episodes, seed=seed, video=bool(video))
-        media = dict(made(outcome.media)) if video else {}
+        shown = bool(video or plot)
+        outcome = saved.recipe.evaluate(saved, episodes=episodes, seed=seed, video=shown)
+        wanted = {n: m for n, m in outcome.media.items() if (plot if n == "actions" else video)}
+        media = dict(made(wanted))
+    if plot and "actions" in media:
+        write_media(Path(plot).parent, Path(plot).stem, media["actions"])
     clips = [item for item in media.values() if isinstance(item, Video)]
     if video and clips:
         write_video(video, clips[0].frames, clips[0].fps)

@@ -23,18 +23,14 @@ from support.processes import deadreckon
 AGENTS = [*CATALOGUE, "new_agent:SOFT_Q"]
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
-_CLONING = "bc", "diffusion-policy", "act"
 _PLANS = {"procedure": "it plans a procedure from two pictures, and acts in no environment"}
 _OWN_UPDATE = "its update is its own, and has no agent class to subclass"
-_IN_PYTHON = "it resizes cameras, follows instructions and samples in Python"
 LACKING = {
     "encoder": {"procedure": "it learns from stored features, whose frozen backbone is `encoder`"},
-    "learner": dict.fromkeys(["lifelong", "video-action", "procedure"], _OWN_UPDATE),
-    "pretrained": dict.fromkeys(
-        [*_CLONING, "procedure"], "its inputs and outputs are scaled to the data that it began on"
-    ),
+    "learner": {"procedure": _OWN_UPDATE},
+    "pretrained": {"procedure": "its inputs and outputs are those of the data that it began on"},
     "batched act": _PLANS,
-    "export": dict.fromkeys(["lifelong", "video-action"], _IN_PYTHON) | _PLANS,
+    "export": _PLANS,
 }
 """For each feature, the agents that do not have it, and why."""
 

@@ -11,8 +11,9 @@ import pytest
 
 import deadreckon as dr
 from deadreckon import fingerprints
+from deadreckon.agents.catalogue import find_recipe
 from deadreckon.compat import demonstrations as legacy
-from deadreckon.imitation import datasets
+from deadreckon.imitation.corpus import load_corpus, read_all
 
 from support.own_code import Walk, train, walk
 
@@ -129,8 +130,10 @@ def test_a_run_with_only_the_former_digest_still_knows_its_data(monkeypatch):
 
 def test_a_video_is_known_by_a_sample_of_its_bytes():
     def of(folder):
-        episodes = datasets.read_all([folder])
-        return datasets.fingerprint([datasets.Splits(episodes, [], [])], ["video"], from_files=True)
+        config = find_recipe("video-action").configure({"data": [str(folder)], "holdout": False})
+        corpus = load_corpus(config, read_all(config.data))
+        corpus.add_task("clips", None, corpus.episodes)
+        return corpus.fingerprint
 
     frames = np.random.default_rng(0).integers(0, 255, (6, 32, 32, 3), np.uint8)
     dr.viz.write_video("a/clip.mp4", frames)

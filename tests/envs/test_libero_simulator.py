@@ -116,3 +116,28 @@ def test_envs_resume_exactly_in_another_process(monkeypatch):
         envs.load_state_dict(state)
         envs.step(ACTIONS[1:2])
         np.testing.assert_equal(envs.observation, expected)
+
+
+def test_the_recipe_learns_a_task_and_its_policy_takes_liberos_own_observations():
+    task, rng = tasks("spatial")[0], np.random.default_rng(0)
+    with make_env(task.env) as ours:
+        steps = [ours.reset(seed=0)[0], *(ours.step(action)[0] for action in ACTIONS)]
+    episodes = [dr.nested.stack(steps) | {"action": rng.uniform(-1, 1, (4, 7))} for _ in range(2)]
+    Path("sets", task.demonstrations).parent.mkdir(parents=True)
+    dr.demos.write(Path("sets", task.demonstrations), episodes)
+    brief = {"steps": 4, "batch_size": 2, "checks": 1, "episode_limit": 2, "video": False}
+    brief |= {"test_episodes": 2, "validation_episodes": 1, "model.language": "words"}
+    suite = {"suite": "libero_spatial", "data": "sets", "tasks": 1}
+    result = dr.train_agent("lifelong", folder="run", **suite, **brief)
+    assert result.summary["measure"] == "success rate over 2 unseen episodes of 1 task"
+
+    theirs = _load_libero()[1].OffScreenRenderEnv(bddl_file_name=str(files_of(task)[0]))
+    raw = theirs.reset()
+    theirs.close()
+    seen = {
+        "agentview_rgb": raw["agentview_image"][::-1],
+        "eye_in_hand_rgb": raw["robot0_eye_in_hand_image"][::-1],
+        "joint_states": raw["robot0_joint_pos"],
+        "gripper_states": raw["robot0_gripper_qpos"],
+    }
+    assert np.array_equal(dr.load_policy("run").act(raw), dr.load_policy("run").act(seen))

@@ -2,35 +2,29 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from torch import distributions
 
-from deadreckon.config.imitation import HeadConfig, VisionConfig
-from deadreckon.data.demos import Field
+from deadreckon.config.imitation import HeadConfig
 from deadreckon.imitation.chunks import Chunks
 from deadreckon.imitation.heads import HEADS
-from deadreckon.imitation.vision import (
-    Cameras,
-    Features,
-    FeatureSizes,
-    adamw_with_backbones,
-    shrunk,
-)
-
-from support.backbones import tiny_backbone
+from deadreckon.imitation.heads.base import Features, FeatureSizes, Target
 
 
 def trained(chunks_of, updates=300, joints=1, **settings):
     """A head for chunks of three steps, and its answers to the two features -1 and 1."""
     torch.manual_seed(0)
     config = HeadConfig(width=32, layers=2, **settings)
-    head = HEADS[config.kind](config, FeatureSizes(1), (3, joints))
+    head = HEADS[config.kind](config, FeatureSizes({"cue": 1}), (3, joints))
     optimizer = torch.optim.Adam(head.parameters(), 3e-3, fused=True)
     cue = torch.tensor([[-1.0], [1.0]]).repeat(32, 1)
     for _ in range(updates):
         optimizer.zero_grad()
-        sum(head.loss(Features(cue), chunks_of(cue)).values()).mean().backward()
+        sum(head.loss(Features(cue), Target(chunks_of(cue), torch.ones(64, 3))).values()).backward()
         optimizer.step()
     with torch.no_grad():
-        return cue, head.eval()(Features(cue), torch.randn(64, 3, joints))[..., 0]
+        return cue, head.eval()(
+            Features(cue), torch.randn(64, 3, joints) if head.samples else None
+        )[..., 0]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +54,9 @@ def test_only_the_actions_that_follow_the_state_are_relative_and_all_are_clipped
     actions = torch.randn(500, 4, 3) * torch.tensor([0.001, 1, 0])
     actions[..., 0] += state[:, 2:]
     chunks = Chunks(gym.spaces.Box(-np.inf, np.inf, (3,)), 4, 3)
-    chunks.fit(actions, state, actions.view(-1, 1, 3), relative=True)
+    chunks.follows = chunks.followed(actions, state)
+    chunks.fit_limits([(actions.view(-1, 3), state.repeat_interleave(4, 0))])
+    chunks.fit_scale(actions, state, torch.ones(500, 4, dtype=torch.bool))
     assert chunks.follows.nonzero().tolist() == [[2, 0]]
     encoded = chunks.encode(actions, state)
     assert encoded.std(0)[:, :2].numpy() == pytest.approx(1, abs=0.01)
@@ -68,32 +64,27 @@ def test_only_the_actions_that_follow_the_state_are_relative_and_all_are_clipped
     assert torch.equal(chunks.decode(encoded + 1e4, state)[0, 0], actions.amax((0, 1)))
 
 
-def test_cameras_are_shrunk_at_their_own_aspect_ratio():
-    shapes = {"wide": (480, 640, 3), "tall": (200, 100, 1), "small": (32, 48, 4)}
-    fields = shrunk({name: Field(shape, "uint8") for name, shape in shapes.items()}, 96)
-    assert [field.shape for field in fields.values()] == [(72, 96, 3), (96, 48, 3), (32, 48, 3)]
+def test_the_mixtures_loss_action_and_samples_match_torchs_distributions():
+    torch.manual_seed(0)
+    head = HEADS["step"](HeadConfig("step", modes=4, sample=True), FeatureSizes({"x": 6}), (1, 3))
+    features, action = Features(4 * torch.randn(5, 6)), torch.randn(5, 3)
+    logits, means, raw = head.layer(features.vector).view(5, 4, 7).split([1, 3, 3], dim=-1)
+    modes = distributions.Independent(distributions.Normal(means, raw.exp().log1p() + 0.5), 1)
+    weights = distributions.Categorical(logits=logits[..., 0])
+    mixture = distributions.MixtureSameFamily(weights, modes)
+    loss = head.loss(features, Target(action[:, None], torch.ones(5, 1)))["nll"]
+    assert torch.allclose(loss, -mixture.log_prob(action).mean(), atol=1e-5)
+    assert torch.equal(head(features, None), means.take_along_dim(logits.argmax(1, True), 1))
+    drawn = head(Features(features.vector[:1].expand(20_000, -1)), torch.randn(20_000, 4))[:, 0]
+    assert torch.allclose(drawn.mean(0), mixture.mean[0], atol=0.1)
+    assert torch.allclose(drawn.std(0), mixture.stddev[0], rtol=0.05)
 
 
-def test_resnet18_has_the_weights_of_the_published_one():
-    cameras = Cameras(VisionConfig("resnet18"), [(32, 32, 3)], history=1)
-    assert sum(weight.numel() for weight in cameras.backbones.parameters()) == 11_689_512 - 513_000
-
-
-@pytest.mark.parametrize("kind", ["resnet", "vit", "clip"])
-@pytest.mark.parametrize("fine_tune", [False, True])
-def test_a_pretrained_backbone_takes_any_camera_and_moves_only_if_fine_tuned(kind, fine_tune):
-    config = VisionConfig(str(tiny_backbone("backbone", kind)), fine_tune, crop=1, keypoints=4)
-    cameras = Cameras(config, [(24, 40, 3), (32, 32, 3)], history=2).train()
-    before = {name: value.clone() for name, value in cameras.state_dict().items()}
-    optimizer = adamw_with_backbones(cameras, 0.1, 0.0)
-    pictures = [torch.randint(256, (3, 2, *size, 3)).byte() for size in ((24, 40), (32, 32))]
-    vector, _ = cameras(pictures)
-    assert vector.shape == (3, 2 * 2 * 4 * 2)
-    vector.square().sum().backward()
-    optimizer.step()
-    moved = {
-        name: (value - before[name]).abs().max() for name, value in cameras.state_dict().items()
-    }
-    furthest = max(gap for name, gap in moved.items() if name.startswith("backbones"))
-    assert furthest == pytest.approx(0.001 * fine_tune, rel=0.01)
-    assert moved["keypoints.0.heat.weight"] > 0.01
+@pytest.mark.parametrize("kind", ["mixture", "diffusion", "act"])
+def test_a_step_without_weight_teaches_nothing(kind):
+    head = HEADS[kind](HeadConfig(kind, width=32, layers=1), FeatureSizes({"x": 1}), (3, 2))
+    target = Target(torch.randn(4, 3, 2), torch.zeros(4, 3))
+    terms = head.loss(Features(torch.ones(4, 1)), target)
+    assert [float(term.detach()) for name, term in terms.items() if name != "kl"] == pytest.approx(
+        [0], abs=1e-6
+    )

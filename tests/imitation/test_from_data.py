@@ -1,27 +1,24 @@
 """What lifelong and video-action make of demonstrations, and of the observations that follow."""
 
-import json
-import shutil
 from pathlib import Path
 
 import gymnasium as gym
 import h5py
 import numpy as np
 import pytest
+import torch
 
 import deadreckon as dr
 from deadreckon.agents.catalogue import find_recipe
-from deadreckon.agents.lifelong.batches import examples_of
-from deadreckon.agents.lifelong.building import build_policy
 from deadreckon.agents.lifelong.tasks import load_tasks
-from deadreckon.agents.video_action import building, corpus, examples
 from deadreckon.data import demos
+from deadreckon.data.demos.splits import digest, divide
 from deadreckon.envs.experts import expert_of, record
+from deadreckon.envs.making import EnvMaker
 from deadreckon.imitation import live
-from deadreckon.imitation.datasets import expert_demonstrations
-from deadreckon.imitation.inputs import choose_inputs
-from deadreckon.imitation.policy import ImitationPolicy
-from deadreckon.imitation.splits import divide
+from deadreckon.imitation.corpus import expert_demonstrations, load_corpus
+from deadreckon.imitation.examples import Examples
+from deadreckon.imitation.policy import ChunkPolicy
 
 from support.demonstrations import lerobot, robomimic
 
@@ -95,12 +92,12 @@ def configure(agent, data, env=None, **settings):
 def untrained(agent, data, env=None, **settings):
     """The policy that a run would start with, and its training episodes."""
     config = configure(agent, data, env, **settings)
-    if agent == "video-action":
-        loaded = corpus.load_corpus(config)
-        return building.build_policy(config, loaded)[0], loaded.train
-    tasks, inputs = load_tasks(config)
-    envs = {name: gym.make(name) for name in config.env or ()}
-    return build_policy(config, tasks, inputs, envs)[0], tasks[0].train
+    run = find_recipe(agent).build(config, torch.device("cpu"))
+    return run.policy, run.corpus.train
+
+
+def inputs_of(episodes, *asked):
+    return [*load_corpus(configure("video-action", "any", inputs=asked), episodes).inputs]
 
 
 @pytest.fixture(scope="module", params=AGENTS)
@@ -117,10 +114,10 @@ def run(request, tmp_path_factory):
 def encoded(run, observation):
     """What a saved policy's network is given when it acts on `observation`."""
     policy, seen = dr.load_policy(run), []
-    convert = policy.module.as_recorded
-    policy.module.as_recorded = lambda batch: seen.append(convert(batch)) or seen[0]
+    convert = policy.module.as_trained
+    policy.module.as_trained = lambda batch: seen.append(convert(batch)) or seen[0]
     policy.act(observation)
-    return seen[0]["front"][0]
+    return seen[0]["front"][0, -1]
 
 
 @pytest.mark.parametrize(
@@ -135,12 +132,12 @@ def test_scoring_in_an_upright_environment_does_not_turn_its_frames_over(monkeyp
     gym.register("TableDeclared-v0", type("Declared", (Table,), {"metadata": {"upright": True}}))
     settings = {"data": [write(SKY[::-1], libero=True)], "video": False, "batch_size": 2}
     dr.train_agent("video-action", folder="run", **AGENTS["video-action"], **settings)
-    seen, convert = [], ImitationPolicy.as_recorded
+    seen, convert = [], ChunkPolicy.as_trained
     monkeypatch.setattr(
-        ImitationPolicy, "as_recorded", lambda *given: seen.append(convert(*given)) or seen[-1]
+        ChunkPolicy, "as_trained", lambda *given: seen.append(convert(*given)) or seen[-1]
     )
     dr.evaluate("run", env="TableDeclared-v0", episodes=1)
-    assert np.array_equal(seen[0]["front"][0], SKY)
+    assert np.array_equal(seen[0]["front"][0, -1], SKY)
 
 
 def test_act_refuses_an_image_that_is_already_normalised(run):
@@ -177,7 +174,7 @@ def test_an_environment_is_compared_with_the_data_before_training(
     assert [warning in text for text in found] == [True] * bool(warning)
     if not warning:
         seen = dr.nested.stack([gym.make(f"Table{env}-v0").reset()[0]])
-        assert np.array_equal(policy.as_recorded(seen)["front"][0], SKY)
+        assert np.array_equal(policy.as_trained({"front": seen["front"][None]})["front"][0, 0], SKY)
 
 
 @pytest.mark.parametrize(
@@ -200,42 +197,30 @@ def test_a_mirrored_camera_is_noticed_too(libero, down, across, how, caplog):
 
 
 def test_an_experts_own_camera_is_a_camera_in_any_layout():
-    (episode,) = expert_demonstrations("TableFloats-v0", 1)
+    (episode,) = expert_demonstrations(EnvMaker("TableFloats-v0"), 1)
     assert np.array_equal(episode.read("front", 0), SKY)
 
 
 def test_labels_are_no_inputs_unless_they_are_asked_for(caplog):
     names = "observation.state", "observation.is_first", "is_last", "discount", "expert_gain"
     found = demos.read(lerobot("set", [dict.fromkeys(names, STEPS) | {"action": -STEPS}]))
-    assert choose_inputs(found, ()) == ["state"]
+    assert inputs_of(found) == ["state"]
     assert caplog.messages[0] == "Inputs: state [1]."
-    assert "is_first, is_last, discount, expert_gain" in caplog.messages[1]
-    assert choose_inputs(found, ["discount"]) == ["discount"]
+    assert caplog.messages[1].count("(it is a label)") == 4
+    assert inputs_of(found, "discount") == ["discount"]
 
 
 @pytest.mark.parametrize("agent", AGENTS)
 @pytest.mark.parametrize(
-    ("other", "warns"), [("Red on blue.", False), ("blue on red", True), ("blue_on_red", True)]
+    ("other", "differs"), [("Red on blue.", False), ("blue on red", True), ("blue_on_red", True)]
 )
-def test_instructions_that_differ_only_in_their_order_get_a_warning(agent, other, warns, caplog):
-    untrained(agent, write(instruction=["red on blue", other] * 2))
-    assert ("cannot tell 'red on blue' from" in caplog.text) == warns
-
-
-@pytest.mark.parametrize(("joints", "warns"), [("ab", False), ("ba", True)])
-def test_data_sets_that_order_their_joints_differently_get_a_warning(joints, warns, caplog):
-    for folder, names in ("sets/one", "ab"), ("sets/other", joints):
-        columns = {"observation.state": STEPS, "action": STEPS * [1, 2]}
-        path = lerobot(folder, [columns]) / "meta/info.json"
-        info = json.loads(path.read_text())
-        info["features"]["action"]["names"] = [*names]
-        path.write_text(json.dumps(info))
-    choose_inputs(demos.read("sets"), ())
-    assert ("the joints of 'action' in different orders" in caplog.text) == warns
+def test_instructions_that_differ_only_in_their_order_are_told_apart(agent, other, differs):
+    policy, _ = untrained(agent, write(instruction=["red on blue", other] * 2))
+    assert torch.equal(*policy.instructions(["red on blue", other])) != differs
 
 
 def test_an_input_that_equals_the_action_is_named_whatever_it_is_called(caplog):
-    choose_inputs(demos.read(write(command=np.cos(STEPS))), ())
+    inputs_of(demos.read(write(command=np.cos(STEPS))))
     assert "'command' equals the action" in caplog.text
 
 
@@ -244,9 +229,9 @@ def test_an_older_run_keeps_its_inputs_and_their_scale(agent):
     more = {"datagen_info/target": STEPS * [1e3, 1], "depth": np.zeros((4, 16, 16), np.float32)}
     data = write(grey=np.stack([SKY[..., 0]] * 4), instruction=[*"aabb"], **more)
     policy, _ = untrained(agent, data)
-    assert (list(policy.inputs), policy.cameras) == (["front", "grey", "joint"], ["front", "grey"])
+    assert ([*policy.state], [*policy.views]) == (["joint"], ["depth", "front", "grey"])
 
-    policy, _ = untrained(agent, data, kept=("data as stored",))
+    policy, _ = untrained(agent, data, kept=("data as stored", "unchecked data"))
     assert list(policy.state) == ["datagen_info.target", "depth", "grey", "joint"]
     assert list(policy.instructions.numbers) == ["a"]
     widest, other = policy.state["datagen_info.target"].scale
@@ -256,14 +241,11 @@ def test_an_older_run_keeps_its_inputs_and_their_scale(agent):
 def test_each_step_is_taught_with_the_instruction_that_it_had():
     env = gym.make("TableUpright-v0")
     demos.write("told.hdf5", record(env, expert_of(env, ""), 3, seed=0))
-    policy, train = untrained("lifelong", "told.hdf5")
-    task = load_tasks(configure("lifelong", "told.hdf5"))[0][0]
-    assert list(policy.instructions.numbers) == ["reach", "lift"]
-    taught = examples_of(policy, [(task, train[0])])[np.arange(4)]
-    assert taught.instruction.tolist() == [0, 0, 1, 1]
-    policy, train = untrained("video-action", "told.hdf5")
-    told = examples.Examples(policy, train, 0)[np.arange(4)].present.instruction
-    assert np.array_equal(told, policy.instructions(["reach", "reach", "lift", "lift"]))
+    for agent in AGENTS:
+        policy, train = untrained(agent, "told.hdf5")
+        assert policy.taught == ["reach", "lift"]
+        told = Examples(policy, train)[np.arange(4)].instruction
+        assert np.array_equal(told, policy.instructions(["reach", "reach", "lift", "lift"]))
 
 
 def masked(**masks):
@@ -288,25 +270,20 @@ def numbers(episodes):
 def test_a_data_sets_own_splits_are_kept_whatever_the_seed(masks, parts):
     found = demos.read(masked(**masks))
     for seed in 0, 1:
-        assert [*map(numbers, divide(found, [0.8, 0.1, 0.1], seed))] == parts
+        assert [*map(numbers, divide(found, [0.8, 0.1, 0.1], seed, digest))] == parts
     for agent in AGENTS:
         assert numbers(untrained(agent, "lift.hdf5")[1]) == parts[0]
 
 
 def test_a_part_that_the_data_set_lacks_comes_out_of_training():
     found = demos.read(masked(train=[0, 1, 2], valid=[7]))
-    train, validation, test = map(numbers, divide(found, [0.8, 0.1, 0.1], 0))
+    train, validation, test = map(numbers, divide(found, [0.8, 0.1, 0.1], 0, digest))
     assert (sorted(train + validation), len(validation), test) == ([0, 1, 2], 1, [7])
 
 
 def test_with_an_environment_lifelong_still_trains_only_on_the_training_split():
-    tasks, _ = load_tasks(configure("lifelong", masked(train=[1, 2], valid=[3]), "Upright"))
-    assert numbers(tasks[0].train) == [1, 2]
-
-
-def test_a_policy_from_before_these_checks_acts_on_frames_as_they_come(run):
-    folder = Path(shutil.copytree(run / "policy", "old"))
-    stored = json.loads((folder / "policy.json").read_text())
-    del stored["spec"]["ranges"], stored["spec"]["upside_down"], stored["config"]["schema"]
-    (folder / "policy.json").write_text(json.dumps(stored))
-    assert np.array_equal(encoded(folder, {"front": SKY / 255, "joint": [29]}), SKY)
+    data = masked(train=[1, 2], valid=[3])
+    assert numbers(load_tasks(configure("lifelong", data, "Upright", inputs=["front"])).train) == [
+        1,
+        2,
+    ]

@@ -3,9 +3,9 @@ import pytest
 
 from deadreckon import InputError
 from deadreckon.data import demos
+from deadreckon.data.demos.renaming import renamed
 from deadreckon.data.demos.views import in_memory
 from deadreckon.imitation.keys import Keys
-from deadreckon.imitation.renaming import renamed
 
 from support.demonstrations import libero, robomimic
 

@@ -16,7 +16,10 @@ def sliding(rng, length=8, size=(16, 16), channels=3, camera="front", speed=None
 
 def write(path, count=6, fps=None, more=lambda number: {}, **options):
     rng = np.random.default_rng(0)
-    episodes = [sliding(rng, **options) | more(n) for n in range(count)]
+    episodes = [sliding(rng, **options) for _ in range(count)]
+    for number, episode in enumerate(episodes):
+        episode[options.get("camera", "front")][0, -1, -1, 0] = number  # No two are copies.
+        episode |= more(number)
     dr.demos.write(path, episodes, fps=fps, overwrite=True)
     return path
 

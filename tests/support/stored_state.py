@@ -9,10 +9,13 @@ import numpy as np
 import torch
 
 import deadreckon as dr
+from deadreckon.compat.configs import IMITATING
 from deadreckon.run.checkpoints import Checkpoints
 
 from support.equal import assert_same
 
+_VIDEO_HEAD = "cameras$|places|times|register|summarise|levels|present|frame|action|norm"
+_VIDEO_HEAD += r"|blocks\.\d+\.[a-z]"
 RENAMED = {
     r"policy/(?=values\.)": "model/policy.",
     r"model/(?=critics\.)": "model/policy.",
@@ -23,6 +26,11 @@ RENAMED = {
     r"explore": "collector/rng",
     r"carried/memory": "collector/carry",
     r"rollout/notes": "rollout/extras",
+    r"(trained/network\.|ema/model/)encoder\.(?=cameras)": r"\1",
+    r"((policy|trained)/network\.|ema/model/|record/best/)head\.mixture\.": r"\1head.",
+    rf"network/(?={_VIDEO_HEAD})": "trained/network.head.",
+    rf"ema/model/(?={_VIDEO_HEAD})": "ema/model/head.",
+    "network/": "trained/network.",
 }
 """Patterns for the start of a stored leaf's path, with what stands there today."""
 
@@ -33,11 +41,12 @@ DROPPED = {
     r"\(run\)/notes/\w+/carried": "that part is now the collector",
     "(record/data|data/digest)$": "config.json has the fingerprint of the data",
     r"updater/schedule/(?!last_epoch)": "the rest of a schedule follows from the config",
+    r"policy/action_normaliser\.": "`chunks` holds its numbers, as the recorded outputs show",
 }
 """Patterns for the start of the paths that are no longer kept, each with the reason."""
 
 # These describe the machine, the release and the time of a save, and so are meant to differ.
-_OF_THE_LAUNCH = r"\(run\)/(conditions|inexact|place|metrics/seconds)\b"
+_OF_THE_LAUNCH = r"\(run\)/(conditions|inexact|place|metrics/seconds)\b|driver/schema"
 
 
 def read_checkpoint(run):
@@ -50,7 +59,21 @@ def read_checkpoint(run):
         stop = ring["first"] + len(columns["previous"])
         rows = {"stop": stop} | {name: column[held] for name, column in columns.items()}
         states["replay"] = {**states["replay"], "ring": rows}
+    if dr.read_config(run).get("agent") in IMITATING:  # An item is now a step's whole batch.
+        epoch, start = states["batches"]["place"]
+        states["batches"] = {"drawn": epoch * states["batches"]["items"] + start}
+    if dr.read_config(run).get("agent") == "video-action":
+        states["updater"] = _by_name(states)
     return checkpoint.step, dict(_leaves(states, ()))
+
+
+def _by_name(states):
+    """The updater, with each weight's moments under that weight's name instead of its number."""
+    network, optimizer = states["ema"]["model"], states["updater"]["optimizer"]
+    spared = [name for name in network if network[name].ndim < 2 or "token" in name]
+    names = [name for name in network if name not in spared] + spared
+    moments = {names[n].removeprefix("head."): each for n, each in optimizer["state"].items()}
+    return {**states["updater"], "optimizer": {**optimizer, "state": moments}}
 
 
 def as_of_today(stored, unused=()):

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 _HOMES = {
     "agents.alphazero.agent": ["AlphaZero"],
-    "agents.cloning.agent": ["Cloning"],
     "agents.dqn.agent": ["DQN"],
+    "agents.lifelong.agent": ["Lifelong"],
     "agents.muzero.agent": ["MuZero"],
     "agents.muzero.model": ["NetworkOutput"],
     "agents.ppo.agent": ["PPO"],
     "agents.sac.agent": ["SAC"],
+    "imitation.agent": ["Cloning"],
     "policy.base": ["Analysis", "Policy"],
     "replay.transitions": ["Transitions"],
     "train.agent": ["Agent", "Decision", "Loss", "OffPolicyAgent"],
@@ -26,12 +27,13 @@ __all__ = sorted(_HOME_OF)
 
 if TYPE_CHECKING:
     from deadreckon.agents.alphazero.agent import AlphaZero
-    from deadreckon.agents.cloning.agent import Cloning
     from deadreckon.agents.dqn.agent import DQN
+    from deadreckon.agents.lifelong.agent import Lifelong
     from deadreckon.agents.muzero.agent import MuZero
     from deadreckon.agents.muzero.model import NetworkOutput
     from deadreckon.agents.ppo.agent import PPO
     from deadreckon.agents.sac.agent import SAC
+    from deadreckon.imitation.agent import Cloning
     from deadreckon.policy.base import Analysis, Policy
     from deadreckon.replay.transitions import Transitions
     from deadreckon.train.agent import Agent, Decision, Loss, OffPolicyAgent

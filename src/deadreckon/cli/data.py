@@ -212,9 +212,9 @@ def _policy(
 ) -> tuple[Callable[["Episodes"], object], str, "EnvSource"]:
     """How a run's policy acts, and the name and the source of the environment for it."""
     from deadreckon.agents.catalogue import open_policy
-    from deadreckon.agents.cloning import corpus
-    from deadreckon.agents.cloning.config import CloningConfig
+    from deadreckon.config.imitation import SingleTaskConfig
     from deadreckon.config.training import RLConfig
+    from deadreckon.imitation import corpus
     from deadreckon.train.environment import maker_for
 
     env, instruction = options.env, options.instruction
@@ -235,6 +235,6 @@ def _policy(
 
     if isinstance(saved.config, RLConfig) and not options.env:
         return act, env, maker_for(saved.config)
-    if isinstance(saved.config, CloningConfig) and not options.env:
+    if isinstance(saved.config, SingleTaskConfig) and not options.env:
         return act, env, corpus.maker_for(saved.config) or env
     return act, env, env

@@ -13,7 +13,13 @@ def score_line(result: Record) -> str:
     if result.get("interval"):
         low, high = map(number, result["interval"])
         line += f" (95% interval {low} to {high})"
-    return printable(f"{line}, the {result['measure']}." if result.get("measure") else f"{line}.")
+    line += f", the {result['measure']}." if result.get("measure") else "."
+    if str(result.get("measure")).startswith("action error"):
+        for name in "the mean chunk", "holding still":
+            if isinstance(error := result.get(f"error_of_{name.replace(' ', '_')}"), float):
+                verdict = "loses to" if error < result["score"] else "beats"
+                line += f" It {verdict} {name} ({number(error)})."
+    return printable(line)
 
 
 def number(value: object) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from deadreckon.errors import InputError
 from deadreckon.types import Record, Settings, Spec, StateDict
 
-SCHEMA = 1
+SCHEMA = 2
 """Raise it, and add a step to each function below, when a name that is stored changes."""
 
 
@@ -22,26 +22,33 @@ def upgrade_config(agent: str, stored: Settings) -> Record:
     config = dict(stored)
     if _schema(config) < 1:
         config = configs.to_schema_1(agent, config)
+    if _schema(stored) < 2 and agent in configs.IMITATING:
+        config = configs.to_schema_2(agent, config)
     return config | {"schema": SCHEMA}
 
 
 def upgrade_checkpoint(config: Settings, parts: Mapping[str, Any]) -> Mapping[str, Any]:
     """The states of a checkpoint's parts. `config` is the run's, as it is today."""
-    from deadreckon.compat import checkpoints
+    from deadreckon.compat import checkpoints, configs, imitation
 
-    if _schema(parts.get("driver", {})) < 1:
+    schema = _schema(parts.get("driver", {}))
+    if schema < 1:
         parts = checkpoints.to_schema_1(config, dict(parts))
+    if schema < 2 and config["agent"] in configs.IMITATING:
+        parts = imitation.upgrade_checkpoint(config, dict(parts))
     return parts
 
 
-def upgrade_policy(agent: str, spec: Spec, weights: StateDict) -> tuple[Spec, StateDict]:
+def upgrade_policy(record: Record, weights: StateDict) -> tuple[Spec, StateDict]:
     """A spec's "untrained" has the starts of the names of weights that the policy never had."""
+    from deadreckon.compat import configs, imitation
+
+    agent, spec = record["agent"], record["spec"]
     if agent == "sac" and not any(name.startswith("critics.") for name in weights):
         encoder = {f"critics.{k}": v for k, v in weights.items() if k.startswith("features.")}
         return {**spec, "untrained": ["critics."]}, weights | encoder
-    if agent == "lifelong" and "square_cameras" not in spec:
-        spec = dict(spec)
-        spec["square_cameras"] = spec.pop("legacy_cameras", True)
+    if agent in configs.IMITATING and "views" not in spec:
+        return imitation.upgrade_spec(record), imitation.upgrade_weights(record["config"], weights)
     return spec, weights
 
 

@@ -6,6 +6,7 @@ from deadreckon.types import Record, Settings
 
 MUZERO = "muzero", "efficientzero", "gumbel-muzero", "sampled-muzero", "stochastic-muzero"
 CLONING = "bc", "diffusion-policy", "act"
+IMITATING = *CLONING, "lifelong", "video-action"
 ACTING = *MUZERO, "alphazero", "sac", "dqn", "ppo"
 
 _EVERY: Record = {"callback": None, "stop_at": None, "early_evals": 0}
@@ -93,6 +94,31 @@ _ADDED: dict[str, Settings] = {
     "procedure": _PROCEDURE,
 }
 
+_ONE_STACK: Record = {
+    **dict.fromkeys(["pretrained", "learner", "vision.size"]),
+    **{name: [] for name in ("wrappers", "select", "weight")},
+    "env_kwargs": {},
+    "holdout": True,
+    "clean": False,
+    "relative": True,
+    "limit_jumps": False,
+    "state_noise": 0.0,
+    "shuffle_buffer": 0,
+    "vision.stages": 4,
+}
+_ALL_HEADS: Record = {
+    "head.least_deviation": None,
+    "head.sample": False,
+    "head.patch": 16,
+    "head.frame_weight": 0.5,
+}
+_LIFELONG_2: Record = {
+    "lr_warmup": 0.05,
+    "lr_floor": 0.0,
+    "memory_windows": None,
+    "ewc.per_example": True,
+}
+
 # The settings of MuZero's model that each network ignored, and the values that stand for "unset".
 _UNSET = {
     "latent": 64,
@@ -119,10 +145,7 @@ _USED = {
 def to_schema_1(agent: str, stored: Record) -> Record:
     config = copy.deepcopy(stored)
     of_ones_own = {"eval_envs": 50} if "eval_episodes" in config and "envs" in config else {}
-    for name, value in {**_EVERY, **_ADDED.get(agent, of_ones_own)}.items():
-        group, _, last = name.rpartition(".")
-        if isinstance(home := config.setdefault(group, {}) if group else config, dict):
-            home.setdefault(last, copy.copy(value))
+    _add(config, {**_EVERY, **_ADDED.get(agent, of_ones_own)})
     config["kept"] = _kept(agent, config)
     config["smoke"] = config.get("keep") == 6 and config.get("save_every") in range(41)
     if agent in MUZERO and isinstance(config["model"], dict):
@@ -133,6 +156,24 @@ def to_schema_1(agent: str, stored: Record) -> Record:
         del config["env_resolved"]
         config["workers"] = 0
     return config
+
+
+def to_schema_2(agent: str, stored: Record) -> Record:
+    """The imitation agents came to share one stack, and so all of its settings."""
+    config, added = copy.deepcopy(stored), dict(_ONE_STACK)
+    added |= _ALL_HEADS if agent != "video-action" else {"labelling": 0}
+    added |= {"precision": "fp32", "cache": 64, **_LIFELONG_2} if agent == "lifelong" else {}
+    _add(config, added)
+    if config.get("precision") == "mixed" and config.get("device") == "cpu":
+        config["precision"] = "fp32"  # Whatever the processor could do.
+    return config | {"kept": [*config.get("kept", ()), "unchecked data"]}
+
+
+def _add(config: Record, settings: Settings) -> None:
+    for name, value in settings.items():
+        group, _, last = name.rpartition(".")
+        if isinstance(home := config.setdefault(group, {}) if group else config, dict):
+            home.setdefault(last, copy.copy(value))
 
 
 def _kept(agent: str, config: Record) -> list[str]:

@@ -64,6 +64,9 @@ OBJECT = "object"
 NETWORK = "network"
 """Marks a field, or a group of them, without which trained weights would mean something else."""
 
+OF_THE_DATA = "of the data"
+"""Marks such a field in which a run may differ from the policy that it fine-tunes."""
+
 RESOLVED, FINGERPRINT = "env_resolved", "fingerprint"
 DERIVED = RESOLVED, FINGERPRINT, "schema", "smoke"
 """The entries of a stored config that are no settings, but say how the run was made."""
@@ -139,6 +142,16 @@ def marked(config: object, mark: str) -> Record:
 def names_of(config: object, mark: str) -> list[str]:
     """The names of the settings and groups that bear `mark`."""
     return [name for name, _, marks in _walk(config) if mark in marks]
+
+
+def network_settings(config: object) -> Record:
+    """Those that a pretrained policy's weights depend on, and that a new run so takes over."""
+    return {
+        name: value
+        for name, value, marks in _walk(config)
+        if {NETWORK, ENCODER}.intersection(m for m in marks if isinstance(m, str))
+        and OF_THE_DATA not in marks
+    }
 
 
 def with_full_paths(config: C) -> C:

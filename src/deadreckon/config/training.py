@@ -5,6 +5,7 @@ The comment above a field is its help on the command line.
 
 import math
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 from deadreckon.config.settings import (
@@ -210,6 +211,13 @@ def subject_of(env: str) -> str:
 
 class AlreadyLoaded(str):
     """The `pretrained` of a run whose checkpoint holds those weights, so that it may be gone."""
+
+    run: Path
+
+    @property
+    def has_policy(self) -> bool:
+        """Whether the run has saved a policy of its own, which says what it took over."""
+        return (self.run / "policy" / "policy.json").exists()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -159,13 +159,14 @@ class _Order:
         return epoch, slice(start, stop if self.drop_last else self.count), (epoch + 1, 0)
 
     def jobs(self, place: _Place) -> Iterator[_Job]:
-        order, shuffled_for = np.arange(self.count), None
+        order: range | np.ndarray = range(self.count)
+        shuffled_for = None
         while True:
             epoch, positions, place = self.span(place)
             if self.shuffle and epoch != shuffled_for:
                 order = generator(self.seed, "order", epoch).permutation(self.count)
                 shuffled_for = epoch
-            yield epoch, order[positions][self.rank :: self.world].copy()
+            yield epoch, np.array(order[positions][self.rank :: self.world])
 
 
 class _Arrays:

@@ -88,8 +88,12 @@ class PushT(gym.Env):
         return self._observation(), reward, info["success"], False, info
 
     def render(self) -> Any:
-        surface = pygame.Surface((_TABLE, _TABLE))
-        surface.fill("white")
+        return self._draw()[..., :3].copy()
+
+    def _draw(self) -> np.ndarray:
+        """With a fourth, unused channel, as pygame draws and torch resizes that layout fastest."""
+        canvas = np.full((_TABLE, _TABLE, 4), 255, np.uint8)
+        surface = pygame.image.frombuffer(canvas, (_TABLE, _TABLE), "RGBX")
         for part in _outline(*_GOAL):
             pygame.draw.polygon(surface, "lightgreen", _rounded(part))
         _draw_edges(surface, "lightgray", _CORNERS)
@@ -99,8 +103,7 @@ class PushT(gym.Env):
         for part in _outline(self._block.position, self._block.angle):
             pygame.draw.polygon(surface, (143, 163, 184), _rounded(part))
             _draw_edges(surface, "lightslategray", _rounded(part))
-        rows = bytearray(pygame.image.tobytes(surface, "RGB"))
-        return np.frombuffer(rows, np.uint8).reshape(_TABLE, _TABLE, 3)
+        return canvas
 
     def _build(self) -> None:
         """A new world for each episode, since an old one remembers its contacts."""
@@ -122,9 +125,12 @@ class PushT(gym.Env):
         if not self._pixels:
             return state
         # Without antialiasing, as the data's pictures were shrunk.
-        full = torch.from_numpy(self.render()).permute(2, 0, 1)[None]
+        full = torch.from_numpy(self._draw()).permute(2, 0, 1)[None]
         small = torch.nn.functional.interpolate(full, _PICTURE, mode="bilinear")
-        return {"agent_pos": state[:2], "pixels": small[0].permute(1, 2, 0).numpy()}
+        return {
+            "agent_pos": state[:2],
+            "pixels": small[0, :3].permute(1, 2, 0).contiguous().numpy(),
+        }
 
 
 def _outline(position: tuple[float, float], angle: float) -> list[Points]:

@@ -1,1 +1,4 @@
-"""What the agents that learn from demonstrations share."""
+"""The one stack of the agents that learn from demonstrations.
+
+corpus -> examples -> Cloning.update trains a ChunkPolicy: inputs, an encoder, and a head.
+"""

@@ -1,20 +1,36 @@
-"""The steps of demonstrations, as the batches that a policy learns from."""
+"""The steps of demonstrations as batches, and the order in which training draws them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Generic, NamedTuple
 
 import numpy as np
 
+from deadreckon.config.imitation import ImitationConfig
 from deadreckon.data import demos
-from deadreckon.imitation.policy import A, ImitationPolicy
+from deadreckon.data.demos.cleaning import ends_at_rest
+from deadreckon.data.demos.shuffling import Group, buffer_if_needed
+from deadreckon.data.demos.views import recorded
+from deadreckon.errors import InputError
+from deadreckon.imitation.flags import step_weights
+from deadreckon.imitation.policy import A, ChunkPolicy
+from deadreckon.runtime import ranks
+from deadreckon.runtime.seeds import generator
 
-_EPOCH = 1_024
+HAS_STATE = "(has state)"
+"""The key of an observation for flags [B, 1], which are False in plain video."""
+
+# Past its end an episode repeats its last action. If it was cut off in motion, that weighs so
+# little that it teaches a policy to stop only where no other episode shows how to go on.
+_PADDING = 0.01
 
 
 class Batch(NamedTuple, Generic[A]):
     observation: dict[str, A]  # [B, history, ...] for each input, oldest first.
-    instruction: A  # [B]: its number among the policy's known ones.
-    actions: A  # [B, chunk, ...]. Past an episode's end, its last action repeats.
+    instruction: A  # [B, width]
+    actions: A  # [B, chunk, ...], after any earlier ones that the network is also trained on.
+    weight: A  # [B, chunk]: 1 for a demonstrated action, little for padding, and 0 in plain video.
+    future: dict[str, A]  # If the head predicts it: each camera's frame after the chunk.
+    has_future: A  # [B, cameras]: False past the end, and for a camera that the episode lacks.
 
 
 def instructions_of(episode: demos.Episode) -> list[str]:
@@ -30,50 +46,121 @@ class Examples:
     """One for each step of `episodes`. An array of indices gives a `Batch`.
 
     Args:
-        inputs: The fields to read, with the size that each camera is brought to.
-        earlier: Actions before the step's own that come ahead of each chunk.
-        cache, disk_cache: Megabytes, for what `Windows` keeps in memory and on the disk.
-        texts: Gives an episode's instruction at each step.
+        training: Keep them in the config's caches, and follow its `select` and `weight`.
     """
 
     def __init__(
-        self,
-        policy: ImitationPolicy,
-        episodes: Sequence[demos.Episode],
-        inputs: Mapping[str, demos.Field],
-        *,
-        history: int,
-        chunk: int,
-        earlier: int = 0,
-        cache: int = 64,
-        disk_cache: int = 0,
-        texts: Callable[[demos.Episode], list[str]] = instructions_of,
+        self, policy: ChunkPolicy, episodes: Sequence[demos.Episode], training: bool = False
     ) -> None:
-        offsets = dict.fromkeys(inputs, range(1 - history, 1)) | {"action": range(-earlier, chunk)}
-        sizes = {name: field.shape[:2] for name, field in inputs.items() if field.is_image}
+        config, episodes = policy.config, [*map(policy.as_seen, episodes)]
+        self._history, self._shape = config.history, policy.chunks.shape
+        self._future = [*policy.views] if policy.network.head.predicts_frames else []
+        recent, chunk = [*range(1 - config.history, 1)], config.chunk_length
+        offsets = {name: recent + [chunk] * (name in self._future) for name in policy.sized}
+        self._steps = np.arange(1 - policy.network.supervised if training else 0, chunk)
+        if any("action" in episode.columns for episode in episodes):
+            offsets["action"] = self._steps.tolist()
         self.windows = demos.Windows(
-            episodes, offsets, image_size=sizes, memory=cache * 10**6, disk=disk_cache * 10**6
+            episodes,
+            offsets,
+            image_size={name: policy.sized[name].shape[:2] for name in policy.views},
+            memory=config.cache * 10**6 if training else 0,
+            disk=config.disk_cache * 10**6 if training else 0,
         )
-        numbers = policy.instructions.numbers
-        self._instructions = np.array([numbers[text] for e in episodes for text in texts(e)])
+        self._acted = np.array(["action" in episode.columns for episode in episodes])
+        rests = [training and "action" in e.columns and ends_at_rest(e) for e in episodes]
+        self._padding = np.where(rests, 1, _PADDING)
+        self._has_camera = np.array(
+            [[recorded(e, n) for n in self._future] for e in episodes], bool
+        )
+        self._has_state = np.array([all(recorded(e, n) for n in policy.state) for e in episodes])
+        numbers = {text: number for number, text in enumerate(distinct_instructions(episodes))}
+        self._numbers = np.fromiter((numbers[t] for e in episodes for t in instructions_of(e)), int)
+        self._texts = [*numbers]
+        vectors_of = policy.instructions if training and self._future else policy.vectors_of
+        self._vectors = vectors_of(self._texts).numpy(force=True)  # Video may have its own.
+        self.weights = step_weights(config, episodes) if training else None
+        """How often to draw each, unless that is equally often."""
+        self._totals = None if self.weights is None else np.append(0, self.weights.cumsum())
 
     def __len__(self) -> int:
         return len(self.windows)
 
     def __getitem__(self, indices: np.ndarray) -> Batch[np.ndarray]:
-        values = self.windows[indices].values
-        actions = values.pop("action")
-        return Batch(values, self._instructions[indices], actions)
+        values, valid, episode, _ = self.windows[indices]
+        actions = values.pop("action", np.zeros((len(indices), *self._shape), np.float32))
+        is_shown = valid.get("action", np.zeros(actions.shape[:2], bool))
+        weight = np.where(is_shown, 1, self._padding[episode, None]) * self._acted[episode, None]
+        if self.weights is not None:  # The rest of a correction's chunk may be no correction.
+            rows = (indices[:, None] + self._steps).clip(0, len(self) - 1)
+            weight *= ~is_shown | (self.weights[rows] > 0)
+        observation = {name: each[:, : self._history] for name, each in values.items()}
+        if not self._has_state.all():
+            observation[HAS_STATE] = self._has_state[episode, None]
+        future = {name: values[name][:, -1] for name in self._future}
+        has_future = self._has_camera[episode] & (
+            valid[self._future[0]][:, -1:] if future else True
+        )
+        instruction = self._vectors[self._numbers[indices]]
+        return Batch(
+            observation, instruction, actions, weight.astype(np.float32), future, has_future
+        )
+
+    def texts(self, indices: np.ndarray) -> list[str]:
+        return [self._texts[number] for number in self._numbers[indices]]
+
+    def draw(self, rng: np.random.Generator, spans: np.ndarray) -> np.ndarray:
+        """An index from each of `spans` [N, 2], which have a start and a stop."""
+        if self._totals is None:
+            return rng.integers(*spans.T)
+        if not np.diff(self._totals[spans]).all():
+            raise InputError("select and weight leave no step of a task, or of its memory.")
+        return np.searchsorted(self._totals, rng.uniform(*self._totals[spans].T), "right") - 1
 
 
-class RandomBatches:
-    """A data set for `Batches`, which seeds each item. An item here is a whole batch."""
+class Draws:
+    """A data set for `Batches`. An item is the whole batch of one step on one rank.
 
-    def __init__(self, examples: Examples, size: int) -> None:
-        self._examples, self._size = examples, size
+    Args:
+        shares: Of each batch, for some groups of examples, by the start and the stop of each.
+            The default is one group of all.
+    """
+
+    def __init__(
+        self,
+        config: ImitationConfig,
+        examples: Examples,
+        size: int,
+        shares: Mapping[tuple[int, int], float] | None = None,
+    ) -> None:
+        self.examples, self._seed, self._size = examples, config.seed, size
+        self._world, self._buffer = ranks.world_size(), None
+        shares = shares or {(0, len(examples)): 1}
+        self._spans, self._bounds = np.array([*shares]), np.cumsum([*shares.values()])[:-1]
+        if config.shuffle_buffer:
+            groups = [group for item in shares.items() for group in self._groups(*item)]
+            self._buffer = buffer_if_needed(
+                examples.windows, config.shuffle_buffer, config.seed, groups
+            )
 
     def __len__(self) -> int:
-        return _EPOCH
+        return 2**40
 
     def __getitem__(self, item: int) -> Batch[np.ndarray]:
-        return self._examples[np.random.randint(len(self._examples), size=self._size)]
+        return self.examples[self.indices(*divmod(item, self._world))]
+
+    def indices(self, done: int, rank: int) -> np.ndarray:
+        """For the step after `done` others."""
+        if self._buffer:
+            first = (done * self._world + rank) * self._size
+            return self._buffer.take(np.arange(first, first + self._size) % len(self._buffer))
+        rng = generator(self._seed, "lesson", done, rank)
+        places = (np.arange(self._size) + rng.random()) / self._size  # Each group gets its share.
+        return self.examples.draw(rng, self._spans[self._bounds.searchsorted(places)])
+
+    def _groups(self, span: tuple[int, int], share: float) -> list[Group]:
+        """One for each weight that the span's examples have."""
+        indices, weights = np.arange(*span), self.examples.weights
+        own = np.ones(len(indices)) if weights is None else weights[indices]
+        alike = (own == weight for weight in np.unique(own[own > 0]))
+        return [Group(indices[each], share * own[each].sum() / own.sum()) for each in alike]

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from deadreckon.data.demos.joints import wrapped
+
 Predict = Callable[[np.ndarray], np.ndarray]
 """From the numbers of some of the episodes to a chunk [T, A] for each."""
 Texts = Sequence[str] | None
@@ -31,11 +33,13 @@ class Execution:
         ensembling: None lets a new chunk replace the rest of the old one. Otherwise a step's action
             is the mean of every chunk that covers it, of which the i-th oldest weighs
             exp(-ensembling * i), as in ACT.
+        period: [A], if some actions are angles that wrap. It is 0 for the others.
     """
 
     shape: tuple[int, int]
     execute: int
     ensembling: float | None = None
+    period: np.ndarray | None = None
 
     def step(
         self, plan: Plan | None, first: np.ndarray, predict: Predict, texts: Texts = None
@@ -65,6 +69,8 @@ class Execution:
         if self.ensembling is not None:
             weights = np.exp(-self.ensembling * np.arange(self.shape[0]))
             share = (weights / weights.cumsum())[plan.votes[covered], None]
+            if self.period is not None:
+                chunks = wrapped(chunks, plan.actions[covered] - self.period / 2, self.period)
             chunks = share * chunks + (1 - share) * plan.actions[covered]
         plan.actions[covered] = chunks
         plan.votes[covered] += 1

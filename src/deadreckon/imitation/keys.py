@@ -1,29 +1,30 @@
 """A policy's inputs, found in a live observation under any of the names that its data had."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from deadreckon.arrays import host
 from deadreckon.data.demos import Field
-from deadreckon.data.demos.cameras import picture_shape
+from deadreckon.data.demos.cameras import picture_shape, same_aspect
 from deadreckon.data.demos.lerobot import short_name
+from deadreckon.data.demos.renaming import parse_renames
+from deadreckon.envs import libero_observations
 from deadreckon.envs.experts import named_fields
 from deadreckon.errors import InputError
 from deadreckon.imitation import live
-from deadreckon.imitation.renaming import parse_renames
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
 
-_ASPECT = 0.05  # The share by which a camera's aspect ratio may differ from the data's.
-
 
 class Keys:
-    """An input may come under its own name, under LeRobot's, before it was renamed, or by joint.
+    """An input may come under its own name, LeRobot's or LIBERO's, an older one, or by joint.
 
     Args:
         names: For some inputs, the name of each number.
         renames: Those that were applied to the data.
+        as_live: Turns a camera's upright frames the way up that the policy expects.
+        any_aspect: Whether a camera may have another aspect ratio than in the data.
     """
 
     def __init__(
@@ -31,8 +32,11 @@ class Keys:
         inputs: Mapping[str, Field],
         names: Mapping[str, Sequence[str]],
         renames: Sequence[str],
+        as_live: Callable[[str, np.ndarray], np.ndarray] = lambda camera, frames: frames,
+        any_aspect: bool = False,
     ) -> None:
         self._inputs, self._names, self._renames = inputs, names, parse_renames(renames)
+        self._as_live, self._any_aspect = as_live, any_aspect
 
     def batch_of(self, observation: Nested) -> tuple[dict[str, np.ndarray], bool]:
         """Checked copies [B, ...] of the inputs, and whether `observation` was a batch."""
@@ -45,7 +49,15 @@ class Keys:
         if len(self._inputs) == 1 and not isinstance(observation, Mapping):
             given = dict.fromkeys(self._inputs, observation)
         given = {short_name(key): value for key, value in given.items()} | given
-        found = {name: _batch(name, self._find(name, given), f) for name, f in self._inputs.items()}
+        upright = libero_observations.as_recorded(given) if self._lacks_any(given) else {}
+        found = {}
+        for name, field in self._inputs.items():
+            values, is_batch = _batch(
+                name, self._find(name, upright | given), field, self._any_aspect
+            )
+            sources = {name, *(parts[0].field for new, parts in self._renames if new == name)}
+            is_upright = field.is_image and sources & upright.keys() and not sources & given.keys()
+            found[name] = self._as_live(name, values) if is_upright else values, is_batch
         if len({(len(values), is_batch) for values, is_batch in found.values()}) > 1:
             counts = {
                 name: len(values) if is_batch else None
@@ -54,14 +66,18 @@ class Keys:
             raise InputError(f"The observation's fields differ in their batch sizes: {counts}.")
         return {name: values for name, (values, _) in found.items()}, next(iter(found.values()))[1]
 
+    def _lacks_any(self, given: Mapping[str, Nested]) -> bool:
+        return not given.keys() >= self._inputs.keys()
+
     def _find(self, name: str, given: Mapping[str, Nested]) -> np.ndarray:
-        parts, joints = self._renames.get(name, []), self._names.get(name, [])
+        joints = self._names.get(name, [])
         try:
             if name in given:
                 return host(given[name])
-            if parts and all(part.field in given for part in parts):
-                pieces = [part.of(host(given[part.field])) for part in parts]
-                return pieces[0] if len(pieces) == 1 else _joined(pieces, self._inputs[name])
+            for new, parts in self._renames:
+                if new == name and all(part.field in given for part in parts):
+                    pieces = [part.of(host(given[part.field])) for part in parts]
+                    return pieces[0] if len(pieces) == 1 else _joined(pieces, self._inputs[name])
             if joints and all(joint in given for joint in joints):
                 return np.stack([host(given[joint]) for joint in joints], axis=-1)
         except (TypeError, ValueError, IndexError) as error:
@@ -69,6 +85,19 @@ class Keys:
         absent = [joint for joint in joints if joint not in given]
         hint = f", or its joint {absent[0]!r}" if 0 < len(absent) < len(joints) else ""
         raise InputError(f"The observation lacks {name!r}{hint}. It has {list(given)}.")
+
+
+def matched(observation: Nested, inputs: Mapping[str, Field]) -> dict[str, np.ndarray]:
+    """An environment's observation under the data's names. A lone array fits a lone input."""
+    offered = named_fields(observation)
+    if len(inputs) == 1 and list(offered) == ["state"]:
+        return dict.fromkeys(inputs, offered["state"])
+    if lacking := [name for name in inputs if name not in offered]:
+        raise InputError(
+            f"The demonstrations have {lacking}, and the environment's observations have only "
+            f"{list(offered)}. Choose fields that both have, with --inputs, or see --rename."
+        )
+    return {name: offered[name] for name in inputs}
 
 
 def check_one_size(camera: str, *shapes: tuple[int, ...]) -> None:
@@ -88,25 +117,29 @@ def _joined(pieces: Sequence[np.ndarray], field: Field) -> np.ndarray:
     return np.concatenate(rows, axis=-1)
 
 
-def _batch(name: str, values: np.ndarray, field: Field) -> tuple[np.ndarray, bool]:
+def _batch(
+    name: str, values: np.ndarray, field: Field, any_aspect: bool
+) -> tuple[np.ndarray, bool]:
     if values.dtype.kind not in "biuf":
         raise InputError(f"The observation's {name!r} is not an array of numbers.")
     if field.is_image:
-        return _pictures(name, values, field)
+        return _pictures(name, values, field, any_aspect)
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise InputError(f"The observation's {name!r} is not finite.")
     is_batch = values.ndim > 0 and values.shape[1:] == field.shape
-    if not (is_batch or values.shape == field.shape or values.size == np.prod(field.shape) == 1):
+    if not (is_batch or values.squeeze().shape == np.empty(field.shape, bool).squeeze().shape):
         raise InputError(f"The observation's {name!r} has shape {values.shape}, not {field.shape}.")
     return values.astype(np.float32).reshape(-1, *field.shape), is_batch
 
 
-def _pictures(name: str, values: np.ndarray, field: Field) -> tuple[np.ndarray, bool]:
+def _pictures(
+    name: str, values: np.ndarray, field: Field, any_aspect: bool
+) -> tuple[np.ndarray, bool]:
     """A camera may have another resolution than in the data, but not another shape."""
     is_batch = picture_shape(values.shape) is None
     frames = values if is_batch else values[None]
     shape, (height, width, _) = picture_shape(frames.shape[1:]), field.shape
-    if shape is None or abs(shape[0] * width / (shape[1] * height) - 1) > _ASPECT:
+    if shape is None or not (any_aspect or same_aspect(shape, field.shape)):
         raise InputError(
             f"The observation's {name!r} has shape {values.shape}, and the demonstrations' "
             f"pictures are {height} high and {width} wide."

@@ -1,4 +1,4 @@
-"""Networks from pictures [N, C, H, W], whose pixels run from 0 to 1, to feature maps."""
+"""Networks from uint8 pictures [N, C, H, W] to feature maps."""
 
 import inspect
 import math
@@ -32,7 +32,7 @@ class ResNet(nn.Module):
             channels = outputs
 
     def forward(self, pictures: Tensor, condition: Tensor | None = None) -> Tensor:
-        maps = self.stem((2 * pictures).sub_(1))
+        maps = self.stem(_centred(pictures))
         for block in self.blocks:
             maps = block(maps, condition)
         return maps
@@ -81,7 +81,7 @@ class PretrainedBackbone(nn.Module):
         return maps if self.film is None else _modulated(maps, self.film(condition))
 
     def _maps(self, pictures: Tensor) -> Tensor:
-        pixels = (pictures - self.mean) / self.deviation
+        pixels = (pictures / 255 - self.mean) / self.deviation
         states = self.model(pixel_values=pixels, **self._options)["last_hidden_state"]
         if states.ndim == 4:
             return states
@@ -117,6 +117,31 @@ class SpatialSoftmax(nn.Module):
         return (self.heat(maps).flatten(2).softmax(-1) @ self.grid).flatten(1)
 
 
+class SharedKeypoints(nn.Module):
+    """Convolutions, and then where in the picture each channel fires, for any number of cameras.
+
+    Its depth follows the longer `side`, so that its weights fit cameras of any aspect ratio.
+    """
+
+    def __init__(self, inputs: int, channels: int, side: int) -> None:
+        super().__init__()
+        self.layers, stride = nn.Sequential(), 1
+        while not self.layers or side // stride > _LARGEST_MAP:
+            outputs = 2 * inputs if self.layers else channels
+            convolution = nn.Conv2d(inputs, outputs, 4, 2, 1)
+            self.layers.extend([convolution, nn.GroupNorm(1, outputs), nn.ReLU()])
+            inputs, stride = outputs, 2 * stride
+        self.layers.append(nn.Conv2d(inputs, inputs, 3, padding=1))
+        self.width = 2 * inputs
+
+    def forward(self, pictures: Tensor) -> Tensor:
+        """From [B, cameras, frames, height, width, 3] to [B, cameras * self.width]."""
+        maps = self.layers(_centred(as_channels(pictures.flatten(0, 1))))
+        axes = (torch.linspace(-2, 2, side, device=maps.device) for side in maps.shape[2:])
+        grid = torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=2).flatten(0, 1)
+        return (maps.flatten(2).softmax(-1) @ grid).view(pictures.shape[0], -1)
+
+
 class _Block(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, condition: int) -> None:
         super().__init__()
@@ -129,6 +154,15 @@ class _Block(nn.Module):
     def forward(self, maps: Tensor, condition: Tensor | None) -> Tensor:
         maps = (self.shortcut(maps) + self.residual(maps)).relu()
         return maps if self.film is None else _modulated(maps, self.film(condition))
+
+
+def as_channels(frames: Tensor) -> Tensor:
+    """[N, frames, H, W, 3] as [N, C, H, W]. In memory channels stay last, which is fastest."""
+    return torch.cat(frames.unbind(1), dim=3).movedim(3, 1)
+
+
+def _centred(pictures: Tensor) -> Tensor:
+    return pictures.float().mul_(2 / 255).sub_(1)
 
 
 def _modulated(maps: Tensor, film: Tensor) -> Tensor:

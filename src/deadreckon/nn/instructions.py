@@ -3,6 +3,7 @@
 import re
 import unicodedata
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -17,13 +18,16 @@ _WIDEST = 2**16
 _PLACEHOLDER = "do something"  # What a text model reads where an episode has no instruction.
 
 
-def describe(encoder: str, texts: Iterable[str], earlier: Spec) -> Record:
+def describe(encoder: str, texts: Iterable[str], earlier: Spec, ordered: bool = True) -> Record:
     """What `Instructions` is built from, besides its encoder.
 
-    The tokens of an `earlier` policy keep their places.
+    The tokens of an `earlier` policy keep their places. With `ordered`, instructions that have the
+    same words are told apart by tokens for where those words stand.
     """
     known = list(dict.fromkeys(texts))
-    found = [token for text in known for token in _tokens(encoder, text)]
+    found = [token for text in known for token in _tokens(encoder, text, placed=False)]
+    if ordered and encoder == "words":
+        found += _telling_apart([*earlier.get("known", ()), *known])
     tokens = list(dict.fromkeys([*earlier.get("tokens", ()), *found]))
     width = len(tokens) if encoder in _COUNTED else embed_tasks([_PLACEHOLDER], encoder).shape[1]
     return {"known": known, "tokens": tokens, "width": max(1, width)}
@@ -64,7 +68,7 @@ class Instructions(nn.Module):
         """For a user's instruction: warn of words that training never saw, which are ignored."""
         if not isinstance(text, str | None):
             raise InputError(f"An instruction is text, and not {text!r}.")
-        words = _tokens(self.encoder, text) if text and self.encoder == "words" else []
+        words = words_of(text) if text and self.encoder == "words" else []
         if strange := [word for word in words if word not in self._tokens]:
             warnings.warn(f"The policy ignores words that it never saw: {strange}.", stacklevel=3)
 
@@ -95,7 +99,20 @@ def words_of(text: str) -> list[str]:
     return re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", text).casefold())
 
 
-def _tokens(encoder: str, text: str) -> list[str]:
+def _tokens(encoder: str, text: str, placed: bool = True) -> list[str]:
     if encoder == "words":
-        return words_of(text)
+        return words_of(text) + _placed(text) * placed
     return [text] if encoder == "one-hot" else []
+
+
+def _placed(text: str) -> list[str]:
+    return [f"{word}@{place}" for place, word in enumerate(words_of(text))]
+
+
+def _telling_apart(texts: Iterable[str]) -> list[str]:
+    """A bag of words alone gives "red on blue" and "blue on red" one vector."""
+    alike = defaultdict(list)
+    for text in texts:
+        alike[tuple(sorted(words_of(text)))].append(_placed(text))
+    places = (tokens for group in alike.values() for tokens in zip(*group, strict=True))
+    return [token for tokens in places if len({*tokens}) > 1 for token in tokens]

@@ -8,14 +8,15 @@ from deadreckon.runtime.devices import pick_precision
 from deadreckon.runtime.nested import Nested
 
 
-def compute_in(precision: str, *modules: nn.Module) -> None:
+def compute_in(precision: str, *modules: nn.Module, only_learning: bool = False) -> None:
     """Make these modules run in bfloat16 and return float32. Their weights stay as they are.
 
     "bf16" does so anywhere, "mixed" only on a GPU that has the type, and "fp32" nowhere.
+    With `only_learning`, passes without gradients stay in float32.
     """
     if precision != "fp32":
         for module in modules:
-            hooks = _Autocast(precision)
+            hooks = _Autocast(precision, only_learning)
             module.register_forward_pre_hook(hooks.enter)
             module.register_forward_hook(hooks.leave, always_call=True)
 
@@ -27,15 +28,19 @@ def convolutional_parts(*modules: nn.Module) -> list[nn.Module]:
 
 
 class _Autocast:
-    def __init__(self, precision: str) -> None:
-        self._precision = precision
+    def __init__(self, precision: str, only_learning: bool) -> None:
+        self._precision, self._only_learning = precision, only_learning
         self._open: list[torch.autocast] = []
 
     def enter(self, module: nn.Module, inputs: Nested) -> None:
         device = nested.leaves(inputs)[0].device
         # Never float16, whose loss scaling has to read each update's gradients back.
         narrow = pick_precision(self._precision, device).dtype == torch.bfloat16
-        if narrow and device.type != "meta":
+        if (
+            narrow
+            and device.type != "meta"
+            and (torch.is_grad_enabled() or not self._only_learning)
+        ):
             # The cache of cast weights would outlive the update that a CUDA graph holds.
             self._open.append(torch.autocast(device.type, torch.bfloat16, cache_enabled=False))
             self._open[-1].__enter__()

@@ -16,7 +16,7 @@ from deadreckon.runtime import nested
 from deadreckon.runtime.draws import Rng
 from deadreckon.runtime.nested import Nested
 from deadreckon.runtime.seeds import generator
-from deadreckon.types import Spec
+from deadreckon.types import Record, Spec
 
 
 @dataclass(frozen=True)
@@ -114,6 +114,10 @@ class Policy(nn.Module):
             return {"action": action} | ({} if carry is None else {"next_carry": carry})
 
         return {"": Export(act, inputs)}
+
+    def metadata(self) -> Record:
+        """What an exported model says about itself, by name."""
+        return {name: self.spec[name] for name in ("observation_space", "action_space")}
 
 
 def check_finite(action: Nested) -> None:

@@ -54,7 +54,7 @@ def export_onnx(saved: SavedPolicy, path: Path) -> list[Exported]:
     exports = policy.exports(_random_timestep(policy))
     onnx, *_ = [require(name, "onnx") for name in ("onnx", "onnxruntime", "onnxscript")]
 
-    about = {key: json.dumps(saved.spec[key]) for key in ("observation_space", "action_space")}
+    about = {name: json.dumps(value) for name, value in policy.metadata().items()}
     about |= {"agent": saved.agent, "deadreckon": __version__}
     checked = []
     for suffix, export in exports.items():

@@ -142,7 +142,8 @@ def read_policy(
 def read_weights(folder: Path, record: Record) -> tuple[StateDict, Spec]:
     """With the spec that goes with them."""
     weights = load_model(folder / "weights.safetensors").weights
-    spec, weights = compat.upgrade_policy(record["agent"], record["spec"], weights)
+    with blaming(folder / "policy.json"):
+        spec, weights = compat.upgrade_policy(record, weights)
     return weights, spec
 
 
@@ -152,17 +153,6 @@ def fill(module: nn.Module, weights: StateDict, spec: Spec, what: str) -> None:
     weights = {name: value for name, value in own.items() if name.startswith(untrained)} | weights
     check_fit(own, weights, what)
     module.load_state_dict(weights)
-
-
-def read_pretrained(path: Path, agent: str, recipe: Recipe) -> SavedPolicy:
-    """The policy that a new run of `agent` is to start from."""
-
-    def only(found: str) -> Recipe:
-        if found != agent:
-            raise InputError(f"--pretrained takes a {agent} run, and this one is {found!r}.")
-        return recipe
-
-    return read_policy(path, only, torch.device("cpu"))
 
 
 def _changed(stored: TrainConfig, typed: Settings) -> TrainConfig:

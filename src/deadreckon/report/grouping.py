@@ -20,6 +20,7 @@ _NAMES_IN_A_LABEL = 3
 _OPTIONAL = {
     *("env_kwargs", "wrappers", "eval_env", "eval_env_kwargs"),
     *("encoder", "learner", "pretrained", "model.factory", "preset", "kept"),
+    *("select", "weight"),
 }
 
 

@@ -59,6 +59,11 @@ class Precision:
         return torch.autocast(kind, self.dtype if mixed else None, enabled=mixed)
 
 
+def processor_has_bfloat16() -> bool:
+    """Other processors emulate it, many times more slowly than they compute in float32."""
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def pick_precision(name: str = "fp32", device: str | torch.device = "cpu") -> Precision:
     """Resolve "fp32", "bf16", "fp16", or "mixed".
 

@@ -15,7 +15,7 @@ from deadreckon import compat, files
 from deadreckon.config.recipe import Recipe
 from deadreckon.config.settings import FINGERPRINT, RESOLVED
 from deadreckon.config.sizes import refusing_what_does_not_fit
-from deadreckon.config.training import AlreadyLoaded, RLConfig, TrainConfig
+from deadreckon.config.training import AlreadyLoaded, TrainConfig
 from deadreckon.errors import RunError, Stopped
 from deadreckon.imports import Reference
 from deadreckon.policy.saved import save_policy
@@ -69,8 +69,10 @@ def train(
     torch.set_num_threads(config.threads)
     seed_all(config.seed, deterministic=device.type == "cuda")
     resumes = not fresh and ranks.on_main(lambda: folders.checkpoint_steps(folder))
-    if resumes and isinstance(config, RLConfig) and config.pretrained:
-        config = dataclasses.replace(config, pretrained=AlreadyLoaded(config.pretrained))
+    if resumes and (source := getattr(config, "pretrained", None)):
+        source = AlreadyLoaded(source)
+        source.run = folder
+        config = dataclasses.replace(config, pretrained=source)  # type: ignore[call-arg]
     fingerprint = ranks.on_main(lambda: Fingerprint(config, None if fresh else folder))
     # The trainer comes first, so that bad input leaves no folder behind.
     with refusing_what_does_not_fit():

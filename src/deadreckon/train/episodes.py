@@ -1,8 +1,9 @@
 """Playing whole episodes that training never saw, for a score or a video."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -38,6 +39,7 @@ class Played:
     says: np.ndarray  # Whether an info had one of those two.
     cut: np.ndarray  # Whether the limit ended it.
     info: dict[str, np.ndarray]  # The sum of each of `log_info`, or NaN if no info had it.
+    scored_by: str | None = None  # What the environment's metadata "score" names.
 
     @property
     def reports_success(self) -> bool:
@@ -46,7 +48,7 @@ class Played:
 
 def run_episodes(
     policy: Any,
-    env: EnvSource,
+    env: EnvSource | Envs,
     episodes: int,
     *,
     split: Split,
@@ -56,6 +58,7 @@ def run_episodes(
     copies: int = 50,
     sample: bool = False,
     log_info: Sequence[str] = (),
+    before: Callable[[range], None] | None = None,
 ) -> Played:
     """Play `episodes` episodes, `copies` at a time. (split, seed, number) decides each one.
 
@@ -64,9 +67,16 @@ def run_episodes(
 
     Without a `limit`, an episode runs to the environment's own. If none is declared, it is cut
     after 10,000 steps, unless a trial shows that test episodes end by themselves within 100,000.
+
+    `env` may be open already. `before` is called with the numbers of the episodes to come.
     """
     with _opened(env, min(episodes, copies), split, seed, workers) as envs:
-        play = partial(_play, policy, envs, split, seed, sample, log_info)
+
+        def play(numbers: range, most: int) -> Played:
+            if before:
+                before(numbers)
+            return _play(policy, envs, split, seed, sample, log_info, numbers, most)
+
         total = -(-episodes // len(envs)) * len(envs) if envs.is_batched else episodes
         rounds = [range(total)[first : first + len(envs)] for first in range(0, total, len(envs))]
         declared = envs.inspect(_declared_limit)
@@ -76,8 +86,8 @@ def run_episodes(
             first = int(found.cut.argmax())
             trial = rounds[first // len(envs)] if envs.is_batched else range(first, first + 1)
             if not play(trial, _FAR_LIMIT).cut[first - trial.start]:
-                return nested.concatenate([play(numbers, _FAR_LIMIT) for numbers in rounds])
-        return found
+                found = nested.concatenate([play(numbers, _FAR_LIMIT) for numbers in rounds])
+        return replace(found, scored_by=envs.inspect(partial(_metadata, "score")))
 
 
 def record_video(
@@ -88,26 +98,37 @@ def record_video(
     limit: int | None = None,
     workers: int = 0,
     sample: bool = False,
+    fps: float | None = None,
 ) -> Video:
-    """An episode from the first test start. Raises if the environment cannot draw."""
+    """An episode from the first test start, at about `fps` at most. Raises if it cannot draw."""
     frames: list[np.ndarray] = []
     with _opened(env, 1, "test", seed, workers, render=True) as envs:
+        rate, steps = float(envs.inspect(partial(_metadata, "render_fps")) or 30), itertools.count()
+        stride = max(1, round(rate / fps)) if fps else 1
 
         def capture(over: np.ndarray) -> None:
-            if not over[0]:
+            if not (over[0] or next(steps) % stride):
                 frames.append(_fit_to_watch(envs.frame()))
 
         most = min(limit or _MOST_FRAMES, _MOST_FRAMES)
         _play(policy, envs, "test", seed, sample, (), range(len(envs)), most, capture)
-        return Video(frames, envs.inspect(_frame_rate))
+        return Video(frames, rate / stride)
 
 
 @contextlib.contextmanager
 def _opened(
-    env: EnvSource, count: int, split: Split, seed: int, workers: int, render: bool = False
+    env: EnvSource | Envs,
+    count: int,
+    split: Split,
+    seed: int,
+    workers: int = 0,
+    render: bool = False,
 ) -> Iterator[Envs]:
     with preserve_rng():
         seed_all(seed)  # A constructor that draws from the global streams makes the same each time.
+        if isinstance(env, Envs):
+            yield env
+            return
         with Envs(env, count, seed=seed, workers=workers, split=split, render=render) as envs:
             yield envs
 
@@ -176,8 +197,8 @@ def _declared_limit(env: gym.Env) -> int | None:
     )
 
 
-def _frame_rate(env: gym.Env) -> float:
-    return (attribute(env, "metadata") or {}).get("render_fps") or 30
+def _metadata(name: str, env: gym.Env) -> Any:
+    return (attribute(env, "metadata") or {}).get(name)
 
 
 def _fit_to_watch(frame: Any) -> np.ndarray:

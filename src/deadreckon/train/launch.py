@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from deadreckon import files
 from deadreckon.config import settings
+from deadreckon.config.imitation import ImitationConfig
 from deadreckon.config.recipe import Recipe
-from deadreckon.config.settings import FREE, NETWORK, dotted, names_of, override
+from deadreckon.config.settings import FREE, NETWORK, dotted, names_of, network_settings, override
 from deadreckon.config.sizes import check_sizes
 from deadreckon.config.training import RLConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
@@ -68,9 +69,9 @@ def plan_launch(
             if not named:
                 raise InputError(f"{folder} holds a smoke run. Remove it, or add --fresh.")
         smoke = was_smoke
-    elif isinstance(config, RLConfig) and config.pretrained:
-        source = Path(config.pretrained)
-        config = override(override(config, _network_of(source, recipe)), typed)
+    elif pretrained := getattr(config, "pretrained", None):
+        source = Path(pretrained)
+        config = override(override(config, _network_of(source, name, recipe)), typed)
     config = settings.with_full_paths(config)
     if not trust and config != asked:
         by_default = set(reach_of(asked, but=typed))
@@ -106,11 +107,15 @@ def _kept(config: TrainConfig, usual: TrainConfig) -> str:
     return f"The run keeps its own settings: {', '.join(kept[:_SHOWN])}{more}." if kept else ""
 
 
-def _network_of(path: Path, recipe: Recipe) -> Record:
+def _network_of(path: Path, agent: str, recipe: Recipe) -> Record:
     """The settings of a pretrained policy that its weights depend on."""
     from deadreckon.policy.saved import find_policy
 
     folder, record = find_policy(path)
+    if isinstance(recipe.defaults, ImitationConfig) and record["agent"] != agent:
+        raise InputError(
+            f"pretrained takes a run of {agent}, and {folder} is of {record['agent']}."
+        )
     try:
         config = recipe.restore(record["config"])
     except InputError:
@@ -120,5 +125,5 @@ def _network_of(path: Path, recipe: Recipe) -> Record:
     plain = plain_config(config)
     return {
         name: functools.reduce(operator.getitem, name.split("."), plain)
-        for name in names_of(config, NETWORK)
+        for name in network_settings(config)
     }

@@ -24,7 +24,7 @@ def made(media: Values) -> Iterator[tuple[str, object]]:
     """Each of an outcome's media that can be made, with its name."""
     for name, item in media.items():
         result = None
-        with optional("video" if name == "episode" else name):
+        with optional("video" if name in ("episode", "tasks") else name):
             result = item() if callable(item) else item
         if result is not None:
             yield name, result

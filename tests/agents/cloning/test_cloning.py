@@ -1,5 +1,4 @@
 import json
-import logging
 import os
 from pathlib import Path
 
@@ -82,7 +81,7 @@ def test_products_are_of_every_pair_of_the_newest_steps_features():
     fields = {"rename": ["state[:1]=x", "state[1:]=y"], "inputs": ["x", "y"]}
     policy = train(steps=1, data=shown("Left")[0], products=True, **fields).policy.module
     state = torch.tensor([[9.0, 0.2, 9.0, 0.3]])  # Two steps of one field, and then of the other.
-    found = policy.network.encoder({}, state, None).vector[0, 12:]
+    found = policy.network({}, state.view(2, 1, 2, 1).unbind(), None).vector[0, 0, 12:]
     newest = state[0, 1::2]
     features = torch.cat([newest, (torch.pi * newest).sin(), (torch.pi * newest).cos()])
     assert found.allclose(torch.combinations(features, with_replacement=True).prod(1))
@@ -306,13 +305,13 @@ def test_a_batch_of_actions_is_not_named_as_if_it_were_one(arm):
         policy.named(policy.act(pair))
 
 
-def test_an_observation_in_other_units_warns_once_and_its_action_stays_in_range(arm, caplog):
+def test_an_observation_in_other_units_warns_once_and_gets_no_command(arm, caplog):
     policy, (seen, _) = arm
-    taken = np.concatenate([episode.read("action") for episode in demos.read("arm")])
-    with caplog.at_level(logging.WARNING):
-        actions = np.array([policy.act(seen | {"state": [90, -90]}) for _ in range(3)])
+    policy.reset()
+    for call in policy.act, policy.act, policy.predict_actions:
+        with pytest.raises(InputError, match="The joint of action 0 reads 90"):
+            call(seen | {"state": [90, -90]})
     assert caplog.text.count("'state' is far outside its range") == 1
-    assert (np.abs(actions) <= np.abs(taken).max(0) + 1e-6).all()
 
 
 def test_a_policy_still_succeeds_while_it_replans_in_the_background():

@@ -1,6 +1,7 @@
 from collections import Counter
 from typing import get_args
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -9,16 +10,16 @@ from hypothesis import strategies as st
 
 from deadreckon import stats
 from deadreckon.agents.lifelong import results
-from deadreckon.agents.lifelong.batches import Curriculum
-from deadreckon.agents.lifelong.building import build_policy
+from deadreckon.agents.lifelong.agent import Lifelong, project
 from deadreckon.agents.lifelong.config import Method
-from deadreckon.agents.lifelong.evaluation import ActionError, SuccessRate, outcome
-from deadreckon.agents.lifelong.methods import LEARNERS, Ewc, Learner, project
 from deadreckon.agents.lifelong.recipes import LIFELONG
 from deadreckon.agents.lifelong.schedule import Schedule
+from deadreckon.agents.lifelong.scoring import Scorer, pooled
 from deadreckon.agents.lifelong.tasks import load_tasks
+from deadreckon.imitation.evaluation import Scores
 from deadreckon.nn import instructions
 from deadreckon.runtime import nested
+from deadreckon.train.building import build_agent
 
 from support.demonstrations import robomimic, shown
 
@@ -27,10 +28,11 @@ def prepared(tasks, **values):
     """Tasks of ten episodes, whose state is (episode, step) with episodes numbered throughout."""
     data = [str(robomimic(f"{n}.hdf5", [3] * 10, first=10 * n)) for n in range(tasks)]
     config = LIFELONG.configure({"data": data, "inputs": ["state"], "model.hidden": 8, **values})
-    found, inputs = load_tasks(config)
-    policy, _ = build_policy(config, found, inputs, {})
-    schedule = Schedule(config, tasks)
-    return config, found, policy, schedule, Curriculum(config, found, policy, schedule)
+    return LIFELONG.build(config, torch.device("cpu"))
+
+
+def batch_of(run, done):
+    return run.draws(run.examples(run.policy), run.config.batch_size)[done]
 
 
 @given(
@@ -60,7 +62,7 @@ def test_transfer_matches_a_case_worked_by_hand():
     assert results.transfer(rows, curves, chosen=[1, 2, 2]) == pytest.approx(
         {
             "fwt": np.mean(forward),
-            "nbt": ((0.5 + 0.75) / 2 + 0.75) / 2,
+            "nbt": ((0.5 + 0.75) / 2 + 0.75 + 0) / 3,
             "auc": np.mean([(forward[0] + 0.5 + 0) / 3, (forward[1] + 0.25) / 2, forward[2]]),
         }
     )
@@ -76,9 +78,9 @@ def test_the_heat_map_draws_names_that_look_like_mathematics():
 
 
 def test_memory_is_bounded_only_shrinks_and_holds_no_held_out_episode():
-    _, tasks, _, _, batches = prepared(3, steps=12, memory=5, batch_size=400)
-    drawn = [batches[4 * stage].observation["state"][:, 0, 0] for stage in range(3)]
-    trained = [{int(each.name[5:]) for each in task.train} for task in tasks]
+    run = prepared(3, steps=12, memory=5, batch_size=400)
+    drawn = [batch_of(run, 4 * stage).observation["state"][:, 0, 0] for stage in range(3)]
+    trained = [{int(each.name[5:]) for each in task.train} for task in run.corpus.tasks]
     assert [set(episodes[:400]) for episodes in drawn] == trained
     second, third = set(drawn[1][400:]), set(drawn[2][400:])
     assert (len(second), len(third), len(third & trained[1])) == (5, 5, 2)
@@ -88,57 +90,62 @@ def test_memory_is_bounded_only_shrinks_and_holds_no_held_out_episode():
 def test_a_file_that_is_named_twice_puts_no_training_episode_in_the_test_set(tmp_path):
     (tmp_path / "latest.hdf5").symlink_to(robomimic(tmp_path / "a.hdf5", [3] * 10))
     data = [str(tmp_path), str(tmp_path / "a.hdf5")]
-    (task,), _ = load_tasks(LIFELONG.configure({"data": data}))
+    (task,) = load_tasks(LIFELONG.configure({"data": data})).tasks
     names = [each.name for each in (*task.train, *task.validation, *task.test)]
     assert len(names) == len(set(names)) == 10
 
 
 def test_demonstrations_longer_than_the_episode_limit_are_warned_of(caplog):
-    values = {"data": [str(robomimic("a.hdf5", [4, 6, 5]))], "env": ["Some-v0"]}
+    values = {"data": [str(robomimic("a.hdf5", [4, 6, 5]))], "env": [shown("Left")[1]]}
+    values["inputs"] = ["state"]
     for limit, warned in (5, False), (4, True):
         load_tasks(LIFELONG.configure(values | {"episode_limit": limit}))
         assert ("Raise --episode-limit" in caplog.text) == warned
 
 
 def test_a_task_with_many_test_episodes_counts_no_more_than_another():
-    config, tasks, policy, _, _ = prepared(2)
-    evaluator = ActionError(config, tasks)
-    uneven = outcome(evaluator, policy, [[0.9, 1.1], [0.0, 0.2] * 9])
+    def outcome(*row):
+        return pooled([Scores(values, "action error") for values in row], "ab")
+
+    uneven = outcome([0.9, 1.1], [0.0, 0.2] * 9)
     assert uneven.score == pytest.approx(0.55)
     assert np.mean(uneven.interval) == pytest.approx(0.55, abs=0.1)
-    even = outcome(evaluator, policy, [[5, 5.1], [5.3, 5.4]])
+    even = outcome([5, 5.1], [5.3, 5.4])
     assert even.interval == stats.mean_interval([5, 5.1, 5.3, 5.4])
 
 
 def test_normalisation_comes_from_the_training_split_alone():
-    _, (task,), policy, _, _ = prepared(1, demonstrations=3)
-    numbers = [int(episode.name[5:]) for episode in task.train]
+    run = prepared(1, demonstrations=3)
+    numbers = [int(episode.name[5:]) for episode in run.corpus.train]
     assert np.mean(numbers) != 4.5
-    assert policy.normalisers[0].centre[0] == pytest.approx(np.mean(numbers))
+    assert run.policy.normalisers[0].centre[0] == pytest.approx(np.mean(numbers))
 
 
-def test_the_fisher_is_the_mean_of_each_examples_squared_gradient():
-    values = {"method": "ewc", "steps": 4, "ewc.steps": 1, "ewc.examples": 6}
-    config, _, policy, schedule, batches = prepared(1, **values)
-    learner, batch = Ewc(config, policy), nested.to_device(batches[3], "cpu")
-    learner.learn(batch, schedule.at(4))
-    bias = policy.network.head.layer.bias
-    losses = policy.losses(batch)
-    each = torch.stack([torch.autograd.grad(one, bias, retain_graph=True)[0] for one in losses])
-    assert torch.allclose(learner.fisher[-1], each.square().mean(0), rtol=1e-3, atol=1e-7)
+@pytest.mark.parametrize("per_example", [True, False])
+def test_the_fisher_is_the_mean_square_of_each_examples_gradient_or_of_the_batchs(per_example):
+    run = prepared(
+        1, method="ewc", steps=4, ewc={"steps": 1, "examples": 6, "per_example": per_example}
+    )
+    agent, batch = run.agent, nested.to_device(batch_of(run, 3), "cpu")
+    agent.at = Schedule(run.config, 1).at(4)
+    agent.learn(batch)
+    losses = (agent.loss(nested.take(batch, [n])).total for n in range(6))
+    each = torch.stack(
+        [torch.autograd.grad(one, agent.network.head.layer.bias)[0] for one in losses]
+    )
+    expected = each.square().mean(0) if per_example else each.mean(0).square()
+    assert torch.allclose(agent.method.fisher[-1], expected, rtol=1e-3, atol=1e-7)
 
 
 def test_a_stronger_penalty_holds_the_weights_closer():
     def drift(strength):
         torch.manual_seed(0)
-        values = {"method": "ewc", "steps": 60, "ewc.steps": 2, "ewc.strength": strength}
-        config, _, policy, schedule, batches = prepared(2, **values)
-        learner, first = Ewc(config, policy), nested.to_device(batches[0], "cpu")
-        for step in range(1, 59):
-            learner.learn(nested.to_device(batches[step - 1], "cpu"), schedule.at(step))
-            if step == 30:
-                before = policy.losses(first).detach()
-        return (policy.losses(first) - before).abs().mean()
+        run = prepared(2, method="ewc", steps=60, ewc={"steps": 2, "strength": strength})
+        first, losses = nested.to_device(batch_of(run, 0), "cpu"), {}
+        for step in range(1, 57):
+            run.advance(step)
+            losses[step] = run.agent.loss(first).total.item()
+        return abs(losses[56] - losses[30])
 
     assert drift(1e6) < drift(0) / 3
 
@@ -147,12 +154,12 @@ def test_a_stronger_penalty_holds_the_weights_closer():
 def test_an_update_reads_nothing_back_from_the_device(method):
     """On the meta device tensors have no values, so any read raises."""
     values = {"method": method, "steps": 40, "inputs": ["state", "front"]}
-    config, _, policy, schedule, batches = prepared(2, **values)
-    learner = LEARNERS.get(method, Learner)(config, policy.to("meta"))
-    batch = nested.to_device(batches[20], "meta")  # The second task's first, with any memory.
-    learner.learn(batch, schedule.at(21))
-    metrics = learner.update(batch)
-    assert {"loss", "grad_norm"} <= metrics.keys()
+    run = prepared(2, **values)
+    batch = nested.to_device(batch_of(run, 20), "meta")  # The second task's first, with any memory.
+    agent = build_agent(Lifelong, run.policy, run.config, torch.device("meta"))
+    agent.at = Schedule(run.config, 2).at(21)
+    metrics = agent.learn(batch)
+    assert {"loss/nll", "grad_norm"} <= metrics.keys()
     assert ("agem/conflicts" in metrics) == (method == "agem")
     assert all(value.is_meta and not value.requires_grad for value in metrics.values())
 
@@ -177,21 +184,26 @@ def test_the_best_validated_weights_are_kept_and_tested_on_other_starts(monkeypa
     values = {"data": [str(path)], "env": [env], "steps": 6, "checks": 3, "model.hidden": 8}
     trainer = LIFELONG.build(LIFELONG.configure(values), torch.device("cpu"))
     scores, weights, starts = iter([0, 0.2, 0.9, 0.5]), [], {"validation": set(), "test": set()}
-    rollout = SuccessRate._rollout
+    score, kind = Scorer.__call__, type(gym.make(env).unwrapped)
+    reset, seen = kind.reset, []
+    monkeypatch.setattr(
+        kind, "reset", lambda env, **given: (reset(env, **given), seen.append(tuple(env.point)))[0]
+    )
 
-    def evaluate(self, policy, task, split, count=0):
-        weights.append(policy.network.state.weight.clone())
-        for number in range(5):
-            next(rollout(self, policy, self.envs[env], task, split, number))
-            starts[split].add(tuple(self.envs[env].unwrapped.point))
-        return [next(scores, 1)]
+    def scripted(self, number, split, count=None):
+        weights.append(trainer.policy.network.state.weight.clone())
+        seen.clear()
+        score(self, number, split, 5)
+        starts[split].update(seen)
+        return Scores([next(scores, 1)], "success rate")
 
-    monkeypatch.setattr(SuccessRate, "evaluate", evaluate)
+    monkeypatch.setattr(Scorer, "__call__", scripted)
     for step in range(1, 7):
         trainer.advance(step)
     assert torch.equal(weights[-1], weights[2])
     assert not torch.equal(weights[-1], weights[3])
-    assert len(starts["validation"] | starts["test"]) == 10
+    assert min(map(len, starts.values())) >= 5
+    assert not starts["validation"] & starts["test"]
 
 
 def test_a_text_model_embeds_known_and_new_instructions_alike():

@@ -25,7 +25,7 @@ def test_replay_keeps_what_fine_tuning_forgets():
     forgetful = run("sequential", values | {"method": "sequential"})
     scores = matrix("sequential")["scores"]
     assert min(scores[0][0], scores[1][1]) >= 0.9
-    assert forgetful["nbt"] > 0.5
+    assert forgetful["nbt"] > 0.25
     assert run("er", values | {"method": "er"})["score"] >= 0.9
 
 
@@ -95,9 +95,9 @@ def test_packnet_leaves_earlier_tasks_outputs_bit_for_bit():
         if step % 80 == 0:
             names.append(trainer.spec["tasks"][len(names)]["name"])
             timestep = TimeStep(points, np.ones(20, bool), None, names[-1:] * 20)
-            then.append((timestep, trainer.policy.for_task(len(then)).act(timestep, None)[0]))
+            then.append((timestep, trainer.policy.for_task(len(then)).act(timestep, None, None)[0]))
     for timestep, actions in then:
-        assert (trainer.policy.act(timestep, None)[0] == actions).all()
+        assert (trainer.policy.act(timestep, None, None)[0] == actions).all()
     outcome = trainer.test(Path())
     assert outcome.metrics["nbt"] == 0
     assert outcome.score >= 0.9
@@ -160,7 +160,7 @@ def test_without_an_environment_tasks_are_scored_by_held_out_error(cli):
     summary = run("run", values)
     (first, _), (forgotten, second) = matrix("run")["scores"]
     assert max(first, second) < 0.3 < forgotten
-    assert summary["nbt"] == pytest.approx(forgotten - first)
+    assert summary["nbt"] == pytest.approx((forgotten - first) / 2)
     assert "action error" in summary["measure"]
     assert (
         json.loads(cli("eval", "run", "--json").out.splitlines()[-1])["score"] == summary["score"]
@@ -179,11 +179,13 @@ def test_a_policy_with_one_environment_is_recorded_there(cli):
 
 
 def test_a_pretrained_run_is_continued_with_room_for_new_words():
-    run("first", settings("Left", steps=80))
-    values = settings("Right", "Left", steps=8, lr=1e-9, pretrained="first")
+    run("first", settings("Left", "Right", steps=120, method="multitask"))
+    values = settings("Down", "Left", steps=8, lr=1e-9, pretrained="first")
     run("second", values)
     assert matrix("second")["scores"][1] == [0, 1]
-    with pytest.raises(dr.InputError, match=r"pretrained policy in \S*first does not fit.*shape"):
+    with pytest.raises(
+        dr.InputError, match=r"pretrained policy in \S*first does not fit.*hidden 32"
+    ):
         run("third", values | {"model.hidden": 16})
 
 
@@ -235,7 +237,7 @@ def test_a_run_refuses_to_continue_on_other_demonstrations():
         ("--data Left.hdf5 --order 1", "the tasks are 0 to 0"),
         ("--data Left.hdf5 --inputs stat", "Did you mean 'state'"),
         ("--data Left.hdf5 --env CartPole-v1", "takes actions from Discrete(2)"),
-        ("--data Left.hdf5 --env a b", "2 environments for 1 tasks"),
+        ("--data Left.hdf5 --env support.demonstrations:Left-v0 b", "2 environments for 1 tasks"),
         ("--data Left.hdf5 --steps 2", "at least 4 steps"),
         ("--data Left.hdf5 Recall.hdf5", "No usable episode"),
         ("--data Left.hdf5 --pretrained absent", "absent does not exist"),

@@ -1,6 +1,5 @@
 """Cameras: their encoders, their shapes, augmentation, and renamed fields."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -58,18 +57,12 @@ def test_a_backbone_learns_where_to_look_from_random_crops():
     assert run("run", values | vision)["score"] == 1
 
 
-def test_cameras_keep_their_aspect_ratio_and_an_older_run_keeps_its_squares():
-    values = two_tasks(32, 64, channels=1) | {"model.image_size": 32}
-    assert started(values).policy.inputs["front"].shape == (16, 32, 3)
-    run("new", values)
-    run("old", values | {"kept": ("square cameras",)})
-    stored = json.loads(Path("old/policy/policy.json").read_text())
-    del stored["config"]["schema"], stored["config"]["kept"], stored["spec"]["square_cameras"]
-    Path("old/policy/policy.json").write_text(json.dumps(stored))
-    assert started(values | {"pretrained": "old"}).policy.inputs["front"].shape == (32, 32, 1)
-    for folder in "new", "old":
-        frame = np.zeros((32, 64, 1), np.uint8)
-        assert dr.load_policy(folder).act({"front": frame}, instruction="a").shape == (2,)
+@pytest.mark.parametrize(("kept", "shape"), [((), (16, 32, 3)), (("square cameras",), (32, 32, 1))])
+def test_cameras_keep_their_aspect_ratio_and_an_older_run_keeps_its_squares(kept, shape):
+    run("run", two_tasks(32, 64, channels=1) | {"model.image_size": 32, "kept": kept})
+    policy = dr.load_policy("run")
+    assert policy.input_sizes["front"] == shape
+    assert policy.act({"front": np.zeros((32, 64, 1), np.uint8)}, instruction="a").shape == (2,)
 
 
 def test_augmentation_is_for_training_alone_and_resumes_exactly():
@@ -89,7 +82,7 @@ def test_an_own_encoder_with_batch_norm_and_an_unused_layer_suits_every_method(m
     for step in range(1, 9):
         trainer.advance(step)
         if step % 4 == 0:
-            actions.append(trainer.policy.eval().for_task(0).act(timestep, None)[0])
+            actions.append(trainer.policy.eval().for_task(0).act(timestep, None, None)[0])
             trainer.policy.train()
     assert np.array_equal(*actions) == (method == "packnet")
     assert trainer.policy.network.own.own.module.layers[2].num_batches_tracked >= 2
@@ -117,9 +110,8 @@ def test_a_field_is_renamed_to_fit_the_environment():
     episodes = [{"img": e.read("seen"), "action": e.read("action")} for e in demos.read(path)]
     demos.write("named.hdf5", episodes)
     values = SMALL | {"data": ["named.hdf5"], "env": [env]}
-    with pytest.raises(dr.InputError, match="see --rename"):
-        started(values)
-    assert list(started(values | {"rename": ["img=seen"]}).policy.inputs) == ["seen"]
+    for renames in [], ["img=seen"]:  # A lone camera can only be the environment's.
+        assert list(started(values | {"rename": renames}).policy.inputs) == ["seen"]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +119,10 @@ def test_a_field_is_renamed_to_fit_the_environment():
     [
         ("--rename a=b", "give --data"),
         ("--data a.hdf5 --rename frnt=top", "Did you mean 'front'"),
-        ("--method packnet --vision.fine-tune", "would prune a pretrained backbone"),
+        (
+            "--method packnet --vision.backbone a/b --vision.fine-tune",
+            "would prune a pretrained backbone",
+        ),
     ],
 )
 def test_bad_settings_are_explained(cli, flags, message):

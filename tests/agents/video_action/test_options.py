@@ -10,8 +10,6 @@ import torch
 from torch import nn
 
 import deadreckon as dr
-from deadreckon.agents.video_action.corpus import load_corpus
-from deadreckon.agents.video_action.examples import Examples
 from deadreckon.agents.video_action.recipes import VIDEO_ACTION
 from deadreckon.compat import upgrade_config
 from deadreckon.config.settings import override
@@ -92,7 +90,7 @@ def test_renamed_fields_fit_an_environment_and_held_out_video_stays_out():
     with pytest.raises(dr.InputError, match="Unknown field 'back'"):
         train("other", rename=["back=image"], **values)
     clips = {"data": [write_videos("clips")], "videos": ["clips/0.mp4"], "rename": ["video=top"]}
-    assert len(load_corpus(VIDEO_ACTION.configure(clips)).episodes) == 3
+    assert len(trainer(**clips).corpus.tasks[0].episodes) == 3
 
 
 def test_each_camera_keeps_its_aspect_ratio_and_other_video_gets_bars():
@@ -105,11 +103,11 @@ def test_each_camera_keeps_its_aspect_ratio_and_other_video_gets_bars():
 
     white = np.full((8, 32, 32, 3), 255, np.uint8)
     run = trainer(data=data, videos=write("b.hdf5", 1, more=lambda _: {"front": white}))
-    examples = Examples(run.policy, run._corpus.train, 0)
-    frame = examples[np.flatnonzero(~examples.labelled)[:1]].future["front"]
+    frame = run.examples(run.policy)[np.array([sum(map(len, run.corpus.train)) - 1])].future[
+        "front"
+    ]
     assert not frame[:, :, :3].any()
     assert frame[:, :, 5:11].min() == 255
-    assert np.array_equal(frame, run.policy.framing.fit("front", white[:1]))
 
 
 def test_the_learning_rates_schedule_is_as_long_as_the_run():
@@ -123,7 +121,7 @@ def test_a_run_from_before_these_settings_has_squares():
     former = VIDEO_ACTION.restore(upgrade_config("video-action", stored))
     former = override(former, TINY | {"data": [write("a.hdf5", size=(24, 48))], "env": None})
     policy = VIDEO_ACTION.build(former, torch.device("cpu")).policy
-    assert policy.framing.sizes == {"front": (16, 16)}
+    assert policy.sized["front"].shape == (16, 16, 3)
 
 
 def test_pretraining_carries_over_to_another_aspect_ratio_and_another_camera(caplog):
@@ -131,10 +129,10 @@ def test_pretraining_carries_over_to_another_aspect_ratio_and_another_camera(cap
     train("pre", data=write("a.hdf5"), **small)
     data = write("b.hdf5", size=(24, 48), more=lambda _: {"up": np.ones((8, 24, 48, 3), np.uint8)})
     before, after = weights("pre"), trainer(data=data, pretrained="pre", **small).policy
-    for name in "network.places", "network.encoder.cameras.backbones.0.stem.0.weight":
+    for name in "network.head.places", "network.cameras.backbones.0.stem.0.weight":
         assert torch.equal(before[name], after.state_dict()[name])
-    assert "['sight', 'cameras', 'a part of the encoder']" in caplog.text
-    with pytest.raises(dr.InputError, match=r"trained with vision\.backbone 'small'"):
+    assert "start afresh: ['cameras.backbones.up'" in caplog.text
+    with pytest.raises(dr.InputError, match=r"it has vision\.backbone 'small'"):
         trainer(data=data, pretrained="pre")
 
 
@@ -148,10 +146,10 @@ def test_augmentation_changes_the_present_and_the_future_alike():
 
     augment = {"shift": 2, "jitter": 0.3, "hook": hook}
     run = trainer(data=data, augment=augment, vision={"crop": 0.8})
-    batch = run.agent.prepare(*next(run.batches))
+    batch = run.agent.sample(next(run.batches))
     assert shapes == [(4, 3, 16, 16, 3)]
-    assert not batch.clean["frame"].any()
-    assert len(batch.newest.unique(dim=0)) == 4
+    assert torch.equal(batch.future["front"], batch.observation["front"][:, -1])
+    assert len(batch.future["front"].unique(dim=0)) == 4
 
 
 def test_outside_the_crop_a_predicted_frame_shows_the_present():
@@ -166,11 +164,11 @@ def test_registers_learn_and_an_augmented_run_resumes_exactly():
     values = {"data": write("a.hdf5"), "model.registers": 3, "augment": {"shift": 1, "jitter": 0.2}}
     train("whole", **values | {"steps": 8})
     train(**values)
-    early = weights("run")["network.register_tokens"].clone()
+    early = weights("run")["network.head.register_tokens"].clone()
     train(**values | {"steps": 8})
     assert are_equal(weights("run"), weights("whole"))
     assert early.shape == (3, 32)
-    assert (early != weights("run")["network.register_tokens"]).all()
+    assert (early != weights("run")["network.head.register_tokens"]).all()
 
 
 @pytest.mark.parametrize("fine_tune", [False, True])
@@ -186,7 +184,7 @@ def test_a_pretrained_backbone_changes_only_if_it_is_fine_tuned(fine_tune):
 def test_resnet18_takes_cameras_of_two_shapes():
     data = write("a.hdf5", size=(24, 48), more=lambda _: {"up": np.ones((8, 40, 30, 3), np.uint8)})
     run = trainer(data=data, vision={"backbone": "resnet18"}, batch_size=1)
-    assert run.agent.loss(run.agent.prepare(*next(run.batches))).total.isfinite()
+    assert run.agent.loss(run.agent.sample(next(run.batches))).total.isfinite()
 
 
 def test_an_encoder_of_ones_own_gets_raw_inputs_and_trains_in_training_mode():
@@ -215,7 +213,13 @@ def test_an_encoder_of_ones_own_gets_raw_inputs_and_trains_in_training_mode():
 def test_latents_are_diffused_and_the_four_uses_still_speak_pixels(kind):
     values = {"data": write("a.hdf5", size=(24, 32)), "model.vae": tiny_vae("vae", kind)}
     run = trainer(**values)
-    assert run.agent.prepare(*next(run.batches)).clean["frame"].shape == (4, 1, 4, 8, 8)
+    assert run.policy.network.head.images([next(run.batches).future["front"]]).shape == (
+        4,
+        1,
+        4,
+        8,
+        8,
+    )
     vae, pictures = run.policy.vae, torch.rand(2, 3, 16, 16)
     latents = vae.model.encode(2 * pictures - 1, return_dict=False)[0]
     direct = vae.model.decode(latents.mode() if kind == "kl" else latents).sample

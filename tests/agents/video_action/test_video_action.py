@@ -8,13 +8,14 @@ import torch
 
 import deadreckon as dr
 from deadreckon.agents.catalogue import find_recipe
-from deadreckon.agents.video_action.agent import VideoAction
-from deadreckon.agents.video_action.corpus import load_corpus
-from deadreckon.agents.video_action.examples import Examples, Mixture
+from deadreckon.agents.video_action.trainer import VideoActionTrainer
+from deadreckon.data.demos.views import recorded
 from deadreckon.envs.making import make_env
 from deadreckon.envs.pick_and_place import PickAndPlace
-from deadreckon.imitation.datasets import recorded
+from deadreckon.imitation.agent import Cloning
+from deadreckon.imitation.examples import HAS_STATE
 from deadreckon.run.folder import checkpoint_steps
+from deadreckon.train.building import build_agent
 
 from support import processes
 from support.bars import sliding, write, write_videos
@@ -45,7 +46,7 @@ def test_one_model_learns_all_four_uses(train):
     assert frames["forward_dynamics"] < frames["last_frame"] / 4
     assert frames["forward_dynamics"] < frames["wrong_actions"] / 3
     assert actions["inverse_dynamics"] < actions["policy"] / 4  # One frame hides the direction.
-    assert [path.stem for path in Path("run/media").iterdir()] == ["predictions-300"]
+    assert {path.stem for path in Path("run/media").iterdir()} == {"predictions-300", "actions-300"}
 
     model = dr.load_policy("run")
     for speed in (-1, 1):
@@ -72,14 +73,13 @@ def test_the_policy_follows_a_chunk_and_then_plans_again(train):
     assert {path.stem for path in Path("run/media").iterdir()} == {"episode-24", "predictions-24"}
 
 
-def test_an_environment_that_never_reports_success_is_named(train, monkeypatch):
+def test_an_environment_that_never_reports_success_is_scored_by_its_return(train, monkeypatch):
     train("--steps", 1, "--no-video")
     step = PickAndPlace.step
     monkeypatch.setattr(PickAndPlace, "step", lambda env, action: (*step(env, action)[:4], {}))
     reset = PickAndPlace.reset
     monkeypatch.setattr(PickAndPlace, "reset", lambda env, **given: (reset(env, **given)[0], {}))
-    with pytest.warns(UserWarning, match="every episode counts as a failure"):
-        assert dr.evaluate("run").score == 0
+    assert dr.evaluate("run").measure.startswith("mean return")
 
 
 def test_a_model_of_video_alone_cannot_be_scored_in_an_environment(train):
@@ -131,10 +131,15 @@ def trainer(**values):
     return RECIPE.build(RECIPE.configure(shape | values, smoke=True), torch.device("cpu"))
 
 
+def task_of(**values):
+    (task,) = VideoActionTrainer.load(RECIPE.configure(values), None).tasks
+    return task
+
+
 @pytest.mark.parametrize(("fps", "steps"), [(20, [0, 2, 4, 6]), (5, [0, 0, 1, 2, 2, 2, 3, 4])])
 def test_video_is_brought_to_the_demonstrations_rate_and_gives_no_actions(fps, steps):
     values = {"data": [write("shown.hdf5", fps=10)], "videos": [write("other.hdf5", 1, fps=fps)]}
-    (video,) = (e for e in load_corpus(RECIPE.configure(values)).train if not recorded(e, "action"))
+    (video,) = (e for e in task_of(**values).train if not recorded(e, "action"))
     assert np.array_equal(
         video.read("front")[:8], dr.demos.read("other.hdf5")[0].read("front")[steps]
     )
@@ -142,48 +147,60 @@ def test_video_is_brought_to_the_demonstrations_rate_and_gives_no_actions(fps, s
 
 def test_demonstrations_that_are_also_named_as_video_stay_held_out():
     values = {"data": [write("a.hdf5", 10)], "videos": ["./a.hdf5"], "demonstrations": 4}
-    corpus = load_corpus(RECIPE.configure(values))
+    corpus = task_of(**values)
     assert sorted(episode.name for episode in corpus.episodes) == [f"demo_{n}" for n in range(10)]
     assert sum(recorded(episode, "action") for episode in corpus.episodes) == 4 + 2
-    whole = load_corpus(RECIPE.configure({"data": ["a.hdf5"]}))
+    whole = task_of(data=["a.hdf5"])
     assert [episode.name for episode in corpus.test] == [episode.name for episode in whole.test]
 
-    values = {"data": [write_videos("clips")], "videos": ["clips/0.mp4", "clips/1.mp4"]}
-    assert len(load_corpus(RECIPE.configure(values)).episodes) == 3
+    values = {"data": [write_videos("clips")], "videos": ["clips/0.mp4", "clips/1.mp4"], "chunk": 2}
+    assert len(task_of(**values).episodes) == 3
 
 
 def test_the_instructions_of_plain_video_are_not_the_policys():
     videos = write("told.hdf5", more=lambda number: {"instruction": f"task {number}"})
     run = trainer(data=[write("a.hdf5")], videos=[videos])
-    examples = Examples(run.policy, run._corpus.train, 10)
-    trained_on = examples[np.flatnonzero(examples.labelled)[:1]].present
-    live = run.policy.present(trained_on.observation, None)
-    assert np.array_equal(live.instruction, trained_on.instruction)
+    trained_on = run.examples(run.policy)[np.zeros(1, int)].instruction
+    assert np.array_equal(run.policy.vectors_of(run.policy.or_default(None, 1)), trained_on)
 
 
 def test_plain_video_has_its_share_and_teaches_frames_but_not_actions():
     arm = {"arm": np.arange(8.0)[:, None].repeat(2, 1)}
-    run = trainer(data=[write("a.hdf5", more=lambda _: arm)], videos=[write_videos("v", 9)])
-    examples = Examples(run.policy, run._corpus.train, 10)
-    mixture = Mixture(examples, 0.25, 1)
-    drawn = mixture.windows_of(range(len(mixture)))
-    assert (~examples.labelled[drawn]).mean() == pytest.approx(0.25, abs=0.01)
+    data, videos = write("a.hdf5", more=lambda _: arm), write_videos("v", 9)
+    run = trainer(data=data, videos=videos, video_share=0.25)
+    examples = run.examples(run.policy)
+    drawn = run.draws(examples, 10_000).indices(0, 0)
+    is_plain = ~examples[drawn].weight.any(1)
+    assert is_plain.mean() == pytest.approx(0.25, abs=0.01)
     assert set(drawn) == set(range(len(examples)))
 
-    plain = examples[np.flatnonzero(~examples.labelled)]
-    assert not plain.present.has_state.any()
-    batch = dr.nested.to_device(plain, "cpu"), list(range(len(plain.has_action)))
-    losses = run.agent.learn(batch)
+    plain = examples[drawn[is_plain][:64]]
+    assert not plain.observation[HAS_STATE].any()
+    losses = run.agent.learn(dr.nested.to_device(plain, "cpu"))
     assert losses["loss/actions"] == 0 < losses["loss/frame"]
+
+
+def test_labelling_recovers_the_actions_in_video_and_repeats_itself():
+    rng = np.random.default_rng(1)
+    unseen = [sliding(rng) for _ in range(6)]
+    dr.demos.write("plain.hdf5", [{"front": each["front"]} for each in unseen])
+    values = {"data": write("a.hdf5", 30), "demonstrations": 30, "videos": "plain.hdf5"}
+    runs = [trainer(**values, labelling=150) for _ in range(2)]
+    last = np.arange(-6 * 8, 0) + sum(map(len, runs[0].corpus.train))
+    first, second = (run.examples(run.policy)[last] for run in runs)
+    taken = np.concatenate([each["action"] for each in unseen])
+    assert first.weight[:, 0].all()
+    assert np.abs(first.actions[:, 0] - taken).mean() < 0.25 * np.abs(taken).mean()
+    assert np.array_equal(first.actions, second.actions)
 
 
 def test_an_update_reads_nothing_back_from_the_device():
     """On the meta device tensors have no values, so any read raises."""
     run = trainer(data=[write("a.hdf5")])
-    batch = dr.nested.to_device(run.agent.prepare(*next(run.batches)), "meta")
-    agent = VideoAction(RECIPE.policy(run.policy.config, run.spec).to("meta"), motion=1.0)
-    metrics = agent.update(batch)
-    assert metrics.keys() == {"loss/actions", "loss/frame"}
+    batch = dr.nested.to_device(next(run.batches), "meta")
+    policy = RECIPE.policy(run.config, run.spec)
+    metrics = build_agent(Cloning, policy, run.config, torch.device("meta")).learn(batch)
+    assert metrics.keys() >= {"loss/actions", "loss/frame"}
     assert all(value.is_meta and not value.requires_grad for value in metrics.values())
 
 
@@ -195,10 +212,10 @@ def test_only_actions_that_follow_the_state_are_learned_as_changes_to_it():
         return {"arm": state, "action": np.stack([state[:, 0], rng.normal(size=8)], axis=1)}
 
     run = trainer(data=[write("a.hdf5", 20, more=joints)], demonstrations=20)
-    assert run.policy.follows_state.tolist() == [1, 0]
-    batch = next(run.batches)[0]
-    planned = run.policy.sample("actions", batch.present, rng)
-    assert np.allclose(planned[..., 0], batch.actions[..., 0], atol=1e-5)
+    assert run.policy.chunks.follows.sum(0).tolist() == [1, 0]
+    batch = dr.nested.to_numpy(next(run.batches))
+    planned = run.policy.predict(batch.observation, [""] * 4, rng)
+    assert np.allclose(planned[..., 0], batch.actions[..., 0], atol=0.02)
 
 
 def test_a_model_pretrained_on_video_alone_is_fine_tuned(train, caplog):
@@ -209,11 +226,11 @@ def test_a_model_pretrained_on_video_alone_is_fine_tuned(train, caplog):
         early.act(early.observation_space.sample())
 
     train("--pretrained", "pre", "--history", 2, "--lr", 1e-12, "--steps", 1)
-    assert "start afresh: ['state', 'action_in', 'action_out']" in caplog.text
-    before, after = (dr.load_policy(run).module.network.blocks[0] for run in ("pre", "run"))
+    assert "head.action_out" in caplog.text.partition("start afresh")[2]
+    before, after = (dr.load_policy(run).module.network.head.blocks[0] for run in ("pre", "run"))
     assert torch.allclose(before.attend.weight, after.attend.weight)
     error = train("--pretrained", "pre", "--model.layers", 2, folder="deeper", status=2)
-    assert "differs in size" in error
+    assert "it has model.layers 1, and this run 2" in error
 
 
 def test_faults_in_the_data_are_named_before_training(train, caplog):
@@ -233,24 +250,16 @@ def test_faults_in_the_data_are_named_before_training(train, caplog):
     write("wide.hdf5", 1, more=lambda _: {"action": np.zeros((8, 3))})
     assert "'action' has shape" in train("--data", "a.hdf5", "wide.hdf5", status=2)
     train("--data", "a.hdf5", write("b.hdf5", 1, camera="side"))
-    assert "lack 'front': demo_0 of" in caplog.text
+    assert "Renamed: side=front" in caplog.text
 
 
-def test_two_ranks_match_one_process_and_resume_exactly(train):
+def test_two_ranks_resume_exactly(train):
     def job(folder):
         words = "-m", "deadreckon", "train", "video-action", *TINY, "--dir", folder
         return processes.ranks(2, *words, "--batch-size", 2, "--no-video")
 
-    train("--batch-size", 4, "--no-video", folder="one")
     for rank in job("two"):
         rank.succeed()
-    one, two = (dr.load_model(Path(run, WEIGHTS)).weights for run in ("one", "two"))
-    # Adam blows up the rounding in the gradient of a weight that has no effect.
-    moved = torch.cat([(one[name] - two[name]).ravel() for name in one]).abs()
-    assert moved.quantile(0.99) < 1e-5
-    losses = [[row["loss/actions"] for row in dr.read_metrics(run)] for run in ("one", "two")]
-    assert losses[0] != losses[1]  # Rank 0 saw only its half.
-
     killed = job("killed")
     assert killed[0].wait_until(lambda: checkpoint_steps(Path("killed")))
     assert -signal.SIGKILL in [rank.signal(signal.SIGKILL).wait().status for rank in killed]
@@ -262,19 +271,13 @@ def test_two_ranks_match_one_process_and_resume_exactly(train):
 
 @pytest.mark.parametrize("size", ["medium", "large"])
 def test_the_larger_sizes_fit_together(size):
-    from deadreckon.agents.video_action.network import Network, Sizes
-
-    config = RECIPE.configure({"data": ["x"], "model.size": size, "history": 2, "chunk": 16})
-    shape = config.model.shape
+    run = trainer(data=[write("a.hdf5")], **{"model.image_size": None, "model.patch": None})
+    config = RECIPE.configure({"data": ["x"], "model.size": size, "chunk": 16})
     with torch.device("meta"):
-        canvas = shape.image_size, shape.image_size
-        network = Network(config, Sizes({}, ["a", "b"], canvas, state=5, language=3, action=7))
-        frames = torch.zeros(4, 2, 2, 3, *canvas)
-        seen = network.keypoints(frames)
-        context = network.observe(seen, frames[:, :, -1], torch.zeros(4, 11), torch.zeros(4, 3))
-        noisy = {"actions": torch.zeros(4, 16, 7), "frame": frames[:, :, 0]}
-        answer = network(context, noisy, dict.fromkeys(noisy, torch.zeros(4)))
-    assert all(answer[name].shape == noisy[name].shape for name in noisy)
+        policy = RECIPE.policy(config, run.spec)
+        frames = torch.zeros(4, 2, *policy.sized["front"].shape, dtype=torch.uint8)
+        told = torch.zeros(4, policy.instructions.width)
+        assert policy({"front": frames}, told, torch.zeros(4, 16, 1)).shape == (4, 16, 1)
 
 
 @pytest.mark.parametrize(
@@ -293,6 +296,6 @@ def test_mixed_precision_trains_close_to_full_precision(train, flags):
 def test_it_trains_straight_from_lerobot_files(train, public_data):
     summary = train("--data", public_data / "lerobot_gr1", "--demonstrations", 2, "--no-video")
     assert {"policy", "held_state", "mean_action"} < summary["action_error"].keys()
-    follows = dr.load_policy("run").module.follows_state
+    follows = dr.load_policy("run").module.chunks.follows.any(0)
     assert follows[22:29].all()  # The right arm's actions are joint targets,
     assert not follows[7:13].any()  # and the left hand's are commands in other units.

@@ -1,30 +1,25 @@
 """Lifelong imitation's settings. The comment above a field is its help on the command line."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
-from deadreckon.config.imitation import AugmentConfig, HeadConfig, VisionConfig
+from deadreckon.config.imitation import HeadConfig, ImitationConfig, shrunk
 from deadreckon.config.settings import (
     ENCODER,
     FREE,
-    LOCATION,
     NETWORK,
-    OBJECT,
     Count,
     Fraction,
     Natural,
     NonNegative,
-    Positive,
     Range,
     Share,
 )
-from deadreckon.config.training import TrainConfig
 from deadreckon.errors import InputError
 
 Method = Literal["sequential", "multitask", "er", "agem", "ewc", "packnet"]
 Suite = Literal["cw10", "babyai", "libero_spatial", "libero_object", "libero_goal", "libero_long"]
-HeadKind = Literal["step", "mixture", "diffusion", "act"]
 LIBERO_STARTS = 50  # The fixed initial states of each task.
 
 
@@ -36,48 +31,19 @@ class ModelConfig:
     language: Annotated[str, ENCODER] = "words"
     # The temporal model, which turns the features of recent frames into one vector. resnet-t is
     # LIBERO's transformer, which has a token for each input of each frame.
-    temporal: Literal["mlp", "lstm", "transformer", "resnet-t"] = "mlp"
+    temporal: Annotated[Literal["mlp", "lstm", "transformer", "resnet-t"], NETWORK] = "mlp"
     # Frames that the policy sees. The default is 1 for the MLP, 10 for resnet-t, and otherwise 5.
-    history: Count | None = None
+    history: Annotated[Count | None, NETWORK] = None
     # Layers of the temporal model.
-    layers: Count = 2
+    layers: Annotated[Count, NETWORK] = 2
     # Width of each hidden layer.
-    hidden: Count = 256
+    hidden: Annotated[Count, NETWORK] = 256
     # Channels of the encoders of symbols, and of cameras if there is no --vision.backbone.
-    channels: Count = 32
+    channels: Annotated[Count, NETWORK] = 32
     # The default of --vision.size, if there is no --vision.backbone.
-    image_size: Annotated[int, Range(16)] = 64
+    image_size: Annotated[int, Range(16), NETWORK] = 64
     # Gaussians in the step head's mixture over continuous actions.
-    modes: Count = 5
-
-    @property
-    def frames(self) -> int:
-        return self.history or {"mlp": 1, "resnet-t": 10}.get(self.temporal, 5)
-
-
-@dataclass(frozen=True)
-class LifelongHeadConfig(HeadConfig):
-    """The part of the network that turns features into actions."""
-
-    # step predicts one action, and takes none of this group's other settings. The others predict a
-    # chunk: with a Gaussian mixture, Diffusion Policy's denoiser, or ACT's transformer.
-    kind: Annotated[HeadKind, NETWORK] = "step"  # type: ignore[assignment]
-
-
-@dataclass(frozen=True)
-class LifelongVisionConfig(VisionConfig):
-    """The encoder of each camera, which the instruction steers through FiLM."""
-
-    # small or resnet18, which train from scratch, or the name or folder of a pretrained backbone on
-    # Hugging Face. Without one, a few convolutions and a linear layer encode each camera.
-    backbone: Annotated[str | None, ENCODER] = None  # type: ignore[assignment]
-    # A camera is shrunk until its longer side fits this, and keeps its aspect ratio. The default
-    # is --model.image-size with no backbone, 96 for the small one, and 224 for the others.
-    size: Annotated[int | None, Range(16), NETWORK] = None
-    # The share of each side that the encoder sees: a random crop in training, and then the centre.
-    crop: Annotated[float, Range(0.5, 1), NETWORK] = 1.0
-    # How many of resnet18's four stages to keep.
-    stages: Annotated[int, Range(1, 4), NETWORK] = 4
+    modes: Annotated[Count, NETWORK] = 5
 
 
 @dataclass(frozen=True)
@@ -92,6 +58,8 @@ class EwcConfig:
     steps: Count = 10
     # Examples in each step that estimates the Fisher information.
     examples: Count = 25
+    # Square each example's gradient. LIBERO squares a batch's mean, which is near 0 at an optimum.
+    per_example: bool = True
 
 
 @dataclass(frozen=True)
@@ -111,25 +79,20 @@ class PackNetConfig:
     retrain: Fraction = 0.65
 
 
-@dataclass(frozen=True)
-class LifelongConfig(TrainConfig):
+@dataclass(frozen=True, kw_only=True)
+class LifelongConfig(ImitationConfig):
+    shares: ClassVar = 0.8, 0.1, 0.1
+
     # Built-in tasks. cw10 and babyai collect their demonstrations on first use. A LIBERO suite
     # reads them from the folder in --data, and brings LIBERO's policy and protocol as defaults.
     suite: Suite = "cw10"
     # The continual-learning method that protects earlier tasks.
     method: Method = "er"
-    # Your own demonstrations, in place of a suite: files or folders in any format that we read.
-    data: Annotated[tuple[str, ...], LOCATION] = ()
     # Environments to score --data in, as id or module:id: one for all tasks, or one for each.
     # Without --data, each is a task that its own scripted expert demonstrates.
-    env: tuple[str, ...] | None = None
+    env: tuple[str, ...] | None = None  # type: ignore[assignment]
     # How --data is divided into tasks. auto goes by instruction if there is only one data set.
     task_by: Literal["auto", "source", "instruction"] = "auto"
-    # The fields to observe. The default is all but labels, such as is_last, and depth maps.
-    inputs: tuple[str, ...] = ()
-    # New names for the fields of --data, as OLD=NEW. OLD may be a slice, or several fields joined
-    # by a plus: img=pixels 'state[:2]=agent_pos'.
-    rename: Annotated[tuple[str, ...], NETWORK] = ()
     # The tasks to learn, by their numbers from 0, in this order.
     order: tuple[Natural, ...] = ()
     # Shuffle the order of the tasks with this seed.
@@ -138,33 +101,16 @@ class LifelongConfig(TrainConfig):
     libero_order: Annotated[int, Range(0, 20)] = 0
     # Learn only this many tasks, from the start of the order.
     tasks: Count | None = None
-    # Training episodes for each task. The default is the suite's own number, or all of --data.
-    demonstrations: Count | None = None
-    # A lifelong run, or its policy/ folder, whose weights and normalisation to start from.
-    pretrained: Annotated[str | None, LOCATION] = None
-    # Your own encoder of one step's inputs, as module:name. It is called with their space.
-    encoder: Annotated[str | None, ENCODER, OBJECT, NETWORK] = None
-    # Actions that a chunk head predicts at once. The default is 16.
-    chunk: Annotated[Count | None, NETWORK] = None
-    # Steps until a chunk head predicts again. The default is half a chunk.
-    execute: Count | None = None
-    # Temporal ensembling: act on the mean of all the chunks that cover a step, of which the i-th
-    # oldest weighs exp(-ensembling * i). Without it, a new chunk replaces the old one.
-    ensembling: NonNegative | None = None
-    # A chunk head learns targets, such as joint positions, relative to the state that they follow.
-    relative: Annotated[bool, NETWORK] = True
     # Updates in all, shared evenly among the tasks. For a LIBERO suite, the default is 50 epochs.
     steps: Count = 10_000
-    # Windows in an update. er and agem draw as many again from memory.
-    batch_size: Count = 64
-    # AdamW's peak learning rate. It rises and falls anew for each task.
-    lr: Positive = 3e-3
-    # AdamW's weight decay.
-    weight_decay: NonNegative = 1e-4
-    # The largest gradient norm.
-    clip: Positive = 1.0
+    # The share of each task's updates over which the learning rate rises, anew for each task.
+    lr_warmup: Share = 0.05
+    # The share of its peak that the learning rate then falls to.
+    lr_floor: Share = 0.0
     # Episodes that er and agem remember, shared evenly among the earlier tasks.
     memory: Count = 150
+    # In place of --memory: remember this many windows of each earlier task, as LIBERO does.
+    memory_windows: Count | None = None
     # Validations while a task is learned. The best of them is the checkpoint that is kept.
     checks: Count = 2
     # Episodes for each task in a validation.
@@ -173,22 +119,12 @@ class LifelongConfig(TrainConfig):
     test_episodes: Count = 10
     # Episodes that test each earlier task again after a new one, to measure forgetting.
     retest_episodes: Count = 3
-    # An episode that has not succeeded after this many steps has failed.
-    episode_limit: Count = 200
-    # Megabytes of decoded video to keep in the user's cache folder, for data too large for memory.
-    disk_cache: Annotated[Natural, FREE] = 10_000
-    # Processes that load batches ahead, for data that is too large to keep in memory.
-    workers: Annotated[Natural, FREE] = 0
     # Steps between extra validations on all tasks so far. 0 turns them off.
     eval_every: Annotated[Natural, FREE] = 0
     # The policy's network.
     model: ModelConfig = ModelConfig()
     # The part of the network that turns features into actions.
-    head: LifelongHeadConfig = LifelongHeadConfig()
-    # How each camera is resized, cropped and encoded.
-    vision: LifelongVisionConfig = LifelongVisionConfig()
-    # Random changes to pictures in training.
-    augment: AugmentConfig = AugmentConfig()
+    head: HeadConfig = HeadConfig(kind="step")
     # For --method ewc: elastic weight consolidation.
     ewc: EwcConfig = EwcConfig()
     # For --method packnet: how the weights are shared out among the tasks.
@@ -200,13 +136,25 @@ class LifelongConfig(TrainConfig):
         return self.suite.removeprefix("libero_") if self.suite.startswith("libero_") else None
 
     @property
-    def chunk_length(self) -> int:
-        return 1 if self.head.kind == "step" else self.chunk or 16
+    def history(self) -> int:
+        return self.model.history or {"mlp": 1, "resnet-t": 10}.get(self.model.temporal, 5)
 
     @property
-    def camera_side(self) -> int:
+    def language(self) -> str:
+        return self.model.language
+
+    @property
+    def full_head(self) -> HeadConfig:
+        return replace(self.head, modes=self.model.modes) if self.head.kind == "step" else self.head
+
+    @property
+    def keeps_aspect(self) -> bool:
+        return "square cameras" not in self.kept
+
+    def camera_size(self, height: int, width: int) -> tuple[int, int]:
         vision = self.vision
-        return vision.longest_side if vision.backbone else vision.size or self.model.image_size
+        side = vision.longest_side if vision.backbone else vision.size or self.model.image_size
+        return shrunk(height, width, side)
 
     @property
     def subject(self) -> str:
@@ -218,8 +166,12 @@ class LifelongConfig(TrainConfig):
         return f"{first}-and-{len(more)}-more-{self.method}" if more else f"{first}-{self.method}"
 
     def check(self) -> None:
+        super().check()
         self._check_tasks()
-        self._check_head()
+        if self.shuffle_buffer:
+            raise InputError(
+                "lifelong draws from its tasks by a schedule, and has no shuffle_buffer."
+            )
         if self.method == "packnet" and self.vision.fine_tune:
             raise InputError(
                 "packnet would prune a pretrained backbone. Use --vision.no-fine-tune."
@@ -234,8 +186,6 @@ class LifelongConfig(TrainConfig):
             raise InputError("--data and --env take the place of --suite. Give one or the other.")
         elif self.libero_order:
             raise InputError("--libero-order is for a LIBERO --suite. See --order.")
-        if self.rename and not self.data:
-            raise InputError("--rename changes the fields of --data, so give --data.")
         if len(set(self.order)) < len(self.order):
             raise InputError(f"The order {list(self.order)} names a task twice.")
 
@@ -251,15 +201,3 @@ class LifelongConfig(TrainConfig):
                 f"A LIBERO task has {LIBERO_STARTS} initial states, which {self.test_episodes} "
                 f"test and {self.validation_episodes} validation episodes would have to share."
             )
-
-    def _check_head(self) -> None:
-        self.head.check()
-        if self.head.kind == "step":
-            for name in "chunk", "execute", "ensembling":
-                if getattr(self, name) is not None:
-                    raise InputError(f"--{name} needs --head.kind mixture, diffusion or act.")
-            return
-        if (self.execute or 0) > (chunk := self.chunk_length):
-            raise InputError(f"execute is {self.execute}, and a chunk has only {chunk}.")
-        if self.ensembling is not None and (self.execute or 1) == chunk:
-            raise InputError("ensembling needs chunks that overlap: execute must be below chunk.")

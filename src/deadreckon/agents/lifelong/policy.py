@@ -1,72 +1,46 @@
-"""The policy that follows an instruction, in training and after it, whatever its head."""
+"""The policy of many tasks. With PackNet, each task has its own share of the weights."""
 
-import abc
 import copy
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete
-from torch import Tensor
 
 from deadreckon.agents.lifelong.config import LifelongConfig
-from deadreckon.agents.lifelong.gated import GatedNetwork
-from deadreckon.agents.lifelong.network import Network, is_picture
-from deadreckon.agents.lifelong.packing import Packing
-from deadreckon.agents.lifelong.resnet_t import ResNetT
-from deadreckon.data.demos import resize
-from deadreckon.data.demos.views import coloured
+from deadreckon.agents.lifelong.network import ENCODED, GatedNetwork, ResNetT, TemporalNetwork
+from deadreckon.data.demos import Field
 from deadreckon.envs.step import TimeStep
 from deadreckon.errors import InputError
-from deadreckon.imitation.augmentation import centre_crop
-from deadreckon.imitation.examples import Batch
-from deadreckon.imitation.policy import ImitationPolicy
-from deadreckon.imitation.vision import Features
+from deadreckon.imitation.network import Shapes
+from deadreckon.imitation.policy import ChunkPolicy
+from deadreckon.optim.packing import Packing
+from deadreckon.policy.base import Export
 from deadreckon.runtime import nested
-from deadreckon.runtime.nested import Nested
+from deadreckon.runtime.draws import Rng
 from deadreckon.types import Spec
 
-Rng = np.random.Generator | None
-"""For the noise of a head that samples. Without a generator, the noise is zero."""
 
-
-class Imitator(ImitationPolicy, abc.ABC):
-    """A network, with the normalisation and the instructions that it was trained on."""
-
-    earlier_actions = 0
-    """How many actions before a window's last step the loss also covers."""
+class LifelongPolicy(ChunkPolicy):
+    config: LifelongConfig
+    network: TemporalNetwork
+    normalised_to = "unit"
 
     def __init__(self, config: LifelongConfig, spec: Spec) -> None:
-        taught = spec["instructions"]["known"]
-        super().__init__(config, spec, config.model.language, taught, is_picture)
-        self.config, self.history, self.tasks = config, config.model.frames, spec["tasks"]
-        kind = ResNetT if config.model.temporal == "resnet-t" else GatedNetwork
-        self.network: Network = kind(config, self.inputs, self.instructions.width, self.actions)
+        super().__init__(config, spec)
+        self.tasks = spec["tasks"]
         self.packing = Packing(self.network) if config.method == "packnet" else None
-        self._restricted: dict[int, Imitator] = {}
+        self._restricted: dict[int, ChunkPolicy] = {}
 
-    @abc.abstractmethod
-    def forward(self, batch: Batch[Tensor], rng: Rng = None) -> Tensor:
-        """The action to take after each window: a number from 0, or a normalised vector."""
+    def build_network(self, shapes: Shapes) -> TemporalNetwork:
+        kind = ResNetT if self.config.model.temporal == "resnet-t" else GatedNetwork
+        return kind(self.config, shapes)
 
-    @abc.abstractmethod
-    def losses(self, batch: Batch[Tensor]) -> Tensor:
-        """The head's loss on each example, [B]. The batch's cameras are already cropped."""
+    def is_state(self, field: Field) -> bool:
+        """A small grid of symbols has an encoder of its own."""
+        return not (field.dtype == "uint8" and len(field.shape) == 3)
 
-    @abc.abstractmethod
-    def _act(
-        self, timestep: TimeStep, instruction: Tensor, carry: Nested, rng: Rng
-    ) -> tuple[np.ndarray, Nested]:
-        """`act`, for inputs that are as training saw them, and on the policy's device."""
-
-    def target(self, action: Tensor) -> Tensor:
-        """Actions [B, ...] in the data's units, in the terms of `forward`."""
-        if isinstance(self.actions, Discrete):
-            return action.reshape(-1).long() - int(self.actions.start)
-        return self.action_normaliser(action).reshape(len(action), -1)
-
-    def for_task(self, task: int) -> "Imitator":
-        """The policy that does one task. With PackNet, that is a copy without later weights."""
+    def for_task(self, task: int) -> ChunkPolicy:
+        """With PackNet, that is a copy without later weights."""
         if self.packing is None:
             return self
         memo: dict[int, object] = {id(self.packing): None, id(self._restricted): {}}
@@ -75,53 +49,43 @@ class Imitator(ImitationPolicy, abc.ABC):
         self.packing.restrict(restricted.network, task)
         return restricted
 
+    def predict(
+        self, observation: Mapping[str, np.ndarray], texts: Sequence[str], rng: Rng
+    ) -> np.ndarray:
+        if self.packing is None:
+            return super().predict(observation, texts, rng)
+        return self._restricted_to(texts).predict(observation, texts, rng)
+
+    def or_default(self, texts: Sequence[str] | None, count: int) -> Sequence[str]:
+        """PackNet needs an instruction even without language, as that picks the task's mask."""
+        if texts is None and self.packing is not None and len(self.taught) > 1:
+            raise InputError(f"This policy needs an instruction, such as {self.taught[0]!r}.")
+        return super().or_default(texts, count)
+
     @torch.inference_mode()
-    def act(
-        self, timestep: TimeStep, carry: Nested, rng: Rng = None, sample: bool = False
-    ) -> tuple[np.ndarray, Nested]:
-        timestep = nested.to_numpy(timestep)
-        masked = self.packing is not None  # The instruction then picks the task's mask.
-        texts = self.or_default(timestep.instruction, len(timestep.first), required=masked)
-        if masked:
-            return self._restricted_to(texts).act(timestep, carry, rng)
-        observation = self.as_recorded(timestep.observation)
-        for name in self.cameras:
-            frames, (*size, channels) = observation[name], self.inputs[name].shape
-            frames = frames if frames.shape[3] == channels else coloured(frames)
-            observation[name] = frames if [*frames.shape[1:3]] == size else resize(frames, size)
-        inputs = self._centred(nested.to_device(observation, self.device))
-        timestep = TimeStep(inputs, timestep.first, timestep.legal)
-        return self._act(timestep, self.instructions(texts), carry, rng)
+    def to_remember(
+        self, seen: dict[str, np.ndarray], texts: Sequence[str]
+    ) -> dict[str, np.ndarray]:
+        """A policy that predicts at every step encodes each picture only once."""
+        if self.chunks.shape[0] > 1 or self.config.history == 1 or self.network.head.attends:
+            return seen
+        sized = self.as_trained(nested.take(seen, np.s_[:, None]))
+        newest = self.centred(nested.to_device(sized, self.device))
+        network = self.network if self.packing is None else self._restricted_to(texts).network
+        assert isinstance(network, TemporalNetwork)
+        encoded = network.each_frame(newest, self.normalised(newest), self.vectors_of(texts))
+        return seen | {ENCODED: encoded.vector[:, 0].numpy(force=True)}
 
-    def _centred(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        crop = self.config.vision.crop
-        return {**observation, **{n: centre_crop(observation[n], crop) for n in self.cameras}}
+    def exports(self, timestep: TimeStep) -> dict[str, Export]:
+        """With PackNet, a model for each task, by its number."""
+        if self.packing is None:
+            return super().exports(timestep)
+        policies = [*map(self.for_task, range(len(self.tasks)))]
+        self.exported = torch.nn.ModuleList(policies)  # Tracing finds weights only in children.
+        return {f".{n}": each.exports(timestep)[""] for n, each in enumerate(policies)}
 
-    def _encode_windows(self, observation: Mapping[str, Tensor], numbers: Tensor) -> Features:
-        """Vectors [B, steps, F] for the newest steps of windows, and the cells of the last."""
-        frames = {name: values.flatten(0, 1) for name, values in observation.items()}
-        instruction, windows = self.instructions.table[numbers], (-1, self.history)
-        each, cells = self._encode(frames, instruction.repeat_interleave(self.history, dim=0))
-        vectors = self.network.summarise(each.unflatten(0, windows), instruction)
-        return Features(vectors, None if cells is None else cells.unflatten(0, windows)[:, -1])
-
-    def _encode_step(
-        self, timestep: TimeStep, instruction: Tensor, recent: np.ndarray | None
-    ) -> tuple[Features, np.ndarray | None]:
-        """`recent` is the features of the last frames, [B, history, ...], each encoded once."""
-        newest, cells = self._encode(timestep.observation, instruction)
-        frames = newest[:, None].expand(-1, self.history, -1)
-        if recent is not None:
-            carried = torch.cat([nested.to_device(recent, self.device)[:, 1:], newest[:, None]], 1)
-            first = nested.to_device(timestep.first, self.device)
-            frames = torch.where(first[:, None, None], frames, carried)
-        features = Features(self.network.summarise(frames, instruction)[:, -1], cells)
-        return features, nested.to_numpy(frames) if self.history > 1 else None
-
-    def _encode(self, frames: Mapping[str, Tensor], instruction: Tensor) -> Features:
-        return self.network.encode(frames, self.normalised_state(frames), instruction)
-
-    def _restricted_to(self, texts: Sequence[str]) -> "Imitator":
+    def _restricted_to(self, texts: Sequence[str]) -> ChunkPolicy:
+        assert self.packing is not None
         known = self.instructions.numbers
         numbers = {known.get(text.strip()) for text in texts}
         fitting = [n for n, task in enumerate(self.tasks) if numbers <= set(task["instructions"])]

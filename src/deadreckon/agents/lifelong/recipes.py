@@ -3,6 +3,7 @@
 from typing import get_args
 
 from deadreckon.agents.lifelong.config import LifelongConfig, Method
+from deadreckon.config.imitation import VisionConfig
 from deadreckon.config.recipe import Recipe, lazy
 
 _BABYAI = {
@@ -30,7 +31,19 @@ _LIBERO = {
     "augment.jitter": 0.3,
     "batch_size": 32,
     "lr": 1e-4,
-    "memory": 72,
+    "lr_warmup": 0.0,
+    "lr_floor": 0.1,
+    "clip": 100.0,
+    "relative": False,
+    "clean": False,
+    "head.least_deviation": 1e-4,
+    "head.sample": True,
+    "memory_windows": 1_000,
+    "ewc.decay": 0.9,
+    "ewc.strength": 1e5,  # Its 50,000 multiplies a penalty that is not halved.
+    "ewc.per_example": False,
+    "ewc.examples": 32,
+    "packnet.retrain": 0.5,
     "packnet.prune": 0.75,
     "packnet.reinitialise": False,
     "checks": 10,
@@ -42,10 +55,19 @@ _LIBERO = {
 
 LIFELONG = Recipe(
     summary="Learns tasks one after another from demonstrations, and measures what it forgets.",
-    defaults=LifelongConfig(),
+    defaults=LifelongConfig(
+        batch_size=64,
+        lr=3e-3,
+        weight_decay=1e-4,
+        precision="fp32",
+        cache=64,
+        test_episodes=10,
+        episode_limit=200,
+        vision=VisionConfig(backbone=None, crop=1.0),
+    ),
     policy_in={"": "policy."},
     trainer=lazy("deadreckon.agents.lifelong.trainer:LifelongTrainer"),
-    policy=lazy("deadreckon.agents.lifelong.imitators:new_policy"),
+    policy=lazy("deadreckon.agents.lifelong.policy:LifelongPolicy"),
     tuned={
         "cw10-multitask": {"batch_size": 128},
         "cw10-packnet": {"steps": 30_000, "lr": 2e-3, "batch_size": 128},
@@ -69,7 +91,7 @@ LIFELONG = Recipe(
         "save_every": 7,
         "keep": 7,
     },
-    evaluate=lazy("deadreckon.agents.lifelong.evaluation:evaluate_saved"),
-    deploy=lazy("deadreckon.agents.lifelong.actor:TaskActor"),
+    evaluate=lazy("deadreckon.agents.lifelong.trainer:LifelongTrainer.evaluate_saved"),
+    deploy=lazy("deadreckon.imitation.loaded:deploy"),
     extendable=False,
 )

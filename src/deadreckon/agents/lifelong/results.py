@@ -37,7 +37,8 @@ def transfer(
         if later:
             drops = [fmean(learned[: len(cell)]) - fmean(cell) for cell in later]
             backward.append(sign * fmean(drops))
-    return {"fwt": fmean(forward), "nbt": fmean(backward) if backward else None, "auc": fmean(area)}
+    # As in LIBERO's code, the last task counts as one that has lost nothing.
+    return {"fwt": fmean(forward), "nbt": sum(backward) / len(curves), "auc": fmean(area)}
 
 
 def heat_map(table: Record) -> "Figure":
@@ -46,9 +47,9 @@ def heat_map(table: Record) -> "Figure":
     values = np.array(scores, dtype=float)
     size = 3.2 + 0.62 * min(len(tasks), 30), 2.2 + 0.46 * min(len(stages), 30)
     figure, axes = new_figure(table["measure"].capitalize(), "Task", "After learning", size)
-    success = table["measure"] == "success rate"
-    top = 1.0 if success else float(np.nanmax(values)) or 1.0
-    axes.imshow(values, cmap="Blues" if success else "Oranges", vmin=0, vmax=top, aspect="auto")
+    top = 1.0 if table["measure"] == "success rate" else float(np.nanmax(values)) or 1.0
+    colours = "Oranges" if "error" in table["measure"] else "Blues"
+    axes.imshow(values, cmap=colours, vmin=min(0, np.nanmin(values)), vmax=top, aspect="auto")
     slanted: Record = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
     axes.set_xticks(range(len(tasks)), map(_label, tasks), parse_math=False, **slanted)
     axes.set_yticks(range(len(stages)), map(_label, stages), parse_math=False)

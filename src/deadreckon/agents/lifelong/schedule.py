@@ -1,10 +1,15 @@
-"""Where in the run a step falls. It is a pure function, so a checkpoint need not say."""
+"""Where in the run a step falls, and its batch. Both follow from the step, and are not saved."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from deadreckon.agents.lifelong.config import LifelongConfig
 from deadreckon.errors import InputError
+from deadreckon.imitation.examples import Draws, Examples
+from deadreckon.runtime.seeds import generator
 
 Phase = Literal["learn", "fisher", "prune", "retrain"]
 _TRAINING: tuple[Phase, ...] = "learn", "retrain"
@@ -65,3 +70,47 @@ class Schedule:
             retrain = min(max(1, round(steps * self._config.packnet.retrain)), steps - 2)
             return {"learn": steps - 1 - retrain, "prune": 1, "retrain": retrain}
         return {"learn": steps}
+
+
+class Curriculum(Draws):
+    """With er and agem, a batch's second half comes from the episodic memory of earlier tasks.
+
+    Args:
+        counts: The episodes of each task, which follow one another in `examples`.
+    """
+
+    def __init__(
+        self,
+        config: LifelongConfig,
+        examples: Examples,
+        size: int,
+        counts: Sequence[int],
+        schedule: Schedule,
+    ) -> None:
+        super().__init__(config, examples, size)
+        self._config, self._schedule, self._counts = config, schedule, np.array(counts)
+        self._firsts = self._counts.cumsum() - self._counts
+
+    def indices(self, done: int, rank: int) -> np.ndarray:
+        config, at = self._config, self._schedule.at(min(done + 1, self._config.steps))
+        is_fisher = at.phase == "fisher"  # Nothing averages it, so all ranks must draw the same.
+        rng = generator(config.seed, "lesson", done, 0 if is_fisher else rank)
+        groups = [self._first_episodes(self._counts)[self._schedule.learning(at.stage)]]
+        if config.method in ("er", "agem") and at.stage:
+            groups.append(self._memory(at.stage))
+        count = config.ewc.examples if is_fisher else self._size
+        chosen = (spans[rng.integers(len(spans), size=count)] for spans in groups)
+        return np.concatenate([self.examples.draw(rng, spans) for spans in chosen])
+
+    def _memory(self, tasks: int) -> np.ndarray:
+        if windows := self._config.memory_windows:
+            spans = self._first_episodes(self._counts)[:tasks]
+            return np.minimum(spans, spans[:, :1] + windows)
+        # A task's share only shrinks, so no episode that was dropped ever comes back.
+        shares = (self._config.memory + tasks - 1 - np.arange(tasks)) // tasks
+        return self._first_episodes(np.minimum(shares, self._counts[:tasks]))[shares > 0]
+
+    def _first_episodes(self, counts: np.ndarray) -> np.ndarray:
+        """[tasks, 2]: the span of so many episodes of each."""
+        firsts = self._firsts[: len(counts)]
+        return self.examples.windows.starts[np.stack([firsts, firsts + counts], axis=1)]

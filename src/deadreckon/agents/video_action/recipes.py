@@ -1,11 +1,22 @@
 """Video-action diffusion in the catalogue."""
 
-from deadreckon.agents.video_action.config import BUILT_IN, VideoActionConfig
+from deadreckon.agents.video_action.config import VideoActionConfig
+from deadreckon.config.imitation import BUILT_IN, VisionConfig
 from deadreckon.config.recipe import Recipe, lazy
 
 VIDEO_ACTION = Recipe(
     summary="Diffuses actions and a future frame together, and also learns from plain video.",
-    defaults=VideoActionConfig(),
+    defaults=VideoActionConfig(
+        chunk=8,
+        steps=4_000,
+        lr_updates=4_000,
+        batch_size=32,
+        weight_decay=1e-2,
+        ema=0.99,
+        shuffle_buffer=16_384,
+        episode_limit=1_000,
+        vision=VisionConfig(backbone=None, crop=1.0),
+    ),
     trainer=lazy("deadreckon.agents.video_action.trainer:VideoActionTrainer"),
     policy=lazy("deadreckon.agents.video_action.policy:WorldPolicy"),
     tuned={
@@ -20,6 +31,24 @@ VIDEO_ACTION = Recipe(
             "shuffle_buffer": 0,  # Its frames are so small that hours of them fit in memory.
             "model.image_size": 32,
             "model.patch": 8,
+        },
+        "PushT/pixels": {
+            "steps": 12_000,
+            "eval_every": 3_000,
+            "batch_size": 48,
+            "lr": 4e-3,
+            "weight_decay": 0.1,
+            "ema": 0.999,
+            "chunk": 10,
+            "execute": 4,
+            "frame_weight": 0.2,
+            "labelling": 1_500,
+            "video_share": 0.85,
+            "vision.crop": 0.875,
+            "model.image_size": 48,
+            "model.patch": 24,
+            "model.width": 64,
+            "model.layers": 2,
         },
     },
     families={
@@ -47,7 +76,7 @@ VIDEO_ACTION = Recipe(
         "save_every": 4,
         "keep": 6,
     },
-    evaluate=lazy("deadreckon.agents.video_action.trainer:evaluate_saved"),
-    deploy=lazy("deadreckon.agents.video_action.actor:WorldActor"),
+    evaluate=lazy("deadreckon.agents.video_action.trainer:VideoActionTrainer.evaluate_saved"),
+    deploy=lazy("deadreckon.imitation.loaded:deploy"),
     policy_in={"network.": "ema.model."},
 )

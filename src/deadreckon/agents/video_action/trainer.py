@@ -1,154 +1,217 @@
-"""A run of video-action diffusion: train, then score in the environment and on held-out data."""
+"""A run of video-action: demonstrations and plain video, and a score for each of the four uses."""
 
-import warnings
+import contextlib
+import dataclasses
+import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from statistics import fmean
 
-import torch
+import numpy as np
 
-from deadreckon import stats
-from deadreckon.agents.video_action import evaluation
-from deadreckon.agents.video_action.agent import VideoAction
-from deadreckon.agents.video_action.building import build_policy, measure_motion
+from deadreckon import viz
+from deadreckon.agents.video_action import videos
 from deadreckon.agents.video_action.config import VideoActionConfig
-from deadreckon.agents.video_action.corpus import Corpus, load_corpus
-from deadreckon.agents.video_action.examples import Examples, Mixture
+from deadreckon.agents.video_action.labelling import with_actions
 from deadreckon.agents.video_action.policy import WorldPolicy
-from deadreckon.data.batches import Batches
-from deadreckon.data.demos import Episode
+from deadreckon.compat.demonstrations import as_known
+from deadreckon.data.demos import Demonstrations, Episode
+from deadreckon.data.demos.renaming import applicable, renamed
+from deadreckon.data.demos.splits import digest
 from deadreckon.envs.episodes import Split
-from deadreckon.envs.making import make_env
 from deadreckon.errors import InputError
-from deadreckon.imitation import datasets
-from deadreckon.policy.saved import SavedPolicy
-from deadreckon.runtime import ranks
-from deadreckon.train.episodes import record_video, run_episodes
-from deadreckon.train.fingerprint import check_data
-from deadreckon.train.offline import OfflineTrainer
-from deadreckon.train.trainer import Outcome, revalidation_seed
-from deadreckon.types import Values
+from deadreckon.imitation import evaluation, world
+from deadreckon.imitation.corpus import (
+    Corpus,
+    Task,
+    expert_demonstrations,
+    load_corpus,
+    maker_for,
+    read_all,
+)
+from deadreckon.imitation.evaluation import Scores
+from deadreckon.imitation.examples import Draws, Examples
+from deadreckon.imitation.trainer import ImitationTrainer
+from deadreckon.nn.vae import SameVae
+from deadreckon.run.media import Video
+from deadreckon.runtime import nested
+from deadreckon.runtime.seeds import generator
+from deadreckon.types import Record, Spec, StateDict
 
-_VALIDATION_WINDOWS, _TEST_WINDOWS = 64, 1_024
-_AT_ONCE = 10  # Environments that draw pictures are heavy.
-
-
-class VideoActionTrainer(OfflineTrainer):
-    def __init__(self, config: VideoActionConfig, device: torch.device) -> None:
-        self._config, self._corpus = config, load_corpus(config)
-        self.lower_is_better = not config.task  # Without an environment, the score is an error.
-        policy, self.spec = build_policy(config, self._corpus)
-        _check_scorable(policy, self._corpus.test)
-        examples = Examples(policy, self._corpus.train, config.cache, config.disk_cache)
-        fewest = config.batch_size * ranks.world_size()
-        mixture = Mixture(examples, config.video_share, fewest, config.shuffle_buffer, config.seed)
-        batches = Batches(
-            mixture,
-            config.batch_size,
-            seed=config.seed,
-            shuffle=not mixture.is_shuffled,
-            drop_last=True,
-            workers=config.workers,
-            collate=mixture.collate,
-            device=device,
-        )
-        agent = VideoAction(policy.to(device), measure_motion(policy, examples))
-        data = datasets.fingerprint(
-            [self._corpus], self._corpus.inputs, from_files=bool(config.data)
-        )
-        super().__init__(agent, batches, config.steps, data)
-
-    def validate(self) -> Values:
-        config, policy = self._config, self.policy
-        found = evaluation.errors(policy, self._corpus.validation, config.seed, _VALIDATION_WINDOWS)
-        means = {name: fmean(values) for name, values in found.items()}
-        if config.task:
-            wins = _successes(policy, config.eval_episodes, "validation", config.seed)
-            return {"score": wins / config.eval_episodes, **means}
-        name = _score_name(policy)
-        return {"score": means[name], **means} if name in means else means
-
-    def revalidate(self) -> Outcome | None:
-        if not self._config.task:
-            return None
-        count, seed = 2 * self._config.eval_episodes, revalidation_seed(self._config.seed)
-        wins = _successes(self.policy, count, "validation", seed)
-        return Outcome(wins / count, stats.success_interval(wins, count), "success rate")
-
-    def test(self, folder: Path) -> Outcome:
-        return _evaluate(self.policy, self._corpus, None, self._config.seed, self._config.video)
+_WINDOWS = {"validation": 64, "test": 1_024}
+_BATCH, _VIDEO_STEPS, _VIDEO_SIDE = 32, 200, 128
+_log = logging.getLogger("deadreckon")
 
 
-def evaluate_saved(
-    saved: SavedPolicy, *, episodes: int | None, seed: int | None, video: bool
-) -> Outcome:
-    """With an environment, roll out, which needs no data. Without, measure the held-out errors."""
-    config, corpus = saved.config, None
-    saved.module.requires_grad_(False)  # Like the run's EMA, or torch would round differently.
-    if config.task:
-        if not saved.module.acts:
-            raise InputError(
-                f"This model saw only video, so it cannot act in {config.task}. Fine-tune it on "
-                "demonstrations with --pretrained."
+class VideoActionTrainer(ImitationTrainer):
+    config: VideoActionConfig
+    policy: WorldPolicy
+    policy_kind = WorldPolicy
+
+    @classmethod
+    def load(cls, config: VideoActionConfig, earlier: Spec | None) -> Corpus:
+        """Episodes with actions are held out if there are any. Then all video goes to training."""
+        maker, episodes, plain = maker_for(config), read_all(config.data), read_all(config.videos)
+        if maker and not config.data:
+            usual = 80 if config.subject.startswith("MetaWorld/") else 600
+            episodes = [*expert_demonstrations(maker, config.demonstrations or usual)]
+        if labelled := [episode for episode in episodes if "action" in episode.columns]:
+            episodes, plain = labelled, [e for e in episodes if "action" not in e.columns] + plain
+        fps = config.fps or videos.usual_rate(episodes) or videos.usual_rate(plain)
+        if config.fps and not videos.usual_rate(episodes):
+            _log.warning(
+                "%s does not give its frame rate, and is left as it is.", episodes[0].source
             )
-        with make_env(config.task) as env:
-            saved.module.orient_to(env)
-    else:
-        corpus = load_corpus(config)
-        check_data(
-            saved, datasets.fingerprint([corpus], corpus.inputs, from_files=bool(config.data))
+        theirs = applicable(config.rename, Demonstrations("", plain).fields)
+        ours = applicable(config.rename, Demonstrations("", episodes).fields)
+        rename = tuple(text for text in config.rename if text in ours or text not in theirs)
+        own = dataclasses.replace(config, rename=rename)
+        with maker.make() if maker else contextlib.nullcontext() as env:
+            corpus = load_corpus(own, videos.at_rate(episodes, fps), env, earlier)
+        _check_usable(corpus)
+        corpus.add_task(config.subject, maker, corpus.episodes, always_hold_out=True)
+        (task,) = corpus.tasks
+        plain = videos.without_overlap(as_known(config, plain), task.episodes)
+        if corpus.digests and (held_out := {*map(corpus.digest, [*task.validation, *task.test])}):
+            plain = [e for e in plain if "action" not in e.columns or digest(e) not in held_out]
+        plain = renamed(
+            plain, applicable(corpus.renames + theirs, Demonstrations("", plain).fields)
         )
-    return _evaluate(saved.module, corpus, episodes, config.seed if seed is None else seed, video)
+        plain = [videos.conformed(each, corpus.inputs, config.keeps_aspect) for each in plain]
+        Demonstrations("", plain).check()
+        corpus.tasks = [dataclasses.replace(task, train=[*task.train, *videos.at_rate(plain, fps)])]
+        return corpus
 
+    def examples(self, policy: WorldPolicy) -> Examples:
+        episodes, updates = self.corpus.train, self.config.labelling
+        if updates and len({"action" in each.columns for each in episodes}) == 2:
+            episodes = with_actions(policy, episodes, updates)
+        return Examples(policy, episodes, training=True)
 
-def _evaluate(
-    policy: WorldPolicy, corpus: Corpus | None, episodes: int | None, seed: int, video: bool
-) -> Outcome:
-    config, test = policy.config, corpus.test[:episodes] if corpus else []
-    _check_scorable(policy, test)
-    found = evaluation.errors(policy, test, seed, _TEST_WINDOWS) if test else {}
-    errors: dict[str, dict[str, float]] = defaultdict(dict)
-    for name, values in found.items():
-        kind, _, use = name.partition("/")
-        errors[kind][use] = fmean(values)
-    metrics = {**errors, "parameters": sum(p.numel() for p in policy.network.parameters())}
-    media: dict[str, object] = {}
-    if video and test:
-        media["predictions"] = partial(evaluation.prediction_video, policy, test[0], seed)
-    if config.task:
-        count = episodes or config.test_episodes
-        wins, limit = _successes(policy, count, "test", seed), config.episode_limit
-        if video:
-            media["episode"] = partial(record_video, policy, config.task, seed=seed, limit=limit)
-        measure = f"success rate over {_episodes(count)}"
-        return Outcome(wins / count, stats.success_interval(wins, count), measure, metrics, media)
-    values = found[_score_name(policy)]
-    measure = f"{'action' if policy.acts else 'frame'} error over {_episodes(len(values))}"
-    return Outcome(fmean(values), datasets.error_interval(values), measure, metrics, media)
-
-
-def _check_scorable(policy: WorldPolicy, test: Sequence[Episode]) -> None:
-    if not policy.acts and all(len(episode) <= policy.config.chunk for episode in test):
-        raise InputError(f"The held-out videos end within a chunk of {policy.config.chunk} steps.")
-
-
-def _successes(policy: WorldPolicy, count: int, split: Split, seed: int) -> int:
-    env, limit = policy.config.subject, policy.config.episode_limit
-    found = run_episodes(policy, env, count, split=split, seed=seed, limit=limit, copies=_AT_ONCE)
-    if not found.reports_success:
-        warnings.warn(
-            f"{env} gives no info['success'] or info['is_success'], so every episode counts as a "
-            "failure. Have its step return one of them.",
-            stacklevel=1,
+    def draws(self, examples: Examples, size: int) -> Draws:
+        """Plain video has its share however much of it there is."""
+        shown = sum(len(each) for each in self.corpus.train if "action" in each.columns)
+        if shown in (0, len(examples)):
+            return super().draws(examples, size)
+        share = self.config.video_share
+        return Draws(
+            self.config, examples, size, {(0, shown): 1 - share, (shown, len(examples)): share}
         )
-    return int(found.successes.sum())
+
+    def parts(self) -> StateDict:
+        return super().parts() | ({"vae": SameVae(self.policy.vae)} if self.policy.vae else {})
+
+    @classmethod
+    def score(cls, policy: WorldPolicy, task: Task, split: Split, count: int, seed: int) -> Scores:
+        scores = super().score(policy, task, split, count, seed)
+        if not (task.env and (held_out := getattr(task, split))):
+            return scores
+        errors = cls.errors(policy, held_out, split, seed, "").metrics
+        return dataclasses.replace(scores, metrics=errors | scores.metrics)
+
+    @classmethod
+    def errors(
+        cls, policy: WorldPolicy, episodes: Sequence[Episode], split: Split, seed: int, of: str
+    ) -> Scores:
+        """The policy's or, without actions, its video's. The other uses join the metrics."""
+        found = _errors_of_uses(policy, episodes, _WINDOWS[split], seed)
+        uses: Record = defaultdict(dict)
+        for (kind, use), values in found.items():
+            uses[kind][use] = fmean(values)
+        if split == "test":
+            uses["parameters"] = sum(each.numel() for each in policy.network.parameters())
+        if not policy.spec["acts"]:
+            return Scores(found["frame_error", "video_prediction"], "frame error", of, dict(uses))
+        scores = evaluation.action_errors(policy, episodes, split, seed, of)
+        uses["action_error"] |= {
+            "policy": fmean(scores.values),
+            "mean_action": scores.metrics["error_of_the_mean_chunk"],
+            "held_state": scores.metrics["error_of_holding_still"],
+        }
+        return dataclasses.replace(scores, metrics=scores.metrics | uses)
+
+    @classmethod
+    def media(cls, policy: WorldPolicy, task: Task, seed: int) -> dict[str, Callable[[], object]]:
+        usual = super().media(policy, task, seed) if policy.spec["acts"] else {}
+        return usual | (
+            {"predictions": partial(_film, policy, task.test[0], seed)} if task.test else {}
+        )
 
 
-def _score_name(policy: WorldPolicy) -> str:
-    return "action_error/policy" if policy.acts else "frame_error/video_prediction"
+def _check_usable(corpus: Corpus) -> None:
+    config, source, action = corpus.config, corpus.episodes[0].source, corpus.action
+    if not any(field.is_image for field in corpus.inputs.values()):
+        advice = " Add -pixels to the task's name." if config.subject.startswith("MetaW") else ""
+        raise InputError(
+            f"video-action needs a camera, and {source} gives only {[*corpus.inputs]}.{advice}"
+        )
+    if action and not action.dtype.startswith("float"):
+        raise InputError(f"video-action needs continuous actions, and {source} has {action.dtype}.")
+    if config.env and not action:
+        raise InputError(f"{source} has no actions, so nothing could act in {config.env}.")
+    if not action and min(map(len, corpus.episodes)) <= config.chunk_length:
+        corpus.episodes = [each for each in corpus.episodes if len(each) > config.chunk_length]
+        if not corpus.episodes:
+            raise InputError(f"The videos end within a chunk of {config.chunk_length} steps.")
 
 
-def _episodes(count: int) -> str:
-    return f"{count} unseen episode{'s' * (count > 1)}"
+def _errors_of_uses(
+    policy: WorldPolicy, episodes: Sequence[Episode], windows: int, seed: int
+) -> dict[tuple[str, str], list[float]]:
+    """Mean squared errors, one for each episode. Pixels run from 0 to 1."""
+    rng, chunk = generator(seed, "uses"), policy.chunks.shape[0]
+    episodes = [each for each in episodes if len(each) > chunk]
+    if not episodes:
+        return {}
+    examples, most = Examples(policy, episodes), windows // len(episodes)
+    own = [evaluation.scored_steps(episode, chunk + 1, most) for episode in episodes]
+    # Shuffled, because wrong_actions gives each window the actions of its neighbour.
+    order = rng.permutation(sum(map(len, own)))
+    numbers = np.repeat(np.arange(len(own)), [*map(len, own)])[order]
+    steps = examples.windows.starts[numbers] + np.concatenate(own)[order]
+    parts = np.array_split(steps, -(-len(steps) // _BATCH))
+    errors = nested.concatenate([dict(_uses(policy, examples, part, rng)) for part in parts])
+    return {
+        use: [float(each[numbers == number].mean()) for number in range(len(own))]
+        for use, each in errors.items()
+    }
+
+
+def _uses(
+    policy: WorldPolicy, examples: Examples, steps: np.ndarray, rng: np.random.Generator
+) -> Iterator[tuple[tuple[str, str], np.ndarray]]:
+    batch = examples[steps]
+    present = batch.observation, examples.texts(steps), rng
+    given: Record = {"video_prediction": None}
+    if policy.spec["acts"]:
+        given |= {"forward_dynamics": batch.actions, "wrong_actions": np.roll(batch.actions, 1, 0)}
+        chunks = policy.chunks.as_actions(world.inverse_dynamics(policy, *present, batch.future))
+        yield ("action_error", "inverse_dynamics"), np.square(chunks - batch.actions)
+    frames = {
+        use: world.predict_frames(policy, *present, actions) for use, actions in given.items()
+    }
+    frames["last_frame"] = {name: batch.observation[name][:, -1] for name in policy.views}
+    for use, frame in frames.items():
+        gaps = (frame[camera] / 255 - batch.future[camera] / 255 for camera in policy.views)
+        yield (
+            ("frame_error", use),
+            np.stack([np.square(gap).mean((1, 2, 3)) for gap in gaps], axis=1),
+        )
+
+
+def _film(policy: WorldPolicy, episode: Episode, seed: int) -> Video:
+    """For each camera a row: the true future, video prediction, and forward dynamics."""
+    examples, rng, parts = Examples(policy, [episode]), generator(seed, "film"), []
+    steps = np.arange(max(1, len(episode) - policy.chunks.shape[0]))[:_VIDEO_STEPS]
+    for some in np.array_split(steps, -(-len(steps) // _BATCH)):
+        batch = examples[some]
+        predict = partial(
+            world.predict_frames, policy, batch.observation, examples.texts(some), rng
+        )
+        parts.append(
+            [batch.future, predict(), *([predict(batch.actions)] if policy.spec["acts"] else [])]
+        )
+    columns, zoom = nested.concatenate(parts), max(1, _VIDEO_SIDE // policy.config.shape.image_size)
+    clips = [c[name].repeat(zoom, 1).repeat(zoom, 2) for name in policy.views for c in columns]
+    return Video(viz.video_grid(clips, columns=len(columns)), episode.fps or 10)

@@ -10,8 +10,9 @@ from deadreckon.data.demos.episodes import SMALLEST_IMAGE, Column, Episode, Fiel
 
 _CHANNELS = 1, 3, 4
 # Floats of a picture's shape may as well be depths, points or normals, so the name must agree.
-_PICTORIAL = re.compile(r"image|img|rgb|cam|pixel|colou?r|view|wrist|front", re.IGNORECASE)
+PICTORIAL = re.compile(r"image|img|rgb|cam|pixel|colou?r|view|wrist|front", re.IGNORECASE)
 _MEASURED = re.compile(r"depth|point|xyz|normal|flow|feature", re.IGNORECASE)
+_ASPECT = 0.05  # The share by which two aspect ratios may differ, and count as the same.
 _ROUNDING = 1e-3  # Of the range, by which resizing in floats may overshoot it.
 
 
@@ -22,6 +23,11 @@ def picture_shape(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
         if channels in _CHANNELS and min(height, width) >= SMALLEST_IMAGE:
             return height, width, channels
     return None
+
+
+def same_aspect(shape: Sequence[int], other: Sequence[int]) -> bool:
+    """Of two shapes that begin with a height and a width."""
+    return abs(shape[0] * other[1] / (shape[1] * other[0]) - 1) <= _ASPECT
 
 
 def height_axis(shape: tuple[int, ...]) -> int:
@@ -80,12 +86,21 @@ def _white_of(episode: Episode, name: str, shape: tuple[int, ...]) -> float | No
     dtype = episode.columns[name].field.dtype
     if dtype == "uint8":
         return 255
-    named = _PICTORIAL.search(name) and not _MEASURED.search(name)
+    named = PICTORIAL.search(name) and not _MEASURED.search(name)
     if not (named and dtype.startswith("float") and shape[2] > 1):
         return None
     sample = episode.read(name, [0, len(episode) // 2, -1])
-    white = _white(sample.max())
+    white, channels = (
+        _white(sample.max()),
+        np.moveaxis(sample, 1, -1) if height_axis(sample.shape[1:]) else sample,
+    )
+    if shape[2] == 4 and white > 1 and not _is_like_bytes(channels):
+        return None  # Colour and depth are in different units.
     return white if sample.min() >= 0 and sample.max() <= white * (1 + _ROUNDING) else None
+
+
+def _is_like_bytes(frames: np.ndarray) -> bool:
+    return min(frames[..., :3].max(), frames[..., 3].max()) > 32
 
 
 def _white(brightest: float) -> float:

@@ -41,7 +41,12 @@ PREFIXES = ("observation", "images.", "action", "next.", "annotation.", "languag
 VECTOR = "is_vector"  # Its mark on a feature of shape [1] that is not a scalar.
 
 _VERSIONS = ("2.0", "2.1", "3.0")
-_RESULTS = {"action": "action", "actions": "action", "next.reward": "reward"}
+_RESULTS = {
+    "action": "action",
+    "actions": "action",
+    "next.reward": "reward",
+    "next.success": "success",
+}
 _COUNTERS = ("episode_index", "frame_index", "task_index")
 _PLACE = re.compile(r"\{(\w+)(?::(0?\d{0,2}d?))?\}")  # In a path, as {episode_index:06d}.
 _SPAN = re.compile(r"(\d{1,9}):(\d{1,9})")
@@ -301,7 +306,7 @@ def _flattened(names: Json) -> tuple[str, ...]:
 
 
 def _field_names(kinds: Mapping[str, object]) -> dict[str, str]:
-    """Our name for each feature that is an observation, the action or the reward."""
+    """Our name for each feature that is an observation, the action or its result."""
     names: dict[str, str] = {}
     for key, kind in kinds.items():
         aside = key in BOOKKEEPING or key.startswith(("next.", "annotation.", "action."))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from deadreckon.data.demos.episodes import Column, Episode, Field, changes, per_
 def in_memory(source: str, name: str, recorded: Mapping[str, Any], fps: float | None) -> Episode:
     """An episode from what `write` takes."""
     arrays = {key: np.asarray(each) for key, each in recorded.items() if key != "instruction"}
-    columns = {key: _Array(Path(source), values) for key, values in arrays.items()}
+    columns = {key: InMemory(Path(source), values) for key, values in arrays.items()}
     length = min(map(len, arrays.values()))
     first, later = changes(per_step(recorded.get("instruction"), length))
     return Episode(Path(source), name, length, columns, first, fps, later_instructions=later)
@@ -25,25 +25,49 @@ def at_rate(episode: Episode, fps: float) -> Episode:
     if episode.fps is None or np.isclose(episode.fps, fps, rtol=0.01):
         return episode
     stride = episode.fps / fps
+    nearest = (np.arange(int((episode.length - 1) / stride) + 1) * stride).round().astype(int)
+    return dataclasses.replace(at_steps(episode, nearest), fps=fps)
+
+
+def at_steps(episode: Episode, steps: np.ndarray) -> Episode:
+    """The episode with only these of its steps, which may repeat."""
     columns = {
-        name: column if isinstance(column, Blank) else _Strided(column, stride)
+        name: column if isinstance(column, Blank) else _AtSteps(column, steps)
         for name, column in episode.columns.items()
     }
-    length = int((episode.length - 1) / stride) + 1
-    texts = episode.instructions
-    _, later = changes(texts[round(step * stride)] for step in range(length))
+    first, later = changes(map(episode.instructions.__getitem__, steps))
     return dataclasses.replace(
-        episode, length=length, columns=columns, fps=fps, later_instructions=later
+        episode, length=len(steps), columns=columns, instruction=first, later_instructions=later
     )
 
 
-def in_colour(camera: Column) -> Column:
-    """A camera with three channels, whether it recorded grey, RGB or RGBA."""
-    return camera if camera.field.shape[2] == 3 else _Coloured(camera)
+def with_columns(episode: Episode, columns: Mapping[str, Column]) -> Episode:
+    return dataclasses.replace(episode, columns={**episode.columns, **columns})
 
 
-def coloured(frames: np.ndarray) -> np.ndarray:
-    return frames.repeat(3, axis=-1) if frames.shape[-1] == 1 else frames[..., :3]
+def recorded(episode: Episode, field: str) -> bool:
+    return field in episode.columns and not isinstance(episode.columns[field], Blank)
+
+
+class Mapped:
+    """A column whose steps pass through a `function` of arrays [N, ...] that can be pickled."""
+
+    def __init__(self, inner: Column, function: Callable[[np.ndarray], np.ndarray]) -> None:
+        self.file, self._inner, self._function = inner.file, inner, function
+        sample = function(np.zeros((1, *inner.field.shape), inner.field.dtype))
+        self.field = Field(sample.shape[1:], sample.dtype.name)
+
+    def read(self, steps: np.ndarray) -> np.ndarray:
+        return self._function(self._inner.read(steps))
+
+
+class InMemory:
+    def __init__(self, file: Path, values: np.ndarray) -> None:
+        self.file, self._values = file, values
+        self.field = Field(values.shape[1:], values.dtype.name)
+
+    def read(self, steps: np.ndarray) -> np.ndarray:
+        return self._values[steps]
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -70,29 +94,10 @@ class Joined:
         return np.concatenate(values, axis=1, dtype=self.field.dtype)
 
 
-class _Array:
-    def __init__(self, file: Path, values: np.ndarray) -> None:
-        self.file, self._values = file, values
-        self.field = Field(values.shape[1:], values.dtype.name)
+class _AtSteps:
+    def __init__(self, inner: Column, steps: np.ndarray) -> None:
+        self.file, self.field, self._inner, self._steps = inner.file, inner.field, inner, steps
 
     def read(self, steps: np.ndarray) -> np.ndarray:
-        return self._values[steps]
-
-
-class _Strided:
-    def __init__(self, inner: Column, stride: float) -> None:
-        self.file, self.field, self._inner, self._stride = inner.file, inner.field, inner, stride
-
-    def read(self, steps: np.ndarray) -> np.ndarray:
-        nearest = (steps * self._stride).round().astype(int)
-        distinct, places = np.unique(nearest, return_inverse=True)
+        distinct, places = np.unique(self._steps[steps], return_inverse=True)
         return self._inner.read(distinct)[places]
-
-
-class _Coloured:
-    def __init__(self, inner: Column) -> None:
-        self.file, self._inner = inner.file, inner
-        self.field = Field((*inner.field.shape[:2], 3), "uint8")
-
-    def read(self, steps: np.ndarray) -> np.ndarray:
-        return coloured(self._inner.read(steps))

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from deadreckon.config.imitation import ATTENTION_WIDTH, HeadConfig
-from deadreckon.imitation.heads.base import Head
-from deadreckon.imitation.vision import Features, FeatureSizes
+from deadreckon.imitation.heads.base import Features, FeatureSizes, Head, Target
+from deadreckon.nn.inputs import JoinedLinear
 
 
 class ACTHead(Head):
@@ -15,13 +15,16 @@ class ACTHead(Head):
     training, a second encoder infers the latent from the true chunk. In acting, the latent is 0.
     """
 
+    attends = True
+
     def __init__(self, config: HeadConfig, sizes: FeatureSizes, shape: tuple[int, int]) -> None:
         super().__init__(config, sizes, shape)
         width, (steps, actions) = config.width, shape
-        self.vector_in = nn.Linear(sizes.vector, width)
-        self.cells_in = nn.Linear(sizes.channels, width) if sizes.cells else None
+        self.vector_in = JoinedLinear(sizes.vector, width)
+        cells, channels = sizes.cells or (0, 0)
+        self.cells_in = nn.Linear(channels, width) if cells else None
         self.latent_in = nn.Linear(config.latent, width)
-        self.token_positions = _positions(2 + sizes.cells, width)
+        self.token_positions = _positions(2 + cells, width)
         self.encoder = _encoder(width, config.layers)
         self.query_positions = _positions(steps, width)
         self.decoder = _layer(nn.TransformerDecoderLayer, width)
@@ -39,15 +42,16 @@ class ACTHead(Head):
         latent = features.vector.new_zeros(features.vector.shape[0], self.config.latent)
         return self._decode(features, latent)
 
-    def loss(self, features: Features, chunk: Tensor) -> dict[str, Tensor]:
+    def loss(self, features: Features, target: Target) -> dict[str, Tensor]:
+        chunk, weight = target.chunk, target.weight[..., None]
         # The KL term would otherwise collapse the observation's features.
         observation = self.vector_in(features.vector).detach()
-        tokens = torch.cat([observation[:, None], self.chunk_in(chunk)], dim=1)
+        tokens = torch.cat([observation[:, None], self.chunk_in(chunk) * weight], dim=1)
         summary = self.posterior(tokens + self.chunk_positions)[:, 0]
         mean, log_variance = self.latent_out(summary).chunk(2, dim=1)
         latent = mean + (log_variance / 2).exp() * torch.randn_like(mean)
-        kl = (mean.square() + log_variance.exp() - log_variance - 1).sum(1) / 2
-        l1 = (self._decode(features, latent) - chunk).abs().mean((1, 2))
+        kl = (mean.square() + log_variance.exp() - log_variance - 1).sum(1).mean() / 2
+        l1 = ((self._decode(features, latent) - chunk).abs() * weight).mean()
         return {"l1": l1, "kl": self.config.kl_weight * kl}
 
     def _decode(self, features: Features, latent: Tensor) -> Tensor:

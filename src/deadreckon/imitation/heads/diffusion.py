@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from deadreckon import diffusion
 from deadreckon.config.imitation import NOISE_LEVELS, HeadConfig
-from deadreckon.imitation.heads.base import Head, ResidualMLP
-from deadreckon.imitation.heads.unet import UNet
-from deadreckon.imitation.vision import Features, FeatureSizes
+from deadreckon.imitation.heads.base import Features, FeatureSizes, Head, Target, residual_mlp
+from deadreckon.nn.inputs import JoinedLinear
+from deadreckon.nn.unet import UNet
 
 _FREQUENCIES = 16
 
@@ -30,12 +30,12 @@ class DiffusionHead(Head):
         is_narrow = config.denoiser == "mlp" and 2 * math.prod(shape) > width
         betas = diffusion.cosine_schedule(NOISE_LEVELS)
         self.diffusion = diffusion.Diffusion(betas, "clean" if is_narrow else "velocity")
-        self._draws = config.draws or (4 if sizes.cells else 1)
+        self._draws = config.draws or (4 if sizes.frames else 1)
         levels = torch.linspace(0, 1, NOISE_LEVELS + 1)
         angles = levels.outer(torch.logspace(0, 1.5, _FREQUENCIES))
         self.register_buffer("waves", torch.cat([angles.sin(), angles.cos()], 1), persistent=False)
         self.level_in = nn.Linear(2 * _FREQUENCIES, width)
-        self.features_in = nn.Linear(sizes.vector, width)
+        self.features_in = JoinedLinear(sizes.vector, width)
         denoiser = UNet if config.denoiser == "unet" else _MLPDenoiser
         self.denoiser = denoiser(shape, width, config.layers)
 
@@ -45,10 +45,10 @@ class DiffusionHead(Head):
         start = self.config.temperature * noise
         return diffusion.sample(self.diffusion, denoiser, start, steps=self.config.sampling_steps)
 
-    def loss(self, features: Features, chunk: Tensor) -> dict[str, Tensor]:
+    def loss(self, features: Features, target: Target) -> dict[str, Tensor]:
         denoiser = self._conditioned(self.features_in(features.vector).repeat(self._draws, 1))
-        errors = self.diffusion.loss(denoiser, chunk.repeat(self._draws, 1, 1))
-        return {"denoising": errors.unflatten(0, (self._draws, -1)).mean((0, 2, 3))}
+        errors = self.diffusion.loss(denoiser, target.chunk.repeat(self._draws, 1, 1))
+        return {"denoising": (errors.mean(2) * target.weight.repeat(self._draws, 1)).mean()}
 
     def _conditioned(self, condition: Tensor) -> diffusion.process.Denoiser:
         return lambda noisy, level: self.denoiser(
@@ -60,7 +60,7 @@ class _MLPDenoiser(nn.Module):
     def __init__(self, shape: tuple[int, int], width: int, layers: int) -> None:
         super().__init__()
         self.chunk_in = nn.Linear(math.prod(shape), width)
-        self.blocks = ResidualMLP(width, layers)
+        self.blocks = residual_mlp(width, layers)
         self.chunk_out = nn.Linear(width, math.prod(shape))
 
     def forward(self, noisy: Tensor, condition: Tensor) -> Tensor:

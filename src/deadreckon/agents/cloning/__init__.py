@@ -1,1 +1,0 @@
-"""Behaviour cloning, Diffusion Policy and ACT: one agent, with a choice of heads."""
