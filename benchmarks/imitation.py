@@ -11,6 +11,7 @@ import time
 import numpy as np
 import torch
 from harness import header, row, train
+from push_t import push_t_parts
 
 import deadreckon as dr
 from deadreckon.data import demos
@@ -31,16 +32,43 @@ ENCODING = (
 )
 BACKBONES = "facebook/dinov2-small", "resnet18", "small"
 RATE, CALLS = 30, 900
+STATE_STEPS, STATE_EPISODES = 24_000, 300
 
 
 def learning(case, options):
     data = ("--data", options.pusht) if case in ("state", "pixels") else ()
+    data += ("--test-episodes", STATE_EPISODES) if case == "state" else ()
     header("Environment", "Agent", "Seed", "Steps", "Score", "Success", "CPU-s")
     for agent in options.agents:
         for seed in options.seeds:
             summary, cost = train(agent, "--env", ENVS[case], *data, "--seed", seed, *QUIET)
             cells = summary["steps"], summary["score"], summary["success_rate"], cost.cpu_seconds
             row(ENVS[case], agent, seed, *cells)
+
+
+def fine_tuning(options):
+    """150 of Push-T's episodes and then all 206, for a fifth of the updates."""
+    episodes = demos.read(options.pusht)
+    header("Seed", "Trained on", "Steps", "Score", "Success", "CPU-s")
+    for seed in options.seeds:
+        with tempfile.TemporaryDirectory() as folder:
+            first, later = push_t_parts(episodes, 150, seed, folder, ["state", "action"])
+            pretrained = "--pretrained", f"{folder}/150", "--steps", STATE_STEPS // 5
+            runs = {"150": [first], "then-206": [first, later, *pretrained]}
+            for name, data in runs.items():
+                flags = "--env", ENVS["state"], "--seed", seed, *QUIET
+                flags += "--test-episodes", STATE_EPISODES
+                summary, cost = train(
+                    "diffusion-policy", *flags, "--data", *data, folder=f"{folder}/{name}"
+                )
+                row(
+                    seed,
+                    name,
+                    summary["steps"],
+                    summary["score"],
+                    summary["success_rate"],
+                    cost.cpu_seconds,
+                )
 
 
 def encoders(options):
@@ -86,13 +114,13 @@ def waits_at_a_steady_rate(policy):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="+", choices=[*ENVS, "encoders", "latency"])
+    parser.add_argument("cases", nargs="+", choices=[*ENVS, "fine_tuning", "encoders", "latency"])
     parser.add_argument("--agents", nargs="+", choices=AGENTS, default=AGENTS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--pusht", metavar="FOLDER")
     parser.add_argument("--lerobot", metavar="FOLDER")
     options = parser.parse_args()
-    if {"state", "pixels", "latency"} & set(options.cases) and not options.pusht:
+    if {"state", "pixels", "fine_tuning", "latency"} & set(options.cases) and not options.pusht:
         parser.error("name Push-T's demonstrations with --pusht")
     if "encoders" in options.cases and not options.lerobot:
         parser.error("name the data set with --lerobot")
@@ -100,4 +128,4 @@ if __name__ == "__main__":
         if case in ENVS:
             learning(case, options)
         else:
-            {"encoders": encoders, "latency": latency}[case](options)
+            {"fine_tuning": fine_tuning, "encoders": encoders, "latency": latency}[case](options)

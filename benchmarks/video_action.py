@@ -11,10 +11,11 @@ from pathlib import Path
 
 import torch
 from harness import header, row, train
+from push_t import push_t_parts
 
 import deadreckon as dr
-from deadreckon.agents.video_action.config import BUILT_IN
 from deadreckon.agents.video_action.recipes import VIDEO_ACTION
+from deadreckon.config.imitation import BUILT_IN
 from deadreckon.envs.experts import expert_of, record
 from deadreckon.envs.making import make_env
 
@@ -60,10 +61,20 @@ def co_training(seed, options):
         return report("few and video", seed, *few, "--videos", clips) - alone
 
 
+def push_t(seed, options):
+    """30 human demonstrations, without and with the frames alone of the other 176."""
+    with tempfile.TemporaryDirectory() as folder:
+        episodes, fields = dr.demos.read(options.pusht), ["img", "state", "action"]
+        few, clips = push_t_parts(episodes, 30, seed, folder, fields, ["img"])
+        flags = "--env", "PushT/pixels", "--data", few, "--no-video", "--test-episodes", 200
+        alone = report("30", seed, *flags)
+        return report("30 and video", seed, *flags, "--videos", clips) - alone
+
+
 def report_gain(gains):
     """Student's interval over the seeds' differences, each between two runs with equal starts."""
     interval = dr.stats.mean_interval(gains) if len(gains) > 1 else ("", "")
-    header("Seeds", "Mean gain in success", "95% interval, from", "to")
+    header("Seeds", "Mean gain", "95% interval, from", "to")
     row(len(gains), statistics.fmean(gains), *interval)
 
 
@@ -88,7 +99,7 @@ def loading(data, ways):
             start_up = time.process_time() - began
             load = milliseconds(partial(next, trainer.batches), batches)
             step = load + milliseconds(partial(trainer.agent.learn, batch), 20)
-            row(name, sum(map(len, trainer._corpus.train)), start_up, load, step, load / step)
+            row(name, sum(map(len, trainer.corpus.train)), start_up, load, step, load / step)
             trainer.close()
 
 
@@ -99,7 +110,7 @@ def milliseconds(work, times):
     return 1e3 * (time.process_time() - began) / times
 
 
-CASES = {case.__name__: case for case in (default, co_training, meta_world, lerobot)}
+CASES = {case.__name__: case for case in (default, co_training, push_t, meta_world, lerobot)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -107,7 +118,10 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, nargs="+", help="0 to 2, or for co_training 0 to 4")
     parser.add_argument("--ways", nargs="+", choices=LOADING, default=LOADING, help="of loading")
     parser.add_argument("--lerobot", metavar="FOLDER", help="the data of lerobot and loading")
+    parser.add_argument("--pusht", metavar="FOLDER", help="pusht_cchi_v7_replay.zarr")
     options = parser.parse_args()
+    if "push_t" in options.cases and not options.pusht:
+        parser.error("name Push-T's demonstrations with --pusht")
     if {"lerobot", "loading"} & set(options.cases) and not options.lerobot:
         parser.error("name the data set with --lerobot")
     for case in options.cases:
@@ -117,5 +131,5 @@ if __name__ == "__main__":
         header("Run", "Seed", "Score", *ACTIONS, *FRAMES, "CPU-s")
         seeds = options.seeds or range(5 if case == "co_training" else 3)
         results = [CASES[case](seed, options) for seed in seeds]
-        if case == "co_training":
+        if case in ("co_training", "push_t"):
             report_gain(results)
