@@ -108,7 +108,7 @@ def record_video(
 
         def capture(over: np.ndarray) -> None:
             if not (over[0] or next(steps) % stride):
-                frames.append(_fit_to_watch(envs.frame()))
+                frames.append(_fit_to_watch(envs.frame(), *frames[:1]))
 
         most = min(limit or _MOST_FRAMES, _MOST_FRAMES)
         _play(policy, envs, "test", seed, sample, (), range(len(envs)), most, capture)
@@ -201,10 +201,10 @@ def _metadata(name: str, env: gym.Env) -> Any:
     return (attribute(env, "metadata") or {}).get(name)
 
 
-def _fit_to_watch(frame: Any) -> np.ndarray:
-    """Of a size that is cheap to keep, and large enough to see."""
+def _fit_to_watch(frame: Any, first: np.ndarray | None = None) -> np.ndarray:
+    """Of a size that is cheap to keep and large enough to see, which the `first` frame sets."""
     image = PIL.Image.fromarray(to_rgb([frame])[0])
     side = max(image.size)
-    zoom = max(1, _SMALLEST_SIDE // side)
-    small = np.asarray(image.reduce(-(-side // _LARGEST_SIDE)))
-    return small if zoom == 1 else small.repeat(zoom, 0).repeat(zoom, 1)
+    zoom, small = max(1, _SMALLEST_SIDE // side), image.reduce(-(-side // _LARGEST_SIDE))
+    size = (zoom * small.width, zoom * small.height) if first is None else first.shape[1::-1]
+    return np.asarray(small.resize(size, PIL.Image.Resampling.NEAREST))

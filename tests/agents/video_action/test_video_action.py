@@ -138,10 +138,11 @@ def task_of(**values):
 
 @pytest.mark.parametrize(("fps", "steps"), [(20, [0, 2, 4, 6]), (5, [0, 0, 1, 2, 2, 2, 3, 4])])
 def test_video_is_brought_to_the_demonstrations_rate_and_gives_no_actions(fps, steps):
-    values = {"data": [write("shown.hdf5", fps=10)], "videos": [write("other.hdf5", 1, fps=fps)]}
-    (video,) = (e for e in task_of(**values).train if not recorded(e, "action"))
+    values = {"data": [write("shown.hdf5", fps=10)], "videos": [write("other.hdf5", 7, fps=fps)]}
+    # Only the last video is no copy of a demonstration.
+    *_, video = (e for e in task_of(**values).train if not recorded(e, "action"))
     assert np.array_equal(
-        video.read("front")[:8], dr.demos.read("other.hdf5")[0].read("front")[steps]
+        video.read("front")[:8], dr.demos.read("other.hdf5")[6].read("front")[steps]
     )
 
 
