@@ -85,8 +85,7 @@ class OnHost:
         states = Store("state", root.state, *tree.nodes.shape[::-1])
         if reuse:
             reuse._graft(tree, plies, states, self._simulations + 1)
-        advance = functools.partial(solver.advance, plies) if solve else kernels.advance
-        simulate(tree, root, step, states, self._simulations, advance)
+        simulate(tree, root, step, states, self._simulations, plies)
 
     def most_visited(self, temperature: Any) -> Found:
         weights = self.root_edges("visits")

@@ -1,5 +1,6 @@
 """Growing a tree with a model written in Python. Everything is checked before a kernel sees it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from deadreckon.arrays import host
 from deadreckon.errors import InputError
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Array, Nested
+from deadreckon.search import solver
 from deadreckon.search import tree as kernels
 from deadreckon.search.base import Root, StepFunction
 from deadreckon.search.tree import Tree
@@ -47,20 +49,25 @@ def simulate(
     step: StepFunction,
     states: "Store",
     simulations: int,
-    advance: Callable[..., int],
+    plies: np.ndarray | None,
 ) -> None:
-    """Run every simulation, each with one call of `step` for the whole batch."""
+    """Run every simulation, each with one call of `step` for the whole batch.
+
+    With `plies`, the solver keeps its proofs there.
+    """
     batch, size, width = tree.edges.shape
     sampled = None if root.actions is None else Store("actions", root.actions, size, batch)
     like = next(filter(torch.is_tensor, [*states.leaves, root.prior_logits]), None)
     scratch, numbers = np.empty(width, np.float32), np.zeros((4, batch), np.float32)
-    all_legal = np.ones((batch, width), bool)
-    # A row for each simulation, as `step` may keep its actions.
-    chosen = [*np.empty((simulations, 2, batch), np.int64), np.empty((0, 0), np.int64)]
-    advance(tree, 0, numbers, np.empty_like(all_legal, "f4"), all_legal, scratch, chosen[0])
+    reward, discount, value, chance = numbers
+    all_legal, chosen = np.ones((batch, width), bool), np.empty((2, batch), np.int64)
+    kernel, *first = (kernels.advance, tree) if plies is None else (solver.advance, plies, tree)
+    kernel(*first, 0, numbers, np.empty_like(all_legal, "f4"), all_legal, scratch, chosen)
+    # The types are the same in every call, and numba takes longer to check them than to simulate.
+    advance = functools.partial(_compiled(kernel), *first)
+    parents, edges, last = *chosen, chosen[:0]
     for new in range(1, simulations + 1):
-        parents: np.ndarray = chosen[new - 1][0]
-        action: Array = chosen[new - 1][1]
+        action: Array = edges.copy()  # `step` may keep it.
         if sampled:
             action = sampled.take(parents)[np.arange(batch), action]
         elif like is not None:
@@ -70,21 +77,30 @@ def simulate(
         states.put(new, result.state)
         if sampled:
             sampled.put(new, result.actions)
-        chance = False if result.chance is None else result.chance
-        fields = result.reward, result.discount, result.value, chance
-        for row, (name, field) in enumerate(zip(_NUMBERS, fields, strict=True)):
-            if type(field) not in (float, bool) and (field := host(field)).ndim:
-                field = checked(name, field, (batch,))
-            numbers[row] = field
+        _fill(reward, "Step.reward", result.reward)
+        _fill(discount, "Step.discount", result.discount)
+        _fill(value, "Step.value", result.value)
+        _fill(chance, "Step.chance", 0.0 if result.chance is None else result.chance)
         logits = checked("Step.prior_logits", result.prior_logits, (batch, width))
         legal = all_legal
         if result.legal is not None:
             legal = checked("Step.legal", result.legal, (batch, width), bool)
-        status = advance(tree, new, numbers, logits, legal, scratch, chosen[new])
-        raise_for(status, "a state below the root")
+        following = chosen if new < simulations else last
+        if status := advance(new, numbers, logits, legal, scratch, following):
+            raise_for(status, "a state below the root")
 
 
-_NUMBERS = "Step.reward", "Step.discount", "Step.value", "Step.chance"
+def _compiled(kernel: Any) -> Callable[..., int]:
+    """Its machine code, if it has only ever been called with one set of types."""
+    first, *others = kernel.overloads.values()
+    return kernel if others else first.entry_point
+
+
+def _fill(row: np.ndarray, name: str, field: Any) -> None:
+    """From one number, or one for each root."""
+    if type(field) is not float and (field := host(field)).shape != row.shape and field.ndim:
+        raise InputError(f"{name} has shape {field.shape}, and must have shape {row.shape}.")
+    row[...] = field
 
 
 class Store:
@@ -107,24 +123,16 @@ class Store:
             return np.empty(shape, leaf.dtype)
 
         self._rows = nested.apply(allocate, first)
+        self._is_one_array = isinstance(first, np.ndarray | torch.Tensor)
         self.put(0, first)
 
     def put(self, node: int, batch: Nested) -> None:
-        def write(rows: Array, leaf: Any) -> None:
-            shape, wanted = getattr(leaf, "shape", None), (self._batch, *rows.shape[1:])
-            if shape != wanted:
-                raise InputError(
-                    f"Step.{self._name} has shape {shape}, and the root's has {wanted}."
-                )
-            if leaf.dtype != rows.dtype and _is_float(leaf) and not _is_float(rows):
-                raise InputError(
-                    f"Step.{self._name} is {leaf.dtype}, and the root's is {rows.dtype}."
-                )
-            rows[node * self._batch : (node + 1) * self._batch] = leaf
+        if self._is_one_array:
+            self._write(node, self._rows, self._arrays(batch))
+        else:
+            nested.apply(functools.partial(self._write, node), self._rows, batch)
 
-        nested.apply(write, self._rows, self._arrays(batch))
-
-    def take(self, rows: Array) -> Nested:
+    def take(self, rows: Any) -> Nested:
         taken = self._gather(rows)
         return taken.tolist() if self._objects else taken
 
@@ -134,16 +142,27 @@ class Store:
         for own, leaf in zip(nested.leaves(self._rows), taken, strict=True):
             own[first * self._batch :] = leaf
 
-    def _gather(self, rows: Array) -> Nested:
-        def gather(leaf: Array) -> Array:
-            if isinstance(leaf, np.ndarray):
-                return leaf.take(rows, axis=0)
-            return leaf.index_select(0, torch.as_tensor(rows, device=leaf.device))
+    def _write(self, node: int, rows: Array, leaf: Any) -> None:
+        shape, wanted = getattr(leaf, "shape", None), (self._batch, *rows.shape[1:])
+        if shape != wanted:
+            raise InputError(f"Step.{self._name} has shape {shape}, and the root's has {wanted}.")
+        if leaf.dtype != rows.dtype and _is_float(leaf) and not _is_float(rows):
+            raise InputError(f"Step.{self._name} is {leaf.dtype}, and the root's is {rows.dtype}.")
+        rows[node * self._batch : (node + 1) * self._batch] = leaf
 
-        return nested.apply(gather, self._rows)
+    def _gather(self, rows: np.ndarray) -> Nested:
+        if self._is_one_array:
+            return _rows_of(rows, self._rows)
+        return nested.apply(functools.partial(_rows_of, rows), self._rows)
 
     def _arrays(self, batch: Nested) -> Nested:
         return np.fromiter(batch, object) if self._objects else batch
+
+
+def _rows_of(rows: Any, leaf: Array) -> Array:
+    if isinstance(leaf, np.ndarray):
+        return leaf.take(rows, 0)
+    return leaf.index_select(0, torch.as_tensor(rows, device=leaf.device))
 
 
 def _is_float(array: Array) -> bool:
