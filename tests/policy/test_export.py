@@ -56,12 +56,25 @@ def test_onnxruntime_acts_as_the_policy_does(cli, agent, observations, actions, 
     np.testing.assert_allclose(found, wanted, rtol=1e-5)
 
 
+@pytest.mark.recent_torch
+def test_a_branch_on_the_data_is_refused_though_no_random_input_takes_it(cli, monkeypatch):
+    fresh_policy("policy", "dqn", VECTOR, spaces.Discrete(9))
+    forward = QNetwork.forward
+
+    def branching(self, observation):
+        return forward(self, observation / 255 if observation.max() > 200 else observation)
+
+    monkeypatch.setattr(QNetwork, "forward", branching)
+    assert cli("export", "policy", "--onnx", "policy.onnx").status == 1
+    assert not Path("policy.onnx").exists()
+
+
 def test_a_model_that_acts_otherwise_is_not_written(cli, monkeypatch):
     fresh_policy("policy", "dqn", VECTOR, spaces.Discrete(9))
     forward = QNetwork.forward
 
     def untraceable(self, observation):
-        return forward(self, observation) * (-1 if torch.compiler.is_compiling() else 1)
+        return forward(self, observation) * (-1 if torch.onnx.is_in_onnx_export() else 1)
 
     monkeypatch.setattr(QNetwork, "forward", untraceable)
     Path("policy.onnx").write_text("earlier")

@@ -40,7 +40,7 @@ class Augmentation:
 
 
 def cropped_side(side: int, share: float) -> int:
-    return round(side * share)
+    return round(int(side) * share)
 
 
 def centre_crop(pictures: Tensor, share: float) -> Tensor:

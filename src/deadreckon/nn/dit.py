@@ -20,7 +20,7 @@ class AdaLNBlock(nn.Module):
         modulation = self.steer(condition)[:, None].chunk(6, dim=-1)
         for layer, first in (self._attention, 0), (self.mlp, 3):
             scale, shift, gate = modulation[first : first + 3]
-            normal = functional.layer_norm(tokens, tokens.shape[-1:])
+            normal = functional.layer_norm(tokens, [self.mix.in_features])
             tokens = tokens.addcmul(layer(shift.addcmul(normal, 1 + scale)), 1 + gate)
         return tokens
 

@@ -1,8 +1,11 @@
 """A policy's networks as ONNX models, which are checked before they are written."""
 
 import contextlib
+import io
 import json
 import logging
+import os
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
 OPSET = 18
 CHECKED_ROWS = 256
 
+_READ_ONLY_SHAPES = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}"
 _VAST = 1e30
 _TOLERANCE = 1e-4  # Of an output's largest value.
 _TIES = 2  # Discrete actions that may differ, because rounding decides between near-equal values.
@@ -52,7 +56,7 @@ def export_onnx(saved: SavedPolicy, path: Path) -> list[Exported]:
     if not isinstance(policy, Policy):
         raise InputError(f"{saved.agent} has no policy that acts, to export. Use load_policy.")
     exports = policy.exports(_random_timestep(policy))
-    onnx, *_ = [require(name, "onnx") for name in ("onnx", "onnxruntime", "onnxscript")]
+    onnx, _ = [require(name, "onnx") for name in ("onnx", "onnxruntime")]
 
     about = {name: json.dumps(value) for name, value in policy.metadata().items()}
     about |= {"agent": saved.agent, "deadreckon": __version__}
@@ -60,13 +64,15 @@ def export_onnx(saved: SavedPolicy, path: Path) -> list[Exported]:
     for suffix, export in exports.items():
         inputs = _named(export.inputs)
         outputs = _named(export.function(*export.inputs.values()))
-        model = _convert(_Flat(policy, export), inputs, list(outputs))
+        module = _Flat(policy, export).eval()
+        try:
+            model = _traced(module, inputs, list(outputs))
+            agreeing = _check(model.SerializeToString(), inputs, outputs, export)
+        except Exception:  # Whatever a trace cannot follow, torch's compiler may.
+            model = _compiled(module, inputs, list(outputs))
+            agreeing = _check(model.SerializeToString(), inputs, outputs, export)
         onnx.helper.set_model_props(model, about)
-        content = model.SerializeToString()
-        file, agreeing = (
-            path.with_stem(path.stem + suffix),
-            _check(content, inputs, outputs, export),
-        )
+        file, content = path.with_stem(path.stem + suffix), model.SerializeToString()
         checked.append((Exported(file, _kinds(inputs), _kinds(outputs), agreeing), content))
     for exported, content in checked:
         with files.replacing(exported.path) as scratch:
@@ -105,15 +111,40 @@ class _Flat(nn.Module):
         return tuple(leaf.clone() for leaf in nested.leaves(self._function(*arguments)))
 
 
-def _convert(
+def _traced(
     module: nn.Module, inputs: dict[str, np.ndarray], outputs: list[str]
 ) -> "onnx.ModelProto":
+    """By recording one call, which spares the ten seconds that torch's compiler takes to load.
+
+    It raises if a user's code read a tensor, as the record holds only the branch that was taken.
+    """
+    with _unprinted(), warnings.catch_warnings(record=True, action="ignore") as reads:
+        warnings.simplefilter("always", torch.jit.TracerWarning)
+        torch.onnx.export(
+            module,
+            tuple(torch.tensor(leaf[:2]) for leaf in inputs.values()),
+            content := io.BytesIO(),  # type: ignore[arg-type]
+            input_names=list(inputs),
+            output_names=outputs,
+            dynamic_axes={name: {0: "batch"} for name in (*inputs, *outputs)},
+            opset_version=OPSET,
+            dynamo=False,
+        )
+    if theirs := [read for read in reads or () if not read.filename.startswith(_READ_ONLY_SHAPES)]:
+        raise RunError(str(theirs[0].message))
+    return require("onnx", "onnx").load_from_string(content.getvalue())
+
+
+def _compiled(
+    module: nn.Module, inputs: dict[str, np.ndarray], outputs: list[str]
+) -> "onnx.ModelProto":
+    require("onnxscript", "onnx")
     example = tuple(torch.tensor(leaf[:2]) for leaf in inputs.values())
     batch = torch.export.Dim("batch")
     try:
         with _quiet():
             program = torch.onnx.export(
-                module.eval(),
+                module,
                 example,
                 input_names=list(inputs),
                 output_names=outputs,
@@ -141,8 +172,10 @@ def _check(
     """The rows on which onnxruntime gives `outputs`. Raises if they are too few."""
     runtime = require("onnxruntime", "onnx")
     runtime.disable_telemetry_events()
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4  # What goes wrong is raised too.
     try:
-        session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
         # A batch of one as well, which tracing is apt to get wrong.
         parts = (nested.take(inputs, rows) for rows in (slice(1), slice(1, None)))
         found = nested.concatenate([session.run(None, part) for part in parts])
@@ -161,6 +194,18 @@ def _check(
             "inputs, so it was not written."
         )
     return agreeing
+
+
+@contextlib.contextmanager
+def _unprinted() -> Iterator[None]:
+    """A trace that fails prints its whole graph, from C++."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "wb") as real, Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(real.fileno(), 1)
 
 
 @contextlib.contextmanager

@@ -33,7 +33,7 @@ class MixtureHead(Head):
             uniform = (1 + torch.erf(noise[:, -1:] / math.sqrt(2))) / 2
             mode = (logits.softmax(1).cumsum(1)[:, :-1] < uniform).sum(1)
             chunks = chunks + deviations * noise[:, None, :-1].unflatten(2, self.shape)
-        return chunks[torch.arange(chunks.shape[0], device=chunks.device), mode]
+        return chunks.gather(1, mode.view(-1, 1, 1, 1).expand(-1, 1, *self.shape))[:, 0]
 
     def loss(self, features: Features, target: Target) -> dict[str, Tensor]:
         logits, means, deviations = self._gaussians(features)

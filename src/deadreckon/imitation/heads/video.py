@@ -124,7 +124,7 @@ class VideoHead(Head):
 
     def images(self, frames: Sequence[Tensor]) -> Tensor:
         """[B, cameras, ...], from each camera's cropped frames [B, height, width, 3]."""
-        pictures = self.on_canvas(frames).movedim(-1, -3) / 255
+        pictures = self.on_canvas(frames).movedim(4, 2) / 255
         return self.vae.encode(pictures) if self.vae else pictures
 
     def frames(self, images: Tensor) -> Tensor:
@@ -165,7 +165,7 @@ class VideoHead(Head):
             tokens = block(tokens, condition)
         actions, frame, *_ = self.norm(tokens).split([part.shape[1] for part in parts], dim=1)
         # Alpha blending over the newest frame, so that keeping a pixel needs no colour predicted.
-        grid = self.frame_out(frame).unflatten(1, (-1, *self._grid)).movedim(-1, 2)
+        grid = self.frame_out(frame).unflatten(1, (-1, *self._grid)).movedim(4, 2)
         images = functional.pixel_shuffle(grid.flatten(0, 1), self._patch).unflatten(
             0, grid.shape[:2]
         )
