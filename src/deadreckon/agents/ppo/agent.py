@@ -179,4 +179,4 @@ def _standardised(values: Tensor) -> Tensor:
     """Without an epsilon, which would be a unit of reward."""
     centred = values - values.mean()
     scaled = centred / centred.abs().max()  # So that the squares stay in range.
-    return (scaled / scaled.std(correction=0)).nan_to_num(0)
+    return (scaled / scaled.std(correction=0)).nan_to_num(0, 0, 0)  # Where all are equal.
