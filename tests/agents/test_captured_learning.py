@@ -51,6 +51,7 @@ class Regularised(DQN):
 
 CASES = {
     "sac": ("sac", {"hidden": (8,), "return_steps": 2}),
+    "xqc": ("xqc", {"hidden": (8,)}),
     "ppo": ("ppo", {"hidden": (8,), "rollout_size": 4, "epochs": 3}),
     "alphazero": ("alphazero", {**find_recipe("alphazero").smoke, "moves": 1}),
     "dqn": ("dqn", {"env": CATCH, "frame_stack": 2, "prioritised": True, "target_every": 3}),
@@ -155,7 +156,9 @@ def test_drawing_searching_and_updating_read_nothing_back(case):
     assert all(metric.is_meta for metric in agent.learn(source).values())
 
 
-@pytest.mark.parametrize("case", ["sac", "dqn", "efficientzero", "two players", "continuous"])
+@pytest.mark.parametrize(
+    "case", ["sac", "xqc", "dqn", "efficientzero", "two players", "continuous"]
+)
 def test_a_batch_made_on_the_device_is_the_one_made_from_the_host(case):
     settings = {"reanalyse_every": 0, "stale_steps": 30} if "unroll" in CASES[case][1] else {}
     with trainer(case, graphs=False, replay_size=40, warmup=45, return_steps=4, **settings) as run:

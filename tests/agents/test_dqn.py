@@ -67,7 +67,7 @@ def one_transition(illegal):
     replay, state = dr.Replay(10), np.zeros((1, 1), np.float32)
     for reward, mask in [(1, [False] * 3), (2, illegal), (0, [False] * 3)]:
         replay.add(state, [0], [reward], state, [False], [False], next_illegal=[mask])
-    replay.sample = lambda count, steps: replay.windows(np.zeros(count, int), steps)
+    replay.sample = lambda count, steps, **_: replay.windows(np.zeros(count, int), steps)
     return ReplaySource(replay, torch.device("cpu"))
 
 
@@ -87,7 +87,7 @@ class Steered(Drip):
 gym.register("Steered-v0", Steered)
 
 
-@pytest.mark.parametrize(("env", "advice"), [("Pendulum-v1", "Use sac"), ("Steered-v0", "Wrap it")])
+@pytest.mark.parametrize(("env", "advice"), [("Pendulum-v1", "Use xqc"), ("Steered-v0", "Wrap it")])
 def test_other_actions_are_sent_to_an_agent_that_fits(env, advice):
     with pytest.raises(dr.InputError, match=f"dqn needs discrete actions.*{advice}"):
         learn(env)

@@ -89,7 +89,7 @@ def test_a_run_whose_environment_cannot_be_restored_continues_and_says_so(smoke,
     [
         ("dqn", "CartPole-v1", ["--replay-size", 10**12], "needs 45,000.0 GB"),
         ("dqn", "CartPole-v1", ["--replay-size", 3], "at least 4 for 2 environments"),
-        ("dqn", "Pendulum-v1", [], "Use sac"),
+        ("dqn", "Pendulum-v1", [], "Use xqc"),
         ("sac", "CartPole-v1", [], "Use dqn"),
         ("dqn", "Wordy", [], "is not supported"),
     ],

@@ -21,10 +21,10 @@ def rescaled(name, factor):
 
 
 @pytest.mark.parametrize(
-    "agent", ["dqn", "sac", "muzero", "efficientzero", "sampled-muzero", "stochastic-muzero"]
+    "agent", ["dqn", "sac", "xqc", "muzero", "efficientzero", "sampled-muzero", "stochastic-muzero"]
 )
 def test_units_change_no_weight_and_scores_stay_raw(agent):
-    name = "Pendulum-v1" if agent in ("sac", "sampled-muzero") else "CartPole-v1"
+    name = "Pendulum-v1" if agent in ("sac", "xqc", "sampled-muzero") else "CartPole-v1"
     settings = {**BRIEF, **QUIET, "test_episodes": 2, "episode_limit": 5}
     small, large = (
         dr.train_agent(agent, env=partial(rescaled, name, factor), folder=f"x{factor}", **settings)

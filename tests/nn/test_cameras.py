@@ -40,8 +40,8 @@ def test_a_pretrained_backbone_takes_any_camera_and_moves_only_if_fine_tuned(kin
 
 @pytest.mark.parametrize("has_bfloat16", [False, True])
 def test_a_processor_with_bfloat16_trains_the_backbones_in_it(has_bfloat16, monkeypatch):
-    monkeypatch.setattr("deadreckon.imitation.agent.processor_has_bfloat16", lambda: has_bfloat16)
-    run, seen = trainer("diffusion-policy", data=write("a.hdf5")), []
+    monkeypatch.setattr("deadreckon.runtime.devices.processor_has_bfloat16", lambda: has_bfloat16)
+    run, seen = trainer("diffusion-policy", data=write("a.hdf5"), batch_size=16), []
     network = run.agent.network
     for layer in network.cameras.backbones[0].stem[0], network.head.features_in:
         layer.register_forward_hook(lambda _, __, output: seen.append(output.dtype))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import deadreckon as dr
 from deadreckon import ops
+from deadreckon.ops.support import project
 
 
 @pytest.fixture
@@ -151,3 +152,14 @@ def test_gae_refuses_arrays_that_would_broadcast():
     flat, column = np.zeros(3), np.zeros((3, 1))
     with pytest.raises(dr.InputError, match="one shape"):
         ops.generalised_advantages(flat, column, column, flat, flat, 0.9, 0.9)
+
+
+@given(st.integers(2, 60), st.integers(0, 2**32))
+def test_a_projection_onto_atoms_keeps_the_mass_and_the_mean_of_what_is_clipped(atoms, seed):
+    draws = torch.rand(2, 5, atoms, generator=torch.Generator().manual_seed(seed))
+    probabilities, values = draws[0].softmax(1), 8 * draws[1] - 3
+    found = project(probabilities, values, -2, 4)
+    assert found.min() >= -1e-7
+    np.testing.assert_allclose(found.sum(1), 1, atol=1e-5)
+    wanted = (probabilities * values.clamp(-2, 4)).sum(1)
+    np.testing.assert_allclose(found @ torch.linspace(-2, 4, atoms), wanted, atol=1e-5)

@@ -21,7 +21,7 @@ STORED = FORMATS / "v1"
 SECOND = FORMATS / "v2-0.2.0"
 LATER = {  # Agents that the first format lacks.
     "ppo": SECOND / "ppo-continuous",
-    **{name: SECOND / name for name in ("alphazero", "bc", "diffusion-policy", "act")},
+    **{name: SECOND / name for name in ("alphazero", "xqc", "bc", "diffusion-policy", "act")},
 }
 STRANGE = [None, -1, 10**12, 0.5, "text", "../up", [], [[]], {}, {"$": "tensor", "value": 0}, True]
 

@@ -52,6 +52,16 @@ def filled(device):
     return replay, copy, rows[replay.windows(rows, 1).length > 0]
 
 
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_recency_takes_the_newer_of_two_draws(is_copy, device):
+    replay, copy, starts = filled(device)
+    source, count = copy if is_copy else ReplaySource(replay, device), len(starts)
+    source.recency = 2
+    rows, counts = source.sample(500 * count**2).rows[:, 0].unique(return_counts=True)
+    assert rows.tolist() == starts.tolist()
+    assert counts.tolist() == pytest.approx(500 * (2 * np.arange(count) + 1), rel=0.15)
+
+
 def test_it_draws_each_transition_equally_often_and_nothing_else(device):
     _, copy, starts = filled(device)
     rows, counts = copy.sample(2000 * len(starts)).rows[:, 0].unique(return_counts=True)

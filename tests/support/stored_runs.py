@@ -94,6 +94,7 @@ COMMANDS = {
         "--lr-updates 600 --lr 0.002 --target-every 25"
     ),
     "sac": f"sac {_OFF_POLICY} --env {_ENVS}:DictLamps-v0 --lr 0.002",
+    "xqc": f"xqc {_OFF_POLICY} --env {_ENVS}:DictLamps-v0",
     "ppo-discrete": f"{_PPO} --env {_ENVS}:MaskedLamps-v0 --frame-stack 2",
     "ppo-continuous": f"{_PPO} --env {_ENVS}:DictLamps-v0 --lr 0.005",
     "lifelong-er": (

@@ -14,6 +14,7 @@ _HOMES = {
     "agents.muzero.model": ["NetworkOutput"],
     "agents.ppo.agent": ["PPO"],
     "agents.sac.agent": ["SAC"],
+    "agents.sac.xqc": ["XQC"],
     "imitation.agent": ["Cloning"],
     "policy.base": ["Analysis", "Policy"],
     "replay.transitions": ["Transitions"],
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from deadreckon.agents.muzero.model import NetworkOutput
     from deadreckon.agents.ppo.agent import PPO
     from deadreckon.agents.sac.agent import SAC
+    from deadreckon.agents.sac.xqc import XQC
     from deadreckon.imitation.agent import Cloning
     from deadreckon.policy.base import Analysis, Policy
     from deadreckon.replay.transitions import Transitions

@@ -25,6 +25,7 @@ CATALOGUE = {
     "sampled-muzero": "deadreckon.agents.muzero.recipes:SAMPLED_MUZERO",
     "stochastic-muzero": "deadreckon.agents.muzero.recipes:STOCHASTIC_MUZERO",
     "alphazero": "deadreckon.agents.alphazero.recipes:ALPHAZERO",
+    "xqc": "deadreckon.agents.sac.recipe:XQC",
     "sac": "deadreckon.agents.sac.recipe:SAC",
     "dqn": "deadreckon.agents.dqn.recipe:DQN",
     "ppo": "deadreckon.agents.ppo.recipe:PPO",

@@ -22,7 +22,7 @@ def upgrade_config(agent: str, stored: Settings) -> Record:
     config = dict(stored)
     if _schema(config) < 1:
         config = configs.to_schema_1(agent, config)
-    if _schema(stored) < 2 and agent in configs.IMITATING:
+    if _schema(stored) < 2:
         config = configs.to_schema_2(agent, config)
     return config | {"schema": SCHEMA}
 

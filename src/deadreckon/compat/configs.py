@@ -159,14 +159,20 @@ def to_schema_1(agent: str, stored: Record) -> Record:
 
 
 def to_schema_2(agent: str, stored: Record) -> Record:
-    """The imitation agents came to share one stack, and so all of its settings."""
-    config, added = copy.deepcopy(stored), dict(_ONE_STACK)
-    added |= _ALL_HEADS if agent != "video-action" else {"labelling": 0}
-    added |= {"precision": "fp32", "cache": 64, **_LIFELONG_2} if agent == "lifelong" else {}
-    _add(config, added)
+    """The imitation agents came to share one stack, and a processor's bfloat16 came into use."""
+    config = copy.deepcopy(stored)
+    if agent in IMITATING:
+        _add(config, _ONE_STACK | (_ALL_HEADS if agent != "video-action" else {"labelling": 0}))
+        config["kept"] = [*config.get("kept", ()), "unchecked data"]
+    if agent == "lifelong":
+        _add(config, {"cache": 64, **_LIFELONG_2})
+    if agent in ("lifelong", "procedure"):
+        _add(config, {"precision": "fp32"})
+    if "envs" in config and "eval_episodes" in config:
+        _add(config, {"precision": "fp32", "stop_when_solved": False})
     if config.get("precision") == "mixed" and config.get("device") == "cpu":
-        config["precision"] = "fp32"  # Whatever the processor could do.
-    return config | {"kept": [*config.get("kept", ()), "unchecked data"]}
+        config["precision"] = "fp32"
+    return config
 
 
 def _add(config: Record, settings: Settings) -> None:

@@ -176,7 +176,7 @@ class ImitationConfig(TrainConfig):
     # The largest gradient norm.
     clip: Positive = 1.0
     # mixed is bfloat16 on a GPU that has it, and float16 on another. On a processor that has
-    # bfloat16 it is that for the cameras' backbones, and everything else on a CPU is float32.
+    # bfloat16, it is that for the cameras' backbones and for large products.
     precision: Literal["fp32", "bf16", "fp16", "mixed"] = "mixed"
 
     # Megabytes of resized data to keep in memory. What is larger is read as it is needed.

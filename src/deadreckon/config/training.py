@@ -104,6 +104,10 @@ class TrainConfig:
         halvings = math.ceil(math.log2(self.eval_every / max(1, self.steps // 4)))
         return {"early_evals": max(0, halvings)}
 
+    def implied(self, typed: Settings) -> Settings:
+        """What follows from `typed` in a run that exists, too."""
+        return {}
+
     def validates_after(self, step: int, stride: int) -> bool:
         """Whether a validation is due after the stride that ends at `step`."""
         before, every = step - stride, self.eval_every
@@ -129,6 +133,9 @@ class RLConfig(TrainConfig):
     workers: Annotated[Natural, FREE] = 0
     # Episodes in each evaluation during training.
     eval_episodes: Annotated[Count, FREE] = 10
+    # Stop once the return is the same from every start, and at least the environment's
+    # reward_threshold. Setting steps, stop_at, callback or eval_env turns this off.
+    stop_when_solved: Annotated[bool, FREE] = True
     # Episodes behind the final score.
     test_episodes: Annotated[Count, FREE] = 100
     # Episodes of random actions that it is compared with, at most. 0 plays none.
@@ -166,8 +173,9 @@ class RLConfig(TrainConfig):
     batch_size: Count = 64
     # Adam's learning rate.
     lr: Positive = 1e-3
-    # What convolutional networks compute in. mixed is bf16 on a GPU that has it.
-    precision: Literal["fp32", "mixed", "bf16"] = "fp32"
+    # auto trains convolutions and large products in bfloat16, on a processor that has it. mixed
+    # also runs convolutions in it on a GPU, and bf16 does so anywhere.
+    precision: Literal["auto", "fp32", "mixed", "bf16"] = "auto"
     # With --device cuda: run updates and searches as CUDA graphs, and keep any replay on the GPU.
     # This has not yet run on a GPU.
     graphs: Annotated[bool, FREE] = False
@@ -198,7 +206,15 @@ class RLConfig(TrainConfig):
     def following(self, typed: Settings) -> Settings:
         grown = self.for_many_envs(typed) if "envs" in typed else {}
         grown = {name: value for name, value in grown.items() if name not in typed}
-        return {**TrainConfig.following(replace(self, **grown), typed), **grown}
+        return {
+            **TrainConfig.following(replace(self, **grown), typed),
+            **grown,
+            **self.implied(typed),
+        }
+
+    def implied(self, typed: Settings) -> Settings:
+        has_own_end = typed.keys() & {"steps", "stop_at", "callback", "eval_env", "eval_env_kwargs"}
+        return {"stop_when_solved": False} if has_own_end else {}
 
     def for_many_envs(self, typed: Settings) -> Settings:
         """The sizes that have to grow with the number of environments."""

@@ -14,7 +14,6 @@ from deadreckon.optim.averaging import EMA
 from deadreckon.optim.parameters import adamw, frozen
 from deadreckon.optim.schedules import warmup_cosine
 from deadreckon.optim.updater import Updater
-from deadreckon.runtime.devices import processor_has_bfloat16
 from deadreckon.train.agent import Agent, Loss
 from deadreckon.types import StateDict, Values
 
@@ -32,10 +31,9 @@ class Cloning(Agent[ChunkPolicy, ImitationConfig, Batch[Tensor]]):
             decay = min(config.ema, max(0, 1 - 20 / config.lr_updates))
             self.ema = EMA(self.network, decay, start=config.lr_updates // 10)
             policy.network = self.ema.model
-        if config.precision == "mixed" and policy.device.type == "cpu" and processor_has_bfloat16():
-            # Dense layers this small would lose digits and gain no speed.
+        if config.precision == "mixed":  # On a GPU, the updater sees to it.
             parts, kinds = self.network.modules(), ResNet | PretrainedBackbone
-            compute_in("bf16", *(p for p in parts if isinstance(p, kinds)), only_learning=True)
+            compute_in("auto", *(part for part in parts if isinstance(part, kinds)))
         self._augment = Augmentation(config.augment, config.vision.crop)
 
     def setup(self) -> None:

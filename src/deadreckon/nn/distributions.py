@@ -196,9 +196,9 @@ def unfit_actions(need: str, env: str, actions: gym.Space) -> InputError:
     elif not is_continuous(actions):
         advice = "Wrap it so that its actions are discrete, or a Box of floats."
     elif is_bounded(actions):
-        advice = "Use sac, ppo or sampled-muzero."
+        advice = "Use xqc, ppo or sampled-muzero."
     else:
-        advice = "Use ppo, or wrap it so that its actions have finite bounds and use sac."
+        advice = "Use ppo, or wrap it so that its actions have finite bounds and use xqc."
     return InputError(f"{need}, and {env} has {actions}. {advice}")
 
 

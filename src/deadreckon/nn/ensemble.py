@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from deadreckon.nn.blocks import zeroed
+from deadreckon.nn.precision import product_type, stacked_product
 
 _LARGE = 512  # Rows.
 _MINUS_ONE = torch.tensor(-1.0)
@@ -31,13 +32,13 @@ class MLPEnsemble(nn.Module):
     def forward(self, batch: Tensor, frozen: bool = False) -> Tensor:
         """[B, inputs] to [count, B, outputs]. If `frozen`, only the batch gets a gradient."""
         weights = [each.detach() if frozen else each for each in self._weights]
-        if _is_large(batch):
+        if _is_large(batch, weights):
             return _Backpropagated.apply(self._tanh, batch, *weights)
         return _outputs(self._tanh, batch, *weights)
 
     def first(self, batch: Tensor) -> Tensor:
         """The first network alone, [B, outputs]."""
-        if _is_large(batch):
+        if _is_large(batch, self._weights):
             return _Backpropagated.apply(self._tanh, batch, *(w[:1] for w in self._weights))[0]
         *hidden, (weight, bias) = _pairs([each[0] for each in self._weights])
         for layer in hidden:
@@ -62,11 +63,11 @@ class MLPEnsemble(nn.Module):
 def _outputs(tanh: bool, batch: Tensor, *weights: Tensor) -> Tensor:
     """The batch is last in memory, where the few outputs are fastest for what follows."""
     *hidden, (weight, bias) = _pairs(weights)
-    features = batch.T.expand(weight.shape[0], -1, -1)
+    features, rows = batch.T.expand(weight.shape[0], -1, -1), batch.shape[0]
     for layer in hidden:
-        features = torch.baddbmm(layer[1], layer[0], features)
+        features = stacked_product(layer[0], features, layer[1], product_type(rows, layer[0]))
         features = features.tanh_() if tanh else features.relu_()
-    return torch.baddbmm(bias, weight, features).mT
+    return stacked_product(weight, features, bias, weight.dtype).mT
 
 
 class _Backpropagated(torch.autograd.Function):
@@ -113,11 +114,12 @@ class _Backpropagated(torch.autograd.Function):
         return None, gradient.sum(0) if wanted[0] else None, *found[1:]
 
 
-def _is_large(batch: Tensor) -> bool:
+def _is_large(batch: Tensor, weights: Sequence[Tensor]) -> bool:
     """Whether it is, on a CPU that runs each operation as it comes and in the batch's own type."""
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    is_plain = batch.is_cpu and not (is_traced or torch.is_autocast_enabled("cpu"))
-    return is_plain and len(batch) >= _LARGE
+    if is_traced or not batch.is_cpu or len(batch) < _LARGE or torch.is_autocast_enabled("cpu"):
+        return False
+    return all(product_type(len(batch), weight) == batch.dtype for weight in weights[:-2:2])
 
 
 def _pairs(weights: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:

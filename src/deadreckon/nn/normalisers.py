@@ -129,6 +129,14 @@ class FlooredReturnScale(ReturnScale):
         _store(self, reward_count=count, reward_mean=mean, unit=max(float(self.unit), mean))
 
 
+class PeakReturnScale(ReturnScale):
+    """The largest return so far is an output of `size`, for a network whose outputs are bounded."""
+
+    def update(self, returns: np.ndarray, rewards: np.ndarray) -> None:
+        if peak := max(float(self.peak), ranks.gather(np.abs(returns).max(keepdims=True)).max()):
+            _store(self, peak=peak, unit=peak / (self.size or 1))
+
+
 def q_value_scale(normalised: bool) -> ReturnScale:
     """Actions differ by about a hundredth of a return. At 20, that stands above Adam's jitter."""
     return FlooredReturnScale(20.0) if normalised else ReturnScale(None)

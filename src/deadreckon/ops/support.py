@@ -65,3 +65,19 @@ class Support(nn.Module):
         below = torch.bucketize(value.contiguous(), self.centres[1:-1])
         low, high = self.centres[below], self.centres[below + 1]
         return below + ((value - low) / (high - low)).clamp(0, 1)
+
+
+def project(
+    probabilities: torch.Tensor, values: torch.Tensor, low: float, high: float
+) -> torch.Tensor:
+    """A distribution over `values` [B, N] as one over N evenly spaced atoms, as in C51.
+
+    Each value's probability is split between the two atoms around it, which keeps the mean. Values
+    beyond `low` or `high` are clipped.
+    """
+    last = values.shape[1] - 1
+    place = ((values - low) * (last / (high - low))).clamp_(0, last)
+    below = place.long().clamp_(0, last - 1)
+    upper = probabilities * (place - below)
+    spread = torch.zeros_like(probabilities).scatter_add_(1, below, probabilities - upper)
+    return spread.scatter_add_(1, below + 1, upper)

@@ -144,19 +144,21 @@ class Replay:
         self._latest = self._latest.copy()  # A checkpoint may hold the old one.
         self._latest[kept] = np.where((step["terminated"] | truncated)[kept], _NONE, rows)
 
-    def sample(self, count: int, steps: int = 1) -> Windows:
-        """Windows of up to `steps` steps, which start at transitions drawn uniformly."""
+    def sample(self, count: int, steps: int = 1, *, recency: int = 1) -> Windows:
+        """Windows of up to `steps` steps. Each starts at the newest of `recency` uniform draws."""
+        if recency < 1:
+            raise InputError(f"recency must be at least 1, not {recency}.")
         if not len(self):
             raise InputError("Cannot sample from an empty replay. Add a step first.")
         ring = self._filled
-        starts, missing = np.empty(count, np.int64), np.arange(count)
+        starts, missing = np.empty(recency * count, np.int64), np.arange(recency * count)
         draws = itertools.count()
         while len(missing):  # Redraw the rows from which no step has been taken.
             if next(draws) == 100 and not self.leads_on(np.arange(ring.start, ring.end)).any():
                 raise InputError("Cannot sample from a replay with no step in it. Add one first.")
             starts[missing] = self._rng.integers(ring.start, ring.end, len(missing))
             missing = missing[~self.leads_on(starts[missing])]
-        return self.windows(starts, steps)
+        return self.windows(starts.reshape(recency, count).max(0), steps)
 
     def windows(self, starts: np.ndarray, steps: int) -> Windows:
         """The windows that begin at the given rows. Past its end, a window's last row repeats."""

@@ -27,7 +27,7 @@ class DeviceSource(ReplaySource):
         replay, device = source.host, source.device
         uniform = Priorities(replay.capacity, device, exponent=0)
         super().__init__(replay, device, source._actions, source.priorities or uniform)
-        newest = np.array(replay.rows[-1:])
+        self.recency, newest = source.recency, np.array(replay.rows[-1:])
         example = self._states(newest), self._steps(newest)
         row_bytes = sum(leaf.nbytes for leaf in nested.leaves(example))
         if (needed := row_bytes * replay.capacity) > _LARGEST_SHARE * _memory(device):

@@ -41,6 +41,9 @@ class ReplaySource:
         priorities: Without them, every transition is as likely to be drawn.
     """
 
+    recency = 1
+    """Each transition is the newest of so many draws. Above 1, there is no use in `prioritise`."""
+
     def __init__(
         self,
         replay: Replay,
@@ -75,15 +78,18 @@ class ReplaySource:
 
     def sample(self, count: int, length: int = 1) -> Window:
         """Windows of up to `length` steps, which start at transitions drawn at random."""
+        recency = self.recency
         if self._known is None:
             self.catch_up()
         if not self._known:
             raise InputError("Cannot sample from an empty replay. Add a step first.")
         if self.priorities is None:
-            return self._upload(self.host.sample(count, length))
-        slots, weight = self.priorities.draw(count)
-        starts = self.start + (slots - self.start) % self.host.capacity
-        return self.windows(starts, length)._replace(weight=weight)
+            return self._upload(self.host.sample(count, length, recency=recency))
+        slots, weight = self.priorities.draw(recency * count)
+        rows = self.start + (slots - self.start) % self.host.capacity
+        if recency > 1:  # The draws come in order, so they are shuffled before they meet.
+            rows = rows[torch.rand(len(rows), device=self.device).argsort()].view(-1, count).amax(0)
+        return self.windows(rows, length)._replace(weight=weight[:count])
 
     def prioritise(self, errors: Tensor) -> None:
         """Record the errors [B] of the windows that were sampled last."""

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from deadreckon.redaction import redact_command
-from deadreckon.runtime import ranks
+from deadreckon.runtime import devices, ranks
 from deadreckon.types import Record
 from deadreckon.version import __version__
 
@@ -30,6 +30,7 @@ def conditions() -> Record:
         "torch": str(torch.__version__),
         **{name: _version(name) for name in ("numpy", "numba", "gymnasium")},
         "processor": _processor(),
+        "the processor's bfloat16": devices.processor_has_bfloat16(),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
         "threads": torch.get_num_threads(),
         "world size": ranks.world_size(),

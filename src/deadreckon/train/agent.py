@@ -229,11 +229,14 @@ class OffPolicyAgent(Agent[P, Config, Batch]):
 
     def sample(self, source: ReplaySource) -> Batch:
         """Their actions are in the form of the policy's distribution."""
+        return self._transitions(source, self.config.batch_size)
+
+    def _transitions(self, source: ReplaySource, count: int) -> Any:
         config = self.config
-        window = source.sample(config.batch_size, config.return_steps)
+        window = source.sample(count, config.return_steps)
         if config.clip_rewards:
             window = window._replace(reward=window.reward.sign())
-        batch: Any = n_step_transitions(source, window, config.discount, config.frame_stack)
+        batch = n_step_transitions(source, window, config.discount, config.frame_stack)
         return batch._replace(action=self.policy.distribution.from_env(batch.action))
 
     def learn(self, source: ReplaySource) -> Values:

@@ -10,6 +10,7 @@ from deadreckon import imports
 from deadreckon.config.training import AlreadyLoaded, RLConfig
 from deadreckon.errors import InputError
 from deadreckon.nn.normalisers import ReturnScale
+from deadreckon.nn.precision import adopt_dense_layers
 from deadreckon.policy.saved import fill, find_policy, read_weights
 from deadreckon.run.config import plain_config
 from deadreckon.train.agent import Agent
@@ -23,6 +24,7 @@ def build_agent(base: type[A], policy: nn.Module, config: Any, device: torch.dev
     if not (isinstance(kind, type) and issubclass(kind, base)):
         raise InputError(f"learner must be a subclass of {base.__name__}, and is {kind!r}.")
     agent = kind(policy.to(device), config).to(device).eval()
+    adopt_dense_layers(config.precision, agent)
     agent.setup()
     return agent.to(device).eval()
 

@@ -24,6 +24,7 @@ class Inspected(NamedTuple):
     arguments: Record
     players: int
     flags: dict[str, bool]  # For a policy's spec.
+    solved_at: float | None  # Its reward_threshold.
 
 
 def maker_for(config: RLConfig, opponent: str | None = None) -> EnvMaker:
@@ -60,11 +61,12 @@ def rows_of(config: RLConfig) -> int | None:
             return attribute(instance.env, "num_envs")
 
 
-def _inspect(env: Any) -> tuple[Record, int, dict[str, bool]]:
+def _inspect(env: Any) -> tuple[Record, int, dict[str, bool], float | None]:
     *_, inner = layers_of(env)
     players = inner.rules.game._players if isinstance(inner, Game) else 1
     flags = {
         "board": isinstance(attribute(env, "observation_space"), Board),
         "standardise": had_normaliser(env),
     }
-    return resolved_arguments(env), players, flags
+    solved_at = getattr(attribute(env, "spec"), "reward_threshold", None)
+    return resolved_arguments(env), players, flags, solved_at

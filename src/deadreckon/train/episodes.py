@@ -32,6 +32,7 @@ _MOST_FRAMES, _LARGEST_SIDE, _SMALLEST_SIDE = 1_000, 400, 120
 class Played:
     """One entry for each episode."""
 
+    starts: np.ndarray  # A hash of the first observation.
     returns: np.ndarray
     best_rewards: np.ndarray
     lengths: np.ndarray
@@ -146,6 +147,8 @@ def _play(
 ) -> Played:
     """The episodes of these `numbers`, side by side."""
     envs.begin(numbers)
+    first = [*map(host, nested.leaves(envs.timestep.observation))]
+    starts = [hash(tuple(leaf[row].tobytes() for leaf in first)) for row in range(len(numbers))]
     # A batched simulator's rows are always played together, so they can share a stream.
     rng = generator(seed, "play", split, numbers.start)
     streams = (
@@ -172,6 +175,7 @@ def _play(
     }
     said = np.array([success is not None for success in successes])
     return Played(
+        np.array(starts),
         np.array(scores),
         best_rewards,
         np.array(lengths),

@@ -24,7 +24,7 @@ from deadreckon.runtime.nested import Nested
 from deadreckon.stats import mean_interval
 from deadreckon.train.environment import evaluation_maker, inspect_env
 from deadreckon.train.episodes import record_video, run_episodes
-from deadreckon.train.trainer import Outcome
+from deadreckon.train.trainer import Outcome, revalidation_seed
 from deadreckon.types import Spec
 
 
@@ -63,6 +63,18 @@ def evaluate(policy: Any, config: RLConfig, split: Split, sample: bool = False) 
 
 
 _EPISODES = {"validation": "eval_episodes", "test": "test_episodes"}
+
+
+def always_scores(policy: Any, config: RLConfig, score: float) -> bool:
+    """Whether it earns just that in `test_episodes` more validation episodes, which start apart.
+
+    Then the score is the environment's ceiling, and not only what this policy happens to repeat.
+    """
+    options: dict[str, Any] = {"limit": config.episode_limit, "workers": config.workers}
+    options |= {"seed": revalidation_seed(config.seed), "copies": config.eval_envs or config.envs}
+    env = evaluation_maker(config)
+    found = run_episodes(policy, env, config.test_episodes, split="validation", **options)
+    return len({*found.starts}) > 1 and bool((found.returns == score).all())
 
 
 def beside_baselines(outcome: Outcome, policy: Policy, config: RLConfig) -> Outcome:

@@ -1,4 +1,4 @@
-"""What follows each validation: the user's `callback`, and `stop_at`."""
+"""What follows each validation: the user's `callback`, `stop_at` and `stop_when_solved`."""
 
 import contextlib
 
@@ -48,7 +48,7 @@ class Hooks:
         trainer.step, trainer.metrics, trainer.stopping = step, self._numbers(), False
         if self._callback:
             self._callback(trainer)
-        stops = trainer.stopping or self._has_reached_its_score()
+        stops = trainer.stopping or self._has_reached_its_score() or "eval/solved" in self._latest
         self.owed, self._stopped_under = None, self._limits if stops else None
 
     def state_dict(self) -> StateDict:

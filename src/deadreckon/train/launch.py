@@ -59,7 +59,7 @@ def plan_launch(
         shrunk = {key: value for key, value in shrunk.items() if key not in network}
         if was_smoke := bool(stored.get("smoke")):  # It may have had another release's values.
             shrunk = {key: shrunk[key] for key in names_of(before, FREE) if key in shrunk}
-        config = override(before, shrunk | typed)
+        config = override(before, {**shrunk, **before.implied(typed), **typed})
         same_env = {"env": config.env} if isinstance(config, RLConfig) else {}
         same_length = {"steps": config.steps} if recipe.length else {}
         usual = recipe.configure(typed | same_env | same_length, smoke=smoke)

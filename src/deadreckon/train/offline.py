@@ -3,6 +3,7 @@
 from typing import Any
 
 from deadreckon.data.batches import Batches
+from deadreckon.nn.precision import fastest_products
 from deadreckon.train.trainer import Trainer
 from deadreckon.types import Record, StateDict, Values
 
@@ -29,7 +30,9 @@ class OfflineTrainer(Trainer):
 
     def advance(self, step: int) -> Values:
         """The values that every batch reported are averaged. The others are the last batch's."""
-        *earlier, last = (self.agent.learn(next(self.batches)) for _ in range(self._accumulate))
+        agent, device = self.agent, next(self.policy.parameters()).device
+        with fastest_products(self.policy.config.precision, device):
+            *earlier, last = (agent.learn(next(self.batches)) for _ in range(self._accumulate))
         shared = [name for name in last if earlier and all(name in values for values in earlier)]
         totals = {name: sum((values[name] for values in earlier), last[name]) for name in shared}
         return {**last, **{name: total / self._accumulate for name, total in totals.items()}}

@@ -17,6 +17,7 @@ from deadreckon.envs.step import Step
 from deadreckon.envs.vector import Envs
 from deadreckon.errors import RunError
 from deadreckon.nn.encoders import example
+from deadreckon.nn.precision import fastest_products
 from deadreckon.policy.base import Policy
 from deadreckon.replay.buffer import check_fits
 from deadreckon.runtime import nested, ranks
@@ -26,7 +27,7 @@ from deadreckon.train.agent import Agent
 from deadreckon.train.building import build_agent, load_pretrained
 from deadreckon.train.collector import Collector
 from deadreckon.train.environment import inspect_env, maker_for
-from deadreckon.train.evaluation import beside_baselines, check_same_spaces, evaluate
+from deadreckon.train.evaluation import always_scores, beside_baselines, check_same_spaces, evaluate
 from deadreckon.train.media import optional
 from deadreckon.train.trainer import Outcome, Trainer, revalidation_seed
 from deadreckon.types import Spec, StateDict, Values
@@ -77,7 +78,7 @@ class OnlineTrainer(Trainer):
 
     def advance(self, step: int) -> Values:
         config, self._is_done = self.config, step >= self.total
-        with self._naming_what_to_lower():
+        with self._naming_what_to_lower(), fastest_products(config.precision, self.agent.device):
             values = dict(self._collect(step))
             if due := config.updates_by(step) - config.updates_by(step - self.stride):
                 if not self._is_captured:
@@ -95,6 +96,10 @@ class OnlineTrainer(Trainer):
             outcome = evaluate(self.policy, self.config, "validation")
             values["score"] = outcome.score
             values |= {k: v for k, v in outcome.metrics.items() if k.startswith(_ALSO_VALIDATED)}
+            if self._may_be_solved(outcome) and always_scores(
+                self.policy, self.config, outcome.score
+            ):
+                values["solved"] = 1
         if self._is_self_play:
             values |= opponents.ladder_score(self.policy, self.config)
         return values
@@ -127,11 +132,16 @@ class OnlineTrainer(Trainer):
     def close(self) -> None:
         self._closing.close()
 
+    def _may_be_solved(self, outcome: Outcome) -> bool:
+        if self._is_done or not self.config.stop_when_solved or self._solved_at is None:
+            return False
+        return outcome.score >= self._solved_at and outcome.interval == (outcome.score,) * 2
+
     def _open(self, plays_itself: bool) -> Spec:
         """Open the environments, and say what a policy has to know about them."""
         config, maker = self.config, maker_for(self.config)
         found = inspect_env(maker, config)
-        self.env_resolved = found.arguments
+        self.env_resolved, self._solved_at = found.arguments, found.solved_at
         self._is_self_play = plays_itself and found.players == 2
         if self._is_self_play:
             maker = dataclasses.replace(maker, opponent="self")

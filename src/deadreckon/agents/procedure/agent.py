@@ -12,6 +12,7 @@ from deadreckon.agents.procedure.observations import narrowed
 from deadreckon.agents.procedure.policy import ProcedurePlanner
 from deadreckon.data.procedures import PlanWindows
 from deadreckon.data.procedures.windows import ROWS
+from deadreckon.nn.precision import adopt_dense_layers
 from deadreckon.optim.averaging import EMA
 from deadreckon.optim.parameters import adamw
 from deadreckon.optim.updater import Updater
@@ -36,6 +37,7 @@ class ProcedureAgent:
         optimizer = adamw(self.model, config.lr, config.weight_decay)
         self._updater = Updater(self.model, optimizer, accumulate=config.accumulate)
         self._ema = EMA(self.model, config.ema, start=config.ema_start)
+        adopt_dense_layers(config.precision, self.model)
         self._links = policy.links()
         policy.model = self._ema.model
 

@@ -107,6 +107,8 @@ class ProcedureConfig(TrainConfig):
     lr: Positive = 2e-3
     # AdamW's weight decay.
     weight_decay: NonNegative = 0.3
+    # auto makes large products in bfloat16 while training, on a processor that has it.
+    precision: Literal["auto", "fp32"] = "auto"
     # Decay of the moving average of the weights, which the planner uses.
     ema: Share = 0.99
     # Updates for which that average is a plain copy.

@@ -1,1 +1,1 @@
-"""Soft actor-critic, for continuous actions."""
+"""Soft actor-critic and XQC, for continuous actions."""

@@ -1,11 +1,12 @@
 """Soft actor-critic (Haarnoja et al., 2018), with twin critics and a learned temperature."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from deadreckon.agents.sac.recipe import SACConfig
+from deadreckon.agents.sac.recipe import SoftConfig
 from deadreckon.envs.step import TimeStep
 from deadreckon.nn import STATISTICS, MLPEnsemble, ReturnScale, SquashedGaussian, build_encoder
 from deadreckon.nn.distributions import is_bounded, unfit_actions
@@ -35,18 +36,25 @@ class ActorCritic(Policy):
     """Learning sees flat actions in [-1, 1], and only the environment its own units."""
 
     distribution: SquashedGaussian
+    network: Any
+    critics: Any
+    name = "sac"
 
-    def __init__(self, config: SACConfig, spec: Spec) -> None:
+    def __init__(self, config: SoftConfig, spec: Spec) -> None:
         super().__init__(config, spec)
         if not is_bounded(self.action_space):
-            need = "sac needs bounded continuous actions"
+            need = f"{self.name} needs bounded continuous actions"
             raise unfit_actions(need, config.env, self.action_space)
         self.distribution = SquashedGaussian(self.action_space)
         self.features = build_encoder(config, spec)
-        width, size = self.features.width, self.distribution.size
-        self.network = MLPEnsemble(1, [width, *config.hidden, 2 * size])
+        self.network, self.critics = self.networks(self.features.width, self.distribution.size)
+
+    def networks(self, features: int, actions: int) -> tuple[nn.Module, nn.Module]:
+        """The actor and the critics, for so many numbers."""
+        config = self.config
+        actor = MLPEnsemble(1, [features, *config.hidden, 2 * actions])
         scale = q_value_scale(config.normalise_returns and not config.clip_rewards)
-        self.critics = Critics(self.features, [width + size, *config.hidden, 1], scale)
+        return actor, Critics(self.features, [features + actions, *config.hidden, 1], scale)
 
     def forward(self, observation: Nested) -> Tensor:
         return self.network.first(self.features(observation))
@@ -62,12 +70,13 @@ class ActorCritic(Policy):
         return Analysis(self.distribution.to_env(action), value)
 
 
-class SAC(OffPolicyAgent[ActorCritic, SACConfig, Transitions]):
+class SAC(OffPolicyAgent[ActorCritic, SoftConfig, Transitions]):
     """`policy` has the encoder as `features`, the actor as `sample`, and the `critics`."""
 
-    def __init__(self, policy: ActorCritic, config: SACConfig) -> None:
+    def __init__(self, policy: ActorCritic, config: SoftConfig) -> None:
         super().__init__(policy, config)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(config.temperature)))
+        self._learns_features = any(True for _ in policy.features.parameters())
 
     def setup(self) -> None:
         super().setup()
@@ -75,27 +84,46 @@ class SAC(OffPolicyAgent[ActorCritic, SACConfig, Transitions]):
 
     def loss(self, batch: Transitions) -> Loss:
         """The critics', the actor's and the temperature's losses. Each trains its own weights."""
-        policy, target, scale = self.policy, self.target.model, self.policy.critics.scale
+        features = self.policy.features(batch.observation)
+        critic, actor = self.critic_loss(batch, features), self.actor_loss(features.detach())
+        return Loss(critic.total + actor.total, critic.metrics | actor.metrics)
+
+    def critic_loss(self, batch: Transitions, features: Tensor) -> Loss:
+        """The squared error against the soft Bellman backup."""
+        critics = self.policy.critics
         with torch.no_grad():
-            temperature = self.log_temperature.exp()
-            next_features = policy.features(batch.next_observation)
-            action, log_prob = policy.sample(next_features, torch.randn_like(batch.action))
-            next_q = target(target.features(batch.next_observation), action).amin(0)
-            returns = batch.reward + batch.discount * (next_q - scale(temperature * log_prob))
-        features = policy.features(batch.observation)
-        q = policy.critics(features, batch.action)
-        critic_loss = scale.inverse(q - returns).square().mean()
+            next_features, action, bonus = self.following(batch)
+            next_q = self.combined(self.target.model(next_features, action))
+            returns = batch.reward + batch.discount * (next_q + critics.scale(bonus))
+        q = critics(features, batch.action)
+        loss = critics.scale.inverse(q - returns).square().mean()
+        return Loss(loss, {"loss/critic": loss, "value": q.detach().mean()})
 
-        action, log_prob = policy.sample(features.detach(), torch.randn_like(batch.action))
-        lower_q = torch.minimum(*policy.critics(features.detach(), action, frozen=True))
-        actor_loss = (temperature * log_prob - scale.inverse(lower_q)).mean()
-
-        # The temperature rises while the entropy is below its target.
-        entropy = -log_prob.detach().mean() / policy.distribution.size
+    def actor_loss(self, features: Tensor) -> Loss:
+        """With the temperature's, which rises while the entropy is below its target."""
+        policy, temperature = self.policy, self.log_temperature.detach().exp()
+        size = policy.distribution.size
+        action, log_prob = policy.sample(
+            features, features.new_empty(len(features), size).normal_()
+        )
+        q = self.combined(policy.critics(features, action, frozen=True))
+        loss = (temperature * log_prob - policy.critics.scale.inverse(q)).mean()
+        entropy = -log_prob.detach().mean() / size
         temperature_loss = self.log_temperature * (entropy - self.config.target_entropy)
-        metrics = {"loss/critic": critic_loss, "value": q.detach().mean(), "loss/actor": actor_loss}
-        metrics |= {"entropy": entropy, "temperature": temperature}
-        return Loss(critic_loss + actor_loss + temperature_loss, metrics)
+        metrics = {"loss/actor": loss, "entropy": entropy, "temperature": temperature}
+        return Loss(loss + temperature_loss, metrics)
+
+    def following(self, batch: Transitions) -> tuple[Tensor, Tensor, Tensor]:
+        """At the next states: the target's features, sampled actions, and their entropy bonus."""
+        features = self.policy.features(batch.next_observation)
+        action, log_prob = self.policy.sample(features, torch.randn_like(batch.action))
+        if self._learns_features:
+            features = self.target.model.features(batch.next_observation)
+        return features, action, -self.log_temperature.exp() * log_prob
+
+    def combined(self, q: Tensor) -> Tensor:
+        """One value [B] from the two critics' [2, B]: the lower, since a maximum overestimates."""
+        return torch.minimum(*q)
 
     def update(self, batch: Transitions) -> Loss:
         loss = super().update(batch)
