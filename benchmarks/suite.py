@@ -1,0 +1,125 @@
+"""CPU time to a fixed score on eight tasks: our defaults beside three libraries' tuned settings.
+
+peers/watch.py has the rule. A peer tries two agents, and the faster counts. It is stopped once it
+has taken ten times our time, and its second agent once that can no longer be the faster.
+Each finished run is kept in --dir, so the command goes on where it was stopped.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import sys
+from pathlib import Path
+
+from harness import HERE, header, measure, peer_python, row
+
+from deadreckon.viz.canvas import COLOURS
+
+# The score, the agent that our manual names for the task, and the peers' two.
+TASKS = {
+    "CartPole-v1": (475, "ppo", "PPO", "DQN"),
+    "Acrobot-v1": (-100, "ppo", "PPO", "DQN"),
+    "MountainCar-v0": (-120, "muzero", "DQN", "PPO"),
+    "Pendulum-v1": (-200, "xqc", "SAC", "PPO"),
+    "LunarLander-v3": (200, "ppo", "PPO", "DQN"),
+    "LunarLanderContinuous-v3": (200, "xqc", "PPO", "SAC"),
+    "Hopper-v4": (1_500, "xqc", "SAC", "PPO"),
+    "HalfCheetah-v4": (4_000, "xqc", "SAC", "PPO"),
+}
+PEERS = {
+    "Stable-Baselines3": ("sb3", "suite_sb3.py"),
+    "sbx": ("sbx", "suite_sb3.py", "sbx"),
+    "rejax": ("rejax", "suite_rejax.py"),
+}
+IN_REJAX = [*TASKS][:4]
+OUR_LIMIT, PATIENCE = 1_800, 10
+XLA = {"XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"}
+
+
+def curve(library, env, agent, seed, limit):
+    """The (CPU-seconds, steps, score) of each evaluation."""
+    kept = options.dir / f"{env}-{library}-{agent}-{seed}.json"
+    if not kept.exists():
+        home, script, *more = PEERS.get(library, (None, "suite_ours.py"))
+        task = {"env": env, "agent": agent, "score": TASKS[env][0], "seed": seed, "limit": limit}
+        command = peer_python(home) if home else sys.executable, HERE / "peers" / script
+        output = measure(*command, json.dumps(task), *more, cwd=options.dir, env=XLA).output
+        lines = (line[6:] for line in output.splitlines() if line.startswith("point "))
+        kept.write_text(json.dumps([*map(json.loads, lines)]))
+    return json.loads(kept.read_text())
+
+
+def seconds(env, points):
+    return points[-1][0] if points[-1][2] >= TASKS[env][0] else math.inf
+
+
+def race(env, seed):
+    """Each library's faster curve."""
+    _, ours, *theirs = TASKS[env]
+    curves = {"deadreckon": curve("deadreckon", env, ours, seed, OUR_LIMIT)}
+    most = PATIENCE * curves["deadreckon"][-1][0]
+    for peer in options.peers:
+        if peer != "rejax" or env in IN_REJAX:
+            first = curve(peer, env, theirs[0], seed, most)
+            second = curve(peer, env, theirs[1], seed, min(most, seconds(env, first)))
+            curves[peer] = min(first, second, key=lambda points: seconds(env, points))
+    return curves
+
+
+def shown(env, points):
+    if points is None:
+        return ""
+    return f"{'' if seconds(env, points) < math.inf else 'not in '}{points[-1][0]:.0f}"
+
+
+def draw(races, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 2.4 * math.ceil(len(races) / 4) + 0.4), layout="constrained")
+    colours, lines = dict(zip(["deadreckon", *PEERS], COLOURS, strict=False)), {}
+    for place, (env, curves) in enumerate(races.items(), 1):
+        axes = figure.add_subplot(math.ceil(len(races) / 4), 4, place, xscale="log")
+        axes.set_title(f"{env} ({TASKS[env][1]})", loc="left", size=10)
+        axes.axhline(TASKS[env][0], color="grey", linestyle=":", linewidth=1)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter("")
+        for library, points in curves.items():
+            times, _, scores = zip(*points, strict=True)
+            (lines[library],) = axes.plot(times, scores, color=colours[library])
+            if seconds(env, points) < math.inf:
+                axes.plot(times[-1], scores[-1], "o", color=colours[library])
+    figure.supxlabel("CPU-seconds on one core", size=10)
+    figure.supylabel("Mean return", size=10)
+    figure.legend(lines.values(), lines, loc="outside upper center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=[*PEERS])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--dir", type=Path, default=Path("runs/suite"))
+    parser.add_argument("--figure", type=Path, help="a .png file for the first seed's curves")
+    options = parser.parse_args()
+    options.dir.mkdir(parents=True, exist_ok=True)
+
+    races, ratios = {}, []
+    header("Task", "Score", "Seed", "Our agent", "Our CPU-s", *options.peers, "Ours over the best")
+    for env in options.tasks:
+        for seed in options.seeds:
+            ours, *_ = (curves := race(env, seed)).values()
+            # A peer that never got there counts as if it had when it was stopped.
+            limit = PATIENCE * ours[-1][0]
+            best = min(
+                [limit, *(seconds(env, each) for each in curves.values() if each is not ours)]
+            )
+            ratios.append(seconds(env, ours) / best)
+            races.setdefault(env, curves)
+            cells = (shown(env, curves.get(name)) for name in ("deadreckon", *options.peers))
+            row(env, TASKS[env][0], seed, TASKS[env][1], *cells, ratios[-1])
+    print(f"\nThe geometric mean of those ratios is {statistics.geometric_mean(ratios):.2f}.")
+    if options.figure:
+        draw(races, options.figure)
