@@ -21,7 +21,7 @@ Steered = walk(action_space=spaces.Box(-1, 1, (2,)))
 
 
 def env_for(agent):
-    return Steered if agent.startswith("sa") else Walk
+    return Steered if agent.startswith(("sa", "xqc")) else Walk
 
 
 def assert_resumes_exactly(agent, **settings):
