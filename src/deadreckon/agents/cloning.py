@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from deadreckon.config.imitation import BUILT_IN, CloningConfig, HeadConfig
+from deadreckon.config.imitation import BUILT_IN, SINGLE_TASK_SMOKE, CloningConfig, HeadConfig
 from deadreckon.config.recipe import Recipe, lazy
 from deadreckon.types import Settings
 
@@ -24,20 +24,10 @@ _recipe = partial(
     paced=lambda steps: {"lr_updates": steps, "eval_every": -(-steps // 4)},
     tuned=_TUNED,
     smoke={
-        "demonstrations": 4,
-        "steps": 24,
-        "lr_updates": 24,
-        "batch_size": 4,
+        **SINGLE_TASK_SMOKE,
         "head.width": 32,
         "head.layers": 1,
         "head.sampling_steps": 2,
-        "eval_episodes": 1,
-        "test_episodes": 2,
-        "episode_limit": 8,
-        "log_every": 2,
-        "eval_every": 12,
-        "save_every": 4,
-        "keep": 6,
     },
 )
 

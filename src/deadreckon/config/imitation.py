@@ -280,6 +280,22 @@ class CloningConfig(SingleTaskConfig):
             raise InputError("This agent needs a vision.backbone, such as small or resnet18.")
 
 
+SINGLE_TASK_SMOKE = {
+    "demonstrations": 4,
+    "steps": 24,
+    "lr_updates": 24,
+    "batch_size": 4,
+    "eval_episodes": 1,
+    "test_episodes": 2,
+    "episode_limit": 8,
+    "log_every": 2,
+    "eval_every": 12,
+    "save_every": 4,
+    "keep": 6,
+}
+"""The part of `--smoke` that the agents with a `SingleTaskConfig` share."""
+
+
 def shrunk(height: int, width: int, longest: int) -> tuple[int, int]:
     """Within `longest`, at the same aspect ratio."""
     scale = min(1, longest / max(height, width))

@@ -50,9 +50,9 @@ def describe(
     # Only training's words count: any other would have weights that nothing has trained.
     known, texts = distinct_instructions(every), distinct_instructions(train)
     taught = distinct_instructions(labelled or train)
-    if former.is_unchecked(config):
+    if unchecked := former.is_unchecked(config):
         texts, taught = former.instructions(config, every, texts)
-    before, unchecked = earlier.spec["instructions"] if earlier else {}, former.is_unchecked(config)
+    before = earlier.spec["instructions"] if earlier else {}
     language = instructions.describe(config.language, texts, before, ordered=not unchecked)
     views: dict[str, View] = {}
     for name, field in inputs.items():

@@ -116,7 +116,8 @@ class Corpus:
             {self.digest(each) for task in self.tasks for each in getattr(task, part)}
             for part in ("validation", "test")
         )
-        others = [each for each in episodes if self.digest(each) not in validation | test]
+        taken = validation | test
+        others = [each for each in episodes if self.digest(each) not in taken]
         parts = splits.divide(others, config.shares, config.seed, self.digest, seen)
         for part, held_out in zip(parts[1:], (validation, test), strict=True):
             part += [each for each in episodes if self.digest(each) in held_out]

@@ -14,6 +14,7 @@ from torch.nn import functional
 from deadreckon.data.demos import Episode, Windows, views
 from deadreckon.imitation.policy import ChunkPolicy
 from deadreckon.nn.backbones import SharedKeypoints
+from deadreckon.optim.parameters import AdamW
 from deadreckon.optim.schedules import warmup_cosine
 from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import derive_seed, generator, preserve_rng
@@ -59,7 +60,7 @@ def with_actions(policy: ChunkPolicy, episodes: Sequence[Episode], updates: int)
     with preserve_rng():  # Every rank and every resume must arrive at the same labels.
         torch.manual_seed(derive_seed(policy.config.seed, "labelling"))
         model = InverseDynamics(policy, len(centre)).to(device)
-        optimizer = torch.optim.AdamW(model.parameters(), _LR)
+        optimizer = AdamW(model.parameters(), _LR)
         schedule = warmup_cosine(optimizer, updates, updates // 20, 0.01)
         for _ in range(updates):
             batch = nested.to_device(known[rng.integers(len(known), size=_BATCH)].values, device)

@@ -1,7 +1,7 @@
 """Video-action diffusion in the catalogue."""
 
 from deadreckon.agents.video_action.config import VideoActionConfig
-from deadreckon.config.imitation import BUILT_IN, VisionConfig
+from deadreckon.config.imitation import BUILT_IN, SINGLE_TASK_SMOKE, VisionConfig
 from deadreckon.config.recipe import Recipe, lazy
 
 VIDEO_ACTION = Recipe(
@@ -60,21 +60,11 @@ VIDEO_ACTION = Recipe(
     },
     paced=lambda steps: {"lr_updates": steps},
     smoke={
-        "demonstrations": 4,
-        "steps": 24,
-        "lr_updates": 24,
-        "batch_size": 4,
+        **SINGLE_TASK_SMOKE,
         "sampling_steps": 2,
         "model.width": 32,
         "model.layers": 1,
         "model.channels": 4,
-        "eval_episodes": 1,
-        "test_episodes": 2,
-        "episode_limit": 8,
-        "log_every": 2,
-        "eval_every": 12,
-        "save_every": 4,
-        "keep": 6,
     },
     evaluate=lazy("deadreckon.agents.video_action.trainer:VideoActionTrainer.evaluate_saved"),
     deploy=lazy("deadreckon.imitation.loaded:deploy"),

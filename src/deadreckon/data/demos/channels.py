@@ -52,9 +52,7 @@ def is_pictorial(name: str, field: Field) -> bool:
 
 def channels_last(values: np.ndarray) -> np.ndarray:
     """[N, height, width, channels], with a stack's frames as channels, oldest first."""
-    if (values.ndim == 4 and values.shape[1] >= SMALLEST_IMAGE) or (
-        values.ndim == 4 and values.shape[3] <= 4
-    ):
+    if values.ndim == 4 and (values.shape[1] >= SMALLEST_IMAGE or values.shape[3] <= 4):
         return values
     height = next(axis for axis in range(1, values.ndim) if values.shape[axis] >= SMALLEST_IMAGE)
     moved = np.moveaxis(values, (height, height + 1), (1, 2))
