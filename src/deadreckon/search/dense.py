@@ -16,7 +16,7 @@ from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
-from deadreckon.search.tree import compiled, f32, inlined, kernel
+from deadreckon.search.tree import compiled, f32, inlined
 
 ROWS, LANES = 4, 16  # One tile of the output, which fills eight AVX2 registers.
 
@@ -90,7 +90,7 @@ def _tile(rows: int, count: int) -> Callable[..., None]:
 _tall, _wide = _tile(ROWS, 1), _tile(1, ROWS)
 
 
-@kernel
+@inlined(forceinline=False)  # A copy for each layer would take seconds more to compile.
 def linear(x: np.ndarray, panels: np.ndarray, out: np.ndarray, rows: int) -> None:
     """The first `rows` of `out`, from those of `x`. Both are padded to whole tiles."""
     done = len(panels) // ROWS * ROWS if rows == 1 else 0

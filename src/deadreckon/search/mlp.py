@@ -21,9 +21,10 @@ from deadreckon.search.tree import (
     OK,
     Tree,
     back_up,
-    compiled,
     descend,
+    entry,
     f32,
+    inlined,
     kernel,
     open_node,
 )
@@ -86,7 +87,7 @@ class CompiledMLP:
 
         def grow(thread: int) -> int:
             first, last = thread * batch // threads, (thread + 1) * batch // threads
-            return _grow(tree, network, states, first, last)
+            return _grow(tree, network, _Scratch.of(tree, network), states, first, last)
 
         threads = max(1, min(torch.get_num_threads(), batch // _ROOTS_PER_THREAD))
         if threads == 1:
@@ -141,42 +142,45 @@ class _Network(NamedTuple):
     baseline: bool
 
 
-@compiled(cache=True, nogil=True)
-def _grow(tree: Tree, net: _Network, roots: np.ndarray, first: int, last: int) -> int:
-    widest = max(len(net.dynamics_in), len(net.dynamics_out), len(net.trunk))
-    widest = LANES * max(widest, len(net.reward), len(net.policy), len(net.gates))
-    work = np.zeros((3, _BLOCK + ROWS, widest), np.float32)
-    states = np.empty((tree.nodes.shape[1], _BLOCK, roots.shape[1]), np.float32)
-    # For a value prefix, each node's LSTM output and cell, its sum of rewards, and its steps.
-    carried = np.zeros((len(states), _BLOCK, net.gates.shape[1] + 1), np.float32)
-    legal = np.empty((2, tree.edges.shape[2]), np.bool_)  # For the agent, and for chance.
-    for a in range(legal.shape[1]):
-        legal[0, a], legal[1, a] = a < net.decisions, a >= net.decisions
+class _Scratch(NamedTuple):
+    """What one thread writes to while it searches a block of roots."""
+
+    layers: np.ndarray  # [3, rows, widest]: the outputs of layers.
+    states: np.ndarray  # [nodes, roots, latent]
+    carried: np.ndarray  # For a value prefix: each node's LSTM output and cell, rewards and steps.
+    legal: np.ndarray  # [2, A]: for the agent, and for chance.
+
+    @classmethod
+    def of(cls, tree: Tree, net: _Network) -> "_Scratch":
+        (_, nodes, actions), widest = tree.edges.shape, LANES * max(map(len, net[:7]))
+        decides = np.arange(actions) < net.decisions
+        return cls(
+            np.zeros((3, _BLOCK + ROWS, widest), np.float32),
+            np.empty((nodes, _BLOCK, len(net.scale)), np.float32),
+            np.zeros((nodes, _BLOCK, net.gates.shape[1] + 1), np.float32),
+            np.array([decides, ~decides]),
+        )
+
+
+@entry
+def _grow(
+    tree: Tree, net: _Network, scratch: _Scratch, roots: np.ndarray, first: int, last: int
+) -> int:
     for start in range(first, last, _BLOCK):
         rows = min(_BLOCK, last - start)
         for r in range(rows):
-            _copy(roots[start + r], states[0, r])
-        for new in range(1, len(states)):
-            status = _simulate(tree, net, start, rows, new, states, carried, work, legal)
-            if status != OK:
-                return status
+            _copy(roots[start + r], scratch.states[0, r])
+        for new in range(1, len(scratch.states)):
+            if _simulate(tree, net, scratch, start, rows, new) != OK:
+                return NOT_FINITE
     return OK
 
 
-@kernel
-def _simulate(
-    tree: Tree,
-    net: _Network,
-    start: int,
-    rows: int,
-    new: int,
-    states: np.ndarray,
-    carried: np.ndarray,
-    work: np.ndarray,
-    legal: np.ndarray,
-) -> int:
+@inlined(inline="always")  # Before LLVM sees it, which would otherwise optimise it twice.
+def _simulate(tree: Tree, net: _Network, scratch: _Scratch, start: int, rows: int, new: int) -> int:
     """Add node `new` to the trees of `rows` roots from `start`."""
-    state, hidden, out = work[0], work[1], work[2]
+    layers, states, carried, legal = scratch
+    state, hidden, out = layers[0], layers[1], layers[2]
     for r in range(rows):
         descend(tree, start + r, new, out[0])
         _copy(states[tree.nodes[start + r, new].parent, r], state[r])
