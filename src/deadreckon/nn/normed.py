@@ -47,15 +47,15 @@ class NormedEnsemble(nn.Module):
 
         While `learning`, the batch's own statistics apply, and are added to the running ones.
         """
-        features = batch.expand(self.weight.shape[0], -1, -1)
+        features = batch.T.expand(self.weight.shape[0], -1, -1)
         for layer in self.layers:
             features = layer(features, learning)
-        return stacked_product(features, self.weight, self.bias, self.weight.dtype)
+        return stacked_product(features.mT, self.weight, self.bias, self.weight.dtype)
 
     def first(self, batch: Tensor) -> Tensor:
         """The first network alone, [B, outputs], with the running statistics."""
         for layer in self.layers:
-            gain, shift = (each[0, 0] for each in layer.affine())  # type: ignore[operator]
+            gain, shift = (each[0, :, 0] for each in layer.affine())  # type: ignore[operator]
             batch = (nn.functional.linear(batch, layer.weight[0].T, None) * gain + shift).relu_()  # type: ignore[index]
         return nn.functional.linear(batch, self.weight[0].T, self.bias[0, 0])
 
@@ -75,19 +75,24 @@ class _Layer(nn.Module):
         self.running = BatchStatistics(count * outputs)
 
     def forward(self, features: Tensor, learning: bool) -> Tensor:
-        (count, rows, _), weight, running = features.shape, self.weight, self.running
-        kind = product_type(rows, weight)
+        """[count, inputs, B] to [count, outputs, B], so that a unit's batch lies together."""
+        rows, weight, running = features.shape[2], self.weight.mT, self.running
+        kind, units = product_type(rows, weight), len(self.gain)
         if not learning:  # The norm is folded into the weights, which are fewer than the features.
             gain, shift = self.affine()
-            return stacked_product(features, weight * gain, shift, kind).relu_()
-        side_by_side = stacked_product(features, weight, None, kind).transpose(0, 1).flatten(1)
-        state = running.mean, running.variance, self.gain, self.shift
-        normed = nn.functional.batch_norm(side_by_side, *state, True, self._momentum, _EPSILON)
-        return normed.relu_().view(rows, count, -1).transpose(0, 1)
+            return stacked_product(weight * gain, features, shift, kind).relu_()
+        # With a group for each unit this is batch norm, whose own kernels would need two copies.
+        summed, sizes = stacked_product(weight, features, None, kind), (1, units, rows, units)
+        normed, mean, inverse = torch.native_group_norm(
+            summed.view(sizes[:3]), self.gain, self.shift, *sizes, _EPSILON
+        )
+        running.mean.lerp_(mean.detach()[0], self._momentum)
+        running.variance.lerp_(inverse.detach()[0] ** -2 - _EPSILON, self._momentum)
+        return normed.relu_().view_as(summed)
 
     def affine(self) -> tuple[Tensor, Tensor]:
-        """The norm with its running statistics, as a factor and a term [count, 1, outputs]."""
-        running, shape = self.running, (self.weight.shape[0], 1, -1)
+        """The norm with its running statistics, as a factor and a term [count, outputs, 1]."""
+        running, shape = self.running, (self.weight.shape[0], -1, 1)
         gain = self.gain * (running.variance + _EPSILON).rsqrt()
         return gain.view(shape), (self.shift - running.mean * gain).view(shape)
 
