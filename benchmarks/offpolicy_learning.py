@@ -1,6 +1,6 @@
 """SAC's and DQN's final scores on held-out episodes, each from a plain `deadreckon train`.
 
-Acrobot and HalfCheetah have no tuned values: they show what the defaults do.
+Only Pendulum has tuned values.
 """
 
 import argparse
@@ -27,5 +27,5 @@ for env in options.envs:
     for seed in options.seeds or seeds:
         summary, cost = train(agent, "--env", env, "--seed", seed, "--no-video", *flags)
         interval = "{:.4g} to {:.4g}".format(*summary["interval"])
-        score = summary["score"]
-        row(agent, env, seed, summary["steps"], score, interval, cost.cpu_seconds)
+        score, steps = summary["score"], summary.get("stopped_at") or summary["steps"]
+        row(agent, env, seed, steps, score, interval, cost.cpu_seconds)

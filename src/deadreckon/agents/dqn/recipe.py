@@ -50,24 +50,6 @@ DQN = Recipe(
     defaults=DQNConfig(),
     policy=lazy("deadreckon.agents.dqn.agent:QNetwork"),
     agent="deadreckon.agents.dqn.agent:DQN",
-    tuned={
-        "CartPole-v1": {
-            "hidden": (64, 64),
-            "batch_size": 128,
-            "steps": 32_000,
-            "envs": 16,
-            "eval_every": 4_000,
-            "eval_episodes": 5,
-            "updates_per_step": 0.125,
-            "lr": 2e-3,
-            "lr_updates": 3_800,
-            "discount": 0.995,
-            "return_steps": 10,
-            "target_every": 25,
-            "epsilon": 0.1,
-            "epsilon_steps": 8_000,
-        },
-    },
     families={
         # Tuned on Breakout.
         "MinAtar": {

@@ -79,7 +79,6 @@ class XQCConfig(SoftConfig):
 
 
 _USUAL_UPDATES, _UPDATES_A_STRIDE = 25_000, 4
-_SMALL = {"hidden": (64, 64), "batch_size": 128}
 
 
 def _paced(steps: int) -> Settings:
@@ -94,8 +93,10 @@ SAC = Recipe(
     policy=lazy("deadreckon.agents.sac.agent:ActorCritic"),
     agent="deadreckon.agents.sac.agent:SAC",
     tuned={
+        # It has no score at which it counts as solved, so the defaults would train for minutes.
         "Pendulum-v1": {
-            **_SMALL,
+            "hidden": (64, 64),
+            "batch_size": 128,
             "steps": 9_600,
             "envs": 16,
             "warmup": 1_600,
@@ -105,15 +106,6 @@ SAC = Recipe(
             "discount": 0.97,
             "return_steps": 2,
             "tau": 0.1,
-        },
-        "InvertedPendulum-v5": {
-            **_SMALL,
-            "steps": 12_000,
-            "envs": 8,
-            "eval_every": 4_000,
-            "eval_episodes": 3,
-            "lr": 2e-3,
-            "tau": 0.05,
         },
     },
     smoke={**OFF_POLICY_SMOKE, "batch_size": 16, "hidden": (32, 32)},
