@@ -1,7 +1,7 @@
 """CPU time to a fixed score on eight tasks: our defaults beside three libraries' tuned settings.
 
-peers/watch.py has the rule. A peer tries two agents, and the faster counts. It is stopped once it
-has taken ten times our time, and its second agent once that can no longer be the faster.
+peers/watch.py has the rule. Each library tries two agents, and the faster counts. A peer is stopped
+once it has taken ten times our time, and a second agent once it can no longer be the faster.
 Each finished run is kept in --dir, so the command goes on where it was stopped.
 """
 
@@ -16,16 +16,16 @@ from harness import HERE, header, measure, peer_python, row
 
 from deadreckon.viz.canvas import COLOURS
 
-# The score, the agent that our manual names for the task, and the peers' two.
+# The score, and then our two agents and the peers' two.
 TASKS = {
-    "CartPole-v1": (475, "ppo", "PPO", "DQN"),
-    "Acrobot-v1": (-100, "ppo", "PPO", "DQN"),
-    "MountainCar-v0": (-120, "muzero", "DQN", "PPO"),
-    "Pendulum-v1": (-200, "xqc", "SAC", "PPO"),
-    "LunarLander-v3": (200, "ppo", "PPO", "DQN"),
-    "LunarLanderContinuous-v3": (200, "xqc", "PPO", "SAC"),
-    "Hopper-v4": (1_500, "xqc", "SAC", "PPO"),
-    "HalfCheetah-v4": (4_000, "xqc", "SAC", "PPO"),
+    "CartPole-v1": (475, ("ppo", "muzero"), ("PPO", "DQN")),
+    "Acrobot-v1": (-100, ("ppo", "muzero"), ("PPO", "DQN")),
+    "MountainCar-v0": (-120, ("muzero", "ppo"), ("DQN", "PPO")),
+    "Pendulum-v1": (-200, ("xqc", "ppo"), ("SAC", "PPO")),
+    "LunarLander-v3": (200, ("ppo", "muzero"), ("PPO", "DQN")),
+    "LunarLanderContinuous-v3": (200, ("ppo", "xqc"), ("PPO", "SAC")),
+    "Hopper-v4": (1_500, ("ppo", "xqc"), ("PPO", "SAC")),
+    "HalfCheetah-v4": (4_000, ("ppo", "xqc"), ("SAC", "PPO")),
 }
 PEERS = {
     "Stable-Baselines3": ("sb3", "suite_sb3.py"),
@@ -54,17 +54,24 @@ def seconds(env, points):
     return points[-1][0] if points[-1][2] >= TASKS[env][0] else math.inf
 
 
+def faster(library, env, agents, seed, limit):
+    """The name and the curve of the agent that got there first."""
+    curves = {}
+    for agent in agents:
+        curves[agent] = curve(library, env, agent, seed, limit)
+        limit = min(limit, seconds(env, curves[agent]))
+    return min(curves.items(), key=lambda each: seconds(env, each[1]))
+
+
 def race(env, seed):
-    """Each library's faster curve."""
-    _, ours, *theirs = TASKS[env]
-    curves = {"deadreckon": curve("deadreckon", env, ours, seed, OUR_LIMIT)}
-    most = PATIENCE * curves["deadreckon"][-1][0]
+    """Our faster agent, and each library's faster curve."""
+    _, ours, theirs = TASKS[env]
+    agent, points = faster("deadreckon", env, ours, seed, OUR_LIMIT)
+    curves, limit = {"deadreckon": points}, PATIENCE * points[-1][0]
     for peer in options.peers:
         if peer != "rejax" or env in IN_REJAX:
-            first = curve(peer, env, theirs[0], seed, most)
-            second = curve(peer, env, theirs[1], seed, min(most, seconds(env, first)))
-            curves[peer] = min(first, second, key=lambda points: seconds(env, points))
-    return curves
+            curves[peer] = faster(peer, env, theirs, seed, limit)[1]
+    return agent, curves
 
 
 def shown(env, points):
@@ -80,7 +87,7 @@ def draw(races, path):
     colours, lines = dict(zip(["deadreckon", *PEERS], COLOURS, strict=False)), {}
     for place, (env, curves) in enumerate(races.items(), 1):
         axes = figure.add_subplot(math.ceil(len(races) / 4), 4, place, xscale="log")
-        axes.set_title(f"{env} ({TASKS[env][1]})", loc="left", size=10)
+        axes.set_title(env, loc="left", size=10)
         axes.axhline(TASKS[env][0], color="grey", linestyle=":", linewidth=1)
         axes.spines[["top", "right"]].set_visible(False)
         axes.xaxis.set_major_formatter("{x:g}")
@@ -110,7 +117,8 @@ if __name__ == "__main__":
     header("Task", "Score", "Seed", "Our agent", "Our CPU-s", *options.peers, "Ours over the best")
     for env in options.tasks:
         for seed in options.seeds:
-            ours, *_ = (curves := race(env, seed)).values()
+            agent, curves = race(env, seed)
+            ours = curves["deadreckon"]
             # A peer that never got there counts as if it had when it was stopped.
             limit = PATIENCE * ours[-1][0]
             best = min(
@@ -119,7 +127,7 @@ if __name__ == "__main__":
             ratios.append(seconds(env, ours) / best)
             races.setdefault(env, curves)
             cells = (shown(env, curves.get(name)) for name in ("deadreckon", *options.peers))
-            row(env, TASKS[env][0], seed, TASKS[env][1], *cells, ratios[-1])
+            row(env, TASKS[env][0], seed, agent, *cells, ratios[-1])
     print(f"\nThe geometric mean of those ratios is {statistics.geometric_mean(ratios):.2f}.")
     if options.figure:
         draw(races, options.figure)
