@@ -34,7 +34,7 @@ def wrong_moves(policy, positions):
         batch = solved[first : first + 250]
         columns = ([int(column) - 1 for column in position["moves"]] for position in batch)
         states = [functools.reduce(game.step, moves, game.start()) for moves in columns]
-        chosen = policy.module.choose(states, np.random.default_rng(0))
+        chosen = policy.module.search(states, np.random.default_rng(0)).action
         for position, move in zip(batch, chosen, strict=True):
             wrong[position["set"]].append(str(move + 1) not in position["best"])
     wrong["all"] = np.concatenate([*wrong.values()])
@@ -47,7 +47,7 @@ def ways_to_lose(policy, side):
     while states:
         ours = [state for state in states if state.current_player() == side]
         theirs = [state for state in states if state.current_player() == 1 - side]
-        moves = policy.module.choose(ours, np.random.default_rng(0)) if ours else []
+        moves = policy.module.search(ours, np.random.default_rng(0)).action if ours else []
         states = [state.child(move) for state, move in zip(ours, moves, strict=True)]
         states += [state.child(move) for state in theirs for move in state.legal_actions()]
         lost += sum(state.returns()[side] < 0 for state in states)

@@ -27,12 +27,13 @@ CASES = {
     "sampled-pendulum": "sampled-muzero --env Pendulum-v1 --steps 50000",
     "sampled-lunar-lander": "sampled-muzero --env LunarLanderContinuous-v3",
     "stochastic-frozen-lake": "stochastic-muzero --env FrozenLake-v1",
+    "default": "muzero --env CartPole-v1",
     "tic-tac-toe": "gumbel-muzero --env OpenSpiel/tic_tac_toe",
     "connect-four": "gumbel-muzero --env OpenSpiel/connect_four",
     "stochastic-2048": "stochastic-muzero --env OpenSpiel/2048",
     **{
         f"{agent}-{game.lower()}": f"{agent} --env MinAtar/{game}-v1 --steps 500000"
-        for game in ("Breakout", "SpaceInvaders")
+        for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders")
         for agent in ("efficientzero", "dqn")
     },
 }
@@ -89,11 +90,13 @@ if __name__ == "__main__":
     for case in options.cases:
         for seed in options.seeds:
             with tempfile.TemporaryDirectory() as folder:
-                flags = *CASES[case].split(), "--seed", seed, "--eval-every", 0, "--no-video"
+                # A default run needs its validations, to see that it has solved the task.
+                unvalidated = [] if case == "default" else ["--eval-every", 0]
+                flags = *CASES[case].split(), "--seed", seed, *unvalidated, "--no-video"
                 summary, cost = train(*flags, folder=folder)
                 cells = (
-                    summary["steps"],
-                    summary["score"],
+                    summary.get("stopped_at") or summary["steps"],
+                    summary.get("last_score", summary["score"]),
                     summary["random_score"],
                     cost.cpu_seconds,
                 )

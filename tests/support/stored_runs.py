@@ -80,6 +80,10 @@ COMMANDS = {
         f"muzero {_MUZERO} --env {_ENVS}:ImageLamps-v0 --model.pooling --model.channels 4 "
         "--steps 3600 --lr-updates 1800 --lr 0.003 --model.ema 0 --search.rule gumbel"
     ),
+    "muzero-views": (
+        f"muzero {_MUZERO} --env {_ENVS}:ImageLamps-v0 --model.views 2 --search.rule gumbel "
+        "--steps 3600 --lr-updates 1800 --lr 0.003 --model.ema 0"
+    ),
     "gumbel-muzero-stones": (
         f"gumbel-muzero {_MUZERO} --env OpenSpiel/tic_tac_toe --model.network stones"
     ),
@@ -89,6 +93,7 @@ COMMANDS = {
     ),
     "alphazero": _ALPHAZERO,
     "alphazero-patches": f"{_ALPHAZERO} --env OpenSpiel/connect_four --model.network patches",
+    "alphazero-columns": f"{_ALPHAZERO} --env OpenSpiel/connect_four",
     "dqn": (
         f"dqn {_OFF_POLICY} --env {_ENVS}:ImageLamps-v0 --frame-stack 2 --prioritised "
         "--lr-updates 600 --lr 0.002 --target-every 25"

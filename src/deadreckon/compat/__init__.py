@@ -11,7 +11,7 @@ from typing import Any
 from deadreckon.errors import InputError
 from deadreckon.types import Record, Settings, Spec, StateDict
 
-SCHEMA = 2
+SCHEMA = 3
 """Raise it, and add a step to each function below, when a name that is stored changes."""
 
 
@@ -24,6 +24,8 @@ def upgrade_config(agent: str, stored: Settings) -> Record:
         config = configs.to_schema_1(agent, config)
     if _schema(stored) < 2:
         config = configs.to_schema_2(agent, config)
+    if _schema(stored) < 3:
+        config = configs.to_schema_3(agent, config)
     return config | {"schema": SCHEMA}
 
 

@@ -175,6 +175,15 @@ def to_schema_2(agent: str, stored: Record) -> Record:
     return config
 
 
+def to_schema_3(agent: str, stored: Record) -> Record:
+    config = copy.deepcopy(stored)
+    if agent in MUZERO:
+        _add(config, {"model.views": 0, "least_hold": 0.0})
+    if agent == "alphazero":
+        _add(config, {"model.rounds": 0})
+    return config
+
+
 def _add(config: Record, settings: Settings) -> None:
     for name, value in settings.items():
         group, _, last = name.rpartition(".")

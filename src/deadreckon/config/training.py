@@ -264,6 +264,11 @@ class OffPolicyConfig(RLConfig):
     def before_learning(self) -> str:
         return f"the warm-up takes {self.warmup} steps"
 
+    @property
+    def all_updates(self) -> int:
+        """Those of the whole run, as the length of a schedule, and so at least 1."""
+        return max(1, self.updates_by(self.steps))
+
     def updates_by(self, step: int) -> int:
         return int(max(0, step - self.warmup) * self.updates_per_step)
 

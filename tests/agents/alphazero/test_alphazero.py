@@ -98,10 +98,18 @@ def test_it_takes_a_users_encoder_and_loss():
     assert dr.load_policy("run", encoder=encoder).module.network.features.width == 7
 
 
-@pytest.mark.parametrize("network", ["tower", "patches"])
+@pytest.mark.parametrize(
+    ("game", "model", "kind"),
+    [
+        ("tic_tac_toe", {}, "tower"),
+        ("tic_tac_toe", {"network": "patches"}, "patches"),
+        ("connect_four(rows=5,columns=6)", {}, "columns"),
+    ],
+)
 @pytest.mark.recent_torch
-def test_the_exported_network_gives_the_same_prior(cli, network):
-    policy = train("OpenSpiel/tic_tac_toe", smoke=True, model={"network": network})
+def test_the_exported_network_gives_the_same_prior(cli, game, model, kind):
+    policy = train(f"OpenSpiel/{game}", smoke=True, model=model)
+    assert policy.module.network.kind == kind
     assert cli("export", "run", "--onnx", "net.onnx").status == 0
     seen = dr.games.observe(policy.game, policy.game.start().child(4))[0][None]
     (logits,) = onnxruntime.InferenceSession("net.onnx").run(

@@ -24,8 +24,8 @@ def actions(held, step, first=False, legal=None):
     )
 
 
-@pytest.mark.parametrize(("step", "share"), [(50, 1), (101, 0.2), (5_100, 0.1), (10_100, 0)])
-def test_the_share_of_held_steps_falls_over_the_run(step, share):
+@pytest.mark.parametrize(("step", "share"), [(50, 1), (101, 0.2), (5_100, 0.1), (10_100, 0.05)])
+def test_the_share_of_held_steps_falls_to_a_floor(step, share):
     assert (actions(holds(), step) != SEARCHED).mean() == pytest.approx(share, abs=0.02)
 
 

@@ -36,10 +36,9 @@ class AlphaZero(OffPolicyAgent[AlphaZeroPolicy, AlphaZeroConfig, Batch]):
 
     def setup(self) -> None:
         config, rules, fused = self.config, self.policy.rules, can_fuse(self.parameters())
-        optimizer = AdamW(
-            self.parameters(), config.lr, weight_decay=config.weight_decay, fused=fused
-        )
-        updates = config.lr_updates or max(1, config.updates_by(config.steps))
+        rate = config.lr or (6e-3 if self.policy.network.kind == "columns" else 3e-3)
+        optimizer = AdamW(self.parameters(), rate, weight_decay=config.weight_decay, fused=fused)
+        updates = config.lr_updates or config.all_updates
         schedule = TensorCosine(optimizer, updates, _FINAL_RATE)
         self.updater = Updater(self, optimizer, clip=config.max_grad_norm, schedule=schedule)
         if config.symmetries:

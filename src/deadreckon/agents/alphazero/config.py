@@ -12,14 +12,19 @@ from deadreckon.types import Settings
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     # How a board is read: by a tower of convolutions, or by one layer of 4x4 patches and then dense
-    # blocks, which is faster. The default is the tower where each move is a cell of the board.
+    # blocks, which is faster. The default is the tower where each move is a cell of the board, a
+    # network for columns where each is a column, and otherwise patches.
     network: Literal["tower", "patches"] | None = None
-    # Residual blocks. They are convolutional in a tower, and otherwise dense.
-    blocks: Natural = 2
-    # The channels of each convolution. The default is 32 in a tower, and 64 for patches.
+    # For columns: rounds in which the cells hear from the lines of four through them. With 0, such
+    # a board is read by patches.
+    rounds: Natural = 2
+    # Residual blocks: convolutional in a tower, and otherwise dense. The default is 2, or 1 for
+    # columns.
+    blocks: Natural | None = None
+    # Features of each cell or patch. The default is 32 in a tower, 12 for columns, 64 for patches.
     channels: Count | None = None
-    # The width of the dense layers.
-    hidden: Count = 192
+    # The width of the dense layers. The default is 192, or 128 for columns.
+    hidden: Count | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,8 +85,8 @@ class AlphaZeroConfig(OffPolicyConfig):
     symmetries: bool = True
     # The weight of the value's cross-entropy beside the policy's.
     value_weight: NonNegative = 2.0
-    # AdamW's learning rate at the start.
-    lr: Positive = 3e-3
+    # AdamW's learning rate at the start. The default is 0.003, or 0.006 for columns.
+    lr: Positive | None = None  # type: ignore[assignment]
     # Updates over which the learning rate falls to a twentieth. The default is all of the run's.
     lr_updates: Count | None = None
     # AdamW's weight decay.

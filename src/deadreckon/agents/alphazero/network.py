@@ -7,10 +7,13 @@ from torch import Tensor, nn
 from deadreckon.agents.alphazero.config import AlphaZeroConfig, ModelConfig
 from deadreckon.errors import InputError
 from deadreckon.nn.blocks import Residual, conv, zeroed
-from deadreckon.nn.boards import Flatten, Patches, with_signs
+from deadreckon.nn.boards import Columns, Flatten, Patches, with_signs
 from deadreckon.nn.encoders import build_encoder
 from deadreckon.nn.precision import compute_in
 from deadreckon.types import Spec
+
+_SIZES = {"tower": (32, 2, 192), "columns": (12, 1, 128), "patches": (64, 2, 192)}
+_COLUMN = 48  # Features of each.
 
 
 class Network(nn.Module):
@@ -20,34 +23,42 @@ class Network(nn.Module):
         super().__init__()
         model, actions = config.model, spec["action_space"]["n"]
         shape = tuple(spec["observation_space"]["shape"])
+        self.kind = kind_of(config, shape, actions)
+        channels, blocks, hidden = _sizes(model, self.kind)
         self.cells: nn.Module | None = None
+        self.columns: nn.Module | None = None
         self.features: nn.Module
-        match kind_of(config, shape, actions):
+        match self.kind:
             case "tower":
-                self.features = _Tower(shape[0], channels := model.channels or 32, model.blocks)
+                self.features = _Tower(shape[0], channels, blocks)
                 width = channels * math.prod(shape[1:])
-                self.trunk = nn.Sequential(Flatten(), nn.Linear(width, model.hidden))
+                self.trunk = nn.Sequential(Flatten(), nn.Linear(width, hidden))
                 if _moves_are_cells(shape, actions):
                     self.cells = nn.Sequential(zeroed(nn.Conv2d(channels, 1, 1)), nn.Flatten())
+            case "columns":
+                board = 2 * (shape[0] - 1), shape[1], shape[2]
+                self.features = _OnBoard(Columns(board, channels, model.rounds, _COLUMN))
+                self.trunk = nn.Sequential(nn.Flatten(), *_dense(actions * _COLUMN, hidden, blocks))
+                self.columns = _ColumnLogits(hidden)
             case "patches":
-                self.features = _Patches(
-                    2 * (shape[0] - 1), shape[1], shape[2], model.channels or 64
-                )
-                self.trunk = _dense(self.features.width, model)
+                self.features = _Patches(2 * (shape[0] - 1), shape[1], shape[2], channels)
+                self.trunk = _dense(self.features.width, hidden, blocks)
             case _:
                 self.features = build_encoder(config, spec)
-                self.trunk = _dense(self.features.width, model)
-        self.heads = zeroed(nn.Linear(model.hidden, actions + 1))
-        if isinstance(self.features, _OnBoard):
+                self.trunk = _dense(self.features.width, hidden, blocks)
+        self.heads = zeroed(nn.Linear(hidden, actions + 1))
+        if self.kind in ("tower", "patches"):
             compute_in(config.precision, self.features)
 
     def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
         features = self.features(observation[:, None])
-        outputs = self.heads(self.trunk(features).relu())
+        outputs = self.heads(hidden := self.trunk(features).relu())
         logits = outputs[:, :-1]
         if self.cells is not None:
             own = self.cells(features)
             logits = logits + nn.functional.pad(own, (0, logits.shape[1] - own.shape[1]))
+        if self.columns is not None:
+            logits = logits + self.columns(features, hidden)
         return logits, outputs[:, -1]
 
 
@@ -57,14 +68,25 @@ def value_of(logit: Tensor) -> Tensor:
 
 
 def kind_of(config: AlphaZeroConfig, shape: tuple[int, ...], actions: int) -> str:
-    """What first reads an observation: a board's "tower" or "patches", or else an "encoder"."""
+    """What first reads an observation: a board's "tower", "columns" or "patches", or "encoder"."""
     if len(shape) < 3 or config.encoder:
         if config.model.network:
             raise InputError(
                 "model.network needs a board of [planes, rows, columns], and no encoder."
             )
         return "encoder"
-    return config.model.network or ("tower" if _moves_are_cells(shape, actions) else "patches")
+    if config.model.network:
+        return config.model.network
+    if _moves_are_cells(shape, actions):
+        return "tower"
+    return "columns" if config.model.rounds and actions == shape[2] else "patches"
+
+
+def _sizes(model: ModelConfig, kind: str) -> tuple[int, int, int]:
+    """The channels, the blocks and the width of the dense layers."""
+    channels, blocks, hidden = _SIZES.get(kind, _SIZES["patches"])
+    blocks = blocks if model.blocks is None else model.blocks
+    return model.channels or channels, blocks, model.hidden or hidden
 
 
 def _moves_are_cells(shape: tuple[int, ...], actions: int) -> bool:
@@ -92,9 +114,21 @@ class _Patches(_OnBoard, Patches):
     """One layer of patches, which takes a quarter of a tower's time."""
 
 
-def _dense(inputs: int, model: ModelConfig) -> nn.Sequential:
-    def block(width: int = model.hidden) -> nn.Module:
+class _ColumnLogits(nn.Module):
+    """The same layers judge the move in each column, from its features and the whole board's."""
+
+    def __init__(self, hidden: int) -> None:
+        super().__init__()
+        self.own, self.board = nn.Linear(_COLUMN, _COLUMN), nn.Linear(hidden, _COLUMN)
+        self.logit = zeroed(nn.Linear(_COLUMN, 1))
+
+    def forward(self, columns: Tensor, board: Tensor) -> Tensor:
+        return self.logit((self.own(columns) + self.board(board)[:, None]).relu_()).squeeze(2)
+
+
+def _dense(inputs: int, width: int, blocks: int) -> nn.Sequential:
+    def block() -> nn.Module:
         first, second = nn.Linear(width, width), zeroed(nn.Linear(width, width))
         return Residual(first, nn.ReLU(inplace=True), second, relu=True)
 
-    return nn.Sequential(nn.Linear(inputs, model.hidden), *(block() for _ in range(model.blocks)))
+    return nn.Sequential(nn.Linear(inputs, width), *(block() for _ in range(blocks)))

@@ -16,7 +16,7 @@ _FEWEST_STEPS = 20_000
 # Limits that keep a run to about half an hour of one slow core: by the cost of the rules, and by
 # the cost of the network, in steps times cells of the board.
 _MOST_STEPS, _MOST_BATCHED_STEPS = 600_000, 1_100_000
-_CELL_STEPS = {"tower": 13_000_000, "patches": 46_000_000}
+_CELL_STEPS = {"tower": 13_000_000, "columns": 21_000_000, "patches": 46_000_000}
 _LEAVES_PER_STEP = 16
 
 

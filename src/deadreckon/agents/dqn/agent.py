@@ -78,7 +78,7 @@ class DQN(OffPolicyAgent[QNetwork, DQNConfig, Transitions]):
     def setup(self) -> None:
         config = self.config
         optimizer = adamw(self, config.lr, weight_decay=0)
-        updates = config.lr_updates or max(1, config.updates_by(config.steps))
+        updates = config.lr_updates or config.all_updates
         schedule = TensorCosine(optimizer, updates, floor=0.1)
         self.updater = Updater(self, optimizer, clip=config.clip, schedule=schedule)
         self.target = EMA(self.policy.values, decay=0, every=config.target_every, share=STATISTICS)

@@ -81,7 +81,7 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
     def setup(self) -> None:
         config = self.config
         optimizer: torch.optim.Optimizer
-        updates = config.lr_updates or max(1, config.updates_by(config.steps))
+        updates = config.lr_updates or config.all_updates
         if config.optimizer == "sgd":
             fused = can_fuse(self.parameters())
             optimizer = torch.optim.SGD(

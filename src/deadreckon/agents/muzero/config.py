@@ -56,6 +56,9 @@ class ModelConfig:
     # For small images: two convolutions with max pooling come before the MLP, so that what is
     # learned in one place holds nearby.
     pooling: bool = False
+    # For grids with a plane for each kind of object: an MLP also sees the surroundings of so many
+    # objects that are alone in their planes, such as the player.
+    views: Natural = 0
     # Channels of the convolutions, or with lines the features of each row and column.
     channels: Count = 16
     # The deviation of a discrete action's first embedding. At 1 or more, the embedding gates the
@@ -141,8 +144,10 @@ class MuZeroConfig(OffPolicyConfig):
     trace_exponent: NonNegative = 0.5
     # Exploration: the share of steps that repeat one random action, just after the warm-up.
     hold: Share = 0.15
-    # Environment steps over which --hold falls to 0. The default is all of the run's.
+    # Environment steps over which --hold would fall to 0. The default is all of the run's.
     hold_steps: Count | None = None
+    # The share at which it stops falling. Once replay has no mistake left, the model forgets them.
+    least_hold: Share = 0.05
     # The most steps that one action is held for.
     longest_hold: Count = 50
     # The share of a policy target that is spread evenly over the actions that have any weight.
@@ -262,7 +267,7 @@ def _default(name: str) -> object:
     return operator.attrgetter(name)(MuZeroConfig)
 
 
-_FIRST_LAYERS = "encoder", "model.kernel", "model.lines", "model.pooling"
+_FIRST_LAYERS = "encoder", "model.kernel", "model.lines", "model.pooling", "model.views"
 _HEADS = "model.head", "model.move_scale", "model.value_prefix", "model.codes"
 _TAKES = {
     "mlp": ("model.latent", "model.hidden", "model.channels", *_FIRST_LAYERS, *_HEADS),

@@ -75,7 +75,8 @@ class HeldActions:
         uninformed = self._signals < _ENOUGH_SIGNALS and progress < 1 / 2
         all_random = (progress <= 0 or uninformed) and not config.pretrained
         length_probs = 1 / self._lengths ** (1 if all_random else 2)
-        share = 1 if all_random else config.hold * min(1, 1 - progress)
+        falling = min(config.hold, max(config.least_hold, config.hold * (1 - progress)))
+        share = 1 if all_random else falling
         return share, length_probs / length_probs.sum()
 
     def state_dict(self) -> StateDict:

@@ -13,6 +13,7 @@ from torch import nn
 from deadreckon.agents.muzero.config import MuZeroConfig
 from deadreckon.errors import InputError
 from deadreckon.nn.blocks import Residual, conv, zeroed
+from deadreckon.nn.egocentric import Egocentric
 from deadreckon.nn.encoders import build_encoder
 from deadreckon.nn.observations import axes_of
 from deadreckon.nn.precision import compute_in, convolutional_parts
@@ -60,6 +61,12 @@ def _dense(settings: MuZeroConfig, spec: Spec, space: gym.Space) -> Networks:
         width = config.channels * math.prod(side + config.kernel % 2 - 1 for side in planes.sides)
     elif config.pooling:
         first, width = _pooled(Planes(space, stack), config.channels, hidden), hidden
+    elif config.views:
+        planes = Planes(space, stack)
+        seen = Egocentric(planes.channels, planes.sides[0], planes.sides[1], config.views)
+        dense = nn.Linear(seen.width, hidden)
+        nn.init.normal_(dense.weight, std=0.1)  # Few of its inputs are ever set.
+        first, width = nn.Sequential(planes, seen, dense), hidden
     else:
         features = build_encoder(settings, spec)
         first, width = nn.Sequential(features, nn.Linear(features.width, hidden)), hidden
@@ -122,8 +129,8 @@ class Planes(nn.Module):
         super().__init__()
         if not isinstance(space, gym.spaces.Box) or len(space.shape) < 2:
             raise InputError(
-                "model.blocks, .kernel, .lines, .pooling and the board network need images or "
-                f"boards, not {space}."
+                "model.blocks, .kernel, .lines, .pooling, .views and the board network need "
+                f"images or boards, not {space}."
             )
         frames, *self.sides, depth = axes_of(space)
         self._shape, self.channels = (stack * frames, *self.sides, depth), stack * frames * depth

@@ -87,7 +87,7 @@ class XQC(SAC):
         inputs = self.policy.features.width + self.policy.distribution.size
         rate = config.lr or _RATE / math.sqrt(min(_MOST_INPUTS, max(_FEWEST_INPUTS, inputs)))
         optimizer = parameters.adam(self.parameters(), rate)
-        updates = config.lr_updates or max(1, config.updates_by(config.steps))
+        updates = config.lr_updates or config.all_updates
         schedule = TensorCosine(optimizer, updates * config.critic_steps, _FINAL_RATE)
         self.updater = Updater(self, optimizer, schedule=schedule)
         shared = *STATISTICS, BatchStatistics
