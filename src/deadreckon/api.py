@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from deadreckon import files
 from deadreckon.agents.catalogue import find_recipe, open_policy
-from deadreckon.config.settings import ENCODER, dotted, marked
+from deadreckon.config.recipe import Recipe, lazy
+from deadreckon.config.settings import ENCODER, dotted, marked, override
 from deadreckon.config.training import RLConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
 from deadreckon.imports import Reference
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
     from deadreckon.policy.saved import SavedPolicy, Step
     from deadreckon.train.trainer import Outcome
+
+_LOADED_TEAMS = lazy("deadreckon.policy.loaded_teams:LoadedTeams")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,15 +74,17 @@ def train_agent(
             setting that is not given.
     """
     recipe, settings = find_recipe(agent), _merged(settings, more)
-    plan = functools.partial(plan_launch, agent, recipe, smoke=smoke, fresh=fresh, trust=trust)
-    launch = plan(settings, folder)
+    plan = functools.partial(plan_launch, agent, smoke=smoke, fresh=fresh, trust=trust)
+    launch = plan(recipe, settings, folder)
 
     from deadreckon.runtime import ranks
     from deadreckon.train.driver import train
 
     with _own_globals():
-        if "envs" not in settings and (rows := _rows_of_simulator(launch, fresh)):
-            launch = plan({**settings, "envs": rows}, folder)
+        rows, facts = _first_look(launch, recipe, fresh, "envs" in settings)
+        if (suited := recipe.for_env and recipe.for_env(facts)) or rows:
+            own = dataclasses.replace(recipe, defaults=override(recipe.defaults, suited or {}))
+            launch = plan(own, {**settings, "envs": rows} if rows else settings, folder)
         if launch.note and ranks.is_main():
             print(launch.note, flush=True)
         trained = train(
@@ -181,7 +186,8 @@ def load_policy(
     """
     saved = open_policy(path, device, trust=trust, step=step, settings=_merged(settings, more))
     with blaming(saved.folder / "policy.json"):
-        return saved.recipe.deploy(_sampling(saved, sample), seed=seed)
+        deploy = _LOADED_TEAMS if "teams" in saved.spec else saved.recipe.deploy
+        return deploy(_sampling(saved, sample), seed=seed)
 
 
 def _merged(settings: Settings | None, keywords: Settings) -> Settings:
@@ -200,14 +206,18 @@ def _sampling(saved: "SavedPolicy", sample: bool) -> "SavedPolicy":
     return dataclasses.replace(saved, sample=sample)
 
 
-def _rows_of_simulator(launch: Launch, fresh: bool) -> int | None:
-    """How many rows a new run's environment has, if it is a batched simulator."""
-    from deadreckon.train.environment import rows_of
+def _first_look(
+    launch: Launch, recipe: Recipe, fresh: bool, has_rows: bool
+) -> tuple[int | None, Record]:
+    """What decides a new run's defaults: a batched simulator's rows, and an environment's facts."""
+    from deadreckon.train.environment import first_look, inspect_env, maker_for
 
     config = launch.config
     if not isinstance(config, RLConfig) or (not fresh and earlier_config(launch.folder)):
-        return None
-    return None if config.workers else rows_of(config)
+        return None, {}
+    if not (config.workers or has_rows):
+        return first_look(config)
+    return None, inspect_env(maker_for(config), config).facts if recipe.for_env else {}
 
 
 @contextlib.contextmanager

@@ -21,6 +21,16 @@ from deadreckon.run.folder import checkpoint_steps
 from support.processes import deadreckon
 
 AGENTS = [*CATALOGUE, "new_agent:SOFT_Q"]
+PROBLEMS = [
+    "ppo --env support.problems:Cue --memory --span 4",
+    "ppo --env support.problems:Shop",
+    "sac --env support.problems:Peek",
+    "dqn --env support.problems:Bits",
+    "xqc --env support.problems:Reach",
+    "ppo --env support.problems:Herd --memory",
+    "ppo --env OpenSpiel/kuhn_poker",
+    "alphazero --env support.problems:Combination",
+]
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 _PLANS = {"procedure": "it plans a procedure from two pictures, and acts in no environment"}
@@ -59,7 +69,7 @@ def trained(tmp_path_factory):
 
 
 def smoke(agent, folder, *flags):
-    return deadreckon("train", agent, "--smoke", "--dir", folder, *flags)
+    return deadreckon("train", *agent.split(), "--smoke", "--dir", folder, *flags)
 
 
 def newest(folder):
@@ -86,7 +96,7 @@ def kill_and_resume(agent, folder, whole, *flags):
     return smoke(agent, folder, *flags).succeed()
 
 
-@pytest.mark.parametrize("agent", AGENTS)
+@pytest.mark.parametrize("agent", [*AGENTS, *PROBLEMS])
 def test_an_agent_resumes_exactly_whatever_its_schedules_and_leaves_a_policy(agent, cli):
     whole, killed, rescheduled = Path("whole"), Path("killed"), Path("rescheduled")
     smoke(agent, whole, "--keep", 1000).succeed()
@@ -210,6 +220,20 @@ def test_a_callback_sees_each_validation_changes_nothing_and_can_stop_the_run(ag
 def test_a_policy_exports_to_onnx(agent, trained, cli):
     assert cli("export", trained(agent), "--onnx", "model.onnx").status == 0
     assert list(Path().glob("model*.onnx"))
+
+
+@pytest.mark.parametrize("command", PROBLEMS)
+@pytest.mark.recent_torch
+def test_every_kind_of_problem_has_encoders_pretraining_checkpoints_and_export(command, cli):
+    words = "train", *command.split(), "--smoke", "--no-video"
+    own = "--encoder", "support.problems:Encoder"
+    assert cli(*words, *own, "--dir", "first").status == 0
+    assert cli(*words, *own, "--pretrained", "first", "--seed", 1, "--dir", "run").status == 0
+    ended = cli("export", "run", "--onnx", "model.onnx")
+    assert ended.status == 0, ended.err
+    assert list(Path().glob("model*.onnx"))
+    earlier, last = (dr.load_policy("run", step=s).module.state_dict() for s in (120, "last"))
+    assert any(not weight.equal(last[name]) for name, weight in earlier.items())
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,15 @@
 
 import numpy as np
 
+import deadreckon as dr
+
 TOLERANCE = 1e-3
 _EPISODE = 4  # Inputs between resets, so that frame stacks and action chunks take part.
 
 
 def outputs(policy, inputs):
     """A row of numbers for each row of `inputs`, which are arrays by name."""
+    policy = policy[policy.agents[0]] if hasattr(policy, "agents") else policy
     rows = [dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=True)]
     if "goal" in inputs:
         return np.array([_plan(policy, **row) for row in rows])
@@ -39,7 +42,8 @@ def _judge(policy, moves):
     game, state = policy.game, policy.game.start()
     for share in moves:
         legal = game.legal(state)
-        state = game.step(state, legal[int(share * len(legal))])
+        after = game.step(state, legal[int(share * len(legal))])
+        state = after if game.result(after) is None else state
     found = policy.analyse(state)
     return [found.action, found.value]
 
@@ -49,7 +53,8 @@ def _act(policy, number, legal=None, instruction=None, **fields):
         policy.reset()
     observation = fields.get("observation", fields)
     told = None if instruction is None else str(instruction)
-    action = np.ravel(policy.act(observation, legal=legal, instruction=told))
+    action = policy.act(observation, legal=legal, instruction=told)
+    action = np.hstack([np.ravel(part) for part in dr.nested.leaves(action)])
     if not hasattr(policy, "predict_video"):
         return action
     (frame,) = policy.predict_video(observation, instruction=told).values()

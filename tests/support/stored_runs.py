@@ -25,7 +25,7 @@ from support.stored_outputs import TOLERANCE, agreeing, outputs
 
 FORMATS = Path(__file__).parents[1] / "formats"
 
-_ENVS = "support.stored_envs"
+_ENVS, _PROBLEMS = "support.stored_envs", "support.problems"
 _ONLINE = (
     "--steps 1200 --envs 4 --replay-size 100 --updates-per-step 0.25 "
     "--log-every 300 --eval-every 600 --eval-episodes 1 --test-episodes 2 --episode-limit 9"
@@ -102,6 +102,12 @@ COMMANDS = {
     "xqc": f"xqc {_OFF_POLICY} --env {_ENVS}:DictLamps-v0",
     "ppo-discrete": f"{_PPO} --env {_ENVS}:MaskedLamps-v0 --frame-stack 2",
     "ppo-continuous": f"{_PPO} --env {_ENVS}:DictLamps-v0 --lr 0.005",
+    "ppo-memory": f"{_PPO} --env {_ENVS}:MaskedLamps-v0 --memory --span 2 --lr 0.002",
+    "ppo-mixed": f"{_PPO} --env {_PROBLEMS}:Shop",
+    "ppo-privileged": f"{_PPO} --env {_PROBLEMS}:Peek",
+    "ppo-teams": f"{_PPO} --env {_PROBLEMS}:Herd",
+    "dqn-goals": f"dqn {_OFF_POLICY} --env {_PROBLEMS}:Bits --lr-updates 600",
+    "alphazero-puzzle": f"{_ALPHAZERO} --env {_PROBLEMS}:Combination",
     "lifelong-er": (
         f"{_LIFELONG} --method er --model.temporal transformer --model.history 2 "
         "--inputs image --model.channels 4 --lr 0.003 "
@@ -204,6 +210,9 @@ def _inputs(name):
         return {"start": start, "goal": goal}
     if hasattr(policy, "game"):
         return {"moves": rng.random((_INPUTS, 4))}
+    if hasattr(policy, "agents"):
+        (space := policy[policy.agents[0]].observation_space).seed(0)
+        return {"observation": np.array([space.sample() for _ in range(_INPUTS)])}
     env, rows = np.ravel(dr.read_config(name)["env"])[0], []
     policy.action_space.seed(0)
     with contextlib.closing(dr.Envs(str(env), 1, seed=1)) as envs:
@@ -214,7 +223,11 @@ def _inputs(name):
                 row["instruction"] = np.array(told[len(told) * number // _INPUTS])
             rows.append(row if legal is None else {**row, "legal": legal})
             anything = policy.action_space.sample()
-            envs.step(np.array([anything if legal is None else rng.choice(legal.nonzero()[0])]))
+            if isinstance(anything, dict):
+                anything = policy.act(seen, legal=legal)
+            elif legal is not None:
+                anything = rng.choice(legal.nonzero()[0])
+            envs.step(dr.nested.stack([anything]))
     return {field: np.stack([row[field] for row in rows]) for field in rows[0]}
 
 

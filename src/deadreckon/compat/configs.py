@@ -181,6 +181,14 @@ def to_schema_3(agent: str, stored: Record) -> Record:
         _add(config, {"model.views": 0, "least_hold": 0.0})
     if agent == "alphazero":
         _add(config, {"model.rounds": 0})
+    if agent in ("dqn", "sac", "xqc"):
+        _add(config, {"hindsight": 0.0})
+    if agent == "ppo":
+        _add(config, {"memory": False, "span": 128, "entropy_falls": False, "kl_weight": 0.0})
+    if "envs" in config and "eval_episodes" in config:
+        _add(config, {"privileged": False})
+        if _resolved(config).get("class", "Game") == "Game":
+            config["kept"] = [*config.get("kept", ()), "games for two"]
     return config
 
 

@@ -19,7 +19,7 @@ from deadreckon.errors import InputError
 from deadreckon.imports import same_object
 from deadreckon.run.config import flatten, plain_config
 from deadreckon.runtime.capacity import keep_freed_memory
-from deadreckon.types import Settings, Spec
+from deadreckon.types import Record, Settings, Spec
 
 if TYPE_CHECKING:
     from torch import device, nn
@@ -59,6 +59,8 @@ class Recipe:
         presets: The same for each value of the setting `preset`. They override `tuned`.
         paced: (steps) -> the defaults that follow a run's length. Tuned values override them.
         length: (config) -> the steps of a new run, if they follow its environment.
+        for_env: (facts) -> the defaults for such an environment. The facts may have its "limit" on
+            an episode, that it has "goals", and a game's "players" and "teams".
         smoke: Values for a run of seconds that passes through every phase and saves five times.
         evaluate: (saved policy, episodes=, seed=, video=) -> the outcome that `eval` prints.
         deploy: (saved policy, seed=) -> what `load_policy` returns.
@@ -86,6 +88,7 @@ class Recipe:
     paced: Callable[[int], Settings] = field(default=lambda steps: {})
     length: Callable[[Any], int] | None = None
     formerly: Settings = field(default_factory=dict)
+    for_env: Callable[[Record], Settings] | None = None
 
     def build(self, config: TrainConfig, device: "device") -> "Trainer":
         keep_freed_memory()

@@ -27,7 +27,7 @@ from deadreckon.config.settings import (
 )
 from deadreckon.errors import InputError
 from deadreckon.imports import Reference
-from deadreckon.types import Settings
+from deadreckon.types import Record, Settings
 
 _MANY_ENVS, _SHORTEST_ROLLOUT = 64, 16
 
@@ -167,6 +167,8 @@ class RLConfig(TrainConfig):
     # Standardise the numbers of an observation by their running mean and deviation, instead of
     # scaling them by their declared bounds. Your own encoder gets them raw either way.
     normalise_observations: Annotated[bool, NETWORK] = True
+    # Where observations have groups named policy and critic, the actor sees only the first.
+    privileged: Annotated[bool, NETWORK] = True
     # The discount of future rewards, for each step.
     discount: Share = 0.99
     # Examples in an update. With many environments, the default grows.
@@ -223,6 +225,11 @@ class RLConfig(TrainConfig):
 
 def subject_of(env: str) -> str:
     return env.removeprefix("__main__:").removesuffix("()") if isinstance(env, Reference) else env
+
+
+def discount_within(facts: Record, most: float) -> float:
+    """One that leaves little weight beyond the "limit" of an environment's episodes."""
+    return round(min(most, 1 - 2.5 / max(25, facts.get("limit", math.inf))), 4)
 
 
 class AlreadyLoaded(str):

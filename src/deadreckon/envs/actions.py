@@ -1,10 +1,13 @@
 """Discrete, MultiDiscrete and MultiBinary actions as indices, and the masks of legal ones.
 
 A mask has a flag for each value of each of an action's dimensions, side by side, as in
-sb3-contrib: MultiDiscrete([3, 2]) takes five flags.
+sb3-contrib: MultiDiscrete([3, 2]) takes five flags. In a Dict or Tuple, the discrete parts follow
+one another.
 """
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -13,6 +16,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from deadreckon.arrays import host
+from deadreckon.envs.spaces import simple_spaces
 from deadreckon.errors import InputError
 from deadreckon.runtime.constants import Constants
 from deadreckon.runtime.nested import as_type
@@ -22,7 +26,9 @@ MOST_COMBINATIONS = 256  # Stored networks have their shapes from this, so it ca
 
 
 def dimensions(space: gym.Space) -> list[int]:
-    """How many values each dimension of a discrete action can take."""
+    """How many values each discrete dimension of an action can take. Only these have masks."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return [size for _, part in simple_spaces(space) for size in dimensions(part)]
     if isinstance(space, spaces.MultiBinary):
         return [2] * math.prod(space.shape)
     return np.ravel(getattr(space, "nvec", getattr(space, "n", ()))).tolist()
@@ -34,6 +40,8 @@ def as_mask(space: gym.Space, given: object, name: str, ended: bool = False) -> 
         values = given.tolist()  # The usual case, which comes at every step.
         if given.dtype.kind in "biu" and min(values) >= 0 and any(values):
             return given.astype(bool)
+    if _is_by_part(space, given):
+        given = _joined(space, given, ())
     parts = given if len(dimensions(space)) > 1 and isinstance(given, tuple | list) else [given]
     flags = np.concatenate([host(part).ravel() for part in parts])
     return as_masks(space, flags[None], name, np.array([ended]))[0]
@@ -51,6 +59,8 @@ def as_masks(
     So does one in which no mask is `present`.
     """
     sizes, count = dimensions(space), len(ended)
+    if _is_by_part(space, given):
+        given = _joined(space, given, (count,))
     parts = [host(part) for part in (given if isinstance(given, tuple) else [given])]
     fits = all(part.shape[:1] == (count,) and part.dtype.kind in "biuf" for part in parts)
     flags = np.concatenate([part.reshape(count, -1) for part in parts], 1) if fits else parts[0]
@@ -73,6 +83,28 @@ def as_masks(
             raise InputError(f"{name} allows no action{f' in row {stuck.argmax()}' * (count > 1)}.")
         mask[~allows] = True
     return mask
+
+
+def _is_by_part(space: gym.Space, given: object) -> bool:
+    if isinstance(space, spaces.Tuple):
+        return isinstance(given, tuple) and len(given) == len(space)
+    return isinstance(space, spaces.Dict) and isinstance(given, Mapping)
+
+
+def _joined(space: gym.Space, given: Any, rows: tuple[int, ...]) -> np.ndarray:
+    """A mask that is nested like its space, as flags. A part without one allows everything."""
+    if given is None or not dimensions(space):
+        return np.ones((*rows, sum(dimensions(space))), bool)
+    if not _is_by_part(space, given):
+        parts = given if isinstance(given, tuple) else [given]
+        return np.concatenate([host(part).reshape(*rows, -1) for part in parts], -1)
+    inner: Any = space
+    masks = (
+        {key: given.get(key) for key in inner}
+        if isinstance(given, Mapping)
+        else dict(enumerate(given))
+    )
+    return np.concatenate([_joined(inner[key], mask, rows) for key, mask in masks.items()], -1)
 
 
 class DiscreteActions:

@@ -17,7 +17,7 @@ import gymnasium as gym
 import numpy as np
 
 from deadreckon.arrays import host
-from deadreckon.envs.actions import DISCRETE, as_mask
+from deadreckon.envs.actions import as_mask, dimensions
 from deadreckon.envs.faults import at_fault, blame
 from deadreckon.envs.global_draws import GlobalDraws
 from deadreckon.envs.spaces import as_array_space, converter, describe
@@ -98,7 +98,7 @@ class Episodes:
         self._wrappers = WrapperState(wrappers, containers=self._saves_itself)
         self._keeps_actions = split == "train" and not self._saves_itself
         self._one_integer = isinstance(env.action_space, gym.spaces.Discrete)
-        self._takes_masks = isinstance(env.action_space, DISCRETE)
+        self._takes_masks = bool(dimensions(env.action_space))
         self._has_mask_method = self._takes_masks and env.has_wrapper_attr("action_masks")
         self._has_turns = env.has_wrapper_attr("to_play")
         self._says_more = (

@@ -19,11 +19,13 @@ from deadreckon import imports
 from deadreckon.envs import osmesa
 from deadreckon.envs.families import is_registered, make_registered, repeatable
 from deadreckon.envs.normalising import switch_off_normalisers
+from deadreckon.envs.seats import Seats
 from deadreckon.envs.simulator import attribute, close, is_batched
 from deadreckon.errors import InputError, unknown
 from deadreckon.games import environment, openspiel
-from deadreckon.games.loading import is_game, rules_of
+from deadreckon.games.loading import is_game, is_zoo, rules_of, seating
 from deadreckon.games.rules import Rules
+from deadreckon.games.tables import Table
 from deadreckon.run.config import refuse_redacted
 from deadreckon.runtime.seeds import GlobalStreams
 from deadreckon.types import Settings
@@ -57,13 +59,19 @@ class EnvMaker:
     """Whether to switch off normalising wrappers, for a policy that keeps its own statistics."""
     prefers_own_size: bool = False
     """Whether `num_envs` is only for a function that has no default of its own."""
+    seats: bool = False
+    """Whether the agent can take every seat of a game that is not for one, or against a bot."""
+    always_two: bool = False
+    """Whether a `Game` counts as for two, whoever moves in it."""
+    _table: Callable[[Any], Table] | None = field(default=None, repr=False, init=False)
     _rules: Rules | None = field(default=None, repr=False, init=False)
     _copies: Sequence[Callable[[], gym.Env]] = field(default=(), repr=False, init=False)
     _spare: gym.Env | None = field(default=None, repr=False, init=False)
     _is_single: bool = field(default=False, repr=False, init=False)
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_rules": None, "_spare": None}  # A worker makes its own.
+        """Without what a worker makes for itself."""
+        return {**vars(self), "_rules": None, "_table": None, "_spare": None}
 
     @property
     def identity(self) -> object:
@@ -149,6 +157,11 @@ class EnvMaker:
             ) from error
 
     def _wrapped(self, env: Any) -> Any:
+        if self.wrappers and isinstance(env, Seats):
+            raise InputError(
+                "wrappers are for one agent's environment. Wrap a game of several in the function "
+                "that makes it."
+            )
         for wrapper in self.wrappers:
             env = _checked(imports.resolve(wrapper, "wrappers")(env), f"The wrapper {wrapper}")
         if self.raw:
@@ -188,15 +201,25 @@ class EnvMaker:
         if self._copies:
             return self._copies[index % len(self._copies)]()
         source, opponent = split_opponent(self.source)
+        named = self.opponent or opponent
         if self._rules is None:
             factory = self._factory()
-            if is_game(made := factory(**{**self._size_for(factory), **self.kwargs, **options})):
-                self._rules = rules_of(made)
-            elif opponent:
-                raise InputError(f"{source} is not a game, so it cannot have an opponent.")
-            else:
+            if not is_game(
+                made := factory(**{**self._size_for(factory), **self.kwargs, **options})
+            ):
+                if opponent:
+                    raise InputError(f"{source} is not a game, so it cannot have an opponent.")
                 return _checked(made, "The environment's factory")
-        return environment.Game(self._rules, self.opponent or opponent or "random")
+            if self.always_two and getattr(made, "players", 2) is None:
+                made.players = 2  # type: ignore[attr-defined]
+            found = self._table or (
+                seating(made, "self" in (opponent, named)) if self.seats else rules_of(made)
+            )
+            if not isinstance(found, Rules):
+                self._table = found
+                return Seats(found(made), named or "self")
+            self._rules = found
+        return environment.Game(self._rules, named or "random")
 
     def _size_for(self, factory: Factory) -> dict[str, int]:
         with contextlib.suppress(KeyError, ValueError):  # A built-in function has no signature.
@@ -212,10 +235,11 @@ class EnvMaker:
             if prefix and module[-1:] in ("", ":"):
                 return partial(_spiel_game, module[:-1], game)
             return partial(make_registered, target)
+        is_env = isinstance(target, gym.Env) and isinstance(self.source, imports.Reference)
+        if is_zoo(target) or (is_env and not self.is_instance):
+            return lambda: copy.deepcopy(target)
         if self.is_instance or is_game(target):
             return lambda: target
-        if isinstance(target, gym.Env) and isinstance(self.source, imports.Reference):
-            return lambda: copy.deepcopy(target)
         if not callable(target):
             raise InputError(
                 f"Pass an environment's id, or a function that makes one, not {target}."

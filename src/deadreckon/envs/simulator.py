@@ -13,7 +13,7 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from deadreckon.arrays import host
-from deadreckon.envs.actions import DISCRETE, as_masks
+from deadreckon.envs.actions import as_masks, dimensions
 from deadreckon.envs.episodes import SUCCESS, Call
 from deadreckon.envs.faults import at_fault, blame
 from deadreckon.envs.infos import Infos
@@ -54,6 +54,7 @@ class Simulator:
         self.observation_space = as_array_space(attribute(env, "single_observation_space"))
         self.action_space: gym.Space = attribute(env, "single_action_space")
         describe(self.observation_space)  # Refuses a space whose values we cannot hold.
+        self._takes_masks = bool(dimensions(self.action_space))
         self._copies_have_masks: bool | None = None
         self.device: torch.device | None = None
         """Where its tensors are. None if it uses NumPy."""
@@ -111,7 +112,7 @@ class Simulator:
 
     def masks(self, observation: Nested, info: Infos, ended: np.ndarray) -> np.ndarray | None:
         """[N, A], from the info, an `action_masks` method or the observation."""
-        if not isinstance(self.action_space, DISCRETE):
+        if not self._takes_masks:
             return None
         mask, present = info.column("action_mask") or (self._mask_by_method(), None)
         if mask is None and isinstance(observation, Mapping):

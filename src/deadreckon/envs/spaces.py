@@ -6,6 +6,7 @@ import math
 import re
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -117,9 +118,24 @@ def _text(key: object) -> str:
     return str(int(key) if isinstance(key, int | np.integer) else getattr(key, "value", key))
 
 
+def simple_spaces(space: spaces.Space) -> list[tuple[tuple, spaces.Space]]:
+    """Each space inside `space` that holds no others, after the keys that lead to it."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [((), space)]
+    inner = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+    return [((key, *path), leaf) for key, item in inner for path, leaf in simple_spaces(item)]
+
+
 def spaces_of(spec: Spec) -> tuple[spaces.Space, spaces.Space]:
     """The observation and action spaces in a policy's `spec`."""
     return rebuild(spec["observation_space"]), rebuild(spec["action_space"])
+
+
+def actor_space(space: spaces.Space, spec: Spec) -> spaces.Space:
+    """All of the observations, unless `spec` says that a critic alone may see some groups."""
+    if "privileged" not in spec or not isinstance(space, spaces.Dict):
+        return space
+    return spaces.Dict([(k, v) for k, v in space.items() if k in ("policy", "action_mask")])
 
 
 def batch_size(space: spaces.Space, value: Nested) -> int | None:
@@ -150,9 +166,11 @@ def converter(space: spaces.Space) -> Callable[[Nested], Nested]:
             return np.array(value, dtype) if is_plain else as_arrays(space, value)
 
         return number
-    if not isinstance(space, spaces.Box):
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return _by_part(space)
+    if not isinstance(space, spaces.Box | spaces.MultiBinary):
         return lambda value: as_arrays(space, value)
-    whole, short = space.dtype.kind != "f", len(space.shape) == 1 and space.shape[0] <= 32
+    whole, short = np.dtype(dtype).kind != "f", len(space.shape) == 1 and space.shape[0] <= 32
 
     def array(value: Nested) -> Nested:
         fits = type(value) is np.ndarray and value.shape == shape and value.dtype == dtype
@@ -163,6 +181,23 @@ def converter(space: spaces.Space) -> Callable[[Nested], Nested]:
         return as_arrays(space, value)
 
     return array
+
+
+def _by_part(space: spaces.Dict | spaces.Tuple) -> Callable[[Nested], Nested]:
+    kind: Any = dict if isinstance(space, spaces.Dict) else tuple
+    inner = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+    parts = {key: converter(item) for key, item in inner}
+
+    def convert(value: Nested) -> Nested:
+        try:
+            if type(value) is kind and len(value) == len(parts):
+                found = {key: part(value[key]) for key, part in parts.items()}
+                return found if kind is dict else tuple(found.values())
+        except (KeyError, InputError):
+            pass
+        return as_arrays(space, value)  # It names the part that is wrong.
+
+    return convert
 
 
 def as_arrays(space: spaces.Space, value: Nested, name: str = "observation") -> Nested:

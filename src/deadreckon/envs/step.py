@@ -49,6 +49,7 @@ class Step(NamedTuple):
     returns: Sequence[float] = ()
     lengths: Sequence[int] = ()
     successes: Sequence[bool] = ()  # Only of the episodes whose info reports success.
+    carry: Nested = None  # The policy's, with which it chose the action.
 
     @property
     def for_replay(self) -> tuple[Nested, ...]:

@@ -35,7 +35,7 @@ class Board(gym.spaces.Box):
 
 
 class Game(abc.ABC, Generic[State]):
-    """A zero-sum game for players 0 and 1, who both see everything and move one at a time.
+    """A puzzle for player 0, or a zero-sum game for players 0 and 1, who move one at a time.
 
     A state is any Python value, and nothing changes it once it has been made.
     """
@@ -44,6 +44,10 @@ class Game(abc.ABC, Generic[State]):
     """Moves are numbered from 0 to this, less one."""
     outcomes: int = 0
     """The same for chance's moves, if there are more of them than of the players'."""
+    players: int | None = None
+    """1 or 2. By default it is 2 if player 1 ever moves in random play."""
+    perfect_information: bool | None = None
+    """Whether the players know the whole state. By default, `observe` is tried for that."""
 
     @abc.abstractmethod
     def start(self) -> State: ...
@@ -62,7 +66,10 @@ class Game(abc.ABC, Generic[State]):
 
     @abc.abstractmethod
     def result(self, state: State) -> float | None:
-        """None while the game goes on. Then 1 if player 0 has won, -1 if 1 has, or in between."""
+        """None while the game goes on. Then 1 if player 0 has won, -1 if 1 has, or in between.
+
+        In a puzzle it is any number, and more is better.
+        """
 
     @abc.abstractmethod
     def observe(self, state: State) -> ArrayLike:
@@ -103,7 +110,7 @@ class Game(abc.ABC, Generic[State]):
 
     # What the adapters of other libraries' games add.
 
-    _players = 2
+    _shows_player = True
 
     @property
     def _name(self) -> str:
@@ -114,8 +121,12 @@ class Game(abc.ABC, Generic[State]):
         return (1 - 2 * player) * float(self.result(state) or 0)
 
 
-def unsupported(name: str, fault: str) -> InputError:
-    return InputError(
-        f"The game {name} {fault}. A search needs a zero-sum game in which two players see "
-        "everything and move one at a time."
+class Unsupported(InputError):
+    """For a game that has no rules which a search could follow."""
+
+
+def unsupported(name: str, fault: str) -> Unsupported:
+    return Unsupported(
+        f"The game {name} {fault}. Use ppo, which trains several agents. The other agents take "
+        "games for one, and zero-sum games in which two see everything and move one at a time."
     )

@@ -10,7 +10,7 @@ import numpy as np
 from deadreckon.errors import require
 from deadreckon.games.base import CHANCE, State
 from deadreckon.games.openspiel import SpielGame
-from deadreckon.games.rules import LONGEST, Rules, legal_moves
+from deadreckon.games.rules import Rules, legal_moves
 
 Player = Callable[[Sequence[State], np.random.Generator], Sequence[int] | np.ndarray]
 """A move for each of some states. It draws randomness from the generator alone."""
@@ -60,7 +60,7 @@ def _uct(rules: Rules[State], state: State, simulations: int, rng: np.random.Gen
             if action not in node.children:
                 node.children[action] = _Node(game.step(node.state, action))
             path.append(node := node.children[action])
-        result = _rollout(rules, node.state, rng)
+        result = rules.play_out(node.state, rng)
         for node in path:
             node.visits, node.total = node.visits + 1, node.total + result
     sign = 1 - 2 * game.player(state)
@@ -82,13 +82,3 @@ def _select(rules: Rules[State], node: _Node[State], rng: np.random.Generator) -
         return (1 - 2 * player) * child.total / child.visits + bonus
 
     return int(max(moves, key=bound))
-
-
-def _rollout(rules: Rules[State], state: State, rng: np.random.Generator) -> float:
-    state = rules.settle(state, rng)
-    for _ in range(LONGEST):
-        if (result := rules.game.result(state)) is not None:
-            return result
-        moves = legal_moves(rules.game, state)
-        state = rules.move(state, moves[int(rng.random() * len(moves))], rng)
-    return 0.0

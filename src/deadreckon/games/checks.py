@@ -1,32 +1,40 @@
 """Trying a game on random moves, so that its faults are named before anything is learned."""
 
+import itertools
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from deadreckon.arrays import host
 from deadreckon.errors import InputError
 from deadreckon.games.base import CHANCE, Game, State
-from deadreckon.games.rules import LONGEST, Rules, legal_moves, never_ends
+from deadreckon.games.rules import LONGEST, Rules, legal_moves, random_move
 
 _GAMES = 20
 _STEPS = 2_000  # No further game begins after this many.
+_FEW_OUTCOMES, _BRANCHES = 256, 100
 
 
 def checked_rules(game: Game[State]) -> Rules[State]:
     if not (isinstance(actions := getattr(game, "actions", None), int | np.integer) and actions):
         raise _fault(game, f"needs its number of moves as `actions`, and has {actions!r}")
-    rng, longest = np.random.default_rng(0), 0
-    steps: list[tuple[State, int]] = []
+    if game.players not in (None, 1, 2):
+        raise _fault(game, f"may have 1 or 2 players, not {game.players!r}. Use PettingZoo and ppo")
     try:
-        for _ in range(_GAMES):
-            if len(steps) < _STEPS:
-                steps += (played := [*_random_game(game, rng)])
-                longest = max(longest, len(played))
-        if (rules := Rules(game, longest)).batched:
-            _compare_batched(rules, steps)
+        games = _random_games(game)
+        turns = [[game.player(state) for state, _ in steps] for steps in games]
+        players = game.players or 1 + any(1 in each for each in turns)
+        for result in (game.result(game.step(*steps[-1])) for steps in games):
+            if players == 2 and abs(result) > 1:  # type: ignore[arg-type]
+                raise _fault(game, f"must give None or a result from -1 to 1, not {result!r}")
+        # A search is as wide as the widest choice in it, and never meets the deal.
+        has_dice = any(CHANCE in itertools.dropwhile(CHANCE.__eq__, each) for each in turns)
+        outcomes = game.outcomes if has_dice or game.outcomes <= _FEW_OUTCOMES else 0
+        if (rules := Rules(game, players, max(map(len, games)), outcomes)).batched:
+            _compare_batched(rules, [*itertools.chain(*games)])
     except InputError:
         raise
     except Exception as error:
@@ -37,6 +45,54 @@ def checked_rules(game: Game[State]) -> Rules[State]:
     return rules
 
 
+def hides_information(rules: Rules[State]) -> bool:
+    """Whether another's move can leave no trace in what a player sees, and yet matter later.
+
+    Random games are played again with one move changed.
+    """
+    game, rng = rules.game, np.random.default_rng(0)
+    if game.perfect_information is not None:
+        return not game.perfect_information
+    games = [[*steps, (game.step(*steps[-1]), None)] for steps in _random_games(game)]
+    for _ in range(_BRANCHES):
+        steps = games[rng.integers(len(games))]
+        (state, move), *later = steps[int(len(steps) ** rng.random()) - 1 :]  # Early, like a deal.
+        other, noticed = random_move(game, state, rng), {game.player(state), CHANCE}
+        if other != move and _matters_unseen(game, game.step(state, other), later, noticed):
+            return True
+    return False
+
+
+def _matters_unseen(game: Game[State], state: State, later: list, noticed: set[int]) -> bool:
+    """Make the `later` moves from another `state`, until every player has `noticed` that."""
+    is_unseen = False
+    for original, move in later:
+        ours, theirs = _described(game, state), _described(game, original)
+        if is_unseen and ours != theirs:
+            return True
+        if move is None or (player := ours[2]) != theirs[2] or move not in ours[3]:
+            return False
+        is_unseen |= ours == theirs and player not in noticed
+        noticed.add(player)
+        if not is_unseen and noticed >= {0, 1}:
+            return False
+        state = game.step(state, move)
+    return False
+
+
+def _random_games(game: Game[State]) -> list[list[tuple[State, int]]]:
+    """In each of which a player moves, though chance may end others before that."""
+    games: list[list[tuple[State, int]]] = []
+    rng, steps = np.random.default_rng(0), 0
+    while len(games) < _GAMES and steps < _STEPS:
+        steps += len(played := [*_random_game(game, rng)])
+        if any(game.player(state) != CHANCE for state, _ in played):
+            games.append(played)
+    if not games:
+        raise _fault(game, "is always over before a player has moved")
+    return games
+
+
 def _random_game(game: Game[State], rng: np.random.Generator) -> Iterator[tuple[State, int]]:
     state = game.start()
     before = _described(game, state)
@@ -45,7 +101,7 @@ def _random_game(game: Game[State], rng: np.random.Generator) -> Iterator[tuple[
     if game.result(state) is not None:
         raise _fault(game, "is over at its start. Its result must be None until the end")
     for _ in range(LONGEST):
-        action = int(rng.choice(legal_moves(game, state)))
+        action = int(before[3][rng.integers(len(before[3]))])
         contents, following = _contents(state), game.step(state, action)
         if _contents(state) != contents or _described(game, state) != before:
             raise _fault(game, "has a step that changes the state that it was given. Copy it first")
@@ -58,7 +114,11 @@ def _random_game(game: Game[State], rng: np.random.Generator) -> Iterator[tuple[
         state, before = following, after
         if game.result(state) is not None:
             return
-    raise never_ends(game)
+    raise _fault(
+        game,
+        f"never ends: a random one went on for {LONGEST:,} moves. Give it a limit on moves that "
+        "its state counts",
+    )
 
 
 _USE_CHANCE = "For dice or a shuffle, let `player` return CHANCE"
@@ -69,16 +129,19 @@ def _contents(state: object) -> str:
     return repr(getattr(state, "__dict__", state))
 
 
-def _described(game: Game[State], state: State) -> tuple[object, ...]:
+def _described(game: Game[State], state: State) -> tuple[Any, ...]:
     """The shape of a state's observation, then all that the game says about it."""
     seen, result = np.asarray(game.observe(state), np.float32), game.result(state)
     if not 1 <= seen.ndim <= 3 or not np.isfinite(seen).all():
         raise _fault(game, f"must observe finite numbers with one to three axes, not {seen!r:.80}")
     if result is not None:
-        if isinstance(result, bool | np.bool_) or not (np.ndim(result) == 0 and abs(result) <= 1):
-            raise _fault(game, f"must give None or a result from -1 to 1, not {result!r}")
-        return seen.shape, seen.tobytes(), result
-    player, moves = game.player(state), legal_moves(game, state)
+        if isinstance(result, bool | np.bool_) or np.ndim(result) or not abs(result) < np.inf:
+            raise _fault(game, f"must give None or a number as its result, not {result!r}")
+        return seen.shape, seen.tobytes(), None, result
+    player, moves = game.player(state), game.legal(state)
+    if isinstance(moves, range) and len(moves) > _FEW_OUTCOMES and moves[-1] < game.outcomes:
+        return seen.shape, seen.tobytes(), player, moves  # A deal may have millions.
+    moves = legal_moves(game, state)
     if player not in (0, 1, CHANCE):
         raise _fault(game, f"must name player 0, player 1 or CHANCE, not {player!r}")
     count = max(game.actions, game.outcomes * (player == CHANCE))

@@ -24,7 +24,7 @@ class Game(gym.Env):
     def __init__(self, rules: Rules, opponent: str) -> None:
         if opponent not in _OPPONENTS:
             raise unknown("opponent", opponent, _OPPONENTS)
-        self.rules, two = rules, rules.game._players == 2
+        self.rules, two = rules, rules.players == 2
         self._plays_both = two and opponent == "self"
         simulations = usual_simulations(rules) if opponent == "mcts" else 0
         self._bot = bot(rules, simulations) if two and not self._plays_both else None
@@ -34,15 +34,15 @@ class Game(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[object, dict]:
         super().reset(seed=seed)
         rules, rng = self.rules, self.np_random
-        self._passes = False
+        self._passes, self._moves = False, 0
         if self._plays_both:  # Good players never reach the positions that mistakes lead to.
             moves = rng.integers(min(rules.longest * 2 // 3, _LONGEST_OPENING) + 1)
             self._state = rules.opening(int(moves), rng)
         else:
             self._state = rules.start(rng)
-            if self._bot and rng.random() < 0.5:
+            if self._bot and rng.random() < 0.5 and not rules.over(self._state):
                 self._reply(1 - rules.game.player(self._state))
-        if rules.over(self._state):  # The opponent made every move.
+        if rules.over(self._state):  # Chance and the opponent made every move.
             return self.reset()
         return self._observed()
 
@@ -62,7 +62,8 @@ class Game(gym.Env):
             if self._plays_both and not rules.over(self._state):
                 self._passes = game.player(self._state) == player
         seen, info = self._observed()
-        return seen, reward, rules.over(self._state), False, info
+        over, self._moves = rules.over(self._state), self._moves + 1
+        return seen, reward, over, self._moves >= rules.limit and not over, info
 
     def render(self) -> np.ndarray:
         return drawn(self.rules.game.render(self._state))

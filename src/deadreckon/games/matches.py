@@ -1,4 +1,4 @@
-"""Games between two players, many at a time, and a ladder of opponents to measure progress on."""
+"""Whole games, many at a time, and a ladder of opponents to measure progress on."""
 
 from collections.abc import Sequence
 
@@ -14,28 +14,32 @@ _LONGEST_OPENING = 8
 
 def play_match(
     rules: Rules[State],
-    players: tuple[Player[State], Player[State]],
+    players: Sequence[Player[State]],
     starts: Sequence[State],
     rng: np.random.Generator,
     record: list[State] | None = None,
 ) -> np.ndarray:
-    """The first player's results from `starts`. It is player 0 in even games, and 1 in odd ones.
+    """The first player's results from `starts`. Of two, it is player 0 in the even games.
 
     `record` gets the states of the first game.
     """
     game, states, moves = rules.game, [*starts], np.zeros(len(starts), int)
-    while not all(map(rules.over, states)):
+    if record is not None:
+        record.append(states[0])
+    sides = np.arange(len(states)) % len(players)
+    while going := [
+        i for i, s in enumerate(states) if moves[i] < rules.limit and not rules.over(s)
+    ]:
         for seat, player in enumerate(players):
-            going = (index for index, state in enumerate(states) if not rules.over(state))
-            if due := [i for i in going if game.player(states[i]) == (seat + i) % 2]:
+            due = [i for i in going if not rules.over(states[i])]
+            if due := [i for i in due if game.player(states[i]) == seat ^ sides[i]]:
                 for index, action in zip(due, player([states[i] for i in due], rng), strict=True):
                     states[index] = rules.move(states[index], action, rng)
                 if record is not None and due[0] == 0:
                     record.append(states[0])
                 moves[due] += 1
-        rules.check_length(moves.max())
-    results = np.array([game.result(state) for state in states], float)
-    return results * (1 - 2 * (np.arange(len(states)) % 2)) + 0.0  # Without a -0.
+    results = [game.result(s) if rules.over(s) else rules.called_off(s, rng) for s in states]
+    return np.array(results, float) * (1 - 2 * sides) + 0.0  # Without a -0.
 
 
 def against_bot(
@@ -44,10 +48,11 @@ def against_bot(
     simulations: int,
     games: int,
     rng: np.random.Generator,
+    record: list[State] | None = None,
 ) -> np.ndarray:
     """A player's results from the start. The bot's own randomness varies the games."""
     starts = [rules.start(rng) for _ in range(games)]
-    return play_match(rules, (player, bot(rules, simulations)), starts, rng)
+    return play_match(rules, (player, bot(rules, simulations)), starts, rng, record)
 
 
 def paired_openings(

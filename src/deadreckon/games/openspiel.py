@@ -20,8 +20,6 @@ _WRAPPED: dict[tuple[type, str], "SpielGame"] = {}
 
 
 class SpielGame(Game["pyspiel.State"]):
-    """It may also be a game for one player, which then serves as an environment alone."""
-
     def __init__(self, game: "pyspiel.Game") -> None:
         kind, two = game.get_type(), game.num_players() == 2
         faults = {
@@ -37,7 +35,9 @@ class SpielGame(Game["pyspiel.State"]):
         self.spiel, self._short_name = game, kind.short_name
         self.compiled = type(game).__module__.partition(".")[0] == "pyspiel"
         """Whether it is written in C++. OpenSpiel's own bots crash on any other."""
-        self.actions, self._players = game.num_distinct_actions(), game.num_players()
+        self.actions, self.players = game.num_distinct_actions(), game.num_players()
+        self.perfect_information = kind.information == kind.Information.PERFECT_INFORMATION
+        self._shows_player = two
         self.outcomes, self._best = game.max_chance_outcomes(), game.max_utility() if two else 1
         # Ten times as fast as `state.observation_tensor`, which makes a list.
         self._observer = require("open_spiel.python.observation", "games").make_observation(game)

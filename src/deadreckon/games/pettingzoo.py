@@ -28,6 +28,8 @@ class Turn(NamedTuple):
 class ZooGame(Game[Turn]):
     """Boards have their planes last there, and first here."""
 
+    players = 2
+
     def __init__(self, env: "AECEnv") -> None:
         self._env, self._agents = env, env.possible_agents
         if not hasattr(env, "last") or env.metadata.get("is_parallelizable"):

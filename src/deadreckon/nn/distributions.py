@@ -5,18 +5,22 @@ Each has actions in a form of its own, which suits learning. `to_env` and `from_
 
 import abc
 import math
-from typing import TypeGuard
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeGuard
 
 import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.vector.utils import create_empty_array
 from torch import Tensor, nn
 
-from deadreckon.envs.actions import DISCRETE, DiscreteActions
+from deadreckon.envs.actions import DISCRETE, DiscreteActions, dimensions
+from deadreckon.envs.spaces import simple_spaces
 from deadreckon.errors import InputError
 from deadreckon.runtime import nested
 from deadreckon.runtime.constants import Constants
 from deadreckon.runtime.draws import Rng
+from deadreckon.runtime.nested import Nested
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 _LOG_STD_RANGE = -10.0, 2.0
@@ -26,6 +30,8 @@ _VAST = 1e30  # Many environments write the largest float where they mean no bou
 class Distribution(nn.Module, abc.ABC):
     width: int
     """How many outputs it takes."""
+    size: int
+    """The numbers in an action."""
 
     def illegal(self, legal: Tensor | None) -> Tensor | None:
         """From an environment's masks, a flag for each output that must not be chosen."""
@@ -47,10 +53,10 @@ class Distribution(nn.Module, abc.ABC):
         """Random actions, among the legal ones."""
 
     @abc.abstractmethod
-    def to_env(self, action: Tensor) -> Tensor: ...
+    def to_env(self, action: Tensor) -> Nested: ...
 
     @abc.abstractmethod
-    def from_env(self, action: Tensor) -> Tensor: ...
+    def from_env(self, action: Nested) -> Tensor: ...
 
 
 class Categorical(Distribution):
@@ -59,7 +65,7 @@ class Categorical(Distribution):
     def __init__(self, space: gym.Space) -> None:
         super().__init__()
         self.actions = DiscreteActions(space)
-        self.width = sum(self.actions.branches)
+        self.width, self.size = sum(self.actions.branches), len(self.actions.branches)
 
     def illegal(self, legal: Tensor | None) -> Tensor | None:
         return None if (flags := self.actions.legal(legal)) is None else ~flags
@@ -83,6 +89,10 @@ class Categorical(Distribution):
         else:
             log_probs = torch.cat([b.log_softmax(0) for b in logits.split(self.actions.branches)])
         return log_probs.gather(0, action.T).sum(0), -(log_probs.exp() * log_probs).sum(0)
+
+    def as_input(self, action: Tensor) -> Tensor:
+        """Actions as a network's inputs, [B, width]: one-hot in each branch."""
+        return torch.zeros(action.shape[0], self.width, device=action.device).scatter(1, action, 1)
 
     def to_env(self, action: Tensor) -> Tensor:
         return self.actions.to_env(action)
@@ -154,6 +164,10 @@ class Gaussian(_Continuous):
         log_prob = -torch.addcmul(log_std + _LOG_ROOT_TWO_PI, noise, noise, value=0.5).sum(1)
         return log_prob, (log_std + (_LOG_ROOT_TWO_PI + 0.5)).sum().expand(len(output))
 
+    def as_input(self, action: Tensor) -> Tensor:
+        """Actions as a network's inputs, [B, width]."""
+        return action
+
 
 class SquashedGaussian(_Continuous):
     """Outputs are the means and then the log deviations of a Gaussian, which tanh squashes."""
@@ -180,6 +194,85 @@ class SquashedGaussian(_Continuous):
         return raw.tanh(), log_prob.sum(-1)
 
 
+class Mixed(Distribution):
+    """For a Dict or Tuple: a `Categorical` of its discrete parts, and a `Gaussian` of the others.
+
+    Outputs and actions are those of the two side by side, so an action holds its indices as floats.
+    """
+
+    def __init__(self, space: gym.Space, std: float = 1.0) -> None:
+        super().__init__()
+        self._parts = [part for _, part in simple_spaces(space)]
+        self._structure, self.halves = create_empty_array(space, 0), nn.ModuleList()
+        self._starts = Constants(*(np.asarray(getattr(part, "start", 0)) for part in self._parts))
+        if sizes := dimensions(space):
+            self.halves.append(Categorical(gym.spaces.MultiDiscrete(sizes)))
+        if boxes := [part for part in self._parts if is_continuous(part)]:
+            low, high = np.hstack([np.stack([box.low.ravel(), box.high.ravel()]) for box in boxes])
+            self.halves.append(Gaussian(gym.spaces.Box(low, high, dtype=low.dtype), std))
+        self._halves: list[Any] = [*self.halves]
+        self._widths = [half.width for half in self._halves]
+        self.width, self.size = sum(self._widths), sum(half.size for half in self._halves)
+
+    def illegal(self, legal: Tensor | None) -> Tensor | None:
+        flags = self._halves[0].illegal(legal)
+        return None if flags is None else nn.functional.pad(flags, (0, sum(self._widths[1:])))
+
+    def mode(self, output: Tensor) -> Tensor:
+        return _side_by_side(half.mode(own) for half, own in self._outputs(output))
+
+    def sample(self, output: Tensor, rng: Rng) -> Tensor:
+        return _side_by_side(half.sample(own, rng) for half, own in self._outputs(output))
+
+    def uniform(self, count: int, legal: Tensor | None, rng: Rng, device: torch.device) -> Tensor:
+        return _side_by_side(half.uniform(count, legal, rng, device) for half in self._halves)
+
+    def log_prob_and_entropy(self, output: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        pairs = zip(self._outputs(output), self._actions(action), strict=True)
+        found = [half.log_prob_and_entropy(own, taken) for (half, own), (_, taken) in pairs]
+        log_prob, entropy = nested.stack(found)
+        return log_prob.sum(0), entropy.sum(0)
+
+    def as_input(self, action: Tensor) -> Tensor:
+        return _side_by_side(half.as_input(own) for half, own in self._actions(action))
+
+    def to_env(self, action: Tensor) -> Nested:
+        left = {isinstance(half, Gaussian): half.to_env(own) for half, own in self._actions(action)}
+        leaves = []
+        for part, start in zip(self._parts, self._starts.on(action.device), strict=True):
+            kind, shape = is_continuous(part), part.shape or ()
+            own, left[kind] = left[kind][:, : math.prod(shape)], left[kind][:, math.prod(shape) :]
+            leaves.append(nested.as_type(own.reshape(-1, *shape) + start, part.dtype))
+        return nested.like(self._structure, leaves)
+
+    def from_env(self, action: Nested) -> Tensor:
+        leaves, flat = [], {False: [], True: []}  # type: ignore[var-annotated]
+        nested.apply(lambda _, leaf: leaves.append(leaf), self._structure, action)
+        starts = self._starts.on(leaves[0].device)
+        for part, start, leaf in zip(self._parts, starts, leaves, strict=True):
+            flat[is_continuous(part)].append((leaf - start).reshape(len(leaf), -1))
+        joined = (torch.cat(each, 1) for each in flat.values() if each)
+        return _side_by_side(h.from_env(own) for h, own in zip(self._halves, joined, strict=True))
+
+    def _outputs(self, output: Tensor) -> Iterator[tuple[Any, Tensor]]:
+        return zip(self._halves, output.split(self._widths, 1), strict=True)
+
+    def _actions(self, action: Tensor) -> Iterator[tuple[Any, Tensor]]:
+        pieces = action.split([half.size for half in self._halves], 1)
+        for half, own in zip(self._halves, pieces, strict=True):
+            yield half, own if isinstance(half, Gaussian) else own.long()
+
+
+def _side_by_side(parts: Iterable[Tensor]) -> Tensor:
+    return torch.cat([part.float() for part in parts], 1)
+
+
+def is_mixed(space: gym.Space) -> bool:
+    """Whether it is a Dict or Tuple, of discrete and continuous parts alone."""
+    parts = [part for path, part in simple_spaces(space) if path]
+    return bool(parts) and all(isinstance(p, DISCRETE) or is_continuous(p) for p in parts)
+
+
 def is_continuous(space: gym.Space) -> TypeGuard[gym.spaces.Box]:
     return isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating)
 
@@ -193,6 +286,8 @@ def unfit_actions(need: str, env: str, actions: gym.Space) -> InputError:
     """The error for an agent that cannot take `actions`. `need` is such as "sac needs a Box"."""
     if isinstance(actions, DISCRETE):
         advice = "Use dqn, ppo or muzero."
+    elif is_mixed(actions):
+        advice = "Use ppo."
     elif not is_continuous(actions):
         advice = "Wrap it so that its actions are discrete, or a Box of floats."
     elif is_bounded(actions):

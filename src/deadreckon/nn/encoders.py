@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from deadreckon import imports
-from deadreckon.envs.spaces import spaces_of
+from deadreckon.envs.spaces import actor_space, spaces_of
 from deadreckon.errors import InputError
 from deadreckon.nn.normalisers import STATISTICS, ObservationNormaliser
 from deadreckon.nn.observations import Features
@@ -75,16 +75,41 @@ class OwnEncoder(nn.Module):
 def build_encoder(config: "RLConfig", spec: Spec) -> Features | OwnEncoder:
     """A module from observations [B, stack, ...] to features [B, its `width`].
 
-    It follows the settings `encoder`, `frame_stack`, `normalise_observations` and `precision`.
+    It follows the settings `encoder`, `frame_stack`, `normalise_observations` and `precision`. It
+    never reads a group of observations that is for a critic alone.
     """
-    space, stack, standardise = spaces_of(spec)[0], config.frame_stack, "standardise" in spec
+    space = actor_space(spaces_of(spec)[0], spec)
+    stack, standardise = config.frame_stack, "standardise" in spec
     encoder: Features | OwnEncoder
     if config.encoder:
         encoder = OwnEncoder(config.encoder, space, stack, standardise)
     else:
-        encoder = Features(space, stack, config.normalise_observations or standardise)
+        normalise = config.normalise_observations or standardise
+        encoder = Features(space, stack, normalise, goals="goals" in spec)
     compute_in(config.precision, *convolutional_parts(encoder))
     return encoder
+
+
+def build_privileged(config: "RLConfig", spec: Spec) -> Features | None:
+    """An encoder of the groups that `build_encoder` leaves out, if there are any."""
+    whole: Any = spaces_of(spec)[0]
+    if (seen := actor_space(whole, spec)) is whole:
+        return None
+    rest = spaces.Dict([item for item in whole.items() if item[0] not in seen.keys()])  # type: ignore[attr-defined]  # noqa: SIM118
+    encoder = Features(rest, config.frame_stack, config.normalise_observations)
+    compute_in(config.precision, *convolutional_parts(encoder))
+    return encoder
+
+
+class Joined(nn.Module):
+    """The actor's features, followed by those of the privileged observations."""
+
+    def __init__(self, seen: Features | OwnEncoder, privileged: Features) -> None:
+        super().__init__()
+        self.seen, self.privileged, self.width = seen, privileged, seen.width + privileged.width
+
+    def forward(self, observation: Nested) -> torch.Tensor:
+        return torch.cat([self.seen(observation), self.privileged(observation)], 1)
 
 
 def statistics_in(module: nn.Module) -> list[Features | RawInput]:

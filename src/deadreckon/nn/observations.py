@@ -4,18 +4,22 @@ import functools
 import math
 import operator
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import nn
 
+from deadreckon.envs.spaces import simple_spaces
 from deadreckon.errors import InputError
 from deadreckon.games.base import Board
 from deadreckon.nn.normalisers import ObservationNormaliser
+from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
 
 _SMALLEST_IMAGE, _LARGE_IMAGE, _LARGEST_MAP = 5, 36, 12  # Sides, in pixels.
+_GAP = "goal gap"
 _OUTLIER = 4  # Deviations from the mean.
 
 
@@ -28,13 +32,20 @@ class Features(nn.Module):
     squashed by a signed logarithm.
 
     With a `stack` above 1, each array has that many consecutive observations: [B, stack, ...].
+    With `goals`, it also sees what lies between "achieved_goal" and "desired_goal".
     """
 
     width: int
 
-    def __init__(self, space: spaces.Space, stack: int = 1, normalise: bool = False) -> None:
+    def __init__(
+        self, space: spaces.Space, stack: int = 1, normalise: bool = False, goals: bool = False
+    ) -> None:
         super().__init__()
-        if not (found := _simple_spaces(space, ())):
+        self._goals, self._subtracts = goals, goals and _can_subtract(space)
+        if self._subtracts and isinstance(space, spaces.Dict):
+            gap = spaces.Box(-np.inf, np.inf, (*(space["desired_goal"].shape or ()), 2))
+            space = spaces.Dict([*space.items(), (_GAP, gap)])
+        if not (found := simple_spaces(space)):
             raise InputError(f"Cannot make network inputs from {space}, which is empty.")
         self._paths, simple = zip(*found, strict=True)
         parts = [_encoder(each, stack, normalise) for each in simple]
@@ -47,11 +58,17 @@ class Features(nn.Module):
 
     def update(self, observation: Nested) -> None:
         """Add single observations [B, ...] to the statistics."""
+        if self._goals:  # What has been achieved will be asked for, in hindsight.
+            others = nested.apply(lambda leaf: leaf.roll(1, 0), observation["achieved_goal"])
+            observation = nested.concatenate([observation, observation | {"desired_goal": others}])
         for part, leaf in self._leaves(observation):
             if isinstance(part, _Standardised):
                 part.update(leaf.reshape(len(leaf), -1))
 
     def _leaves(self, observation: Nested) -> Iterator[tuple[nn.Module, Nested]]:
+        if self._subtracts:
+            gap = observation["desired_goal"].float() - observation["achieved_goal"].float()
+            observation = observation | {_GAP: torch.stack([gap, gap.abs()], -1)}
         for path, part in zip(self._paths, self.parts, strict=True):
             yield part, functools.reduce(operator.getitem, path, observation)
 
@@ -153,19 +170,17 @@ def image_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (math.prod(shape[:-3]), *shape[-3:])
 
 
+def _can_subtract(space: Any) -> bool:
+    achieved, desired = space["achieved_goal"], space["desired_goal"]
+    is_numeric = isinstance(desired, spaces.Box) and not _is_image(desired)
+    return (
+        is_numeric or isinstance(desired, spaces.MultiBinary)
+    ) and achieved.shape == desired.shape
+
+
 def _is_image(space: spaces.Box) -> bool:
     pixels = space.dtype in (np.uint8, np.bool_) and len(space.shape) >= 2
     return pixels and min(image_axes(space.shape)[1:3]) >= _SMALLEST_IMAGE
-
-
-def _simple_spaces(
-    space: spaces.Space, path: tuple[object, ...]
-) -> list[tuple[tuple, spaces.Space]]:
-    """Each space inside `space` that holds no others, after the keys that lead to it."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        inner = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-        return [found for key, item in inner for found in _simple_spaces(item, (*path, key))]
-    return [(path, space)]
 
 
 def _encoder(

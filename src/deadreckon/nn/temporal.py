@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from deadreckon.nn.memory import Memory
+
 HEADS = 4
 _CAUSAL_HEADS, _DROPOUT = 6, 0.1
 
@@ -45,6 +47,17 @@ class Transformer(nn.Module):
 
     def forward(self, frames: torch.Tensor) -> torch.Tensor:
         return self.norm(self.blocks(frames + self.positions)[:, -1])
+
+
+class Remembering(Memory):
+    """The memory of `ppo`, which starts afresh on each window."""
+
+    def __init__(self, width: int, history: int, layers: int) -> None:
+        super().__init__(width, width, history)
+
+    def forward(self, frames: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        first = (torch.arange(frames.shape[1], device=frames.device) == 0).expand(frames.shape[:2])
+        return super().forward(frames, first, self.blank(frames.shape[0]))[0][:, -1] + frames[:, -1]
 
 
 class CausalTransformer(nn.Module):
@@ -89,4 +102,4 @@ class _WideHeadedBlock(nn.Module):
         return hidden + self.mlp(hidden)
 
 
-TEMPORAL = {"mlp": Stacked, "lstm": Recurrent, "transformer": Transformer}
+TEMPORAL = {"mlp": Stacked, "lstm": Recurrent, "transformer": Transformer, "memory": Remembering}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from deadreckon.envs.spaces import spaces_of
+from deadreckon.envs.spaces import actor_space, describe, spaces_of
 from deadreckon.envs.step import TimeStep
 from deadreckon.errors import InputError
 from deadreckon.nn.distributions import Distribution
@@ -29,6 +29,13 @@ class Analysis:
     probabilities: Nested = None  # [A]: the actor's, or the search's. DQN's are all on one action.
     q_values: Nested = None  # [A]: NaN for an action that is illegal, or that was never visited.
     visits: Nested = None  # [A]
+
+
+class Choice(NamedTuple):
+    frames: Nested  # [B, stack, ...]
+    action: Tensor  # In the distribution's own form.
+    illegal: Tensor | None  # A flag for each of the distribution's outputs.
+    output: Tensor  # The distribution's inputs, with the illegal ones ruled out.
 
 
 class Export(NamedTuple):
@@ -59,6 +66,11 @@ class Policy(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    @property
+    def is_reactive(self) -> bool:
+        """Whether it keeps no carry."""
+        return self.config.frame_stack == 1
+
     def act(
         self, timestep: TimeStep, carry: Nested, rng: Rng, sample: bool = False
     ) -> tuple[Nested, Nested]:
@@ -68,10 +80,15 @@ class Policy(nn.Module):
         `timestep.first` is set. Random numbers come from `rng` alone, with the rows on their first
         axis. The actions are the most probable ones, or with `sample` are drawn.
         """
+        choice, carry = self.choose(timestep, carry, rng, sample)
+        return self.distribution.to_env(choice.action), carry
+
+    def choose(
+        self, timestep: TimeStep, carry: Nested, rng: Rng, sample: bool
+    ) -> tuple[Choice, Nested]:
+        """`act`, in the terms that learning needs."""
         frames, carry = self.frames(timestep, carry)
-        output, distribution = self.legal_output(frames, timestep.legal), self.distribution
-        action = distribution.sample(output, rng) if sample else distribution.mode(output)
-        return distribution.to_env(action), carry
+        return self._choice(frames, self(frames), timestep.legal, rng, sample), carry
 
     def frames(self, timestep: TimeStep, carry: Nested) -> tuple[Nested, Nested]:
         """The recent observations [B, stack, ...], and the carry that remembers them."""
@@ -79,12 +96,17 @@ class Policy(nn.Module):
         frames = recent_observations(timestep.observation, timestep.first, carry, stack)
         return frames, frames if stack > 1 else None
 
-    def legal_output(self, frames: Nested, legal: Tensor | None) -> Tensor:
-        """`forward`, with the actions that the masks forbid ruled out."""
-        output = self(frames)
-        if legal is None:
-            return output
-        return self.distribution.masked(output, self.distribution.illegal(legal))
+    def has_all(self, observation: Nested) -> bool:
+        """Whether it has the groups that only a critic sees, which a deployed policy may lack."""
+        return "privileged" not in self.spec or len(observation) == len(self.observation_space)  # type: ignore[arg-type]
+
+    def _choice(
+        self, frames: Nested, output: Tensor, legal: Tensor | None, rng: Rng, sample: bool
+    ) -> Choice:
+        distribution = self.distribution
+        output = distribution.masked(output, illegal := distribution.illegal(legal))
+        action = distribution.sample(output, rng) if sample else distribution.mode(output)
+        return Choice(frames, action, illegal, output)
 
     def analyse(self, timestep: TimeStep, carry: Nested, rng: Rng) -> Analysis:
         """What is behind the actions of `act`, for a batch."""
@@ -109,18 +131,24 @@ class Policy(nn.Module):
                 legal = seen["action_mask"].flatten(1) != 0
                 if legal.shape[1] != timestep.legal.shape[1]:  # Which switches may be on.
                     legal = torch.stack([torch.ones_like(legal), legal], 2).flatten(1)
-            first = given.get("first")
-            action, carry = self.act(TimeStep(seen, first, legal), given.get("carry"), rng)
-            return {"action": action} | ({} if carry is None else {"next_carry": carry})
+            inputs_of_act = TimeStep(seen, given.get("first"), legal), given.get("carry"), rng
+            action, carry = self.act(*inputs_of_act)
+            outputs = {"action": action}
+            if "samples" in self.spec and self.spec["action_space"]["kind"] == "Discrete":
+                outputs["probabilities"] = self.choose(*inputs_of_act, False)[0].output.softmax(1)
+            return outputs | ({} if carry is None else {"next_carry": carry})
 
         return {"": Export(act, inputs)}
 
     def metadata(self) -> Record:
         """What an exported model says about itself, by name."""
-        return {name: self.spec[name] for name in ("observation_space", "action_space")}
+        seen = describe(actor_space(self.observation_space, self.spec))
+        about = {name: self.spec[name] for name in ("action_space", "agents") if name in self.spec}
+        return {"observation_space": seen, **about}
 
 
 def check_finite(action: Nested) -> None:
     """So that a policy which has diverged is not taken for a fault of the environment."""
-    if isinstance(action, Tensor) and action.is_floating_point() and action.sum().isnan():
-        raise FloatingPointError("The policy's action is not finite.")
+    for part in [action] if isinstance(action, Tensor) else nested.leaves(action):
+        if isinstance(part, Tensor) and part.is_floating_point() and part.sum().isnan():
+            raise FloatingPointError("The policy's action is not finite.")

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,8 +18,8 @@ from gymnasium import spaces
 from torch import nn
 
 from deadreckon import files
-from deadreckon.envs.actions import DISCRETE, dimensions
-from deadreckon.envs.spaces import as_arrays, spaces_of
+from deadreckon.envs.actions import dimensions
+from deadreckon.envs.spaces import actor_space, as_arrays, spaces_of
 from deadreckon.envs.step import TimeStep
 from deadreckon.errors import InputError, RunError, require
 from deadreckon.policy.base import Export, Policy
@@ -51,17 +51,21 @@ class Exported:
 
 @torch.no_grad()
 def export_onnx(saved: SavedPolicy, path: Path) -> list[Exported]:
-    """Write a model for each of the policy's `exports`."""
-    policy = saved.module
-    if not isinstance(policy, Policy):
+    """Write a model for each of the policy's `exports`, or for each of its teams'."""
+    if not isinstance(saved.module, Policy):
         raise InputError(f"{saved.agent} has no policy that acts, to export. Use load_policy.")
-    exports = policy.exports(_random_timestep(policy))
+    policies: Any = saved.module.members if "teams" in saved.spec else [saved.module]
+    exports = {
+        f"_team_{number}" * (len(policies) > 1) + suffix: (policy, export)
+        for number, policy in enumerate(policies)
+        for suffix, export in policy.exports(_random_timestep(policy)).items()
+    }
     onnx, _ = [require(name, "onnx") for name in ("onnx", "onnxruntime")]
 
-    about = {name: json.dumps(value) for name, value in policy.metadata().items()}
-    about |= {"agent": saved.agent, "deadreckon": __version__}
     checked = []
-    for suffix, export in exports.items():
+    for suffix, (policy, export) in exports.items():
+        about = {name: json.dumps(value) for name, value in policy.metadata().items()}
+        about |= {"agent": saved.agent, "deadreckon": __version__}
         inputs = _named(export.inputs)
         outputs = _named(export.function(*export.inputs.values()))
         module = _Flat(policy, export).eval()
@@ -83,12 +87,12 @@ def export_onnx(saved: SavedPolicy, path: Path) -> list[Exported]:
 def _random_timestep(policy: Policy) -> TimeStep:
     """CHECKED_ROWS rows, with masks if the policy was trained with them."""
     (space, actions), rng = spaces_of(policy.spec), generator(0, "export")
+    space = actor_space(space, policy.spec)
     space.seed(0)
     _drop_vast_bounds(space)
     seen = nested.stack([as_arrays(space, space.sample()) for _ in range(CHECKED_ROWS)])
     in_observation, legal = isinstance(seen, dict) and "action_mask" in seen, None
-    if isinstance(actions, DISCRETE) and (in_observation or policy.spec.get("masked")):
-        sizes = dimensions(actions)
+    if (sizes := dimensions(actions)) and (in_observation or policy.spec.get("masked")):
         scores = [rng.random((CHECKED_ROWS, size)) for size in sizes]
         legal = np.concatenate([each >= each.mean(1, keepdims=True) for each in scores], 1)
         if in_observation and seen["action_mask"][0].size == sum(sizes):
@@ -185,7 +189,7 @@ def _check(
         ) from error
     # A value may be 0 but for the rounding of far larger terms. An action has its own units.
     floors = {"action": 0, **dict.fromkeys(["value", "reward"], max(1, export.largest_value / 100))}
-    least = [floors.get(name, 1) for name in outputs]
+    least = [floors.get(name.partition(".")[0], 1) for name in outputs]
     agreeing = int(np.all([*map(_agrees, least, found, outputs.values())], axis=0).sum())
     exact = all(wanted.dtype.kind == "f" for wanted in outputs.values())
     if agreeing < CHECKED_ROWS - (0 if exact else _TIES):

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from deadreckon.arrays import host
 from deadreckon.envs import spaces
-from deadreckon.envs.actions import DISCRETE, as_mask, as_masks
+from deadreckon.envs.actions import as_mask, as_masks, dimensions
 from deadreckon.envs.step import TimeStep
 from deadreckon.errors import InputError
 from deadreckon.games import observe, openspiel
@@ -36,7 +36,9 @@ class LoadedPolicy:
 
     def __init__(self, saved: SavedPolicy, seed: int = 0) -> None:
         self._module: Policy = saved.module
-        self.observation_space, self.action_space = spaces.spaces_of(saved.spec)
+        whole, self.action_space = spaces.spaces_of(saved.spec)
+        self.observation_space = spaces.actor_space(whole, saved.spec)
+        self._whole_space = whole if self.observation_space is not whole else None
         self._rng, self._device = generator(seed, "actor"), self._module.device
         self._options = {"sample": True} if saved.sample else {}
         self._as_arrays = spaces.converter(self.observation_space)
@@ -83,8 +85,8 @@ class LoadedPolicy:
             action, self._carry = self._act(timestep)
         self._first = np.zeros(len(timestep.first), bool)
         if is_batch and (device := _device_of(observation)):
-            return torch.as_tensor(action).to(device, copy=True)
-        return self._for_env(host(action), is_batch)
+            return nested.apply(lambda leaf: torch.as_tensor(leaf).to(device, copy=True), action)
+        return self._for_env(nested.apply(host, action), is_batch)
 
     def analyse(self, observation: Nested, *, legal: ArrayLike | None = None) -> Analysis:
         """The value, probabilities and visits behind the action that `act` would take now.
@@ -92,6 +94,11 @@ class LoadedPolicy:
         It leaves the memory of the episode as it is, so call `act` to go on.
         """
         timestep, is_batch = self._timestep(observation, legal, None)
+        whole = self._module.config.frame_stack == 1 and self._whole_space
+        if whole and isinstance(observation, Mapping) and observation.keys() >= whole.keys():  # type: ignore[attr-defined]
+            count = len(timestep.first) if is_batch else None
+            seen = spaces.as_batch(whole, observation, count, self._device)
+            timestep = timestep._replace(observation=seen if is_batch else nested.take(seen, None))
         with torch.no_grad():
             found = self._module.analyse(timestep, self._carry, copy.deepcopy(self._rng))
         found = nested.to_numpy(found)
@@ -117,6 +124,8 @@ class LoadedPolicy:
         allowed = None
         if hasattr(observation, "observation_tensor"):
             observation, allowed = self._from_state(observation)
+        if self._whole_space and not (isinstance(observation, Mapping) and "policy" in observation):
+            observation = {"policy": observation}
         inputs, count, is_batch = self._inputs(observation)
         first = self._first
         if first is None or (len(first) != count and self._carry is None):
@@ -138,10 +147,12 @@ class LoadedPolicy:
         return spaces.as_batch(space, observation, count, _device_of(observation)), count, True
 
     def _legal_in(self, observation: Nested) -> Nested:
-        has_masks = isinstance(observation, Mapping) and isinstance(self.action_space, DISCRETE)
+        has_masks = isinstance(observation, Mapping) and dimensions(self.action_space)
         return observation.get("action_mask") if has_masks else None
 
-    def _for_env(self, action: np.ndarray, is_batch: bool) -> Nested:
+    def _for_env(self, action: Nested, is_batch: bool) -> Nested:
+        if not isinstance(action, np.ndarray):
+            return nested.apply(lambda part: self._for_env(part, is_batch), action)
         if self._one_integer and not is_batch:
             return int(action[0])
         if action.dtype.kind == "f" and np.isnan(action).any():
@@ -158,7 +169,7 @@ class LoadedPolicy:
 
     def _masks(self, legal: Nested, count: int | None) -> np.ndarray:
         """[B, A], from `count` masks, or from one."""
-        if not isinstance(space := self.action_space, DISCRETE):
+        if not dimensions(space := self.action_space):
             raise InputError(f"legal applies to discrete actions, and this policy's are {space}.")
         if any((host(part) > 1).any() for part in nested.leaves(legal)):
             raise InputError("legal must have a flag for each action, and not their numbers.")
@@ -171,8 +182,9 @@ def _traced(policy: Policy) -> Trace | None:
     """`act` for one vector. In a small network, nearly all of torch's time is in its calls."""
     space = policy.observation_space
     is_vector = isinstance(space, gym.spaces.Box) and len(space.shape) == 1
-    is_reactive = type(policy).act is Policy.act and policy.config.frame_stack == 1
-    if not (is_vector and is_reactive and policy.device.type == "cpu"):
+    is_reactive = type(policy).act is Policy.act and policy.is_reactive
+    is_array = policy.action_space.shape is not None
+    if not (is_vector and is_reactive and is_array and policy.device.type == "cpu"):
         return None
     if not has_only_plain_layers(policy):
         return None

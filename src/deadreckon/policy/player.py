@@ -25,7 +25,7 @@ def game_of(saved: SavedPolicy) -> EnvMaker:
 
 
 def rules_for_two(game: EnvMaker) -> Rules:
-    if (rules := game.rules()) is None or rules.game._players != 2:
+    if (rules := game.rules()) is None or rules.players != 2:
         raise InputError(f"{game.source} is not a game for two.")
     return rules
 
@@ -33,15 +33,16 @@ def rules_for_two(game: EnvMaker) -> Rules:
 class SavedPlayer:
     def __init__(self, saved: SavedPolicy, rules: Rules) -> None:
         game_of(saved)
-        if saved.config.wrappers or saved.config.frame_stack > 1:
+        module = saved.module.members[0] if "teams" in saved.spec else saved.module
+        if saved.config.wrappers or not module.is_reactive:
             raise InputError(
-                f"{saved.folder} was trained with wrappers or a frame_stack, so it cannot judge a "
-                "position on its own."
+                f"{saved.folder} was trained with wrappers, a frame_stack or a memory, so it "
+                "cannot judge a position on its own."
             )
-        seen, moves = (rebuild(saved.spec[name]) for name in ("observation_space", "action_space"))
+        seen, moves = (rebuild(module.spec[name]) for name in ("observation_space", "action_space"))
         if (seen.shape, moves) != (rules.observation_space.shape, rules.action_space):
             raise InputError(f"{saved.folder} was trained on another game than {rules.game._name}.")
-        self._module, self._game = saved.module, rules.game
+        self._module, self._game = module, rules.game
         if saved.config.plans_with_rules:
             self._module.rules = rules
 

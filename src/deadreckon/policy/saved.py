@@ -35,6 +35,7 @@ from deadreckon.errors import InputError, blaming
 from deadreckon.imports import Reference, is_lost, same_object
 from deadreckon.policy import hub
 from deadreckon.policy.paths import with_paths, without_paths
+from deadreckon.policy.teams import build_policy
 from deadreckon.redaction import REDACTED
 from deadreckon.run.checkpoints import read_part
 from deadreckon.run.config import differences, flatten, plain_config
@@ -131,7 +132,7 @@ def read_policy(
         own_code = marked(config, ENCODER).keys() & marked(config, OBJECT).keys()
         # Building draws weights that are about to be replaced.
         with preserve_rng(), contextlib.nullcontext() if own_code else _no_larger_than(weights):
-            module = recipe.policy(config, spec)
+            module = build_policy(recipe.policy, config, spec)
         culprit = ", ".join(own_code) or "policy.json"
         fill(module, weights, spec, f"The weights in {folder} do not fit {culprit}")
     changed = [*typed, *["step"] * isinstance(step, numbers.Integral)]

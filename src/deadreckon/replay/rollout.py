@@ -22,11 +22,15 @@ class Rollout:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._steps: list[tuple[Nested, ...]] = []
+        self.carry: Nested = None
+        """The policy's, from before the first of the steps."""
 
     def __len__(self) -> int:
         return len(self._steps)
 
     def add(self, step: Step) -> None:
+        if not self._steps:
+            self.carry = step.carry
         self._steps.append(step[: len(_FIELDS)])
 
     def catch_up(self) -> None:
@@ -45,11 +49,13 @@ class Rollout:
         return {"rollout": self}
 
     def state_dict(self) -> StateDict:
-        return dict(zip(_FIELDS, map(_stacked, zip(*self._steps, strict=True)), strict=False))
+        columns = map(_stacked, zip(*self._steps, strict=True))
+        return dict(zip(_FIELDS, columns, strict=False), carry=self.carry if self._steps else None)
 
     def load_state_dict(self, state: StateDict) -> None:
         columns = nested.to_device(tuple(state.get(name) for name in _FIELDS), self.device)
-        times = range(len(state["reward"]) if state else 0)
+        times = range(len(state.get("reward", ())))
+        self.carry = nested.to_device(state.get("carry"), self.device)
         self._steps = [nested.take(columns, time) for time in times]
 
 

@@ -1,6 +1,6 @@
 """Replay as an agent samples it: windows of tensors on its device."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +30,23 @@ class Window(NamedTuple):
     terminated: Tensor  # [B]: whether the last step ended the episode for good.
     rows: Tensor  # [B, T + 1]: the states passed through, for `ReplaySource.observations`.
     weight: Tensor  # [B]: the correction for prioritised replay, at most 1.
+    goal: Nested = None  # [B, ...]: in the place of the stored "desired_goal", where `relabelled`.
+    relabelled: Any = None  # [B]
+
+    def cut(self, steps: int) -> "Window":
+        """The same windows with a smaller T."""
+        action, reward, extras = nested.take(self[:3], np.s_[:, :steps])
+        length, terminated = self.length.clamp(max=steps), self.terminated & (self.length <= steps)
+        return Window(
+            action, reward, extras, length, terminated, self.rows[:, : steps + 1], *self[6:]
+        )
+
+    def ending(self, length: Tensor) -> "Window":
+        """The same windows, which end after `length` [B] steps, as far as a return is concerned."""
+        places = torch.arange(self.rows.shape[1], device=length.device)
+        rows = self.rows.gather(1, places.minimum(length[:, None]))
+        reward = self.reward * (places[:-1] < length[:, None])
+        return self._replace(reward=reward, length=length, rows=rows)
 
 
 class ReplaySource:

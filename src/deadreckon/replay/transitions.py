@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from deadreckon.ops.sequences import discount_powers
 from deadreckon.replay.source import ReplaySource, Window
+from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
 
 
@@ -29,12 +31,20 @@ def n_step_transitions(
     if (illegal := window.extras.get("next_illegal")) is not None:
         last = (window.length - 1).view(-1, 1, 1).expand(-1, 1, illegal.shape[2])
         illegal = illegal.gather(1, last)[:, 0]
+
+    def observations(rows: Tensor) -> Nested:
+        seen = source.observations(rows, stack)
+        if window.goal is None:
+            return seen
+        goal = nested.take(window.goal, np.s_[:, None])
+        return seen | {"desired_goal": nested.where(window.relabelled, goal, seen["desired_goal"])}
+
     return Transitions(
-        observation=source.observations(window.rows[:, 0], stack),
+        observation=observations(window.rows[:, 0]),
         action=window.action[:, 0],
         reward=window.reward @ powers[:-1],  # Rewards are 0 past a window's end.
         discount=powers[window.length].masked_fill_(window.terminated, 0),
-        next_observation=source.observations(window.rows[:, -1], stack),
+        next_observation=observations(window.rows[:, -1]),
         weight=window.weight,
         next_illegal=illegal,
     )

@@ -102,6 +102,11 @@ def where(rows: Array, chosen: Nested, otherwise: Nested) -> Nested:
     return apply(choose, chosen, otherwise)
 
 
+def as_rows(tree: Nested) -> Nested:
+    """Tensors with their first two axes as one."""
+    return apply(lambda leaf: leaf.flatten(0, 1), tree)
+
+
 def like(structure: Nested, items: Iterable[object]) -> Nested:
     """The inverse of `leaves`: `items` in the places of the leaves of `structure`."""
     remaining = iter(items)

@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deadreckon.envs.actions import DISCRETE, DiscreteActions
+from deadreckon.envs.actions import DISCRETE, DiscreteActions, dimensions
 from deadreckon.envs.step import Step, TimeStep
 from deadreckon.errors import InputError
-from deadreckon.nn.distributions import Categorical
 from deadreckon.nn.encoders import statistics_in
 from deadreckon.nn.history import followed_by
 from deadreckon.nn.normalisers import ReturnNormaliser, ReturnScale
@@ -22,6 +21,7 @@ from deadreckon.optim.parameters import adam
 from deadreckon.optim.updater import Updater
 from deadreckon.policy.base import Policy
 from deadreckon.replay.buffer import Replay
+from deadreckon.replay.hindsight import Hindsight
 from deadreckon.replay.priorities import Priorities
 from deadreckon.replay.rollout import Rollout
 from deadreckon.replay.source import ReplaySource
@@ -95,13 +95,11 @@ class Agent(nn.Module, abc.ABC, Generic[P, Config, Batch]):
         policy = self.policy
         if type(policy).act is not Policy.act:  # It plans, or has a memory of its own.
             return Decision(*policy.act(timestep, carry, rng, sample=True))
-        distribution, (frames, carry) = policy.distribution, policy.frames(timestep, carry)
-        output, illegal = policy(frames), distribution.illegal(timestep.legal)
-        action = distribution.sample(distribution.masked(output, illegal), rng)
-        if illegal is None and isinstance(distribution, Categorical):
-            illegal = output.new_zeros(output.shape, dtype=torch.bool)
+        (frames, action, illegal, _), carry = policy.choose(timestep, carry, rng, sample=True)
+        if illegal is None and self._takes_masks:
+            illegal = timestep.first.new_zeros(len(action), policy.distribution.width)
         extras = {"frames": frames, "action": action, "illegal": illegal}
-        return Decision(distribution.to_env(action), carry, extras)
+        return Decision(policy.distribution.to_env(action), carry, extras)
 
     def observe(self, step: Step) -> None:
         """See each step as it is collected."""
@@ -181,6 +179,10 @@ class Agent(nn.Module, abc.ABC, Generic[P, Config, Batch]):
                 module.eval()
 
     @functools.cached_property
+    def _takes_masks(self) -> bool:
+        return bool(dimensions(self.policy.action_space))
+
+    @functools.cached_property
     def _has_modes(self) -> bool:
         """Most layers are the same in both, and switching costs a tenth of a small update."""
         return not has_only_plain_layers(self)
@@ -194,6 +196,8 @@ class OffPolicyAgent(Agent[P, Config, Batch]):
     """Learns from replay. Unless `sample` is overridden, a batch is n-step `Transitions`."""
 
     config: Any  # An `OffPolicyConfig`.
+    hindsight: Hindsight | None = None
+    """The trainer sets it, if the config has that setting and the environment has goals."""
 
     def __init__(self, policy: P, config: Config) -> None:
         super().__init__(policy, config)
@@ -224,6 +228,8 @@ class OffPolicyAgent(Agent[P, Config, Batch]):
         """This keeps the statistics of the encoder, and of any `ReturnScale` in the policy."""
         for encoder in self.statistics:
             encoder.update(step.observation)
+        if self.hindsight:
+            self.hindsight.observe(step)
         if self._returns:
             self._returns.update(step.reward, step.terminated)
 
@@ -233,7 +239,8 @@ class OffPolicyAgent(Agent[P, Config, Batch]):
 
     def _transitions(self, source: ReplaySource, count: int) -> Any:
         config = self.config
-        window = source.sample(count, config.return_steps)
+        draw = functools.partial(self.hindsight.sample, source) if self.hindsight else source.sample
+        window = draw(count, config.return_steps)
         if config.clip_rewards:
             window = window._replace(reward=window.reward.sign())
         batch = n_step_transitions(source, window, config.discount, config.frame_stack)

@@ -49,13 +49,13 @@ class Collector:
         timestep = envs.timestep.to(self._device)
         decision = Decision(*self._act(timestep, self._carry, self._rng, *arguments))
         check_finite(decision.action)
-        taken, self._carry = envs.step(decision.action), decision.carry
+        taken, carry, self._carry = envs.step(decision.action), self._carry, decision.carry
         values = {**decision.metrics, **self._episode_values(taken, rows)}
         if len(envs.rows) < len(rows):  # In evaluation, a copy leaves when its episode is over.
             left = np.flatnonzero(np.isin(rows, envs.rows))
             self._carry, self._rng = nested.take(self._carry, left), of_rows(self._rng, left)
         arrays = nested.to_device(taken[:_ARRAYS], self._device)
-        return Step._make((*arrays, decision.extras, *taken[_ARRAYS + 1 :])), values
+        return Step._make((*arrays, decision.extras, *taken[_ARRAYS + 1 : -1], carry)), values
 
     def state_dict(self) -> StateDict:
         return {"carry": self._carry, "rng": self._rng.bit_generator.state, "sums": self._sums}

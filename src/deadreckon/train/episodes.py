@@ -80,7 +80,7 @@ def run_episodes(
 
         total = -(-episodes // len(envs)) * len(envs) if envs.is_batched else episodes
         rounds = [range(total)[first : first + len(envs)] for first in range(0, total, len(envs))]
-        declared = envs.inspect(_declared_limit)
+        declared = envs.inspect(declared_limit)
         most = limit or max(declared or 0, _USUAL_LIMIT)
         found = nested.concatenate([play(numbers, most) for numbers in rounds])
         if found.cut.any() and split == "test" and not (limit or declared):
@@ -189,7 +189,7 @@ def _play(
 _CPU = torch.device("cpu")
 
 
-def _declared_limit(env: gym.Env) -> int | None:
+def declared_limit(env: gym.Env) -> int | None:
     """The longest, where the rows have different ones."""
     limits = []
     for each in copies_in(env) or [env]:

@@ -1,5 +1,6 @@
 """Scoring a policy by its mean return, beside random play and beside its own sampled actions."""
 
+import contextlib
 import dataclasses
 from functools import partial
 from typing import Any
@@ -8,24 +9,31 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+from deadreckon.arrays import host
 from deadreckon.config.training import RLConfig
 from deadreckon.envs.actions import DISCRETE
 from deadreckon.envs.atari_scores import SCALES, human_normalised
 from deadreckon.envs.episodes import Split
-from deadreckon.envs.spaces import spaces_of
+from deadreckon.envs.making import EnvMaker
+from deadreckon.envs.seats import RETURN
+from deadreckon.envs.spaces import actor_space, spaces_of
 from deadreckon.envs.step import TimeStep
 from deadreckon.errors import InputError
-from deadreckon.nn.distributions import Categorical
+from deadreckon.games.exploitability import exploitability
+from deadreckon.games.tables import Spiel
+from deadreckon.nn.distributions import Categorical, Mixed, is_mixed
 from deadreckon.policy.base import Policy
 from deadreckon.policy.saved import SavedPolicy
+from deadreckon.policy.teams import Teams
 from deadreckon.runtime import nested
 from deadreckon.runtime.draws import Rng, of_rows
 from deadreckon.runtime.nested import Nested
+from deadreckon.runtime.seeds import generator
 from deadreckon.stats import mean_interval
 from deadreckon.train.environment import evaluation_maker, inspect_env
 from deadreckon.train.episodes import record_video, run_episodes
 from deadreckon.train.trainer import Outcome, revalidation_seed
-from deadreckon.types import Spec
+from deadreckon.types import Record, Spec
 
 
 def evaluate(policy: Any, config: RLConfig, split: Split, sample: bool = False) -> Outcome:
@@ -33,23 +41,36 @@ def evaluate(policy: Any, config: RLConfig, split: Split, sample: bool = False) 
     options: dict[str, Any] = {"seed": config.seed, "limit": config.episode_limit}
     options |= {"workers": config.workers, "sample": sample}
     env, wanted = evaluation_maker(config), getattr(config, _EPISODES[split])
-    copies = config.eval_envs or config.envs
+    spec, copies = getattr(policy, "spec", {}), config.eval_envs or config.envs
+    agents = [agent for team in spec.get("teams", ()) for agent in team["agents"]]
+    measure = "return" if not agents else "return of the agents"
+    if spec.get("interests") == "opposed":  # Among themselves, they always average the same.
+        env.opponent, measure = "random", "return against random play"
+    logged = [*config.log_info, *(RETURN + agent for agent in agents)]
     found = run_episodes(
-        policy, env, wanted, split=split, copies=copies, log_info=config.log_info, **options
+        policy, env, wanted, split=split, copies=copies, log_info=logged, **options
     )
     score, count, cut = float(found.returns.mean()), len(found.returns), int(found.cut.sum())
-    metrics = {"episodes": count, "mean_length": float(found.lengths.mean()), "episodes_cut": cut}
+    metrics: Record = {
+        "episodes": count,
+        "mean_length": float(found.lengths.mean()),
+        "episodes_cut": cut,
+    }
     if found.reports_success:
         metrics["success_rate"] = float(found.successes.mean())
     if env.source in SCALES:
         metrics["human_normalised_score"] = human_normalised(str(env.source), score)
-    for name, sums in found.info.items():
-        if not np.isnan(sums).all():
+    for name in config.log_info:
+        if not np.isnan(sums := found.info[name]).all():
             metrics[f"info/{name}"] = float(np.nansum(sums) / count)
+    if agents and not env.opponent:
+        metrics["returns"] = {agent: float(found.info[RETURN + agent].mean()) for agent in agents}
+    if "samples" in spec and isinstance(policy, Teams) and split == "test":
+        metrics |= _exploitability(policy, env)
     outcome = Outcome(
         score=score,
         interval=mean_interval(found.returns) if count > 1 else None,
-        measure=f"mean return over {count} episode{'s' * (count > 1)}"
+        measure=f"mean {measure} over {count} episode{'s' * (count > 1)}"
         + " with sampled actions" * sample,
         metrics=metrics,
         media={"episode": partial(record_video, policy, env, **options)} if config.video else {},
@@ -63,6 +84,21 @@ def evaluate(policy: Any, config: RLConfig, split: Split, sample: bool = False) 
 
 
 _EPISODES = {"validation": "eval_episodes", "test": "test_episodes"}
+
+
+@torch.no_grad()
+def _exploitability(policy: Teams, env: EnvMaker) -> Record:
+    def probabilities(seen: np.ndarray, legal: np.ndarray) -> np.ndarray:
+        timestep = TimeStep(seen, np.ones(len(seen), bool), legal).to(policy.device)
+        output = member.choose(timestep, None, generator(0, "unused"), False)[0].output
+        return host(output.softmax(1))
+
+    with contextlib.closing(env.make()) as seats:
+        table, (member, *_) = seats.table, policy.members  # type: ignore[attr-defined]
+    if not (isinstance(table, Spiel) and member.is_reactive and hasattr(member, "distribution")):
+        return {}
+    found = exploitability(table.source, probabilities)
+    return {} if found is None else {"exploitability": found}
 
 
 def always_scores(policy: Any, config: RLConfig, score: float) -> bool:
@@ -85,7 +121,7 @@ def beside_baselines(outcome: Outcome, policy: Policy, config: RLConfig) -> Outc
     if not (episodes := min(config.test_episodes, config.random_episodes)):
         return outcome
     brief = dataclasses.replace(config, test_episodes=episodes)
-    random = evaluate(RandomPolicy(policy.action_space), brief, "test")
+    random = evaluate(RandomPolicy(policy.action_space, policy.spec), brief, "test")
     outcome = outcome.with_metrics(random_score=random.score)
     if policy.can_sample and hasattr(policy, "distribution"):
         sampled = evaluate(policy, brief, "test", sample=True)
@@ -96,7 +132,8 @@ def beside_baselines(outcome: Outcome, policy: Policy, config: RLConfig) -> Outc
                 f"{outcome.score:.4g}, where random play scores {random.score:.4g}. Load or "
                 "evaluate it with sample=True, or --sample."
             )
-    if outcome.score > (random.interval[1] if random.interval else random.score):
+    is_mixed_game = policy.spec.get("interests") == "mixed"  # Some gain what others lose.
+    if is_mixed_game or outcome.score > (random.interval or [random.score])[-1]:
         return outcome
     return outcome.warning(
         f"The policy is no better than random play, within the noise: {outcome.score:.4g} against "
@@ -109,14 +146,15 @@ class RandomPolicy:
 
     device = torch.device("cpu")
 
-    def __init__(self, space: gym.Space) -> None:
-        self._space = space
-        self._discrete = Categorical(space) if isinstance(space, DISCRETE) else None
+    def __init__(self, space: gym.Space, spec: Spec | None = None) -> None:
+        self._space, self.spec = space, spec or {}
+        kind = Categorical if isinstance(space, DISCRETE) else is_mixed(space) and Mixed
+        self._distribution = kind and kind(space)
 
     def act(self, timestep: TimeStep, carry: Nested, rng: Rng) -> tuple[Nested, None]:
-        count, space, discrete = len(timestep.first), self._space, self._discrete
-        if discrete:
-            return discrete.to_env(discrete.uniform(count, timestep.legal, rng, self.device)), None
+        count, space = len(timestep.first), self._space
+        if known := self._distribution:
+            return known.to_env(known.uniform(count, timestep.legal, rng, self.device)), None
         if isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating):
             size, bounded = (count, *space.shape), space.bounded_below & space.bounded_above
             low, high = (
@@ -153,7 +191,8 @@ def check_same_spaces(spec: Spec, config: RLConfig) -> None:
     """Refuse an environment for evaluation that the policy's networks do not fit."""
     (observations, actions), env = spaces_of(spec), evaluation_maker(config)
     found = inspect_env(env, config)
-    if found.action_space != actions or _layout(found.observation_space) != _layout(observations):
+    ours, theirs = (_layout(actor_space(s, spec)) for s in (observations, found.observation_space))
+    if found.action_space != actions or ours != theirs:
         raise InputError(
             f"The policy observes {observations} and acts in {actions}, but {env.source} has "
             f"{found.observation_space} and {found.action_space}."

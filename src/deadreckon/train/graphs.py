@@ -28,10 +28,12 @@ def capture(agent: Agent, source: Any) -> Any:
 
     Call it before the first update of a launch, once any checkpoint is loaded.
     """
-    vars(agent)["update"] = _CapturedUpdate(agent)
+    for member in getattr(agent, "members", [agent]):
+        vars(member)["update"] = _CapturedUpdate(member)
     if isinstance(source, ReplaySource):
         source = to_device_if_it_fits(source)
-    if isinstance(source, DeviceSource):
+    # Relabelling asks the environment for rewards, which a graph cannot.
+    if isinstance(source, DeviceSource) and not getattr(agent, "hindsight", None):
         sample, name = agent.sample, f"{type(agent).__name__}'s sample"
         graph = CUDAGraph(lambda: sample(source), agent.device, name=name)
         vars(agent)["sample"] = lambda _: graph()

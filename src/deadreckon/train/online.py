@@ -13,22 +13,26 @@ import torch
 from deadreckon.config.training import OffPolicyConfig, RLConfig
 from deadreckon.envs import atari100k, spaces
 from deadreckon.envs.atari_scores import SCALES
+from deadreckon.envs.goals import GoalRewards
 from deadreckon.envs.step import Step
 from deadreckon.envs.vector import Envs
 from deadreckon.errors import RunError
 from deadreckon.nn.encoders import example
 from deadreckon.nn.precision import fastest_products
 from deadreckon.policy.base import Policy
+from deadreckon.policy.teams import Teams, build_policy
 from deadreckon.replay.buffer import check_fits
+from deadreckon.replay.hindsight import Hindsight
 from deadreckon.runtime import nested, ranks
 from deadreckon.runtime.seeds import generator
 from deadreckon.train import graphs, opponents
-from deadreckon.train.agent import Agent
+from deadreckon.train.agent import Agent, OffPolicyAgent
 from deadreckon.train.building import build_agent, load_pretrained
 from deadreckon.train.collector import Collector
 from deadreckon.train.environment import inspect_env, maker_for
 from deadreckon.train.evaluation import always_scores, beside_baselines, check_same_spaces, evaluate
 from deadreckon.train.media import optional
+from deadreckon.train.teams import TeamAgents
 from deadreckon.train.trainer import Outcome, Trainer, revalidation_seed
 from deadreckon.types import Spec, StateDict, Values
 
@@ -56,9 +60,9 @@ class OnlineTrainer(Trainer):
         with contextlib.ExitStack() as undo, self._naming_what_to_lower():
             undo.callback(self.close)
             self.spec = self._open(agent.plays_itself)
-            self.policy = policy(config, self.spec)
+            self.policy = build_policy(policy, config, self.spec)
             load_pretrained(self.policy, config)
-            self.agent = build_agent(agent, self.policy, config, device)
+            self.agent: Any = self._build(agent, device)
             self.source = self.agent.make_source()
             if isinstance(config, OffPolicyConfig):
                 # Replay checks this too, but by then a folder would be bound to the bad setting.
@@ -132,6 +136,16 @@ class OnlineTrainer(Trainer):
     def close(self) -> None:
         self._closing.close()
 
+    def _build(self, kind: type[Agent], device: torch.device) -> Agent | TeamAgents:
+        config: Any = self.config
+        if isinstance(self.policy, Teams):
+            members = [build_agent(kind, each, config, device) for each in self.policy.members]
+            return TeamAgents(self.policy, members)
+        agent = build_agent(kind, self.policy, config, device)
+        if "goals" in self.spec and isinstance(agent, OffPolicyAgent):
+            agent.hindsight = Hindsight(GoalRewards(self._envs), config.hindsight)
+        return agent
+
     def _may_be_solved(self, outcome: Outcome) -> bool:
         if self._is_done or not self.config.stop_when_solved or self._solved_at is None:
             return False
@@ -142,7 +156,7 @@ class OnlineTrainer(Trainer):
         config, maker = self.config, maker_for(self.config)
         found = inspect_env(maker, config)
         self.env_resolved, self._solved_at = found.arguments, found.solved_at
-        self._is_self_play = plays_itself and found.players == 2
+        self._is_self_play = plays_itself and found.facts.get("players") == 2
         if self._is_self_play:
             maker = dataclasses.replace(maker, opponent="self")
         if config.env in SCALES:
@@ -154,9 +168,18 @@ class OnlineTrainer(Trainer):
         spec = {
             "observation_space": spaces.describe(envs.observation_space),
             "action_space": spaces.describe(envs.action_space),
-            "players": found.players,
+            "players": 1,
             **{name: True for name, is_set in flags.items() if is_set},
+            **{name: fact for name, fact in found.facts.items() if name not in ("goals", "limit")},
         }
+        for each in spec.get("teams", [spec]):
+            groups = each["observation_space"].get("spaces", ())
+            if config.privileged and "policy" in groups and "critic" in groups:
+                each["privileged"] = True
+        if getattr(config, "hindsight", 0) and "privileged" not in spec and "goals" in found.facts:
+            spec["goals"] = True
+        # Against an opponent that learns too, a higher score need not be a better policy.
+        self.keeps_best = spec.get("interests", "shared") == "shared"
         if config.eval_env or config.eval_env_kwargs:
             check_same_spaces(spec, config)
         return spec

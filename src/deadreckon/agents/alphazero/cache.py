@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deadreckon.agents.alphazero.network import Network, value_of
+from deadreckon.agents.alphazero.network import Network
 from deadreckon.arrays import host
 
 
@@ -32,4 +32,4 @@ class EvaluationCache:
     @torch.no_grad()
     def _evaluate(self, observation: Tensor) -> np.ndarray:
         logits, win = self._network(observation)
-        return host(torch.cat([logits, value_of(win)[:, None]], 1))
+        return host(torch.cat([logits, self._network.value_of(win)[:, None]], 1))

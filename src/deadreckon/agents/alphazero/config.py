@@ -53,7 +53,7 @@ class SearchConfig:
 class AlphaZeroConfig(OffPolicyConfig):
     plans_with_rules: ClassVar[bool] = True
 
-    # A game for two: OpenSpiel/NAME, or module:name for a Game or a PettingZoo environment.
+    # A game or puzzle: OpenSpiel/NAME, or module:name for a Game or a PettingZoo environment.
     env: str = "OpenSpiel/tic_tac_toe"
     # Moves of self-play, on each rank. The default follows the size of the game.
     steps: Annotated[Count, FREE] = 600_000
@@ -67,7 +67,7 @@ class AlphaZeroConfig(OffPolicyConfig):
     opening: Natural = 20
     # Games against each opponent in an evaluation during training.
     eval_episodes: Annotated[Count, FREE] = 8
-    # Games against MCTS behind the final score.
+    # Games against MCTS, or of a puzzle, behind the final score.
     test_episodes: Annotated[Count, FREE] = 40
     # Simulations of the MCTS opponent. The default is 1,000, or 100 for a game in Python.
     mcts_simulations: Annotated[Count | None, FREE] = None

@@ -2,9 +2,12 @@
 
 import math
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from deadreckon.agents.alphazero.config import AlphaZeroConfig, ModelConfig
+from deadreckon.agents.alphazero.puzzles import ResultRange
 from deadreckon.errors import InputError
 from deadreckon.nn.blocks import Residual, conv, zeroed
 from deadreckon.nn.boards import Columns, Flatten, Patches, with_signs
@@ -12,12 +15,17 @@ from deadreckon.nn.encoders import build_encoder
 from deadreckon.nn.precision import compute_in
 from deadreckon.types import Spec
 
+TENTHS = 10
+
 _SIZES = {"tower": (32, 2, 192), "columns": (12, 1, 128), "patches": (64, 2, 192)}
 _COLUMN = 48  # Features of each.
 
 
 class Network(nn.Module):
-    """Observations [B, ...] to the logits of the moves [B, A], and the logit of a win [B]."""
+    """Observations [B, ...] to the logits of the moves [B, A], and the logit of a win [B].
+
+    In a puzzle the second is the value itself, in tenths of the range of `results`.
+    """
 
     def __init__(self, config: AlphaZeroConfig, spec: Spec) -> None:
         super().__init__()
@@ -47,6 +55,7 @@ class Network(nn.Module):
                 self.features = build_encoder(config, spec)
                 self.trunk = _dense(self.features.width, hidden, blocks)
         self.heads = zeroed(nn.Linear(hidden, actions + 1))
+        self.results = ResultRange() if spec.get("players") == 1 else None
         if self.kind in ("tower", "patches"):
             compute_in(config.precision, self.features)
 
@@ -61,10 +70,17 @@ class Network(nn.Module):
             logits = logits + self.columns(features, hidden)
         return logits, outputs[:, -1]
 
+    def value_of(self, output: Tensor) -> Tensor:
+        """From -1 for a certain loss to 1 for a certain win. In a puzzle, from 0 to 1."""
+        return output / TENTHS if self.results else (output / 2).tanh()
 
-def value_of(logit: Tensor) -> Tensor:
-    """From -1 for a certain loss to 1 for a certain win."""
-    return (logit / 2).tanh()
+    @torch.no_grad()
+    def add_results(self, results: np.ndarray) -> None:
+        """Widen a puzzle's range, and keep what the values are worth."""
+        assert self.results
+        factor, shift = self.results.update(results)
+        self.heads.weight[-1] *= factor
+        self.heads.bias[-1].mul_(factor).add_(TENTHS * shift)
 
 
 def kind_of(config: AlphaZeroConfig, shape: tuple[int, ...], actions: int) -> str:

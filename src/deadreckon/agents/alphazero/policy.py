@@ -10,7 +10,8 @@ from torch import Tensor
 
 from deadreckon.agents.alphazero.cache import EvaluationCache
 from deadreckon.agents.alphazero.config import AlphaZeroConfig
-from deadreckon.agents.alphazero.network import Network, value_of
+from deadreckon.agents.alphazero.network import Network
+from deadreckon.agents.alphazero.puzzles import find_clock
 from deadreckon.agents.alphazero.rules import rules_for
 from deadreckon.arrays import host
 from deadreckon.envs.step import TimeStep
@@ -55,6 +56,15 @@ class AlphaZeroPolicy(Policy):
             raise InputError(f"This policy was trained on another game than {self.config.env}.")
         return rules
 
+    @functools.cached_property
+    def clock(self) -> Callable[[object], float] | None:
+        """In a puzzle, the network sees this of a state in the place of the player to move."""
+        return self.network.results and find_clock(self.rules)
+
+    def worth(self, value: Nested) -> Nested:
+        """A search's values in the units of the game's results."""
+        return self.network.results.inverse(value) if self.network.results else value
+
     def act(
         self, timestep: TimeStep, carry: Nested, rng: Rng, sample: bool = False
     ) -> tuple[np.ndarray, None]:
@@ -67,10 +77,10 @@ class AlphaZeroPolicy(Policy):
         found, count = self.search(states, rng), self.rules.game.actions
         return Analysis(
             action=found.action,
-            value=searched_value(found),
+            value=self.worth(searched_value(found)),
             actions=np.tile(np.arange(count), (len(states), 1)),
             probabilities=found.policy[:, :count],
-            q_values=np.where(_expanded(found), found.q, np.nan)[:, :count],
+            q_values=np.where(_expanded(found), self.worth(found.q), np.nan)[:, :count],
             visits=found.visits[:, :count],
         )
 
@@ -82,7 +92,7 @@ class AlphaZeroPolicy(Policy):
         step = functools.partial(self._step, rng, cache, depth)
         rule = functools.partial(puct, exploration=settings.exploration)
         found = (self._gumbel if settings.rule == "gumbel" else rule)(
-            root, step, simulations=settings.simulations, legal=legal, solve=True
+            root, step, simulations=settings.simulations, legal=legal, solve=not self.clock
         )
         decided = ~np.isnan(exact)
         found.value[decided], found.q[decided] = exact[decided], (exact[:, None] * legal)[decided]
@@ -106,7 +116,7 @@ class AlphaZeroPolicy(Policy):
             legal=legal,
             noise=noise,
             rng=rng,
-            solve=True,
+            solve=not self.clock,  # No result of a puzzle is known to be the best.
             reuse=trees,
         )
 
@@ -115,7 +125,7 @@ class AlphaZeroPolicy(Policy):
 
         def predict(observation: Tensor) -> dict[str, Tensor]:
             logits, win = self.network(observation)
-            return {"prior_logits": logits, "value": value_of(win)}
+            return {"prior_logits": logits, "value": self.worth(self.network.value_of(win))}
 
         return {"": Export(predict, {"observation": timestep.observation})}
 
@@ -132,11 +142,11 @@ class AlphaZeroPolicy(Policy):
     @property
     def _batches(self) -> OneByOne:
         device = next(self.network.heads.parameters()).device
-        return (Packed if self.rules.batched else OneByOne)(self.rules, device)
+        return (Packed if self.rules.batched and not self.clock else OneByOne)(self.rules, device)
 
     @property
     def _lookahead(self) -> int:
-        if (given := self.config.search.lookahead) is not None:
+        if (given := 0 if self.clock else self.config.search.lookahead) is not None:
             return given
         cheap = (depth for depth in (2, 1) if self.rules.width**depth <= _LINES_A_LEAF)
         return next(cheap, 0) if self.rules.batched else 0
@@ -168,8 +178,10 @@ class AlphaZeroPolicy(Policy):
         legal, ongoing = host(positions.legal), np.isnan(positions.result)
         if (chance := positions.player == CHANCE).any():
             logits[chance] = np.log(legal[chance].clip(1e-30))
-        reward = np.where(ongoing, 0, positions.result) * parent.side
-        discount = ongoing * parent.side * node.side
+        result, discount = positions.result, ongoing * parent.side * node.side
+        if results := self.network.results:
+            result, discount = results(result), discount * results.discount.item()
+        reward = np.where(ongoing, 0, result) * parent.side
         return Step(reward, discount, logits, value, node, legal > 0, chance)
 
     def _evaluate(
@@ -178,8 +190,11 @@ class AlphaZeroPolicy(Policy):
         logits = np.zeros(positions.legal.shape, np.float32)  # Chance may have more moves.
         value, side = np.zeros(len(logits), np.float32), np.ones(len(logits), np.float32)
         if len(ongoing := np.flatnonzero(np.isnan(positions.result))):
-            observation, player = self._batches.observe(nested.take(positions, ongoing), rng)
-            turn = observation.new_tensor(player).view(-1, *[1] * (observation.ndim - 1))
+            observation, player = self._batches.observe(
+                going := nested.take(positions, ongoing), rng
+            )
+            last = [*map(self.clock, going.state)] if self.clock else player
+            turn = observation.new_tensor(last).view(-1, *[1] * (observation.ndim - 1))
             found = cache(torch.cat([observation, turn.expand_as(observation[:, :1])], 1))
             logits[ongoing, : self.rules.game.actions], value[ongoing] = found[:, :-1], found[:, -1]
             side[ongoing] = 1 - 2 * player

@@ -5,6 +5,8 @@ from deadreckon.config.recipe import Recipe, lazy
 from deadreckon.config.training import OFF_POLICY_SMOKE
 from deadreckon.types import Settings
 
+_IN_A_PUZZLE = {"eval_episodes": 64, "test_episodes": 100, "search.least_spread": 0.02}
+
 
 def _paced(steps: int) -> Settings:
     """Replay is short, as old positions bear the targets of a weaker player."""
@@ -17,7 +19,7 @@ def _paced(steps: int) -> Settings:
 
 
 ALPHAZERO = Recipe(
-    summary="Self-play with a search that follows the true rules. For games for two.",
+    summary="Self-play with a search that follows the true rules. For games and puzzles.",
     defaults=AlphaZeroConfig(),
     trainer=lazy("deadreckon.agents.alphazero.trainer:SelfPlayTrainer"),
     policy=lazy("deadreckon.agents.alphazero.policy:AlphaZeroPolicy"),
@@ -25,6 +27,7 @@ ALPHAZERO = Recipe(
     deploy=lazy("deadreckon.agents.alphazero.loaded:LoadedPlayer"),
     length=lazy("deadreckon.agents.alphazero.rules:usual_steps"),
     paced=_paced,
+    for_env=lambda facts: _IN_A_PUZZLE if facts.get("players") == 1 else {},
     smoke={
         **OFF_POLICY_SMOKE,
         "moves": 2,

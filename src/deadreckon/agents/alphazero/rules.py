@@ -8,7 +8,9 @@ from deadreckon.agents.alphazero.config import AlphaZeroConfig
 from deadreckon.agents.alphazero.network import kind_of
 from deadreckon.envs.making import split_opponent
 from deadreckon.errors import InputError
-from deadreckon.games.rules import Rules, legal_moves
+from deadreckon.games.checks import hides_information
+from deadreckon.games.pettingzoo import ZooGame
+from deadreckon.games.rules import Rules, random_move
 from deadreckon.runtime.seeds import preserve_rng
 from deadreckon.train.environment import maker_for
 
@@ -28,11 +30,22 @@ def rules_for(config: AlphaZeroConfig) -> Rules:
         )
     with preserve_rng():
         rules = maker_for(config).rules()
-    if rules is None or rules.game._players != 2:
+    if rules is None:
         raise InputError(
-            f"alphazero needs a game for two, and {config.subject} is not one. Use muzero, or "
+            f"alphazero needs the rules of a game, and {config.subject} has none. Use muzero, or "
             "write it as a deadreckon.games.Game."
         )
+    if "games for two" not in config.kept and hides_information(rules):
+        advice = " If the players do know it all, show it, or set perfect_information = True."
+        raise InputError(
+            f"The game {rules.game._name} hides information: what a player observes leaves out "
+            "something that matters later, and a search would see it. Use ppo."
+            + advice
+            * (rules.game.perfect_information is None and not isinstance(rules.game, ZooGame))
+        )
+    if not rules.game._shows_player:  # A network here always has that plane.
+        rules.game._shows_player = True
+        return Rules(rules.game, rules.players, rules.longest)
     return rules
 
 
@@ -53,6 +66,6 @@ def _game_tree_size(rules: Rules, rng: np.random.Generator) -> int:
     """Knuth's estimate: the product of the numbers of choices along one random game."""
     leaves, state = 1, rules.game.start()
     while not rules.over(state) and leaves < 100 * _LEAVES_PER_STEP * _MOST_BATCHED_STEPS:
-        moves = legal_moves(rules.game, state)
-        leaves, state = leaves * len(moves), rules.game.step(state, int(rng.choice(moves)))
+        leaves *= len(rules.game.legal(state))
+        state = rules.game.step(state, random_move(rules.game, state, rng))
     return leaves

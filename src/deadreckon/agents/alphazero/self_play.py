@@ -1,6 +1,5 @@
-"""Many games at once, in which a policy takes both sides."""
+"""Many games at once, in which a policy makes every move."""
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from deadreckon.agents.alphazero.cache import EvaluationCache
 from deadreckon.agents.alphazero.config import AlphaZeroConfig
 from deadreckon.agents.alphazero.policy import AlphaZeroPolicy, searched_value
+from deadreckon.agents.alphazero.puzzles import Solutions
 from deadreckon.envs.step import Step
 from deadreckon.games.rules import legal_moves
 from deadreckon.runtime import ranks
@@ -22,6 +22,7 @@ class SelfPlay:
     def __init__(self, policy: AlphaZeroPolicy, config: AlphaZeroConfig) -> None:
         self._policy, self._rules, self._config = policy, policy.rules, config
         self._rng = generator(config.seed, "self-play", ranks.rank())
+        self._solutions = Solutions()
         self._histories: list[list[int]] = [[] for _ in range(config.envs)]
         self._states = [self._opening(history) for history in self._histories]
 
@@ -32,6 +33,8 @@ class SelfPlay:
         if not ended:
             return {}
         lengths, results = np.array(ended).T
+        if self._rules.players == 1:
+            return {"episode/length": lengths.mean(), "episode/return": results.mean()}
         return {
             "episode/length": lengths.mean(),
             "episode/player_0_wins": (results > 0).mean(),
@@ -43,13 +46,15 @@ class SelfPlay:
             "rng": self._rng.bit_generator.state,
             "moves": np.array([move for moves in self._histories for move in moves], np.int64),
             "lengths": np.array([*map(len, self._histories)]),
+            "solutions": self._solutions.state_dict(),
         }
 
     def load_state_dict(self, state: StateDict) -> None:
-        self._rng.bit_generator.state, game = state["rng"], self._rules.game
+        self._rng.bit_generator.state = state["rng"]
+        self._solutions.load_state_dict(state.get("solutions", {"games": []}))
         games = np.split(state["moves"], np.cumsum(state["lengths"])[:-1])
         self._histories = [moves.tolist() for moves in games]
-        self._states = [functools.reduce(game.step, h, game.start()) for h in self._histories]
+        self._states = [*map(self._rules.replay, self._histories)]
 
     def _move(
         self, keep: Callable[[Step], None], trees: Subtrees, cache: EvaluationCache
@@ -63,22 +68,29 @@ class SelfPlay:
         for index, history in enumerate(self._histories):
             legal[index, legal_moves(game, states[index])] = True
             history.append(action := int(found.action[index]))
-            rules.check_length(length := len(history))
+            length = len(history)
             states[index] = rules.settle(game.step(states[index], action), self._rng, history)
-            if (result := game.result(states[index])) is not None:
+            if (result := game.result(states[index])) is None and length >= rules.limit:
+                result = rules.called_off(states[index], self._rng)
+            if result is not None:
                 results[index] = result
                 ended.append((len(history), result))
             if result is not None or len(history) > length:  # It is over, or chance has moved.
                 follows[index] = -1
         trees.descend(follows)
         over = ~np.isnan(results)
-        policy, value = found.policy[:, : game.actions], side * searched_value(found)
+        policy = found.policy[:, : game.actions]
+        value = side * self._policy.worth(searched_value(found))
         outcome = np.nan_to_num(results), self._observed(), over, np.zeros_like(over)
         extras = {"policy": policy, "legal": legal, "value": value}
         keep(Step(seen, found.action, *outcome, first=None, extras=extras))
         for index in np.flatnonzero(over).tolist():
-            self._histories[index].clear()
-            states[index] = self._opening(self._histories[index])
+            history, begun = self._histories[index], []
+            if known := self._policy.network.results:
+                result, worst = float(np.float32(results[index])), known.extremes[0].item()
+                begun = self._solutions.after(result, history, worst, self._rng)
+            history[:] = begun
+            states[index] = self._opening(history)
         return ended
 
     def _observed(self) -> np.ndarray:
@@ -86,7 +98,8 @@ class SelfPlay:
         game, states = self._rules.game, self._states
         seen = np.empty((len(states), *self._rules.observation_space.shape), np.float32)
         seen[:, :-1] = np.array([*map(game.observe, states)])
-        seen[:, -1].T[...] = [0 if self._rules.over(s) else game.player(s) for s in states]
+        last = self._policy.clock or game.player
+        seen[:, -1].T[...] = [0 if self._rules.over(s) else last(s) for s in states]
         return seen
 
     def _opening(self, history: list[int]) -> object:

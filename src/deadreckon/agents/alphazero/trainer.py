@@ -1,6 +1,7 @@
-"""AlphaZero's trainer: it collects by self-play, and is scored in games against MCTS."""
+"""AlphaZero's trainer: it collects by self-play, and is scored against MCTS or by its results."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,14 +16,15 @@ from deadreckon.agents.alphazero.self_play import SelfPlay
 from deadreckon.envs import spaces
 from deadreckon.envs.vector import Envs
 from deadreckon.errors import InputError
-from deadreckon.games.bots import bot, usual_simulations
+from deadreckon.games.bots import Player, bot, usual_simulations
 from deadreckon.games.environment import drawn
 from deadreckon.games.matches import against_bot, climb_ladder, play_match, points, tally
+from deadreckon.games.rules import Rules
 from deadreckon.policy.player import moves_of
 from deadreckon.policy.saved import SavedPolicy
 from deadreckon.run.media import Video
 from deadreckon.runtime.seeds import generator
-from deadreckon.stats import success_interval
+from deadreckon.stats import mean_interval, success_interval
 from deadreckon.train.environment import inspect_env, maker_for
 from deadreckon.train.evaluation import for_testing
 from deadreckon.train.online import OnlineTrainer
@@ -44,10 +46,10 @@ class SelfPlayTrainer(OnlineTrainer):
 
     def validate(self) -> Values:
         config, rules = self.config, self.policy.rules
-        strongest, rng = (
-            _opponent_simulations(self.policy, config),
-            generator(config.seed, "validation"),
-        )
+        rng = generator(config.seed, "validation")
+        if rules.players == 1:
+            return {"score": _alone(rules, self._quick_moves, config.eval_episodes, rng).score}
+        strongest = _opponent_simulations(self.policy, config)
         return {
             "score": climb_ladder(rules, self._quick_moves, strongest, config.eval_episodes, rng)
         }
@@ -55,6 +57,8 @@ class SelfPlayTrainer(OnlineTrainer):
     def revalidate(self) -> Outcome:
         config, rng = self.config, generator(self.config.seed, "revalidation")
         games, simulations = 2 * config.eval_episodes, _opponent_simulations(self.policy, config)
+        if self.policy.rules.players == 1:
+            return _alone(self.policy.rules, self._quick_moves, games, rng)
         share = points(against_bot(self.policy.rules, self._quick_moves, simulations, games, rng))
         return Outcome(share, success_interval(share * games, games), "share of the points")
 
@@ -67,6 +71,7 @@ class SelfPlayTrainer(OnlineTrainer):
         return {
             "observation_space": spaces.describe(rules.observation_space),
             "action_space": spaces.describe(rules.action_space),
+            "players": rules.players,
         }
 
     def _make_collector(self) -> SelfPlay:
@@ -92,24 +97,42 @@ def evaluate_saved(
 def _evaluate(policy: AlphaZeroPolicy, config: AlphaZeroConfig, sample: bool = False) -> Outcome:
     player = partial(moves_of, policy, policy.rules.game, sample=sample)
     rules, rng, games = policy.rules, generator(config.seed, "test"), config.test_episodes
-    simulations = _opponent_simulations(policy, config)
-    starts = [rules.start(rng) for _ in range(games)]
-    shown = starts[:1]
-    results = play_match(rules, (player, bot(rules, simulations)), starts, rng, shown)
-    metrics = {"episodes": games, "against_mcts": tally(results)}
-    if count := min(games, config.random_episodes):
-        metrics["against_random"] = tally(against_bot(rules, player, 0, count, rng))
+    shown: list[object] = []
+    random_games = min(games, config.random_episodes)
+    if rules.players == 1:
+        outcome = _alone(rules, player, games, rng, shown)
+        if random_games:
+            random = _alone(rules, bot(rules, 0), random_games, generator(config.seed, "test"))
+            outcome = outcome.with_metrics(random_score=random.score)
+    else:
+        simulations = _opponent_simulations(policy, config)
+        results = against_bot(rules, player, simulations, games, rng, shown)
+        outcome = Outcome(
+            score=points(results),
+            interval=success_interval(points(results) * games, games),
+            measure=f"share of the points in {games} game{'s' * (games > 1)} "
+            f"against MCTS with {simulations:,} simulations",
+            metrics={"episodes": games, "against_mcts": tally(results)},
+        )
+        if random_games:
+            random_results = against_bot(rules, player, 0, random_games, rng)
+            outcome = outcome.with_metrics(against_random=tally(random_results))
 
     def video() -> Video:
         return Video(np.stack([drawn(rules.game.render(state)) for state in shown]), fps=1)
 
+    return replace(outcome, media={"episode": video}) if config.video else outcome
+
+
+def _alone(
+    rules: Rules, player: Player, games: int, rng: np.random.Generator, shown: list | None = None
+) -> Outcome:
+    results = play_match(rules, [player], [rules.start(rng) for _ in range(games)], rng, shown)
     return Outcome(
-        score=points(results),
-        interval=success_interval(points(results) * games, games),
-        measure=f"share of the points in {games} game{'s' * (games > 1)} "
-        f"against MCTS with {simulations:,} simulations",
-        metrics=metrics,
-        media={"episode": video} if config.video else {},
+        score=float(results.mean()),
+        interval=mean_interval(results) if games > 1 else None,
+        measure=f"mean result of {games} game{'s' * (games > 1)}",
+        metrics={"episodes": games},
     )
 
 

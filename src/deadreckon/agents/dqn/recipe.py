@@ -33,6 +33,8 @@ class DQNConfig(OffPolicyConfig):
     # Environment steps over which epsilon falls, after the warm-up. The default is a fifth of the
     # run's.
     epsilon_steps: Count | None = None
+    # Where the environment has goals, the share of a batch that gets one which it went on to reach.
+    hindsight: Annotated[Share, NETWORK] = 0.8
     # Replay transitions more often the larger their last error.
     prioritised: bool = False
     # With --prioritised, replay draws by error to this power. 0 draws uniformly.

@@ -18,6 +18,7 @@ from deadreckon.config.settings import (
 )
 from deadreckon.errors import InputError
 
+Temporal = Literal["mlp", "lstm", "transformer", "memory", "resnet-t"]
 Method = Literal["sequential", "multitask", "er", "agem", "ewc", "packnet"]
 Suite = Literal["cw10", "babyai", "libero_spatial", "libero_object", "libero_goal", "libero_long"]
 LIBERO_STARTS = 50  # The fixed initial states of each task.
@@ -31,7 +32,7 @@ class ModelConfig:
     language: Annotated[str, ENCODER] = "words"
     # The temporal model, which turns the features of recent frames into one vector. resnet-t is
     # LIBERO's transformer, which has a token for each input of each frame.
-    temporal: Annotated[Literal["mlp", "lstm", "transformer", "resnet-t"], NETWORK] = "mlp"
+    temporal: Annotated[Temporal, NETWORK] = "mlp"
     # Frames that the policy sees. The default is 1 for the MLP, 10 for resnet-t, and otherwise 5.
     history: Annotated[Count | None, NETWORK] = None
     # Layers of the temporal model.

@@ -1,12 +1,40 @@
 """PPO's settings, and its entry in the catalogue. The comment above a field is its help."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
 
 from deadreckon.config.recipe import Recipe, lazy
-from deadreckon.config.settings import FREE, NETWORK, Count, Natural, NonNegative, Positive, Share
-from deadreckon.config.training import ON_POLICY_SMOKE, OnPolicyConfig
+from deadreckon.config.settings import (
+    FREE,
+    NETWORK,
+    Count,
+    Natural,
+    NonNegative,
+    Positive,
+    Range,
+    Share,
+)
+from deadreckon.config.training import ON_POLICY_SMOKE, OnPolicyConfig, discount_within
 from deadreckon.errors import InputError
+from deadreckon.types import Record, Settings
+
+_SEQUENCE = 128
+_WITH_MEMORY = {"epochs": 2, "lr": 2e-3, "discount": 0.99, "gae_lambda": 0.9, "log_every": 4_096}
+
+# Best responses to best responses go round in circles. Small steps towards a smoothed one settle,
+# as in magnetic mirror descent (Sokota et al., 2023).
+_AMONG_RIVALS = {
+    "entropy_weight": 0.085,
+    "kl_weight": 15.0,
+    "epochs": 2,
+    "batch_size": 512,
+    "lr": 1.5e-3,
+    "steps": 3_000_000,
+    "eval_every": 150_000,
+    "eval_episodes": 100,
+    "test_episodes": 1_000,
+    "random_episodes": 200,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +55,10 @@ class PPOConfig(OnPolicyConfig):
     hidden: Annotated[tuple[Count, ...], NETWORK] = (64, 64)
     # The nonlinearity after each hidden layer.
     activation: Annotated[Literal["tanh", "relu"], NETWORK] = "tanh"
+    # Remember the episode so far, for an environment whose observations do not tell everything.
+    memory: Annotated[bool, NETWORK] = False
+    # With --memory, the recent steps that can be recalled one by one. Sums reach further back.
+    span: Annotated[int, Range(2, 2_048), NETWORK] = 128
     # Passes over each rollout.
     epochs: Count = 5
     # Steps in an update. An epoch leaves out those that do not fill a minibatch.
@@ -43,6 +75,10 @@ class PPOConfig(OnPolicyConfig):
     value_weight: NonNegative = 0.5
     # The weight of the entropy bonus.
     entropy_weight: NonNegative = 0.003
+    # Let that weight fall as the learning rate does.
+    entropy_falls: bool = False
+    # The weight of the KL divergence from the policy that collected the rollout.
+    kl_weight: NonNegative = 0.0
     # The largest gradient norm.
     max_grad_norm: Positive = 0.5
     # The deviation of continuous actions at the start, where their bounds count as -1 and 1.
@@ -53,6 +89,19 @@ class PPOConfig(OnPolicyConfig):
         """Updates in an epoch."""
         return self.rollout_length * self.envs // self.batch_size
 
+    def following(self, typed: Settings) -> Settings:
+        """A memory learns from sequences, which have to be long enough to show what it is for."""
+        if not self.memory:
+            return super().following(typed)
+        rollout = self.rollout_size if "rollout_size" in typed else self.envs * _SEQUENCE
+        own: dict[str, Any] = {
+            **_WITH_MEMORY,
+            "rollout_size": rollout,
+            "batch_size": max(1, rollout // 8),
+        }
+        own = {name: value for name, value in own.items() if name not in typed}
+        return {**OnPolicyConfig.following(replace(self, **own), {**own, **typed}), **own}
+
     def check(self) -> None:
         if not self.minibatches:
             raise InputError(
@@ -60,11 +109,20 @@ class PPOConfig(OnPolicyConfig):
             )
 
 
+def _for_env(facts: Record) -> Settings:
+    """The others' actions are noise in a return, so no agent looks further ahead than it must."""
+    if "samples" in facts:
+        return _AMONG_RIVALS
+    discount = discount_within(facts, PPOConfig.discount)
+    return {"gae_lambda": 0.8, "discount": discount} if "teams" in facts else {}
+
+
 PPO = Recipe(
     summary="Proximal policy optimisation. For discrete or continuous actions.",
     defaults=PPOConfig(),
-    policy=lazy("deadreckon.agents.ppo.agent:ActorCritic"),
+    policy=lazy("deadreckon.agents.ppo.policy:ActorCritic"),
     agent="deadreckon.agents.ppo.agent:PPO",
+    for_env=_for_env,
     smoke={
         **ON_POLICY_SMOKE,
         "batch_size": 16,

@@ -10,6 +10,7 @@ from deadreckon.agents.sac.recipe import SoftConfig
 from deadreckon.envs.step import TimeStep
 from deadreckon.nn import STATISTICS, MLPEnsemble, ReturnScale, SquashedGaussian, build_encoder
 from deadreckon.nn.distributions import is_bounded, unfit_actions
+from deadreckon.nn.encoders import Joined, build_privileged
 from deadreckon.nn.normalisers import q_value_scale
 from deadreckon.optim.averaging import EMA
 from deadreckon.policy.base import Analysis, Policy
@@ -46,27 +47,35 @@ class ActorCritic(Policy):
             need = f"{self.name} needs bounded continuous actions"
             raise unfit_actions(need, config.env, self.action_space)
         self.distribution = SquashedGaussian(self.action_space)
-        self.features = build_encoder(config, spec)
+        seen, privileged = build_encoder(config, spec), build_privileged(config, spec)
+        self.features = Joined(seen, privileged) if privileged else seen
         self.network, self.critics = self.networks(self.features.width, self.distribution.size)
+
+    @property
+    def seen(self) -> Any:
+        """The actor's encoder. Its features are the first of the critics'."""
+        return self.features.seen if isinstance(self.features, Joined) else self.features
 
     def networks(self, features: int, actions: int) -> tuple[nn.Module, nn.Module]:
         """The actor and the critics, for so many numbers."""
         config = self.config
-        actor = MLPEnsemble(1, [features, *config.hidden, 2 * actions])
+        actor = MLPEnsemble(1, [self.seen.width, *config.hidden, 2 * actions])
         scale = q_value_scale(config.normalise_returns and not config.clip_rewards)
         return actor, Critics(self.features, [features + actions, *config.hidden, 1], scale)
 
     def forward(self, observation: Nested) -> Tensor:
-        return self.network.first(self.features(observation))
+        return self.network.first(self.seen(observation))
 
     def sample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The actions [B, A] that standard normal `noise` leads to, and their log density [B]."""
-        return self.distribution.reparameterised(self.network(features).squeeze(0), noise)
+        output = self.network(features[:, : self.seen.width])
+        return self.distribution.reparameterised(output.squeeze(0), noise)
 
     def analyse(self, timestep: TimeStep, carry: Nested, rng: Rng) -> Analysis:
-        features = self.features(self.frames(timestep, carry)[0])
-        action = self.distribution.mode(self.network.first(features))
-        value = None if "untrained" in self.spec else self.critics(features, action).amin(0)
+        frames, value = self.frames(timestep, carry)[0], None
+        action = self.distribution.mode(self(frames))
+        if "untrained" not in self.spec and self.has_all(frames):
+            value = self.critics(self.features(frames), action).amin(0)
         return Analysis(self.distribution.to_env(action), value)
 
 

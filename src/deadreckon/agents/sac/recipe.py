@@ -5,9 +5,9 @@ from typing import Annotated
 
 from deadreckon.config.recipe import Recipe, lazy
 from deadreckon.config.settings import NETWORK, Count, Positive, Range, Share
-from deadreckon.config.training import OFF_POLICY_SMOKE, OffPolicyConfig
+from deadreckon.config.training import OFF_POLICY_SMOKE, OffPolicyConfig, discount_within
 from deadreckon.errors import InputError
-from deadreckon.types import Settings
+from deadreckon.types import Record, Settings
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class SoftConfig(OffPolicyConfig):
     temperature: Positive = 0.2
     # The entropy that the temperature steers to, in nats for each action scaled to [-1, 1].
     target_entropy: float = -1.0
+    # Where the environment has goals, the share of a batch that gets one which it went on to reach.
+    hindsight: Annotated[Share, NETWORK] = 0.8
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,15 @@ def _paced(steps: int) -> Settings:
     return {"updates_per_step": min(0.5, max(0.25, round(12_500 / steps, 3)))}
 
 
+def _for_env(facts: Record) -> Settings:
+    return {"discount": discount_within(facts, SoftConfig.discount)} if "goals" in facts else {}
+
+
 SAC = Recipe(
     summary="Soft actor-critic. For continuous actions.",
     defaults=SACConfig(),
     paced=_paced,
+    for_env=_for_env,
     policy=lazy("deadreckon.agents.sac.agent:ActorCritic"),
     agent="deadreckon.agents.sac.agent:SAC",
     tuned={
@@ -122,6 +129,7 @@ XQC = Recipe(
         target_entropy=-0.5,
     ),
     paced=lambda steps: {"warmup": min(2_000, steps // 10)},
+    for_env=_for_env,
     policy=lazy("deadreckon.agents.sac.xqc:NormedActorCritic"),
     agent="deadreckon.agents.sac.xqc:XQC",
     smoke={**OFF_POLICY_SMOKE, "batch_size": 16, "hidden": (32, 32), "lr_updates": 25_000},

@@ -64,13 +64,13 @@ class NormedActorCritic(ActorCritic):
         config, inputs = self.config, features + actions
         hidden = config.hidden or [32 * min(7, max(3, round(1.25 * math.sqrt(inputs))))] * 3
         narrower = config.actor_hidden or [min(width, _ACTOR_WIDTH) for width in hidden]
-        actor = NormedEnsemble(1, [features, *narrower, 2 * actions], config.tau)
+        actor = NormedEnsemble(1, [self.seen.width, *narrower, 2 * actions], config.tau)
         # The statistics lag by as much as the target's weights do, so the target can share them.
         return actor, CategoricalCritics(self.features, [inputs, *hidden, config.atoms], config.tau)
 
     def sample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Where a gradient is taken, the batch's own statistics apply."""
-        output = self.network(features, learning=torch.is_grad_enabled())
+        output = self.network(features[:, : self.seen.width], learning=torch.is_grad_enabled())
         return self.distribution.reparameterised(output[0], noise)
 
 
