@@ -48,10 +48,10 @@ def _judge(policy, moves):
     return [found.action, found.value]
 
 
-def _act(policy, number, legal=None, instruction=None, **fields):
+def _act(policy, number, /, legal=None, instruction=None, **fields):
     if number % _EPISODE == 0:
         policy.reset()
-    observation = fields.get("observation", fields)
+    observation = fields["observation"] if [*fields] == ["observation"] else fields
     told = None if instruction is None else str(instruction)
     action = policy.act(observation, legal=legal, instruction=told)
     action = np.hstack([np.ravel(part) for part in dr.nested.leaves(action)])
