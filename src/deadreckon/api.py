@@ -45,7 +45,10 @@ class Result:
         """The policy that earned the score, as `load_policy` gives it."""
         if (read_summary(self.folder) or {}).get("steps") != self.summary["steps"]:
             raise InputError(f"{self.folder} has trained on since. Use load_policy, with a step.")
-        return load_policy(self.folder, trust=self._trust, settings=marked(self.config, ENCODER))
+        own = marked(self.config, ENCODER)
+        if isinstance(self.config, RLConfig) and self.config.plans_with_rules:
+            own |= {"env": self.config.env, "env_kwargs": self.config.env_kwargs}
+        return load_policy(self.folder, trust=self._trust, settings=own)
 
 
 def train_agent(

@@ -87,7 +87,7 @@ class Steered(Drip):
 gym.register("Steered-v0", Steered)
 
 
-@pytest.mark.parametrize(("env", "advice"), [("Pendulum-v1", "Use xqc"), ("Steered-v0", "Wrap it")])
+@pytest.mark.parametrize(("env", "advice"), [("Pendulum-v1", "Use xqc"), ("Steered-v0", "Use ppo")])
 def test_other_actions_are_sent_to_an_agent_that_fits(env, advice):
     with pytest.raises(dr.InputError, match=f"dqn needs discrete actions.*{advice}"):
         learn(env)

@@ -56,7 +56,7 @@ FAULTS = {
     "never ends": pile_with(step=lambda self, state, action: (state[0], 1 - state[1])),
     "starts differently each time": pile_with(start=lambda self: (next(_STARTS), 0)),
     "is over at its start": pile_with(result=lambda self, state: 0),
-    "result from -1 to 1, not False": pile_with(result=lambda self, state: state[0] == 0),
+    "a number as its result, not False": pile_with(result=lambda self, state: state[0] == 0),
     "player 0, player 1 or CHANCE, not 2": pile_with(player=lambda self, state: state[1] + 1),
     "different moves from 0 to 2": pile_with(legal=lambda self, state: [True, True, False]),
     "observations of the shapes": pile_with(observe=lambda self, state: np.ones(state[0] + 1)),
@@ -111,7 +111,7 @@ def test_chance_may_have_more_outcomes_than_the_players_have_moves():
         def result(self, moves):
             return (1 if moves[1] <= 2 * moves[0] else -1) if len(moves) == 2 else None
 
-    dr.train_agent("alphazero", env=Die, smoke=True, folder="run", search={"simulations": 200})
+    dr.train_agent("alphazero", env=Die, smoke=True, folder="run", search={"simulations": 600})
     assert dr.load_policy("run", env=Die).act(()) == 2
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import deadreckon as dr
@@ -30,6 +30,7 @@ def moving(seed, count=8, length=40):
 
 
 @given(st.integers(0, 999), st.sampled_from([moving, lambda seed: reaching(seed=seed, length=30)]))
+@example(176, lambda seed: reaching(seed=seed, length=30))
 def test_clean_data_is_left_as_it_is(seed, make):
     episodes = held(make(seed))
     cleaned = cleaning.without_padding(episodes, ["joints"])

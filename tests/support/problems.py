@@ -12,13 +12,14 @@ from gymnasium import spaces
 import deadreckon as dr
 
 
-class Encoder(torch.nn.LazyLinear):
+class Encoder(torch.nn.Module):
     def __init__(self, space):
-        super().__init__(8)
+        super().__init__()
+        self.layer = torch.nn.LazyLinear(8)
 
     def forward(self, observation):
         leaves = dr.nested.leaves(observation)
-        return super().forward(torch.cat([x.reshape(x.shape[0], -1).float() for x in leaves], 1))
+        return self.layer(torch.cat([x.reshape(x.shape[0], -1).float() for x in leaves], 1))
 
 
 class Cue(gym.Env):

@@ -45,7 +45,7 @@ def _judge(policy, moves):
         after = game.step(state, legal[int(share * len(legal))])
         state = after if game.result(after) is None else state
     found = policy.analyse(state)
-    return [found.action, found.value]
+    return [found.action, found.value / (1000 if abs(found.value) > 1 else 1)]  # Of a puzzle.
 
 
 def _act(policy, number, /, legal=None, instruction=None, **fields):

@@ -184,7 +184,7 @@ def to_schema_3(agent: str, stored: Record) -> Record:
     if agent in ("dqn", "sac", "xqc"):
         _add(config, {"hindsight": 0.0})
     if agent == "ppo":
-        _add(config, {"memory": False, "span": 128, "entropy_falls": False, "kl_weight": 0.0})
+        _add(config, {"memory": False, "span": 128, "momentum": 0.9, "kl_weight": 0.0})
     if "envs" in config and "eval_episodes" in config:
         _add(config, {"privileged": False})
         if _resolved(config).get("class", "Game") == "Game":

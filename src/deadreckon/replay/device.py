@@ -77,7 +77,8 @@ class DeviceSource(ReplaySource):
         """The step from each row, with the next row as `rows`. Where there is none, it is zeros."""
         found = self.host.windows(rows, 1)
         timed = nested.take((found.action, found.reward, found.notes), np.s_[:, 0])
-        return Window._make((*timed, found.length, found.terminated, found.rows[:, 1], None))
+        ends = found.length, found.terminated, found.rows[:, 1]
+        return Window._make((*timed, *ends, None, None, None))
 
     def _copy(self, columns: Nested, read: Callable[[np.ndarray], Nested], rows: range) -> None:
         for piece, slots in pieces(rows, self.host.capacity, self._rows_at_once):

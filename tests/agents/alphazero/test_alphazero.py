@@ -150,8 +150,7 @@ def test_a_policy_refuses_what_is_no_state_of_its_game():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--env CartPole-v1", "needs a game for two"),
-        ("--env OpenSpiel/2048", "needs a game for two"),
+        ("--env CartPole-v1", "needs the rules of a game"),
         ("--env OpenSpiel/tic_tac_toe@mcts", "leave out the @OPPONENT"),
         ("--env OpenSpiel/kuhn_poker", "hides information"),
         ("--env OpenSpiel/mancala --model.network tower", "needs a board"),

@@ -49,7 +49,7 @@ class PPO(Agent[ActorCritic, PPOConfig, Batch]):
 
     def setup(self) -> None:
         config = self.config
-        optimizer = adam(self.parameters(), config.lr, eps=1e-5)
+        optimizer = adam(self.parameters(), config.lr, eps=1e-5, betas=(config.momentum, 0.999))
         updates = config.updates_by(config.steps) * config.epochs * config.minibatches
         schedule = TensorCosine(optimizer, config.lr_updates or max(1, updates), _FINAL_RATE)
         self.updater = Updater(self, optimizer, clip=config.max_grad_norm, schedule=schedule)
@@ -107,9 +107,7 @@ class PPO(Agent[ActorCritic, PPOConfig, Batch]):
         critic_loss = mean(policy.scale.inverse(value - batch.returns).square())
         total, entropy = actor_loss.add(critic_loss, alpha=config.value_weight), mean(entropy)
         if config.entropy_weight:
-            rate = self.updater.optimizer.param_groups[0]["lr"]
-            bonus = entropy * (rate / config.lr) if config.entropy_falls else entropy
-            total = total.sub(bonus, alpha=config.entropy_weight)
+            total = total.sub(entropy, alpha=config.entropy_weight)
         with torch.set_grad_enabled(torch.is_grad_enabled() and bool(config.kl_weight)):
             kl = mean(ratio - log_ratio) - 1
         if config.kl_weight:

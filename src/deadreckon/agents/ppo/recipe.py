@@ -22,10 +22,11 @@ _SEQUENCE = 128
 _WITH_MEMORY = {"epochs": 2, "lr": 2e-3, "discount": 0.99, "gae_lambda": 0.9, "log_every": 4_096}
 
 # Best responses to best responses go round in circles. Small steps towards a smoothed one settle,
-# as in magnetic mirror descent (Sokota et al., 2023).
+# as in magnetic mirror descent (Sokota et al., 2023). Momentum would widen the circles.
 _AMONG_RIVALS = {
     "entropy_weight": 0.085,
     "kl_weight": 15.0,
+    "momentum": 0.0,
     "epochs": 2,
     "batch_size": 512,
     "lr": 1.5e-3,
@@ -65,6 +66,8 @@ class PPOConfig(OnPolicyConfig):
     batch_size: Count = 256
     # Adam's learning rate at the start.
     lr: Positive = 3e-3
+    # Adam's first beta.
+    momentum: Annotated[float, Range(0, 0.999)] = 0.9
     # Updates over which the learning rate falls to a twentieth. The default is all of the run's.
     lr_updates: Count | None = None
     # GAE's lambda: from 0, which trusts the critic after one step, to 1, which waits for rewards.
@@ -75,8 +78,6 @@ class PPOConfig(OnPolicyConfig):
     value_weight: NonNegative = 0.5
     # The weight of the entropy bonus.
     entropy_weight: NonNegative = 0.003
-    # Let that weight fall as the learning rate does.
-    entropy_falls: bool = False
     # The weight of the KL divergence from the policy that collected the rollout.
     kl_weight: NonNegative = 0.0
     # The largest gradient norm.

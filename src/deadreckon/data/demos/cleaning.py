@@ -80,7 +80,10 @@ def without_sentinels(episodes: Sequence[Episode], field: str) -> list[Episode]:
         for column in np.flatnonzero(is_sentinel.any(0) & ~is_sentinel.all(0)):
             good = np.flatnonzero(~is_sentinel[:, column])
             for start, stop in _runs(is_sentinel[:, column]):
-                if stop - start <= LONGEST_GLITCH or is_huge[start:stop, column].all():
+                is_glitch = stop - start <= LONGEST_GLITCH and _leaps(
+                    values[:, column], start, stop
+                )
+                if is_glitch or is_huge[start:stop, column].all():
                     steps, count = np.arange(start, stop), count + stop - start
                     values[steps, column] = np.interp(steps, good, values[good, column])
         if count > before:
@@ -92,6 +95,14 @@ def without_sentinels(episodes: Sequence[Episode], field: str) -> list[Episode]:
     if count:
         _log.warning("%d readings of %r are sentinels, and are interpolated.", count, field)
     return mended
+
+
+def _leaps(values: np.ndarray, start: int, stop: int) -> bool:
+    """False for the fast start or end of a motion, whose next step is nearly as large."""
+    if start and stop < len(values):
+        return True
+    moves = np.diff(values[stop - 1 :] if not start else values[start::-1])[:2]
+    return len(moves) < 2 or not moves[0] * moves[1] > moves[0] ** 2 / 2
 
 
 def without_pauses(
