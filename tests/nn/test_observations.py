@@ -76,3 +76,18 @@ def test_bytes_that_are_no_image_and_tables_of_floats_need_no_weights(space):
 def test_a_space_without_arrays_is_refused(space):
     with pytest.raises(dr.InputError, match="Cannot make network inputs"):
         Features(space)
+
+
+@pytest.mark.parametrize("stack", [1, 2])
+def test_a_rare_code_in_a_small_grid_stands_out_from_the_code_beside_it(stack):
+    space, grids = spaces.Box(0, 255, (3, 3, 1), np.uint8), torch.ones(100, 3, 3, 1).byte()
+    grids[:50, 0, 0], grids[0, 0, 0], grids[1, 0, 0] = 10, 5, 6
+    apart = []
+    for symbols in False, True:
+        features = Features(space, stack, normalise=True, symbols=symbols)
+        features.update(grids)
+        five, six = features(torch.stack([grids[:2]] * stack, 1))
+        assert len(five) == features.width
+        apart.append((five - six).abs().max())
+    assert apart[0] < 0.3
+    assert apart[1] > 3

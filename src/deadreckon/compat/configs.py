@@ -186,7 +186,7 @@ def to_schema_3(agent: str, stored: Record) -> Record:
     if agent == "ppo":
         _add(config, {"memory": False, "span": 128, "momentum": 0.9, "kl_weight": 0.0})
     if "envs" in config and "eval_episodes" in config:
-        _add(config, {"privileged": False})
+        _add(config, {"privileged": False, "symbols": False})
         if _resolved(config).get("class", "Game") == "Game":
             config["kept"] = [*config.get("kept", ()), "games for two"]
     return config

@@ -167,6 +167,8 @@ class RLConfig(TrainConfig):
     # Standardise the numbers of an observation by their running mean and deviation, instead of
     # scaling them by their declared bounds. Your own encoder gets them raw either way.
     normalise_observations: Annotated[bool, NETWORK] = True
+    # Also give a grid of bytes that is too small for an image one-hot, as its values may be codes.
+    symbols: Annotated[bool, NETWORK] = True
     # Where observations have groups named policy and critic, the actor sees only the first.
     privileged: Annotated[bool, NETWORK] = True
     # The discount of future rewards, for each step.

@@ -75,8 +75,8 @@ class OwnEncoder(nn.Module):
 def build_encoder(config: "RLConfig", spec: Spec) -> Features | OwnEncoder:
     """A module from observations [B, stack, ...] to features [B, its `width`].
 
-    It follows the settings `encoder`, `frame_stack`, `normalise_observations` and `precision`. It
-    never reads a group of observations that is for a critic alone.
+    It follows the settings `encoder`, `frame_stack`, `normalise_observations`, `symbols` and
+    `precision`. It never reads a group of observations that is for a critic alone.
     """
     space = actor_space(spaces_of(spec)[0], spec)
     stack, standardise = config.frame_stack, "standardise" in spec
@@ -85,7 +85,7 @@ def build_encoder(config: "RLConfig", spec: Spec) -> Features | OwnEncoder:
         encoder = OwnEncoder(config.encoder, space, stack, standardise)
     else:
         normalise = config.normalise_observations or standardise
-        encoder = Features(space, stack, normalise, goals="goals" in spec)
+        encoder = Features(space, stack, normalise, "goals" in spec, config.symbols)
     compute_in(config.precision, *convolutional_parts(encoder))
     return encoder
 

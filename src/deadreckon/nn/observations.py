@@ -19,6 +19,7 @@ from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
 
 _SMALLEST_IMAGE, _LARGE_IMAGE, _LARGEST_MAP = 5, 36, 12  # Sides, in pixels.
+_CODES, _MOST_CELLS = 16, 256
 _GAP = "goal gap"
 _OUTLIER = 4  # Deviations from the mean.
 
@@ -32,13 +33,19 @@ class Features(nn.Module):
     squashed by a signed logarithm.
 
     With a `stack` above 1, each array has that many consecutive observations: [B, stack, ...].
-    With `goals`, it also sees what lies between "achieved_goal" and "desired_goal".
+    With `goals`, it also sees what lies between "achieved_goal" and "desired_goal". With `symbols`,
+    a grid of bytes that is too small for an image is also one-hot, as its values may be codes.
     """
 
     width: int
 
     def __init__(
-        self, space: spaces.Space, stack: int = 1, normalise: bool = False, goals: bool = False
+        self,
+        space: spaces.Space,
+        stack: int = 1,
+        normalise: bool = False,
+        goals: bool = False,
+        symbols: bool = False,
     ) -> None:
         super().__init__()
         self._goals, self._subtracts = goals, goals and _can_subtract(space)
@@ -47,10 +54,11 @@ class Features(nn.Module):
             space = spaces.Dict([*space.items(), (_GAP, gap)])
         if not (found := simple_spaces(space)):
             raise InputError(f"Cannot make network inputs from {space}, which is empty.")
-        self._paths, simple = zip(*found, strict=True)
-        parts = [_encoder(each, stack, normalise) for each in simple]
-        self.parts = nn.ModuleList(parts)
-        self.width = sum(part.width for part in parts)
+        parts = [(path, _encoder(each, stack, normalise)) for path, each in found]
+        grids = ((path, each) for path, each in found if symbols and normalise and _is_grid(each))
+        parts += [(path, _Symbols(math.prod(each.shape or ()), stack)) for path, each in grids]
+        self._paths, self.parts = [path for path, _ in parts], nn.ModuleList(p for _, p in parts)
+        self.width = sum(part.width for _, part in parts)
 
     def forward(self, observation: Nested) -> torch.Tensor:
         pieces = [part(leaf) for part, leaf in self._leaves(observation)]
@@ -126,6 +134,23 @@ class _Categories(nn.Module):
         return blank.scatter(1, places, self._hot)
 
 
+class _Symbols(_Standardised):
+    """One-hot and then standardised, so that a rare symbol stands out."""
+
+    def __init__(self, size: int, stack: int) -> None:
+        super().__init__(size * _CODES, stack)
+
+    def forward(self, observation: torch.Tensor) -> torch.Tensor:
+        return super().forward(_one_hot(observation))
+
+    def update(self, observations: Any) -> None:
+        super().update(_one_hot(torch.as_tensor(observations)).flatten(1))
+
+
+def _one_hot(codes: torch.Tensor) -> torch.Tensor:
+    return (codes[..., None] == torch.arange(_CODES, device=codes.device)).float()
+
+
 class _Image(nn.Module):
     """The convolutions of the Atari DQN for large frames, and of MinAtar's for small ones."""
 
@@ -181,6 +206,12 @@ def _can_subtract(space: Any) -> bool:
 def _is_image(space: spaces.Box) -> bool:
     pixels = space.dtype in (np.uint8, np.bool_) and len(space.shape) >= 2
     return pixels and min(image_axes(space.shape)[1:3]) >= _SMALLEST_IMAGE
+
+
+def _is_grid(space: spaces.Space) -> bool:
+    if not isinstance(space, spaces.Box) or space.dtype != np.uint8 or _is_image(space):
+        return False
+    return len(space.shape) >= 2 and 0 < space.low.size <= _MOST_CELLS and space.high.max() > 1
 
 
 def _encoder(

@@ -97,6 +97,7 @@ class PPOConfig(OnPolicyConfig):
         rollout = self.rollout_size if "rollout_size" in typed else self.envs * _SEQUENCE
         own: dict[str, Any] = {
             **_WITH_MEMORY,
+            "entropy_weight": max(self.entropy_weight, 0.02),  # What to recall must first be seen.
             "rollout_size": rollout,
             "batch_size": max(1, rollout // 8),
         }
