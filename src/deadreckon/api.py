@@ -22,7 +22,7 @@ from deadreckon.types import Record, Settings
 if TYPE_CHECKING:
     import torch
 
-    from deadreckon.policy.saved import SavedPolicy, Step
+    from deadreckon.policy.saved import Step
     from deadreckon.train.trainer import Outcome
 
 _LOADED_TEAMS = lazy("deadreckon.policy.loaded_teams:LoadedTeams")
@@ -146,7 +146,7 @@ def evaluate(
         raise InputError(f"A plot's file must end in .png, and {plot} does not.")
     changes = _merged(settings, more)
     saved = open_policy(path, device, trust=trust, using=TO_EVALUATE, step=step, settings=changes)
-    saved = _sampling(saved, sample)
+    saved = saved.sampling(sample)
     with _own_globals():
         torch.set_num_threads(saved.config.threads)
         check_environment(saved, dotted(saved.config, changes))
@@ -190,7 +190,7 @@ def load_policy(
     saved = open_policy(path, device, trust=trust, step=step, settings=_merged(settings, more))
     with blaming(saved.folder / "policy.json"):
         deploy = _LOADED_TEAMS if "teams" in saved.spec else saved.recipe.deploy
-        return deploy(_sampling(saved, sample), seed=seed)
+        return deploy(saved.sampling(sample), seed=seed)
 
 
 def _merged(settings: Settings | None, keywords: Settings) -> Settings:
@@ -203,12 +203,6 @@ def _merged(settings: Settings | None, keywords: Settings) -> Settings:
     return merged
 
 
-def _sampling(saved: "SavedPolicy", sample: bool) -> "SavedPolicy":
-    if sample and not getattr(saved.module, "can_sample", False):
-        raise InputError(f"This {saved.agent} policy has no distribution to draw its actions from.")
-    return dataclasses.replace(saved, sample=sample)
-
-
 def _first_look(
     launch: Launch, recipe: Recipe, fresh: bool, has_rows: bool
 ) -> tuple[int | None, Record]:
@@ -216,7 +210,9 @@ def _first_look(
     from deadreckon.train.environment import first_look, inspect_env, maker_for
 
     config = launch.config
-    if not isinstance(config, RLConfig) or (not fresh and earlier_config(launch.folder)):
+    if not (isinstance(config, RLConfig) and config.env) or (
+        not fresh and earlier_config(launch.folder)
+    ):
         return None, {}
     if not (config.workers or has_rows):
         return first_look(config)

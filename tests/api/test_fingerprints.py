@@ -13,7 +13,8 @@ import deadreckon as dr
 from deadreckon import fingerprints
 from deadreckon.agents.catalogue import find_recipe
 from deadreckon.compat import demonstrations as legacy
-from deadreckon.imitation.corpus import load_corpus, read_all
+from deadreckon.data.demos.gathering import read_all
+from deadreckon.imitation.corpus import load_corpus
 
 from support.own_code import Walk, train, walk
 

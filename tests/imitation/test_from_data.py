@@ -12,11 +12,12 @@ import deadreckon as dr
 from deadreckon.agents.catalogue import find_recipe
 from deadreckon.agents.lifelong.tasks import load_tasks
 from deadreckon.data import demos
+from deadreckon.data.demos.gathering import expert_demonstrations
 from deadreckon.data.demos.splits import digest, divide
 from deadreckon.envs.experts import expert_of, record
 from deadreckon.envs.making import EnvMaker
 from deadreckon.imitation import live
-from deadreckon.imitation.corpus import expert_demonstrations, load_corpus
+from deadreckon.imitation.corpus import load_corpus
 from deadreckon.imitation.examples import Examples
 from deadreckon.imitation.policy import ChunkPolicy
 

@@ -9,13 +9,16 @@ from typing import TYPE_CHECKING
 _HOMES = {
     "agents.alphazero.agent": ["AlphaZero"],
     "agents.dqn.agent": ["DQN"],
+    "agents.iql.agent": ["IQL"],
     "agents.lifelong.agent": ["Lifelong"],
     "agents.muzero.agent": ["MuZero"],
     "agents.muzero.model": ["NetworkOutput"],
     "agents.ppo.agent": ["PPO"],
+    "agents.q_chunking.agent": ["QChunking"],
     "agents.sac.agent": ["SAC"],
     "agents.sac.xqc": ["XQC"],
     "imitation.agent": ["Cloning"],
+    "optim.schedules": ["TensorCosine"],
     "policy.base": ["Analysis", "Policy"],
     "replay.transitions": ["Transitions"],
     "train.agent": ["Agent", "Decision", "Loss", "OffPolicyAgent"],
@@ -29,13 +32,16 @@ __all__ = sorted(_HOME_OF)
 if TYPE_CHECKING:
     from deadreckon.agents.alphazero.agent import AlphaZero
     from deadreckon.agents.dqn.agent import DQN
+    from deadreckon.agents.iql.agent import IQL
     from deadreckon.agents.lifelong.agent import Lifelong
     from deadreckon.agents.muzero.agent import MuZero
     from deadreckon.agents.muzero.model import NetworkOutput
     from deadreckon.agents.ppo.agent import PPO
+    from deadreckon.agents.q_chunking.agent import QChunking
     from deadreckon.agents.sac.agent import SAC
     from deadreckon.agents.sac.xqc import XQC
     from deadreckon.imitation.agent import Cloning
+    from deadreckon.optim.schedules import TensorCosine
     from deadreckon.policy.base import Analysis, Policy
     from deadreckon.replay.transitions import Transitions
     from deadreckon.train.agent import Agent, Decision, Loss, OffPolicyAgent

@@ -23,6 +23,7 @@ _recipe = partial(
     policy_in={"network.": "ema.model."},
     paced=lambda steps: {"lr_updates": steps, "eval_every": -(-steps // 4)},
     tuned=_TUNED,
+    for_data=lazy("deadreckon.imitation.chunk_length:for_data"),
     smoke={
         **SINGLE_TASK_SMOKE,
         "head.width": 32,

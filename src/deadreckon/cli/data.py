@@ -79,6 +79,7 @@ def _describe(path: Path) -> Record:
             name: {"shape": field.shape, "dtype": field.dtype, "episodes": len(found.having(name))}
             for name, field in found.fields.items()
         },
+        "endings": Counter(name for each in found for name, flag in each.ending.items() if flag),
         "cameras": found.cameras,
         "instructions": Counter(t for each in found for t in dict.fromkeys(each.instructions) if t),
         "splits": Counter(split for episode in found for split in episode.splits),
@@ -113,6 +114,7 @@ def _collect(arguments: list[str]) -> None:
     parser.add_argument("--env", help="where a run's policy is to act; default: where it trained")
     parser.add_argument("--instruction", help="to follow and record; default: the environment's")
     parser.add_argument("--failures", action="store_true", help="keep episodes that failed too")
+    parser.add_argument("--sample", action="store_true", help="let a policy draw its actions")
     parser.add_argument("--limit", type=count, default=10_000, help="the most steps in an episode")
     parser.add_trust()
     _add_output(parser)
@@ -152,7 +154,9 @@ def _collect(arguments: list[str]) -> None:
 
 def _convert(arguments: list[str]) -> None:
     parser = Parser("data convert")
-    parser.add_argument("source", type=Path, help="demonstrations, in any format")
+    parser.add_argument(
+        "source", type=Path, help="demonstrations in any format, or a run with a replay"
+    )
     parser.add_argument("out", type=Path, help=_OUT)
     why = "to draw for a raw robosuite file, such as agentview robot0_eye_in_hand"
     parser.add_argument("--cameras", nargs="+", default=[], metavar="NAME", help=why)
@@ -220,7 +224,7 @@ def _policy(
     env, instruction = options.env, options.instruction
     using = [ENCODER] if env else [ENCODER, ENVIRONMENT]
     saved = open_policy(folder, trust=options.trust, using=using)
-    actor = saved.recipe.deploy(saved, seed=options.seed)
+    actor = saved.recipe.deploy(saved.sampling(options.sample), seed=options.seed)
     env = env or getattr(saved.config, "env", None)
     if isinstance(env, tuple) and len(set(env)) == 1:
         env = env[0]

@@ -16,13 +16,16 @@ from deadreckon.config.settings import (
 from deadreckon.config.training import (
     OFF_POLICY_SMOKE,
     ON_POLICY_SMOKE,
+    OfflineConfig,
     OffPolicyConfig,
     OnPolicyConfig,
     TrainConfig,
+    TransitionsConfig,
 )
 
 __all__ = [
     *("FREE", "LOCATION", "NETWORK", "OFF_POLICY_SMOKE", "ON_POLICY_SMOKE"),
     *("Count", "Fraction", "Natural", "NonNegative", "Positive", "Range", "Share"),
-    *("OffPolicyConfig", "OnPolicyConfig", "Recipe", "TrainConfig", "lazy"),
+    *("OffPolicyConfig", "OfflineConfig", "OnPolicyConfig", "TrainConfig", "TransitionsConfig"),
+    *("Recipe", "lazy"),
 ]

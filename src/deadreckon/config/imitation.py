@@ -24,10 +24,9 @@ from deadreckon.config.settings import (
     Range,
     Share,
 )
-from deadreckon.config.training import TrainConfig, subject_of
+from deadreckon.config.training import BUILT_IN, TrainConfig, subject_of
 from deadreckon.errors import InputError
 
-BUILT_IN = "deadreckon/PickAndPlace"
 FROM_DATA = "data"
 NOISE_LEVELS = 100
 ATTENTION_WIDTH = 32
@@ -152,7 +151,8 @@ class ImitationConfig(TrainConfig):
     # Your subclass of the agent, as module:name, for instance to add a term to its loss.
     learner: Annotated[str | None, LEARNER, OBJECT] = None
 
-    # Actions that the policy predicts at once. The default is 16, or 1 for the step head.
+    # Actions that the policy predicts at once. The default is 16, or 1 for the step head, and for
+    # data whose actions are discrete or change quickly.
     chunk: Annotated[Count | None, NETWORK] = None
     # Steps until it predicts again. The default is half a chunk.
     execute: Count | None = None

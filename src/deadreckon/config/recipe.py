@@ -14,7 +14,7 @@ from deadreckon.config.settings import (
     names_of,
     override,
 )
-from deadreckon.config.training import RLConfig, TrainConfig
+from deadreckon.config.training import OfflineConfig, RLConfig, TrainConfig
 from deadreckon.errors import InputError
 from deadreckon.imports import same_object
 from deadreckon.run.config import flatten, plain_config
@@ -61,6 +61,7 @@ class Recipe:
         length: (config) -> the steps of a new run, if they follow its environment.
         for_env: (facts) -> the defaults for such an environment. The facts may have its "limit" on
             an episode, that it has "goals", and a game's "players" and "teams".
+        for_data: (config, typed) -> the defaults for a new run's data, where none are `tuned`.
         smoke: Values for a run of seconds that passes through every phase and saves five times.
         evaluate: (saved policy, episodes=, seed=, video=) -> the outcome that `eval` prints.
         deploy: (saved policy, seed=) -> what `load_policy` returns.
@@ -89,6 +90,7 @@ class Recipe:
     length: Callable[[Any], int] | None = None
     formerly: Settings = field(default_factory=dict)
     for_env: Callable[[Record], Settings] | None = None
+    for_data: Callable[[Any, Settings], Settings] | None = None
 
     def build(self, config: TrainConfig, device: "device") -> "Trainer":
         keep_freed_memory()
@@ -97,7 +99,9 @@ class Recipe:
         if self.agent is None:
             raise InputError("A recipe needs an agent, or else a trainer.")
         agent = pkgutil.resolve_name(self.agent) if isinstance(self.agent, str) else self.agent
-        return lazy("deadreckon.train.online:OnlineTrainer")(config, device, self.policy, agent)
+        acts = not isinstance(config, OfflineConfig) or config.online
+        trainer = "online:OnlineTrainer" if acts else "from_logs:LogTrainer"
+        return lazy(f"deadreckon.train.{trainer}")(config, device, self.policy, agent)
 
     def configure(self, values: Settings, *, smoke: bool = False) -> TrainConfig:
         """The defaults, those tuned for the subject, a preset's, smoke's, and then `values`.

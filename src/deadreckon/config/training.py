@@ -29,6 +29,7 @@ from deadreckon.errors import InputError
 from deadreckon.imports import Reference
 from deadreckon.types import Record, Settings
 
+BUILT_IN = "deadreckon/PickAndPlace"
 _MANY_ENVS, _SHORTEST_ROLLOUT = 64, 16
 
 
@@ -106,6 +107,10 @@ class TrainConfig:
 
     def implied(self, typed: Settings) -> Settings:
         """What follows from `typed` in a run that exists, too."""
+        return {}
+
+    def inherited(self, pretrained: Record, typed: Settings) -> Settings:
+        """What a new run takes from its `pretrained` policy.json, beside the network's settings."""
         return {}
 
     def validates_after(self, step: int, stride: int) -> bool:
@@ -298,6 +303,66 @@ class OffPolicyConfig(RLConfig):
             raise InputError(
                 f"replay_size must be at least {2 * self.envs} for {self.envs} environments."
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransitionsConfig(OffPolicyConfig):
+    """For an agent that can learn from anyone's transitions."""
+
+    # Demonstrations or logs with rewards to learn from too, or runs whose replay holds them.
+    data: Annotated[tuple[str, ...], LOCATION] = ()
+    # The share of each batch that comes from --data.
+    data_share: Annotated[float, Range(0, 1, exclusive=True)] = 0.5
+    # Where the environment has goals, the share of a batch that gets one which it went on to reach.
+    hindsight: Annotated[Share, NETWORK] = 0.8
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfflineConfig(TransitionsConfig):
+    """For an agent that learns from logs alone, and may then go on by acting."""
+
+    # The environment to score in, and with --online to act in. Without --data, its scripted expert
+    # records some. With neither, it is deadreckon/PickAndPlace.
+    env: str | None = None  # type: ignore[assignment]
+    # Logs with rewards to learn from, in any format that we read, or runs whose replay holds them.
+    data: Annotated[tuple[str, ...], LOCATION] = ()
+    # Updates to train for, or with --online environment steps. A larger value extends a run.
+    steps: Annotated[Count, FREE] = 30_000
+    # Also act in the environment, and learn from that. It is the default with --pretrained.
+    online: bool = False
+    # The bounds that a pretrained policy took from its data, since it had no environment.
+    action_space: Annotated[Arguments, HIDDEN] = field(default_factory=Arguments, hash=False)
+
+    @property
+    def subject(self) -> str:
+        return subject_of(self.env) if self.env else Path(*self.data[:1]).absolute().stem
+
+    @property
+    def stride(self) -> int:
+        return self.envs if self.online else 1
+
+    def updates_by(self, step: int) -> int:
+        return super().updates_by(step) if self.online else step
+
+    def for_many_envs(self, typed: Settings) -> Settings:
+        return super().for_many_envs(typed) if self.online else {}
+
+    def following(self, typed: Settings) -> Settings:
+        return dict(super().following(typed)) | ({} if self.env or self.data else {"env": BUILT_IN})
+
+    def inherited(self, pretrained: Record, typed: Settings) -> Settings:
+        before, spec = pretrained["config"], pretrained["spec"]
+        found = {name: before[name] for name in ("data", "discount") if name in before}
+        if typed.get("env", before.get("env")) == before.get("env"):
+            found |= {k: before[k] for k in ("env", "env_kwargs", "wrappers") if k in before}
+        if "from_data" in spec and spec["action_space"]["kind"] == "Box":
+            found["action_space"] = spec["action_space"]
+        return found | {"online": bool(typed.get("env", found.get("env")))}
+
+    def check(self) -> None:
+        super().check()
+        if self.online and not self.env:
+            raise InputError("--online needs an environment to act in. Name it with --env.")
 
 
 @dataclass(frozen=True, kw_only=True)

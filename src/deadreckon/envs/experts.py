@@ -54,8 +54,8 @@ def record(
             return
         if attempt:
             player.begin()
-        episode, failed = _play(player, act, limit)
-        in_a_row = in_a_row + 1 if failed and not failures else 0
+        episode = _play(player, act, limit)
+        in_a_row = in_a_row + 1 if player.success is False and not failures else 0
         if in_a_row == _PATIENCE:
             raise InputError(
                 f"{_PATIENCE} episodes in a row failed. To record them anyway, add --failures."
@@ -65,15 +65,23 @@ def record(
             yield episode
 
 
-def _play(player: Episodes, act: Callable[[Episodes], Nested], limit: int) -> tuple[Nested, bool]:
+def _play(player: Episodes, act: Callable[[Episodes], Nested], limit: int) -> dict[str, Nested]:
     steps: list[dict[str, Nested]] = []
-    texts = []
-    while len(steps) < limit:
+    texts, terminated, truncated = [], False, False
+    while len(steps) < limit and not (terminated or truncated):
         texts.append(player.instruction)
         seen, action = named_fields(player.observation), act(player)
+        if player.legal is not None and "action_mask" not in seen:
+            seen = {"legal": player.legal, **seen}
         reward, terminated, truncated = player.step(action)
+        if isinstance(action, Mapping | tuple):
+            action = np.hstack([*map(np.ravel, nested.leaves(action))])
         steps.append({**seen, "action": np.asarray(action), "reward": np.float32(reward)})
-        if terminated or truncated:
-            break
-    instruction = texts if len(set(texts)) > 1 else texts[0]
-    return {**nested.stack(steps), "instruction": instruction}, player.success is False
+    return {
+        "instruction": texts if len(set(texts)) > 1 else texts[0],
+        "final": named_fields(player.observation),
+        "terminated": bool(terminated),
+        "truncated": not terminated,
+        **({} if player.success is None else {"success": player.success}),
+        **nested.stack(steps),
+    }

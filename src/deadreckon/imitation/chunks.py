@@ -75,7 +75,7 @@ class Chunks(nn.Module):
 
     def fit_scale(self, actions: Tensor, state: Tensor, valid: Tensor) -> None:
         """To a sample of chunks, once `follows` and the limits are set. `valid` is [N, T]."""
-        offsets = self._offsets(actions, state)
+        offsets = self._offsets(self.vectors(actions), state)
         weights = (valid | ~valid.any(0))[..., None].float()  # Padding, only if there is no other.
         self.centre = (offsets * weights).sum(0) / weights.sum(0)
         variance = ((offsets - self.centre).square() * weights).sum(0) / weights.sum(0)
@@ -83,7 +83,10 @@ class Chunks(nn.Module):
         self.scale = variance.sqrt().maximum(((self.high - self.low) / 1000).clamp(min=_STILL))
 
     def encode(self, actions: Tensor, state: Tensor) -> Tensor:
-        return (self._offsets(actions, state) - self.centre) / self.scale
+        return self.normalised(self.vectors(actions), state)
+
+    def normalised(self, vectors: Tensor, state: Tensor) -> Tensor:
+        return (self._offsets(vectors, state) - self.centre) / self.scale
 
     def decode(self, chunks: Tensor, state: Tensor) -> Tensor:
         """Vectors in the actions' own units, and within the range of the demonstrations."""
@@ -142,8 +145,8 @@ class Chunks(nn.Module):
             flat = flat.long() - int(space.start) == torch.arange(int(space.n), device=flat.device)
         return flat.float()
 
-    def _offsets(self, actions: Tensor, state: Tensor) -> Tensor:
-        offsets = self.vectors(actions) - _picked(state, self.follows)
+    def _offsets(self, vectors: Tensor, state: Tensor) -> Tensor:
+        offsets = vectors - _picked(state, self.follows)
         return (
             self.shortest(offsets).where(self.follows.any(0), offsets) if self._angles else offsets
         )

@@ -1,37 +1,32 @@
 """The episodes of a run: read, brought to one form, cleaned, and split."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
 import json
 import logging
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import filelock
 import gymnasium as gym
 import numpy as np
 
-from deadreckon import files, fingerprints
+from deadreckon import fingerprints
 from deadreckon.compat import demonstrations as former
 from deadreckon.config.imitation import FROM_DATA, ImitationConfig
 from deadreckon.data import demos
 from deadreckon.data.demos import Episode, Field, cleaning, joints, splits, video
-from deadreckon.data.demos.cameras import standardised
 from deadreckon.data.demos.channels import is_pictorial
 from deadreckon.data.demos.episodes import listing
 from deadreckon.data.demos.recorded_env import recorded_env
-from deadreckon.data.demos.views import in_memory, recorded
-from deadreckon.envs.experts import expert_of, record
-from deadreckon.envs.making import EnvMaker, make_env
-from deadreckon.errors import InputError, require
+from deadreckon.data.demos.views import recorded
+from deadreckon.envs.making import EnvMaker
+from deadreckon.errors import InputError
 from deadreckon.imitation.flags import flag_names, selected
 from deadreckon.imitation.inputs import choose_inputs
 from deadreckon.runtime.seeds import generator
 from deadreckon.types import Record, Spec
 
-_CACHED = "MetaWorld/", "BabyAI/", "robosuite/"  # Slow to record, and never edited by the user.
 _LARGE = 16_384  # Bytes a step, beyond which a field is sampled like a camera: depth, or points.
 _MOST_JOINTS = 256
 _log = logging.getLogger("deadreckon")
@@ -256,45 +251,3 @@ def maker_for(config: ImitationConfig) -> EnvMaker | None:
         elif name == FROM_DATA:
             raise InputError(f"{config.data[0]} names no environment. Give its id with --env.")
     return EnvMaker(name, {**kwargs, **config.env_kwargs}, config.wrappers)
-
-
-def read_all(paths: Iterable[str]) -> list[Episode]:
-    """Each episode only once, however many paths lead to it."""
-    episodes = [episode for path in paths for episode in demos.read(path)]
-    kept = without(episodes, ())
-    if repeats := len(episodes) - len(kept):
-        _log.warning("%d episodes are named more than once. Each is used once.", repeats)
-    return kept
-
-
-def without(episodes: Iterable[Episode], others: Iterable[Episode]) -> list[Episode]:
-    """The distinct `episodes` that are not among `others`, going by their files and names."""
-    resolved = functools.cache(Path.resolve)
-    kept: dict[tuple[Path, str], Episode] = {}
-    for episode in episodes:
-        kept.setdefault((resolved(episode.source), episode.name), episode)
-    for episode in others:
-        kept.pop((resolved(episode.source), episode.name), None)
-    return list(kept.values())
-
-
-def expert_demonstrations(maker: EnvMaker, count: int) -> Sequence[Episode]:
-    """What an environment's scripted expert does, from the same starts on every call."""
-    name = str(maker.source)
-    if maker.kwargs or maker.wrappers or not name.startswith(_CACHED):
-        with make_env(maker) as env:
-            episodes = record(env, expert_of(env, name), count, seed=0)
-            fps = env.metadata.get("render_fps")
-            held = [in_memory(name, f"demo_{n}", each, fps) for n, each in enumerate(episodes)]
-            return standardised(held)
-    require("h5py", "data")
-    path = files.cache_folder("demonstrations") / f"{files.safe_name(name)}-{count}.hdf5"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(path.with_suffix(".lock")):
-        with contextlib.suppress(InputError):  # It is absent or damaged, and can be made again.
-            return demos.read(path)
-        with make_env(name) as env:
-            _log.warning("Collecting %d demonstrations of %s into %s.", count, name, path.parent)
-            episodes = record(env, expert_of(env, name), count, seed=0)
-            demos.write(path, episodes, env=name, overwrite=True)
-        return demos.read(path)

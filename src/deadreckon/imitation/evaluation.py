@@ -78,6 +78,8 @@ def of_rollouts(played: Played) -> Scores:
     """By what the metadata "score" names, or else by success, or else by the return."""
     metrics = {"mean_return": played.returns.mean(), "mean_length": played.lengths.mean()}
     metrics |= {"success_rate": played.successes.mean()} if played.reports_success else {}
+    if played.successes.any():
+        metrics["steps_to_success"] = played.lengths[played.successes].mean()
     values, name = played.returns, "mean return"
     if played.scored_by == "best_reward":
         values, name = played.best_rewards, "mean best reward"

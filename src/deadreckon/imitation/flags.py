@@ -16,7 +16,7 @@ def flag_names(config: ImitationConfig) -> list[str]:
 
 def selected(config: ImitationConfig, episode: Episode) -> np.ndarray:
     """For each step. An episode that lacks a field is selected whole."""
-    marks = (_flags(episode, name) for name in config.select if name in episode.columns)
+    marks = (_flags(episode, name) for name in config.select if _has(episode, name))
     return np.all([np.ones(len(episode), bool), *marks], axis=0)
 
 
@@ -26,20 +26,26 @@ def step_weights(config: ImitationConfig, episodes: Sequence[Episode]) -> np.nda
         return None
     fields = Demonstrations("", episodes).fields
     for name in names:
-        if name not in fields:
+        if not any(_has(episode, name) for episode in episodes):
             raise unknown("field", name, fields)
     weights = [selected(config, episode).astype(float) for episode in episodes]
     for name, weight in map(_weighting, config.weight):
         for episode, own in zip(episodes, weights, strict=True):
-            if name in episode.columns:
+            if _has(episode, name):
                 own[_flags(episode, name)] *= weight
     if not any(own.any() for own in weights):
         raise InputError(f"No training step is left by the flags {names}.")
     return np.concatenate(weights)
 
 
+def _has(episode: Episode, name: str) -> bool:
+    return name in episode.columns or name in episode.ending
+
+
 def _flags(episode: Episode, name: str) -> np.ndarray:
     """Success counts for the whole episode."""
+    if name not in episode.columns:
+        return np.full(len(episode), episode.ending[name])
     if math.prod(shape := episode.fields[name].shape) != 1:
         raise InputError(f"{name!r} has the shape {list(shape)}, and is no flag.")
     flags = episode.read(name).ravel() > 0

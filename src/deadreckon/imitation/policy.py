@@ -102,7 +102,15 @@ class ChunkPolicy(Policy):
         """A chunk [B, T, A] in the actions' units, from `sized` inputs [B, history, ...]."""
         observation = self.centred(observation)
         state, features = self.state_of(observation)[:, -1], self.encode(observation, instruction)
-        return self.decode(self.network.head(features, noise), state)
+        return self.decode(self.chunk_for(features, noise), state)
+
+    def chunk_for(self, features: Features, noise: Tensor | None) -> Tensor:
+        return self.network.head(features, noise)
+
+    @property
+    def noise_shape(self) -> tuple[int, ...] | None:
+        """Of the standard normal numbers that one chunk takes, if it takes any."""
+        return self.network.head.noise_shape if self.network.head.samples else None
 
     def encode(
         self, observation: Mapping[str, Tensor], instruction: Tensor, network: Network | None = None
@@ -144,12 +152,8 @@ class ChunkPolicy(Policy):
         self, observation: Mapping[str, np.ndarray], texts: Sequence[str], rng: Rng
     ) -> np.ndarray:
         """`forward` for arrays, with noise from `rng`."""
-        head = self.network.head
-        noise = (
-            rng.standard_normal((len(texts), *head.noise_shape), np.float32)
-            if head.samples
-            else None
-        )
+        shape = self.noise_shape
+        noise = rng.standard_normal((len(texts), *shape), np.float32) if shape else None
         given = observation, self.vectors_of(texts), noise
         if not (chunk := self(*nested.to_device(given, self.device))).isfinite().all():
             raise FloatingPointError("The policy's actions are not finite.")
@@ -270,9 +274,9 @@ class ChunkPolicy(Policy):
         count, table = len(timestep.first), self.vectors_of(self.taught or [""])
         if len(table) > 1 and self.listens:
             inputs["instruction"] = torch.arange(count) % len(table)
-        if (head := self.network.head).samples:
+        if self.noise_shape:
             seeded = torch.Generator().manual_seed(0)
-            inputs["noise"] = torch.randn(count, *head.noise_shape, generator=seeded)
+            inputs["noise"] = torch.randn(count, *self.noise_shape, generator=seeded)
 
         def chunk(*arguments: Nested) -> dict[str, Nested]:
             given = dict(zip(inputs, arguments, strict=True))

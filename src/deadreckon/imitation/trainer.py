@@ -16,6 +16,7 @@ from deadreckon import files
 from deadreckon.config.training import AlreadyLoaded
 from deadreckon.data.batches import Batches
 from deadreckon.data.demos import Episode
+from deadreckon.data.demos.gathering import expert_demonstrations, read_all
 from deadreckon.envs.episodes import Split
 from deadreckon.errors import InputError
 from deadreckon.imitation import building, evaluation, pretrained
@@ -23,11 +24,9 @@ from deadreckon.imitation.agent import Cloning
 from deadreckon.imitation.corpus import (
     Corpus,
     Task,
-    expert_demonstrations,
     instructed,
     load_corpus,
     maker_for,
-    read_all,
 )
 from deadreckon.imitation.evaluation import Scores
 from deadreckon.imitation.examples import Draws, Examples

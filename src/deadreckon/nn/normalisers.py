@@ -4,6 +4,7 @@ Neither has an epsilon, which would be a unit of its own. Under torchrun, every 
 `update` in step with the others, and all of them then hold the same statistics.
 """
 
+import itertools
 from typing import TypeVar
 
 import numpy as np
@@ -181,6 +182,12 @@ class ReturnNormaliser:
         returns = self._discount * returns + rewards
         self._layer.update(returns, rewards)
         self._returns = np.where(ended, 0, returns)
+
+    def update_with_episode(self, reward: ArrayLike | Tensor) -> None:
+        """Take in the rewards [T] of a whole episode that was recorded elsewhere."""
+        rewards = _finite(reward, "A reward")
+        returns = itertools.accumulate(rewards.tolist(), lambda a, b: self._discount * a + b)
+        self._layer.update(np.fromiter(returns, float), rewards)
 
     def state_dict(self) -> StateDict:
         return {"returns": self._returns, "statistics": self._layer.state_dict()}

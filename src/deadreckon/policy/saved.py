@@ -10,7 +10,7 @@ import contextlib
 import numbers
 import threading
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -59,6 +59,13 @@ class SavedPolicy:
     folder: Path
     changed: Collection[str] = ()  # The settings that were changed at loading, and perhaps "step".
     sample: bool = False  # Whether it is to draw its actions.
+
+    def sampling(self, sample: bool) -> "SavedPolicy":
+        if sample and not getattr(self.module, "can_sample", False):
+            raise InputError(
+                f"This {self.agent} policy has no distribution to draw its actions from."
+            )
+        return replace(self, sample=sample)
 
 
 def save_policy(
@@ -163,7 +170,11 @@ def _changed(stored: TrainConfig, typed: Settings) -> TrainConfig:
         if any(change.startswith((f"{name} ", f"{name}.")) for name in fixed):
             raise InputError(f"The weights were trained for other settings: {change}.")
     if isinstance(stored, RLConfig) and isinstance(config, RLConfig):
-        again = is_lost(stored.env) and (isinstance(config.env, Reference) or ":" in config.env)
+        again = (
+            stored.env
+            and is_lost(stored.env)
+            and (isinstance(config.env, Reference) or ":" in config.env)
+        )
         if not (again or same_object(stored.env, config.env)):  # The arguments were for another.
             config = override(override(stored, {"env_kwargs": {}}), typed)
         names = {name.partition(".")[0] for name in typed}

@@ -2,8 +2,9 @@
 
 import itertools
 import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,7 +17,7 @@ from deadreckon.runtime.nested import Nested
 from deadreckon.runtime.seeds import generator
 from deadreckon.types import StateDict
 
-_NONE = -1
+_NONE, _ONLY = -1, np.s_[:, 0]
 _ROWS_AT_ONCE = 2**14  # Row numbers for a whole replay could take more memory than its rows.
 _STEP_BYTES = 29  # Beside its observation, a row has two links, an action, a reward and a flag.
 
@@ -37,6 +38,16 @@ class Windows:
     rows: np.ndarray  # [B, T + 1]: the states passed through, for `Replay.observations`.
 
 
+class Recorded(NamedTuple):
+    """One episode of T steps."""
+
+    states: Nested  # [T + 1, ...]
+    action: np.ndarray  # [T, ...]
+    reward: np.ndarray  # [T]
+    terminated: bool
+    notes: dict[str, np.ndarray]  # [T, ...] each.
+
+
 class Replay:
     """The latest transitions from one or more environments.
 
@@ -52,8 +63,8 @@ class Replay:
     def __init__(self, capacity: int, *, seed: int = 0) -> None:
         if capacity < 2:
             raise InputError(f"A replay needs a capacity of at least 2, not {capacity}.")
-        self.capacity = capacity
-        self._rng = generator(seed, "replay", ranks.rank())
+        self.capacity, self.is_fixed = capacity, False
+        self.rng = generator(seed, "replay", ranks.rank())
         self._ring: Ring | None = None
         self._layout: Nested = None  # An observation, with each array's column name in its place.
         self._following = np.zeros(0, np.int64)  # For each slot, the next row of its episode.
@@ -144,6 +155,42 @@ class Replay:
         self._latest = self._latest.copy()  # A checkpoint may hold the old one.
         self._latest[kept] = np.where((step["terminated"] | truncated)[kept], _NONE, rows)
 
+    @classmethod
+    def of_episodes(cls, episodes: Iterable[Recorded], capacity: int, seed: int = 0) -> "Replay":
+        """One that holds these, and takes no more. `capacity` counts all of their states."""
+        replay = cls(capacity, seed=seed)
+        replay.is_fixed, replay.rng = True, generator(seed, "logs", ranks.rank())
+        for states, action, reward, terminated, notes in episodes:
+            layout = _layout_of(states) if replay._ring is None else replay._layout
+            ends = np.arange(len(reward)) == len(reward) - 1
+            steps = {"action": action, "reward": reward.astype(np.float32)}
+            steps |= {
+                "terminated": ends & terminated,
+                **{f"notes/{k}": v for k, v in notes.items()},
+            }
+            first, later = (nested.take(_columns(layout, states), s) for s in np.s_[:1, 1:])
+            if replay._ring is None:
+                replay._allocate(layout, nested.take(steps | later, np.s_[:1]))
+            (start,) = replay._append(first, np.array([_NONE]))
+            replay._append(steps | later, start + np.arange(len(reward)))
+        return replay
+
+    def starts(self) -> np.ndarray:
+        """The first row that it holds of each episode."""
+        rows = np.arange(self.rows.start, self.rows.stop)
+        return rows[(self.previous(rows) < self.rows.start) & self.leads_on(rows)]
+
+    def episodes(self) -> Iterator[Recorded]:
+        """All that it holds, oldest first. The first may lack their starts, and the last go on."""
+        for start in self.starts().tolist() if len(self) else ():
+            path, slots = [start], self._filled.slots
+            while (following := int(self._following[path[-1] % slots])) != path[-1]:
+                path.append(following)
+            steps = self.windows(np.array(path[:-1]), 1)
+            action, reward, notes = nested.take((steps.action, steps.reward, steps.notes), _ONLY)
+            states = self.observations(np.array(path))
+            yield Recorded(states, action, reward, bool(steps.terminated[-1]), notes)
+
     def sample(self, count: int, steps: int = 1, *, recency: int = 1) -> Windows:
         """Windows of up to `steps` steps. Each starts at the newest of `recency` uniform draws."""
         if recency < 1:
@@ -156,7 +203,7 @@ class Replay:
         while len(missing):  # Redraw the rows from which no step has been taken.
             if next(draws) == 100 and not self.leads_on(np.arange(ring.start, ring.end)).any():
                 raise InputError("Cannot sample from a replay with no step in it. Add one first.")
-            starts[missing] = self._rng.integers(ring.start, ring.end, len(missing))
+            starts[missing] = self.rng.integers(ring.start, ring.end, len(missing))
             missing = missing[~self.leads_on(starts[missing])]
         return self.windows(starts.reshape(recency, count).max(0), steps)
 
@@ -215,7 +262,7 @@ class Replay:
     def state_dict(self) -> StateDict:
         return {
             "capacity": self.capacity,
-            "rng": self._rng.bit_generator.state,
+            "rng": self.rng.bit_generator.state,
             "layout": self._layout,
             "latest": self._latest,
             "ring": None if self._ring is None else self._ring.state_dict(),
@@ -224,7 +271,7 @@ class Replay:
     def load_state_dict(self, state: StateDict) -> None:
         if state["capacity"] != self.capacity:
             raise InputError(f"The capacity was {state['capacity']:,}, not {self.capacity:,}.")
-        self._rng.bit_generator.state = state["rng"]
+        self.rng.bit_generator.state = state["rng"]
         self._layout, self._latest, self._ring = state["layout"], state["latest"].copy(), None
         if state["ring"] is not None:
             self._ring = ring = Ring(self.capacity, state["ring"]["chunks"][-1])

@@ -122,6 +122,8 @@ class ReplaySource:
         return nested.to_device(self.host.observations(rows.numpy(force=True), stack), self.device)
 
     def parts(self) -> StateDict:
+        if self.host.is_fixed:  # The steps are in the data set.
+            return {"logs": self.host.rng}
         weighs = self.priorities and self.priorities.exponent
         return {"replay": self.host, **({"priorities": self.priorities} if weighs else {})}
 

@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
@@ -20,12 +20,13 @@ from deadreckon.nn.normalisers import ReturnNormaliser, ReturnScale
 from deadreckon.optim.parameters import adam
 from deadreckon.optim.updater import Updater
 from deadreckon.policy.base import Policy
-from deadreckon.replay.buffer import Replay
+from deadreckon.replay.buffer import Recorded, Replay
 from deadreckon.replay.hindsight import Hindsight
 from deadreckon.replay.priorities import Priorities
 from deadreckon.replay.rollout import Rollout
 from deadreckon.replay.source import ReplaySource
 from deadreckon.replay.transitions import n_step_transitions
+from deadreckon.runtime import nested
 from deadreckon.runtime.draws import Rng
 from deadreckon.runtime.modules import has_only_plain_layers
 from deadreckon.runtime.nested import Nested
@@ -232,6 +233,14 @@ class OffPolicyAgent(Agent[P, Config, Batch]):
             self.hindsight.observe(step)
         if self._returns:
             self._returns.update(step.reward, step.terminated)
+
+    def observe_logs(self, episodes: Iterable[Recorded]) -> None:
+        """The same for demonstrations or logs, in arrays, before the first update."""
+        for episode in episodes:
+            for encoder in self.statistics:
+                encoder.update(nested.to_device(episode.states, self.device))
+            if self._returns:
+                self._returns.update_with_episode(episode.reward)
 
     def sample(self, source: ReplaySource) -> Batch:
         """Their actions are in the form of the policy's distribution."""

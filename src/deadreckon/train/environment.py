@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
-from deadreckon.config.training import OnPolicyConfig, RLConfig
+from deadreckon.config.training import OfflineConfig, OnPolicyConfig, RLConfig
+from deadreckon.envs import spaces
 from deadreckon.envs.arguments import resolved_arguments
 from deadreckon.envs.faults import blame
 from deadreckon.envs.goals import has_goals
@@ -57,6 +58,27 @@ def inspect_env(env: EnvMaker, config: RLConfig) -> Inspected:
         seed_all(config.seed)
         with Envs(env, 1, seed=config.seed, workers=config.workers, split="validation") as envs:
             return Inspected(envs.observation_space, envs.action_space, *envs.inspect(_inspect))
+
+
+def spec_for(config: RLConfig, found: Inspected, envs: Envs) -> Record:
+    """What a policy has to know about its environments."""
+    flags = {**found.flags, "masked": envs.timestep.legal is not None}
+    spec = {
+        "observation_space": spaces.describe(envs.observation_space),
+        "action_space": spaces.describe(envs.action_space),
+        "players": 1,
+        **{name: True for name, is_set in flags.items() if is_set},
+        **{name: fact for name, fact in found.facts.items() if name not in ("goals", "limit")},
+    }
+    for each in spec.get("teams", [spec]):
+        groups = each["observation_space"].get("spaces", ())
+        if config.privileged and "policy" in groups and "critic" in groups:
+            each["privileged"] = True
+    if getattr(config, "hindsight", 0) and "privileged" not in spec and "goals" in found.facts:
+        spec["goals"] = True
+    if isinstance(config, OfflineConfig) and config.action_space:
+        spec |= {"action_space": {**config.action_space}, "from_data": True}
+    return spec
 
 
 def first_look(config: RLConfig) -> tuple[int | None, Record]:

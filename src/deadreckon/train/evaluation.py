@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from deadreckon.arrays import host
+from deadreckon.config.recipe import lazy
 from deadreckon.config.training import RLConfig
 from deadreckon.envs.actions import DISCRETE
 from deadreckon.envs.atari_scores import SCALES, human_normalised
@@ -173,6 +174,8 @@ def evaluate_saved(
     saved: SavedPolicy, *, episodes: int | None, seed: int | None, video: bool
 ) -> Outcome:
     """With the run's own episodes and seed, this repeats its final score."""
+    if not saved.config.env:
+        return lazy("deadreckon.train.from_logs:estimate_saved")(saved)
     config = for_testing(saved.config, episodes, seed, video)
     check_same_spaces(saved.spec, config)
     return evaluate(saved.module, config, "test", saved.sample)
@@ -192,11 +195,20 @@ def check_same_spaces(spec: Spec, config: RLConfig) -> None:
     (observations, actions), env = spaces_of(spec), evaluation_maker(config)
     found = inspect_env(env, config)
     ours, theirs = (_layout(actor_space(s, spec)) for s in (observations, found.observation_space))
-    if found.action_space != actions or ours != theirs:
+    fits = _within(actions, found.action_space) if "from_data" in spec else False
+    if not (fits or found.action_space == actions) or ours != theirs:
         raise InputError(
             f"The policy observes {observations} and acts in {actions}, but {env.source} has "
             f"{found.observation_space} and {found.action_space}."
         )
+
+
+def _within(taken: gym.Space, space: gym.Space) -> bool:
+    """Whether an environment's actions include those that a data set has shown."""
+    if isinstance(taken, gym.spaces.Box):
+        return isinstance(space, gym.spaces.Box) and taken.shape == space.shape
+    least, count = getattr(taken, "start", 0), getattr(taken, "n", getattr(taken, "nvec", 0))
+    return not isinstance(space, gym.spaces.Box) and least + count - 1 in space
 
 
 def _layout(space: gym.Space) -> object:

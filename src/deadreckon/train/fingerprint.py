@@ -127,7 +127,7 @@ def _environments(config: TrainConfig, before: Record) -> tuple[list[Record], li
     Only what an environment repeats counts, so one that is not repeatable has an empty record.
     """
     workers = config.workers if isinstance(config, RLConfig) else 0
-    if isinstance(config, RLConfig):
+    if isinstance(config, RLConfig) and config.env:
         has_two = config.eval_env or config.eval_env_kwargs
         makers = [maker_for(config), *([evaluation_maker(config)] if has_two else [])]
     else:

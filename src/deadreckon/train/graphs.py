@@ -10,6 +10,7 @@ import torch
 from deadreckon.errors import CaptureWarning, InputError
 from deadreckon.optim.averaging import EMA
 from deadreckon.replay.device import DeviceSource, to_device_if_it_fits
+from deadreckon.replay.mixture import Mixture
 from deadreckon.replay.source import ReplaySource
 from deadreckon.runtime.graphs import CUDAGraph
 from deadreckon.train.agent import Agent, Loss
@@ -32,8 +33,13 @@ def capture(agent: Agent, source: Any) -> Any:
         vars(member)["update"] = _CapturedUpdate(member)
     if isinstance(source, ReplaySource):
         source = to_device_if_it_fits(source)
+    replays = [source]
+    if isinstance(source, Mixture):
+        source = source.mapped(to_device_if_it_fits)
+        replays = [source.own, source.logs]
+    on_device = all(isinstance(each, DeviceSource) for each in replays)
     # Relabelling asks the environment for rewards, which a graph cannot.
-    if isinstance(source, DeviceSource) and not getattr(agent, "hindsight", None):
+    if on_device and not getattr(agent, "hindsight", None):
         sample, name = agent.sample, f"{type(agent).__name__}'s sample"
         graph = CUDAGraph(lambda: sample(source), agent.device, name=name)
         vars(agent)["sample"] = lambda _: graph()

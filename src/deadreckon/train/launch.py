@@ -3,6 +3,7 @@
 import functools
 import json
 import operator
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,9 +43,10 @@ def plan_launch(
 ) -> Launch:
     """A new run takes the defaults for what was not `typed`. An existing one keeps its own."""
     typed = dotted(recipe.defaults, typed)
-    config = asked = settings.with_full_paths(recipe.configure(typed, smoke=smoke))
-    check_sizes(config)
-    named = folder is not None
+    asked = settings.with_full_paths(recipe.configure(typed, smoke=smoke))
+    check_sizes(asked)
+    named, inherited = folder is not None, _inherited(asked, typed)
+    config = recipe.configure({**inherited, **typed}, smoke=smoke) if inherited else asked
     folder = _default_folder(name, config, smoke) if folder is None else Path(folder)
     source, note = folder, ""
     stored = None if fresh else earlier_config(folder)
@@ -62,7 +64,7 @@ def plan_launch(
         config = override(before, {**shrunk, **before.implied(typed), **typed})
         same_env = {"env": config.env} if isinstance(config, RLConfig) else {}
         same_length = {"steps": config.steps} if recipe.length else {}
-        usual = recipe.configure(typed | same_env | same_length, smoke=smoke)
+        usual = recipe.configure({**inherited, **typed, **same_env, **same_length}, smoke=smoke)
         note = _kept(config, settings.with_full_paths(usual))
         if was_smoke and not smoke:
             note = "This is a smoke run, and keeps its small settings."
@@ -71,7 +73,9 @@ def plan_launch(
         smoke = was_smoke
     elif pretrained := getattr(config, "pretrained", None):
         source = Path(pretrained)
-        config = override(override(config, _network_of(source, name, recipe)), typed)
+        config = override(override(config, _network_of(source, name, recipe, inherited)), typed)
+    elif recipe.for_data and config.subject not in recipe.tuned:
+        config = override(config, recipe.for_data(config, typed))
     config = settings.with_full_paths(config)
     if not trust and config != asked:
         by_default = set(reach_of(asked, but=typed))
@@ -83,10 +87,30 @@ def plan_launch(
     return Launch(config, redirected(folder), smoke, note)
 
 
+def _inherited(config: TrainConfig, typed: Settings) -> Settings:
+    """Nothing if the policy has gone, which a run that has its weights does not mind."""
+    pretrained = getattr(config, "pretrained", None)
+    if not pretrained or type(config).inherited is TrainConfig.inherited:
+        return {}
+    from deadreckon.policy.saved import find_policy
+
+    try:
+        folder, record = find_policy(Path(pretrained))
+    except InputError:
+        return {}
+    with blaming(folder / "policy.json"):
+        return dotted(config, config.inherited(record, typed))
+
+
 def _default_folder(name: str, config: TrainConfig, smoke: bool) -> Path:
-    """A smoke run stays out of the real run's way."""
+    """A smoke run stays out of the real run's way, and any run out of its pretrained one's."""
     names = map(files.safe_name, (name, config.subject, f"seed-{config.seed}"))
-    return Path("runs", *["smoke"] * smoke, *names)
+    folder = Path("runs", *["smoke"] * smoke, *names)
+    before = Path(getattr(config, "pretrained", None) or "").resolve()
+    earlier = re.fullmatch(rf"{folder.name}(?:-round-(\d+))?", before.name)
+    if earlier and before.parent == folder.parent.resolve():
+        return folder.with_name(f"{folder.name}-round-{int(earlier[1] or 1) + 1}")
+    return folder
 
 
 def earlier_config(folder: Path) -> Record | None:
@@ -107,12 +131,12 @@ def _kept(config: TrainConfig, usual: TrainConfig) -> str:
     return f"The run keeps its own settings: {', '.join(kept[:_SHOWN])}{more}." if kept else ""
 
 
-def _network_of(path: Path, agent: str, recipe: Recipe) -> Record:
+def _network_of(path: Path, agent: str, recipe: Recipe, inherited: Settings) -> Record:
     """The settings of a pretrained policy that its weights depend on."""
     from deadreckon.policy.saved import find_policy
 
     folder, record = find_policy(path)
-    if isinstance(recipe.defaults, ImitationConfig) and record["agent"] != agent:
+    if isinstance(recipe.defaults, ImitationConfig) and not (inherited or record["agent"] == agent):
         raise InputError(
             f"pretrained takes a run of {agent}, and {folder} is of {record['agent']}."
         )

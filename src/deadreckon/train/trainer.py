@@ -105,6 +105,15 @@ class Trainer(abc.ABC):
     def close(self) -> None: ...
 
 
+def estimated(values: Any, of: str) -> Outcome:
+    """For want of an environment: a critic's `values` of the data's first states."""
+    measure = f"discounted {of} that the critic expects from the data's starts"
+    return Outcome(float(values.mean()), None, measure).warning(
+        "No environment was given, so the score is only the agent's own estimate. Measure it with "
+        "deadreckon eval RUN --env ID."
+    )
+
+
 def revalidation_seed(seed: int) -> int:
     """For episodes that no run with a small seed validates on."""
     return seed ^ 2**62

@@ -5,11 +5,11 @@ from typing import Annotated
 
 from deadreckon.config.recipe import Recipe, lazy
 from deadreckon.config.settings import FREE, NETWORK, Count, Natural, Positive, Share
-from deadreckon.config.training import ATARI_100K, OFF_POLICY_SMOKE, OffPolicyConfig
+from deadreckon.config.training import ATARI_100K, OFF_POLICY_SMOKE, TransitionsConfig
 
 
 @dataclass(frozen=True)
-class DQNConfig(OffPolicyConfig):
+class DQNConfig(TransitionsConfig):
     # Steps between evaluations on validation starts. 0 turns them off.
     eval_every: Annotated[Natural, FREE] = 10_000
     # Steps between checkpoints.
@@ -33,8 +33,6 @@ class DQNConfig(OffPolicyConfig):
     # Environment steps over which epsilon falls, after the warm-up. The default is a fifth of the
     # run's.
     epsilon_steps: Count | None = None
-    # Where the environment has goals, the share of a batch that gets one which it went on to reach.
-    hindsight: Annotated[Share, NETWORK] = 0.8
     # Replay transitions more often the larger their last error.
     prioritised: bool = False
     # With --prioritised, replay draws by error to this power. 0 draws uniformly.

@@ -12,10 +12,11 @@ from deadreckon.agents.lifelong.config import LifelongConfig
 from deadreckon.config.settings import check_ranges
 from deadreckon.data import demos
 from deadreckon.data.demos import Episode
+from deadreckon.data.demos.gathering import expert_demonstrations, read_all
 from deadreckon.envs import libero_suites
 from deadreckon.envs.making import EnvMaker
 from deadreckon.errors import InputError
-from deadreckon.imitation.corpus import Corpus, expert_demonstrations, load_corpus, read_all
+from deadreckon.imitation.corpus import Corpus, load_corpus
 from deadreckon.runtime.seeds import generator
 from deadreckon.types import Spec
 

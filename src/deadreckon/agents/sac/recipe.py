@@ -5,13 +5,13 @@ from typing import Annotated
 
 from deadreckon.config.recipe import Recipe, lazy
 from deadreckon.config.settings import NETWORK, Count, Positive, Range, Share
-from deadreckon.config.training import OFF_POLICY_SMOKE, OffPolicyConfig, discount_within
+from deadreckon.config.training import OFF_POLICY_SMOKE, TransitionsConfig, discount_within
 from deadreckon.errors import InputError
 from deadreckon.types import Record, Settings
 
 
 @dataclass(frozen=True)
-class SoftConfig(OffPolicyConfig):
+class SoftConfig(TransitionsConfig):
     # A Gymnasium id, module:factory, or module:id for one that importing your module registers.
     env: str = "Pendulum-v1"
     # Environments stepped side by side.
@@ -26,8 +26,6 @@ class SoftConfig(OffPolicyConfig):
     temperature: Positive = 0.2
     # The entropy that the temperature steers to, in nats for each action scaled to [-1, 1].
     target_entropy: float = -1.0
-    # Where the environment has goals, the share of a batch that gets one which it went on to reach.
-    hindsight: Annotated[Share, NETWORK] = 0.8
 
 
 @dataclass(frozen=True)

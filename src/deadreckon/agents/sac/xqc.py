@@ -4,6 +4,7 @@ The actor's and the temperature's losses are SAC's own.
 """
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from deadreckon.optim import parameters
 from deadreckon.optim.averaging import EMA
 from deadreckon.optim.schedules import TensorCosine
 from deadreckon.optim.updater import Updater
+from deadreckon.replay.buffer import Recorded
 from deadreckon.replay.source import ReplaySource
 from deadreckon.replay.transitions import Transitions
 from deadreckon.runtime import nested
@@ -116,6 +118,11 @@ class XQC(SAC):
     def observe(self, step: Step) -> None:
         super().observe(step)
         self.pessimism.clamp_(min=step.terminated.any())
+
+    def observe_logs(self, episodes: Iterable[Recorded]) -> None:
+        for episode in episodes:
+            super().observe_logs([episode])
+            self.pessimism.clamp_(min=episode.terminated)
 
     def sample(self, source: ReplaySource) -> Transitions:
         """A batch for each step of the critics, one after another."""

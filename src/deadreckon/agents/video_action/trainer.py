@@ -17,6 +17,7 @@ from deadreckon.agents.video_action.labelling import with_actions
 from deadreckon.agents.video_action.policy import WorldPolicy
 from deadreckon.compat.demonstrations import as_known
 from deadreckon.data.demos import Demonstrations, Episode
+from deadreckon.data.demos.gathering import expert_demonstrations, read_all
 from deadreckon.data.demos.renaming import applicable, renamed
 from deadreckon.data.demos.splits import digest
 from deadreckon.envs.episodes import Split
@@ -25,10 +26,8 @@ from deadreckon.imitation import evaluation, world
 from deadreckon.imitation.corpus import (
     Corpus,
     Task,
-    expert_demonstrations,
     load_corpus,
     maker_for,
-    read_all,
 )
 from deadreckon.imitation.evaluation import Scores
 from deadreckon.imitation.examples import Draws, Examples

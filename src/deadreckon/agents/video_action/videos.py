@@ -9,8 +9,8 @@ from functools import partial
 from deadreckon.data.demos import Episode, Field, views
 from deadreckon.data.demos.cameras import same_aspect
 from deadreckon.data.demos.channels import letterboxed
+from deadreckon.data.demos.gathering import without
 from deadreckon.errors import InputError
-from deadreckon.imitation.corpus import without
 
 _log = logging.getLogger("deadreckon")
 

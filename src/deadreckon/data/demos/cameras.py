@@ -61,6 +61,10 @@ class Camera:
     def read(self, steps: np.ndarray) -> np.ndarray:
         return as_pictures(self.stored.read(steps), self._white)
 
+    def of(self, stored: Column) -> "Camera":
+        """Other pictures that are stored as these are."""
+        return Camera(stored, self.field.shape, self._white)
+
 
 def standardised(episodes: Sequence[Episode]) -> list[Episode]:
     """The episodes of one data set, with every camera as uint8 [height, width, channels]."""
@@ -77,7 +81,10 @@ def standardised(episodes: Sequence[Episode]) -> list[Episode]:
             if white := whites[kind]:
                 cameras[name] = Camera(column, shape, white)
         columns = {**episode.columns, **cameras}
-        changed.append(dataclasses.replace(episode, columns=columns) if cameras else episode)
+        final = {n: cameras[n].of(c) if n in cameras else c for n, c in episode.final.items()}
+        changed.append(
+            dataclasses.replace(episode, columns=columns, final=final) if cameras else episode
+        )
     return changed
 
 

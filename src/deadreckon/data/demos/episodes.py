@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol, overload
+from typing import Any, NamedTuple, Protocol, overload
 
 import numpy as np
 
@@ -15,6 +15,7 @@ Indices = Sequence[int] | np.ndarray
 
 SMALLEST_IMAGE = 16  # Pixels a side. Smaller arrays of bytes are grids of symbols.
 BLOCK_BYTES = 4_000_000
+ENDINGS = "terminated", "truncated", "success"
 COPY_BYTES = 32_000_000  # Larger, since each read of a video decodes from a key frame.
 
 
@@ -67,6 +68,12 @@ class Episode:
     turned: frozenset[str] = frozenset()  # Cameras that were stored upside down.
     # For the vectors whose numbers have names, such as those of a robot's joints.
     names: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    # How it ended. Each is None where the data set does not say.
+    terminated: bool | None = None  # For good: nothing more could have been earned.
+    truncated: bool | None = None  # By a time limit.
+    success: bool | None = None
+    # The observation after the last action, as columns of one step. `read_final` reads it.
+    final: Mapping[str, Column] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return self.length
@@ -102,6 +109,17 @@ class Episode:
             problem = f"is {values[first]} at step {distinct[first[0]]}"
             raise fault(column.file, self.name, field, problem)
         return values[places]
+
+    @property
+    def ending(self) -> dict[str, bool]:
+        """Those of `terminated`, `truncated` and `success` that are known."""
+        return {name: flag for name in ENDINGS if (flag := getattr(self, name)) is not None}
+
+    def read_final(self, field: str) -> np.ndarray:
+        """A field's value after the last action."""
+        if field not in self.final:
+            raise fault(self.source, self.name, field, "was not recorded after the last action")
+        return dataclasses.replace(self, length=1, columns=self.final).read(field, 0)
 
     def blocks(self, field: str, bytes: int = BLOCK_BYTES) -> Iterator[np.ndarray]:
         """All of a field, a few megabytes at a time."""
@@ -180,6 +198,11 @@ def joint_names(
         for name, joints in names.items()
         if name in columns and columns[name].field.shape == (len(joints),) == (len(set(joints)),)
     }
+
+
+def ending_in(stated: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of an `Episode` among a data set's entries about one."""
+    return {n: bool(flag) for n in ENDINGS if isinstance(flag := stated.get(n), bool | np.bool_)}
 
 
 def per_step(instruction: str | Iterable[str | None] | None, length: int) -> list[str | None]:

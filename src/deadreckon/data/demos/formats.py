@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from deadreckon import files
-from deadreckon.data.demos import cameras, limits, replay_buffer, video
+from deadreckon.data.demos import cameras, limits, replay_buffer, replays, video
 from deadreckon.data.demos.episodes import Demonstrations, is_present, listing
 from deadreckon.data.demos.lerobot import read_lerobot
 from deadreckon.data.demos.minari import read_minari
@@ -19,14 +19,17 @@ def read(path: files.PathLike, *, warn: bool = True) -> Demonstrations:
     """Index the demonstrations at `path`. No array is loaded, and nothing there is written to.
 
     It may be a robomimic or LIBERO file, a LeRobot or Minari folder, a zarr store, a video, or a
-    folder of any of those. What is absent is left out, and said in `notes` and, with `warn`, in
-    the log.
+    folder of any of those. A run's folder stands for its replay. What is absent is left out, and
+    said in `notes` and, with `warn`, in the log.
     """
     where = Path(path).expanduser()
     try:
         if not where.exists():
             raise InputError(f"{where} does not exist.")
-        parts = _file(where) if where.is_file() else _folder(where, depth=3)
+        if replays.recognises(where):
+            parts = [replays.read_replay(where)]
+        else:
+            parts = _file(where) if where.is_file() else _folder(where, depth=3)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or where}: {error.strerror}.") from error
     for part in parts:

@@ -6,7 +6,7 @@ _LABELS = frozenset(
         *("action", "actions", "datagen_info"),  # Isaac Lab's datagen_info holds the action.
         *("reward", "rewards", "discount", "return", "returns"),
         *("is_first", "is_last", "is_terminal", "done", "dones", "terminal", "terminals"),
-        *("terminated", "truncated", "timeouts"),
+        *("terminated", "truncated", "timeouts", "legal"),
         *("success", "is_success", "is_episode_successful"),
         *("intervention", "interventions", "is_intervention", "intv_labels"),
         *("stage", "subtask_terms", "subtask_index", "timestamp", "timestamps"),

@@ -23,6 +23,7 @@ from deadreckon.data.demos.episodes import (
     Episode,
     Field,
     changes,
+    ending_in,
     fault,
     is_present,
     joint_names,
@@ -30,7 +31,7 @@ from deadreckon.data.demos.episodes import (
     reading,
     wrong_totals,
 )
-from deadreckon.data.demos.views import Joined
+from deadreckon.data.demos.views import InMemory, Joined
 from deadreckon.errors import InputError
 from deadreckon.types import Json, Record
 
@@ -39,6 +40,7 @@ BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index
 EXTRA = "extras."
 PREFIXES = ("observation", "images.", "action", "next.", "annotation.", "language", EXTRA)
 VECTOR = "is_vector"  # Its mark on a feature of shape [1] that is not a scalar.
+FINAL = "final/"  # In meta/episodes, it puts this before a feature's value after the last action.
 
 _VERSIONS = ("2.0", "2.1", "3.0")
 _RESULTS = {
@@ -140,7 +142,18 @@ class _Reader:
             later,
             extras=self._extras,
             names=joint_names(self._joints, found),
+            final=self._final(number, found),
+            **ending_in(self._listed.get(number, {})),
         )
+
+    def _final(self, number: int, columns: Mapping[str, Column]) -> dict[str, Column]:
+        listed, final = self._listed.get(number, {}), dict[str, Column]()
+        for key, name in self._names.items():
+            if name in columns and (values := listed.get(FINAL + key)) is not None:
+                shape, dtype = columns[name].field
+                with contextlib.suppress(TypeError, ValueError):  # The data set has been edited.
+                    final[name] = InMemory(self._root, np.array(values, dtype).reshape(1, *shape))
+        return final
 
     def _splits(self, number: int) -> tuple[str, ...]:
         if isinstance(listed := self._listed.get(number, {}).get("splits"), list):

@@ -19,7 +19,7 @@ import PIL.Image
 
 from deadreckon import files
 from deadreckon.data.demos import cameras, lerobot, video
-from deadreckon.data.demos.episodes import BLOCK_BYTES, COPY_BYTES, Episode, Field, fault
+from deadreckon.data.demos.episodes import BLOCK_BYTES, COPY_BYTES, ENDINGS, Episode, Field, fault
 from deadreckon.data.demos.labels import is_label
 from deadreckon.data.demos.lerobot_stats import Statistics
 from deadreckon.errors import InputError, require
@@ -60,6 +60,8 @@ class LeRobotWriter:
             for key, field in self._fields.items()
         }
         self._videos = [key for key, each in self._features.items() if each["dtype"] == "video"]
+        after = {key: name for key, name in self._names.items() if name in first.final}
+        self._final = {k: name for k, name in after.items() if not _is_picture(self._fields[k])}
         self.count, self._steps = 0, 0
         self._tasks: dict[str, int] = {}
         self._splits: dict[str, list[int]] = defaultdict(list)
@@ -158,8 +160,19 @@ class LeRobotWriter:
         groups |= {f"videos/{key}": span for key in self._videos}
         groups |= {f"stats/{key}": each.summary() for key, each in own.items()}
         row |= {f"{group}/{k}": v for group, values in groups.items() for k, v in values.items()}
-        splits = self._arrow.array([episode.splits], self._arrow.list_(self._arrow.string()))
-        return self._arrow.Table.from_pylist([row]).append_column("splits", splits)
+        arrow = self._arrow
+        table = arrow.Table.from_pylist([row])
+        # Their types are stated, since they may be empty, and every file must have the same.
+        ours: Record = {"splits": (episode.splits, arrow.list_(arrow.string()))}
+        ours |= {name: (getattr(episode, name), arrow.bool_()) for name in ENDINGS}
+        for key, name in self._final.items():
+            final = (
+                episode.read_final(name).ravel().astype(float) if name in episode.final else None
+            )
+            ours[lerobot.FINAL + key] = final, arrow.list_(arrow.float64())
+        for name, (value, kind) in ours.items():
+            table = table.append_column(name, arrow.array([value], kind))
+        return table
 
     def _write_tables(self, path: Path, tables: Iterable["pyarrow.Table"]) -> None:
         first = next(rest := iter(tables))

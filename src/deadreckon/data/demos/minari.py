@@ -1,5 +1,6 @@
 """Minari data sets: data/metadata.json beside data/main_data.hdf5."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,10 +17,17 @@ from deadreckon.data.demos.episodes import (
     wrong_totals,
 )
 from deadreckon.errors import InputError
+from deadreckon.types import Record
 
 if TYPE_CHECKING:
     import h5py
 
+_FLAGS = {
+    "terminations": "terminated",
+    "truncations": "truncated",
+    "infos/success": "success",
+    "infos/is_success": "success",
+}
 _JPEG = b"\xff\xd8\xff"
 
 
@@ -53,7 +61,6 @@ def _episode(file: hdf5.File, source: Path, name: str, group: "h5py.Group") -> E
             raise fault(file.path, name, key, "is missing")
     observed, results = file.arrays(group["observations"]), hdf5.results(file, name, group)
     length = len(next(iter(results.values())))
-    # The observation after the last action has no action of its own, and is left out.
     hdf5.check_rows(file.path, name, {k: len(v) for k, v in observed.items()}, length + 1, "action")
     hdf5.check_rows(file.path, name, {k: len(v) for k, v in results.items()}, length, "action")
     columns: dict[str, hdf5.Array] = {}
@@ -70,4 +77,15 @@ def _episode(file: hdf5.File, source: Path, name: str, group: "h5py.Group") -> E
             columns[key] = hdf5.Array(file, data.name, hdf5.field_of(data))
     instruction, later = changes(texts)
     joined = hdf5.with_action(columns, results)
-    return Episode(source, name, length, joined, instruction, later_instructions=later)
+    final = {key: replace(each, skip=length) for key, each in columns.items() if key in observed}
+    more = {"later_instructions": later, "final": final, **_ending(file, group)}
+    return Episode(source, name, length, joined, instruction, **more)
+
+
+def _ending(file: hdf5.File, group: "h5py.Group") -> Record:
+    flags = ((name, file.array(group[key])) for key, name in _FLAGS.items() if key in group)
+    return {
+        name: bool(data[-1].all())
+        for name, data in flags
+        if data.shape and len(data) and data.dtype.kind in "biuf"
+    }

@@ -14,6 +14,7 @@ from deadreckon.data.demos.episodes import (
     Column,
     Demonstrations,
     Episode,
+    ending_in,
     fault,
     joint_names,
     listing,
@@ -40,12 +41,11 @@ def read_robomimic(path: Path) -> Demonstrations:
         rate = options.get("control_freq") if isinstance(options, dict) else None
         fps, splits = limits.frame_rate(data.attrs.get("fps", rate)), _splits(file)
         joints, extras = _described(_json(data.attrs, "fields"))
-        episodes, rows, longer = [], 0, []
+        episodes, rows = [], 0
         for name in names:
             group, meta = data[name], _json(data[name].attrs, "ep_meta")
-            count, columns, has_final = _columns(file, name, group, late, flipped)
+            count, columns, final = _columns(file, name, group, late, flipped)
             rows += count
-            longer += [name] * has_final
             episode = Episode(
                 path,
                 name,
@@ -58,6 +58,8 @@ def read_robomimic(path: Path) -> Demonstrations:
                 extras.intersection(columns),
                 names=joint_names(joints, columns),
                 turned=frozenset(k for k, c in columns.items() if getattr(c, "upside_down", False)),
+                final=final,
+                **ending_in(group.attrs),
             )
             episodes.append(episode)
         claims = {
@@ -66,9 +68,6 @@ def read_robomimic(path: Path) -> Demonstrations:
         }
     hdf5.check_alike(episodes)
     notes = wrong_totals(path, claims)
-    if longer:
-        what = "the observation after the last action is left out"
-        notes.append(f"{path} has one observation more than actions in {listing(longer)}: {what}.")
     if empty := [episode.name for episode in episodes if episode.length < 1]:
         notes.append(f"{path}: left out for having no steps: {listing(empty)}.")
     if any(map(is_raw, episodes)):
@@ -88,8 +87,8 @@ def is_raw(episode: Episode) -> bool:
 
 def _columns(
     file: hdf5.File, name: str, group: "h5py.Group", late: bool, flipped: bool
-) -> tuple[int, dict[str, Column], bool]:
-    """The number of rows, the columns, and whether the observations have one row more."""
+) -> tuple[int, dict[str, Column], dict[str, Column]]:
+    """The number of rows, the columns, and those of the final observation."""
     members = set(group.keys())
     if "obs" in members:
         found = file.arrays(group["obs"])
@@ -102,17 +101,25 @@ def _columns(
     rows = {key: data.shape[0] for key, data in (found | results).items()}
     leader = next((key for key in results if key != "reward"), next(iter(rows)))
     count = rows[leader]
-    # The observation after the last action has no action of its own, and is left out.
     has_final = not late and all(rows[key] == count + 1 for key in found)
     counted = {key: rows[key] for key in results} if has_final else rows
     hdf5.check_rows(file.path, name, counted, count, leader)
-    columns = {}
-    for key, data in (found | results).items():
+
+    def column(data: "h5py.Dataset", skip: int) -> Column:
         field = hdf5.field_of(data)
         is_picture = len(field.shape) == 3 or cameras.picture_shape(field.shape) is not None
-        skip, upside_down = late and key in results, flipped and is_picture
-        columns[key] = hdf5.Array(file, data.name, field, skip, upside_down)
-    return count, hdf5.with_action(columns, results), has_final
+        return hdf5.Array(file, data.name, field, skip, flipped and is_picture)
+
+    columns = {k: column(data, late and k in results) for k, data in (found | results).items()}
+    after = found if has_final or late else {}
+    for key in sorted(members & {"next_obs", "final_obs"}):
+        after = file.arrays(group[key])
+    final = {
+        key: column(data, len(data) - 1)
+        for key, data in after.items()
+        if key in found and data.shape and len(data) and hdf5.field_of(data) == columns[key].field
+    }
+    return count, hdf5.with_action(columns, results), final
 
 
 def _splits(file: hdf5.File) -> defaultdict[str, list[str]]:

@@ -66,7 +66,7 @@ class RobomimicWriter:
 
 def _fill(group: "h5py.Group", episode: Episode) -> None:
     length, later = episode.length, episode.later_instructions
-    group.attrs["num_samples"] = length
+    group.attrs.update(episode.ending, num_samples=length)
     if episode.instruction:
         meta = {"lang": episode.instruction} | ({"later_lang": later} if later else {})
         group.attrs["ep_meta"] = json.dumps(meta, default=int)
@@ -78,4 +78,6 @@ def _fill(group: "h5py.Group", episode: Episode) -> None:
         for block in episode.blocks(name, COPY_BYTES):
             dataset[done : done + len(block)] = block
             done += len(block)
+    for name in filter(episode.final.__contains__, episode.columns):
+        group[f"final_obs/{name}"] = episode.read_final(name)[None]
     group["dones"] = (np.arange(length) == length - 1).astype(np.uint8)

@@ -8,16 +8,35 @@ from typing import Any
 
 import numpy as np
 
-from deadreckon.data.demos.episodes import Column, Episode, Field, changes, per_step
+from deadreckon.data.demos.episodes import (
+    ENDINGS,
+    Column,
+    Episode,
+    Field,
+    changes,
+    ending_in,
+    per_step,
+)
 
 
 def in_memory(source: str, name: str, recorded: Mapping[str, Any], fps: float | None) -> Episode:
     """An episode from what `write` takes."""
-    arrays = {key: np.asarray(each) for key, each in recorded.items() if key != "instruction"}
-    columns = {key: InMemory(Path(source), values) for key, values in arrays.items()}
+    path, arrays = Path(source), {key: np.asarray(recorded[key]) for key in fields_in(recorded)}
+    columns = {key: InMemory(path, values) for key, values in arrays.items()}
+    after = {} if "final" in arrays else recorded.get("final", {})
+    final = {k: InMemory(path, np.asarray(v)[None]) for k, v in after.items()}
     length = min(map(len, arrays.values()))
     first, later = changes(per_step(recorded.get("instruction"), length))
-    return Episode(Path(source), name, length, columns, first, fps, later_instructions=later)
+    more = {"later_instructions": later, "final": final, **ending_in(recorded)}
+    return Episode(path, name, length, columns, first, fps, **more)
+
+
+def fields_in(recorded: Mapping[str, Any]) -> list[str]:
+    """The keys that have a value for each step."""
+    whole = {"instruction", *ending_in(recorded)}
+    whole |= {name for name in ENDINGS if recorded.get(name) is None}
+    whole |= {"final"} if isinstance(recorded.get("final"), Mapping) else set()
+    return [key for key in recorded if key not in whole]
 
 
 def at_rate(episode: Episode, fps: float) -> Episode:

@@ -15,7 +15,7 @@ from deadreckon.data.demos import limits
 from deadreckon.data.demos.episodes import Episode, listing, per_step
 from deadreckon.data.demos.lerobot_writer import LeRobotWriter
 from deadreckon.data.demos.robomimic_writer import RobomimicWriter
-from deadreckon.data.demos.views import in_memory
+from deadreckon.data.demos.views import fields_in, in_memory
 from deadreckon.errors import InputError, naming_file, unknown
 from deadreckon.types import Record
 
@@ -42,8 +42,11 @@ def write(
 
     An episode is an `Episode`, or has arrays [steps, ...] by name: observations, labels, and
     perhaps "action" and "reward". Those may come with an "instruction": a text, or a list with one
-    for each step. `names` has the joints' names by field. It and `fps` override an `Episode`'s own.
-    `env` is an environment's id, or robomimic's `env_args`.
+    for each step. They may also say how the episode ended, with "terminated", "truncated" and
+    "success" as one bool each, and the "final" observation as a dict of its fields.
+
+    `names` has the joints' names by field. It and `fps` override an `Episode`'s own. `env` is an
+    environment's id, or robomimic's `env_args`.
 
     Each finished episode stays readable if the writer fails or is killed. An existing `path` is
     refused without `overwrite`. With it, nothing at `path` changes until the new data is whole.
@@ -111,7 +114,7 @@ def _as_episode(given: Episode | Mapping[str, Any], path: Path, number: int) -> 
         kind = type(given).__name__
         raise InputError(f"Episode {number} must be a dict of arrays or an Episode, not a {kind}.")
     arrays = {}
-    for name in (name for name in given if name != "instruction"):
+    for name in fields_in(given):
         with contextlib.suppress(ValueError):  # Its rows have unequal lengths.
             arrays[name] = np.asarray(given[name])
         if name not in arrays or arrays[name].dtype.kind not in "biuf" or not arrays[name].ndim:
@@ -127,7 +130,11 @@ def _as_episode(given: Episode | Mapping[str, Any], path: Path, number: int) -> 
             f"Episode {number} needs one instruction as text, or one for each of its {length} "
             f"steps. It has {len(texts)}: {listing(texts)}."
         )
-    return in_memory(str(path), str(number), arrays | {"instruction": texts}, None)
+    episode = in_memory(str(path), str(number), {**given, **arrays, "instruction": texts}, None)
+    for name, column in episode.final.items():
+        if name not in arrays or column.field.shape != arrays[name].shape[1:]:
+            raise InputError(f"Episode {number}: the final {name!r} is unlike that of its steps.")
+    return episode
 
 
 def _described(episode: Episode, fps: float | None, names: Mapping[str, Sequence[str]]) -> Episode:

@@ -46,7 +46,7 @@ class Head(nn.Module, abc.ABC):
 
     def __init__(self, config: HeadConfig, sizes: FeatureSizes, shape: tuple[int, int]) -> None:
         super().__init__()
-        self.config, self.shape = config, shape
+        self.config, self.sizes, self.shape = config, sizes, shape
         self.noise_shape: tuple[int, ...] = shape
 
     @abc.abstractmethod

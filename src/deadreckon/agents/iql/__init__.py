@@ -1,0 +1,1 @@
+"""Implicit Q-learning, which is written against public names alone."""
