@@ -36,7 +36,10 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 _PLANS = {"procedure": "it plans a procedure from two pictures, and acts in no environment"}
 _OWN_UPDATE = "its update is its own, and has no agent class to subclass"
 LACKING = {
-    "encoder": {"procedure": "it learns from stored features, whose frozen backbone is `encoder`"},
+    "encoder": {
+        "procedure": "it learns from stored features, whose frozen backbone is `encoder`",
+        "q-chunking": "it keeps the encoder of the policy that it improves",
+    },
     "learner": {"procedure": _OWN_UPDATE},
     "pretrained": {"procedure": "its inputs and outputs are those of the data that it began on"},
     "batched act": _PLANS,

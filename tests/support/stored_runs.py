@@ -100,6 +100,7 @@ COMMANDS = {
     ),
     "sac": f"sac {_OFF_POLICY} --env {_ENVS}:DictLamps-v0 --lr 0.002",
     "xqc": f"xqc {_OFF_POLICY} --env {_ENVS}:DictLamps-v0",
+    "iql": f"iql {_OFF_POLICY} --env {_ENVS}:ContinuousLamps-v0 --lr-updates 2400",
     "ppo-discrete": f"{_PPO} --env {_ENVS}:MaskedLamps-v0 --frame-stack 2",
     "ppo-continuous": f"{_PPO} --env {_ENVS}:DictLamps-v0 --lr 0.005",
     "ppo-memory": f"{_PPO} --env {_ENVS}:MaskedLamps-v0 --memory --span 2 --lr 0.002",
@@ -131,6 +132,9 @@ COMMANDS = {
         "--execute 1 --state-noise 0.01"
     ),
     "act": f"act {_CLONING} --env {_ENVS}:Lamps-v0 --head.latent 2 --execute 1",
+    "q-chunking": (
+        f"q-chunking {_CLONING} --env {_ENVS}:ContinuousLamps-v0 --steps 400 --head-lr 0.003"
+    ),
     "video-action": _VIDEO_ACTION,
     "video-action-registers": f"{_VIDEO_ACTION} --model.registers 2",
     "procedure": "procedure --steps 300 --log-every 75 --eval-every 0 --model.hidden 4 --lr 0.01",

@@ -111,6 +111,10 @@ class QChunkingConfig(CloningConfig):
                 "q-chunking improves a trained policy. Name a run of diffusion-policy or bc with "
                 "--pretrained."
             )
+        if self.encoder and not self.pretrained:
+            raise InputError(
+                "q-chunking trains no encoder. Give yours to the policy that it improves."
+            )
         if not (self.task or self.data):
             raise InputError("Give an --env to practise in, or recorded rollouts as --data.")
 
