@@ -55,7 +55,7 @@ def push_t(seed):
 def successes(seed):
     """As many steps of the imitation policy as q-chunking takes, of which the good are imitated."""
     first = imitation(seed)
-    data = collect(f"many-{seed}", first, round(300_000 / first["mean_length"]), seed)
+    data = collect(f"many-{seed}", first, round(200_000 / first["mean_length"]), seed)
     flags = "--env", "PushT/state", "--data", data, "--select", "success", "--no-clean"
     more = "--pretrained", first["folder"], "--seed", seed
     return {"imitating successes": run(f"successes-{seed}", "diffusion-policy", *flags, *more)}
@@ -102,7 +102,7 @@ def door(seed):
 def hopper(seed):
     """xqc's best is about 3,500, so its run stops at the first validation above a third of that."""
     flags = "--env", HOPPER, "--seed", seed
-    source = run(f"hopper-{seed}", "xqc", *flags, "--stop-at", 1_150, "--eval-every", 2_000)
+    source = run(f"hopper-{seed}", "xqc", *flags, "--stop-at", 1_150, "--eval-every", 500)
     logs = *flags, "--data", source["folder"]
     offline = run(f"iql-{seed}", "iql", *logs)
     more = (
@@ -120,7 +120,7 @@ def hopper(seed):
         each["eval/score"] for each in dr.read_metrics(online["folder"]) if "eval/score" in each
     ]
     return {
-        "xqc, stopped": source,
+        "xqc, stopped": source | {"steps": source.get("stopped_at", source["steps"])},
         "bc": run(f"bc-{seed}", "bc", *logs),
         "iql": offline,
         "iql, online": online,

@@ -49,8 +49,6 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     import torch
 
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
     if item.get_closest_marker("recent_torch") and torch.__version__ < "2.13":
         pytest.skip("needs a recent torch")
     if item.get_closest_marker("download") and not os.environ.get("DEADRECKON_TEST_DOWNLOADS"):
@@ -62,6 +60,29 @@ def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
     """Every test works in an empty folder, and none touches the user's cache."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DEADRECKON_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def _a_gpu(request, monkeypatch):
+    """The processes that the test starts get the stand-in too."""
+    import torch
+
+    if not request.node.get_closest_marker("gpu") or torch.cuda.is_available():
+        yield
+        return
+    from support import stand_in_cuda
+
+    monkeypatch.setenv(stand_in_cuda.VARIABLE, "1")
+    with stand_in_cuda.installed():
+        yield
+
+
+@pytest.fixture
+def real_gpu():
+    """Call it where a test on CUDA comes to what the stand-in cannot do."""
+    from support import stand_in_cuda
+
+    return lambda why: stand_in_cuda.VARIABLE in os.environ and pytest.skip(f"{why} needs a GPU")
 
 
 @pytest.fixture(scope="session")

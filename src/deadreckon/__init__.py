@@ -15,6 +15,9 @@ from deadreckon.version import __version__
 if "DEADRECKON_VERIFY" in os.environ:  # In case the command has dropped verify's PYTHONPATH.
     importlib.import_module("deadreckon.verify.guard").install()
 
+# cuBLAS repeats its results only with this, which torch reads at its first product on a GPU.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
 wrapt.register_post_import_hook(register, "gymnasium")  # Whichever is imported first.
 
 _MODULES = {

@@ -228,18 +228,12 @@ def _own_globals() -> Iterator[None]:
     import torch
 
     from deadreckon.envs.instances import reusing_simulators
+    from deadreckon.runtime.determinism import keeping_kernels
     from deadreckon.runtime.seeds import preserve_rng
 
-    threads, deterministic = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    switches, benchmark = torch.utils.deterministic, torch.backends.cudnn.benchmark
-    fills = switches.fill_uninitialized_memory  # type: ignore[attr-defined]
+    threads = torch.get_num_threads()
     try:
-        with preserve_rng(), torch.enable_grad(), reusing_simulators():
+        with preserve_rng(), keeping_kernels(), torch.enable_grad(), reusing_simulators():
             yield
     finally:
         torch.set_num_threads(threads)
-        switches.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
-        torch.backends.cudnn.benchmark = benchmark
-        if warn_only or deterministic != torch.are_deterministic_algorithms_enabled():
-            torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from deadreckon.runtime import graphs
 from deadreckon.search.device_tree import DeviceTree
 from deadreckon.train.graphs import capture
 
-from support import own_code
+from support import own_code, stand_in_cuda
 from support.simulated_graphs import simulate_graphs
 
 pytestmark = [
@@ -109,7 +110,7 @@ def shallow_kernels(tree, name, written, read, *sizes):
     if name == "plant":
         prior.copy_((read[0] + read[1].log()).softmax(1))
     elif name == "advance":
-        written[3].copy_(torch.arange(len(prior)))
+        written[3].copy_(torch.arange(len(prior), device=prior.device))
         written[4].copy_(prior.argmax(1))
         tree.root_edges("visits").add_(prior.relu())
         tree.root("value").add_(read[0] + read[2])
@@ -120,13 +121,14 @@ def shallow_kernels(tree, name, written, read, *sizes):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
-    if request.param == "cpu":
-        if torch.cuda.is_available():
-            pytest.skip("the kernels are compiled here, and not interpreted")
+    is_real = torch.cuda.is_available() and stand_in_cuda.VARIABLE not in os.environ
+    if request.param == "cpu" and is_real:
+        pytest.skip("the kernels are compiled here, and not interpreted")
+    if not is_real:
         pytest.importorskip("triton")
         simulate_graphs(monkeypatch)
         monkeypatch.setattr(Planner, "searches_on_device", True)
-        if request.node.callspec.params.get("case") != "muzero":
+        if request.node.callspec.params.get("case") != "muzero" or request.param == "cuda":
             monkeypatch.setattr(DeviceTree, "_launch", shallow_kernels)
     return request.param
 

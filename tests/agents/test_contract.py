@@ -252,10 +252,14 @@ def test_what_an_agent_lacks_is_refused_by_name(agent, feature, trained, cli):
             train(agent, **{feature: Encoder})
 
 
-ONLINE = [name for name in CATALOGUE if hasattr(find_recipe(name).defaults, "graphs")]
+PLANNING = [name for name in CATALOGUE if "muzero" in name or name == "efficientzero"]
+SIMULATOR = "--env support.simulators:OnAGpu"
 ON_A_GPU = [
-    *CATALOGUE,
-    *(f"{agent} --graphs" for agent in ONLINE),
+    *AGENTS,
+    *PROBLEMS,
+    *(f"{name} --graphs" for name in CATALOGUE if hasattr(find_recipe(name).defaults, "graphs")),
+    *(f"lifelong --graphs --method {method}" for method in ("agem", "ewc", "packnet")),
+    *(f"{agent} {SIMULATOR}" for agent in ("ppo", "dqn --graphs", "muzero")),
     "dqn --graphs --prioritised",
     "efficientzero --graphs --env Atari100k/Pong --reanalyse-every 5 --reanalyse-batch 32",
 ]
@@ -263,10 +267,19 @@ ON_A_GPU = [
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("command", ON_A_GPU)
-def test_an_agent_resumes_exactly_on_a_gpu(command):
+def test_an_agent_resumes_exactly_on_a_gpu_and_its_policy_goes_anywhere(command, cli, real_gpu):
     whole, killed = Path("whole"), Path("killed")
     agent, *flags = *command.split(), "--device", "cuda", "--no-video"
+    if agent in PLANNING and "--graphs" in flags:
+        real_gpu("a search in Triton's kernels, at this size,")
     assert "runs eagerly" not in smoke(agent, whole, *flags, "--keep", 1000).succeed().err
-    kill_and_resume(agent, killed, whole, *flags)
-    for name in (WEIGHTS, "metrics.jsonl"):
+
+    saves, process = checkpoint_steps(whole), smoke(agent, killed, *flags)
+    process.wait_until(lambda: newest(killed) >= saves[len(saves) // 2])
+    process.signal(signal.SIGKILL).wait()
+    assert "inexact" not in smoke(agent, killed, *flags).succeed().err
+    for name in (WEIGHTS, "metrics.jsonl", "summary.json"):
         assert (killed / name).read_bytes() == (whole / name).read_bytes(), name
+    assert not json.loads((whole / "summary.json").read_text())["inexact"]
+    for device in "cuda", "cpu":
+        assert cli("eval", whole, "--device", device, "--trust").status == 0

@@ -238,7 +238,7 @@ def test_another_opponent_makes_a_finished_alphazero_run_evaluate_again():
 
 
 def test_training_leaves_the_callers_choice_of_kernels_as_it_was(monkeypatch):
-    def seed_as_on_cuda(seed, deterministic):
+    def seed_as_on_cuda(seed):
         dr.seed_all(seed, deterministic=True)
         raise dr.RunError("Seeded.")
 

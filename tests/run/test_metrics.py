@@ -66,7 +66,8 @@ def test_scalars_of_every_kind_keep_their_precision_and_the_journal_stays_strict
 
 
 @pytest.mark.gpu
-def test_logging_a_gpu_tensor_does_not_wait_for_the_gpu():
+def test_logging_a_gpu_tensor_does_not_wait_for_the_gpu(real_gpu):
+    real_gpu("waiting")
     loss = torch.ones((), device="cuda")
     with dr.Run("run") as run:
         torch.cuda.set_sync_debug_mode("error")

@@ -108,7 +108,9 @@ def test_work_on_the_host_is_an_obstacle(function, named):
     assert named in operations.obstacle
 
 
-def test_a_capture_that_fails_leaves_an_eager_function_and_a_working_generator(device, monkeypatch):
+def test_a_capture_that_fails_leaves_an_eager_function_and_a_working_generator(
+    device, monkeypatch, real_gpu
+):
     def waits_unseen(x):
         if device == "cuda":
             torch.cuda.current_stream().synchronize()
@@ -117,6 +119,7 @@ def test_a_capture_that_fails_leaves_an_eager_function_and_a_working_generator(d
     def refuse(work, device):
         raise RuntimeError("operation not permitted when stream is capturing")
 
+    real_gpu("waiting")
     if device == "cpu":
         monkeypatch.setattr(graphs, "_record", refuse)
     graph, inputs = dr.CUDAGraph(waits_unseen, device), torch.randn(6, 2, device=device)

@@ -54,6 +54,7 @@ def test_a_bad_seed_is_refused(seed):
 def test_the_cuda_stream_resumes():
     def launch(folder, total):
         with dr.Run(folder, seed=0) as run:
+            run.restore()
             return [torch.rand(1, device="cuda").item() for _ in run.steps(total)]
 
     assert launch("broken", 2) + launch("broken", 4) == launch("whole", 4)

@@ -30,7 +30,8 @@ RULES = {
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
+def device(request, real_gpu):
+    real_gpu("a compiled kernel")
     if request.param == "cpu" and torch.cuda.is_available():
         pytest.skip("the kernels are compiled here, and not interpreted")
     return request.param
@@ -105,7 +106,8 @@ def test_it_grows_the_same_tree_as_the_host_node_for_node(rule, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("actions", [1, 2, 18, 100])
-def test_thousands_of_copies_of_a_root_all_get_one_answer(rule, actions):
+def test_thousands_of_copies_of_a_root_all_get_one_answer(rule, actions, real_gpu):
+    real_gpu("a race")
     """A missing barrier would show here."""
     (name, options), t = RULES[rule], dr.nested.to_device(tables(actions, 0.97), "cuda")
     root, step = table_model(t)

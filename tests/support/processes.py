@@ -14,6 +14,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from support import stand_in_cuda
+
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["support.preload"])
 _PATIENCE = 300
@@ -95,6 +97,15 @@ def _run(words, environment, logs):
     multiprocessing.set_start_method(None, force=True)  # As in a process of its own.
     for descriptor in (1, 2):
         os.dup2(os.open(Path(logs, str(descriptor)), os.O_WRONLY | os.O_CREAT), descriptor)
+    with (
+        stand_in_cuda.installed()
+        if stand_in_cuda.VARIABLE in environment
+        else contextlib.nullcontext()
+    ):
+        _execute(words)
+
+
+def _execute(words):
     if words[0] == "-m":
         sys.argv = words[1:]
         runpy.run_module(words[1], run_name="__main__", alter_sys=True)

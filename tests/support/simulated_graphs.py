@@ -31,14 +31,15 @@ class Recording(TorchDispatchMode):
         if self.replays == 1:  # Unlike a capture, recording has run everything once already.
             return
         for func, args, kwargs, outputs in self.kernels:
+            if kwargs.get("device"):  # A dispatch does not see the stand-in's devices.
+                kwargs["device"] = outputs[0].device
             for output, fresh in zip(outputs, nested.leaves(func(*args, **kwargs)), strict=True):
                 if torch.is_tensor(output) and output.data_ptr() != fresh.data_ptr():
                     output.copy_(fresh)
 
 
-def simulate_graphs(monkeypatch):
-    """Make `CUDAGraph` capture on any device. Returns a list that gains each recording."""
-    recordings = []
+def in_place_of_cuda(recordings):
+    """Functions for `runtime.graphs`. The list gains each recording."""
 
     def record(work, device):
         with Recording() as recording:
@@ -46,7 +47,12 @@ def simulate_graphs(monkeypatch):
         recordings.append(recording)
         return recording.replay
 
+    return {"_record": record, "_on_side_stream": lambda device: contextlib.nullcontext()}
+
+
+def simulate_graphs(monkeypatch):
+    """Make `CUDAGraph` capture on any device. Returns a list that gains each recording."""
     monkeypatch.setattr(graphs, "_has_graphs", lambda device: True)
-    monkeypatch.setattr(graphs, "_on_side_stream", lambda device: contextlib.nullcontext())
-    monkeypatch.setattr(graphs, "_record", record)
+    for name, function in in_place_of_cuda(recordings := []).items():
+        monkeypatch.setattr(graphs, name, function)
     return recordings

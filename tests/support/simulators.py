@@ -11,6 +11,8 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
+import deadreckon as dr
+
 
 class Counting:
     """It declares nothing. As in EnvPool, a row spends the step after its end on the reset."""
@@ -179,3 +181,12 @@ class Wrapped(gym.vector.VectorWrapper):
         observation, reward, *rest = super().step(actions)
         self.steps += 1
         return observation, reward * (1 + self.steps % 3), *rest
+
+
+class OnAGpu(Tensors):
+    def reset(self, **options):
+        return dr.nested.to_device(super().reset(**options), "cuda")
+
+    def step(self, action):
+        assert action.is_cuda
+        return dr.nested.to_device(super().step(action.cpu()), "cuda")

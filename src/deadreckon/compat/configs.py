@@ -178,7 +178,7 @@ def to_schema_2(agent: str, stored: Record) -> Record:
 def to_schema_3(agent: str, stored: Record) -> Record:
     config = copy.deepcopy(stored)
     if agent in MUZERO:
-        _add(config, {"model.views": 0, "least_hold": 0.0})
+        _add(config, {"model.views": 0, "least_hold": 0.0, "lr_drop": 1.0})
     if agent == "alphazero":
         _add(config, {"model.rounds": 0})
     if agent in ("dqn", "sac", "xqc"):

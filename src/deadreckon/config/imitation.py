@@ -178,6 +178,8 @@ class ImitationConfig(TrainConfig):
     # mixed is bfloat16 on a GPU that has it, and float16 on another. On a processor that has
     # bfloat16, it is that for the cameras' backbones and for large products.
     precision: Literal["fp32", "bf16", "fp16", "mixed"] = "mixed"
+    # With --device cuda: run updates as CUDA graphs. This has not yet run on a GPU.
+    graphs: Annotated[bool, FREE] = False
 
     # Megabytes of resized data to keep in memory. What is larger is read as it is needed.
     cache: Annotated[Natural, FREE] = 2_000

@@ -327,7 +327,7 @@ class OfflineConfig(TransitionsConfig):
     # Logs with rewards to learn from, in any format that we read, or runs whose replay holds them.
     data: Annotated[tuple[str, ...], LOCATION] = ()
     # Updates to train for, or with --online environment steps. A larger value extends a run.
-    steps: Annotated[Count, FREE] = 30_000
+    steps: Annotated[Count, FREE] = 20_000
     # Also act in the environment, and learn from that. It is the default with --pretrained.
     online: bool = False
     # The bounds that a pretrained policy took from its data, since it had no environment.

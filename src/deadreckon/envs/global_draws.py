@@ -7,7 +7,6 @@ is seen to use are seeded for each of its calls, and put back afterwards.
 
 import random
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -22,23 +21,25 @@ class _Stream(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], object]
     seed: Callable[[int], object]
-    draw: Callable[[], float]
-
-
-def _torch_draw(device: str) -> float:
-    return torch.rand((), dtype=torch.float64, device=device).item()
+    draw: Callable[[], object]  # Something that shows where it stands.
 
 
 _CPU = torch.default_generator
 _STREAMS = {
     "python": _Stream(random.getstate, random.setstate, random.seed, random.random),
     "numpy": _Stream(np.random.get_state, np.random.set_state, np.random.seed, np.random.random),
-    "torch": _Stream(_CPU.get_state, _CPU.set_state, _CPU.manual_seed, partial(_torch_draw, "cpu")),
+    "torch": _Stream(
+        _CPU.get_state,
+        _CPU.set_state,
+        _CPU.manual_seed,
+        lambda: torch.rand((), dtype=torch.float64, device="cpu").item(),
+    ),
+    # Of every GPU. A real draw would take memory on one that the run does not use.
     "cuda": _Stream(
-        torch.cuda.get_rng_state,
-        torch.cuda.set_rng_state,
-        torch.cuda.manual_seed,
-        partial(_torch_draw, "cuda"),
+        lambda: torch.cuda.get_rng_state_all(),
+        lambda states: torch.cuda.set_rng_state_all(states),
+        lambda seed: torch.cuda.manual_seed_all(seed),
+        lambda: [state.numpy().tobytes() for state in torch.cuda.get_rng_state_all()],
     ),
 }
 

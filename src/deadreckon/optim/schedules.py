@@ -29,10 +29,14 @@ def warmup_cosine(
 class TensorCosine:
     """`warmup_cosine` in tensor operations, which a captured update can replay.
 
-    All parameter groups share one rate. With a `floor` of 1, it stays at its peak.
+    All parameter groups share one rate. With a `floor` of 1, it stays at its peak. From update
+    `total` on, it is multiplied by `drop`.
     """
 
-    def __init__(self, optimizer: Optimizer, total: int, floor: float, warmup: int = 0) -> None:
+    def __init__(
+        self, optimizer: Optimizer, total: int, floor: float, warmup: int = 0, drop: float = 1.0
+    ) -> None:
+        self._drop = drop
         self._optimizer, self._total, self._floor, self._warmup = optimizer, total, floor, warmup
         self._peak, fused = optimizer.defaults["lr"], optimizer.defaults.get("fused")
         device = optimizer.param_groups[0]["params"][0].device if fused else torch.device("cpu")
@@ -60,3 +64,5 @@ class TensorCosine:
         torch.mul(angle.cos_(), fall, out=self._rate).add_(self._peak - fall)
         if self._warmup:
             self._rate *= ((self._updates + 1) / self._warmup).clamp_(max=1)
+        if self._drop != 1:
+            self._rate.copy_(self._rate.where(self._updates < self._total, self._rate * self._drop))

@@ -143,7 +143,8 @@ class Updater:
 def _clip_gradients(parameters: list[torch.Tensor], largest: float) -> torch.Tensor:
     """Returns their norm from before."""
     gradients = [p.grad for p in parameters if p.grad is not None]
-    if {(type(g), g.is_cpu, g.dtype) for g in gradients} != {(torch.Tensor, True, torch.float32)}:
+    plain = torch.Tensor, parameters[0].device, torch.float32
+    if {(type(g), g.device, g.dtype) for g in gradients} != {plain}:
         norm = nn.utils.clip_grad_norm_(parameters, largest)
         return norm.full_tensor() if is_sharded(norm) else norm
     # The same without sorting them by device and type, which is most of a small network's time.

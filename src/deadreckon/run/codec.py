@@ -24,6 +24,7 @@ from deadreckon.run.tensor_files import CODES, TensorFile
 from deadreckon.runtime.modules import is_sharded
 from deadreckon.types import Json, Record
 
+Home = Callable[[str], torch.device]
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _SEQUENCES["size"] = torch.Size
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
@@ -108,8 +109,17 @@ def encode(value: object, name: str, values_only: bool = False) -> Encoded:
     return encoder.result
 
 
-def decode(encoded: Encoded, source: object = "The state") -> Any:
-    """Put a value back together, around the table's own tensors. Tied ones are one object."""
+def decode(encoded: Encoded, source: object = "The state", home: Home | None = None) -> Any:
+    """Put a value back together, around the table's own tensors. Tied ones are one object.
+
+    With `home`, a tensor that was not on the CPU goes to the device that it names.
+    """
+
+    def tensor(node: Record) -> torch.Tensor:
+        found = encoded.tensors[node["value"]]
+        if home and "device" in node and found.device.type == "cpu" and not is_sharded(found):
+            found = encoded.tensors[node["value"]] = found.to(home(node["device"]))
+        return found
 
     def visit(node: Any) -> Any:
         if isinstance(node, list):
@@ -134,8 +144,8 @@ def decode(encoded: Encoded, source: object = "The state") -> Any:
             "device": lambda: torch.device(body),
             "dtype": lambda: _named(torch.dtype, body),
             "deque": lambda: deque(visit(body), node["limit"]),
-            "tensor": lambda: encoded.tensors[body],
-            "complex-tensor": lambda: torch.view_as_complex(encoded.tensors[body]),
+            "tensor": lambda: tensor(node),
+            "complex-tensor": lambda: torch.view_as_complex(tensor(node)),
             "requires-grad": lambda: visit(body).requires_grad_(),
             "expanded": lambda: visit(body).expand(node["shape"]),
             "sparse": lambda: _sparse(visit(body), node),
@@ -271,10 +281,12 @@ class _Encoder:
             once = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
             if once.shape != tensor.shape:
                 return _tagged("expanded", self._tensor(once, path), shape=list(tensor.shape))
+        is_away = tensor.device.type != "cpu" and not self._values_only
+        place = {"device": str(tensor.device)} if is_away else {}
         if tensor.is_complex():
             pairs = torch.view_as_real(tensor.resolve_conj())
-            return _tagged("complex-tensor", self._store(pairs, path))
-        return _tagged("tensor", self._store(tensor, path))
+            return _tagged("complex-tensor", self._store(pairs, path), **place)
+        return _tagged("tensor", self._store(tensor, path), **place)
 
     def _numpy(self, value: np.ndarray | np.generic, path: str) -> Json:
         dtype = value.dtype

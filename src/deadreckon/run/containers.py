@@ -44,7 +44,8 @@ class Entries:
         def visit(now: object, saved: object, path: _Path) -> object:
             first = self._first.get(path) if path else now
             if isinstance(now, torch.Tensor) and isinstance(saved, torch.Tensor):
-                saved = saved.detach().to(now.device).requires_grad_(saved.requires_grad)
+                device = now.device if saved.device.type == "cpu" else saved.device
+                saved = saved.detach().to(device).requires_grad_(saved.requires_grad)
             if isinstance(now, defaultdict) and type(saved) is dict:
                 saved = defaultdict(now.default_factory, saved)  # No file can hold the factory.
             if isinstance(saved, dict | list | tuple):

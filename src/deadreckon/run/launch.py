@@ -67,6 +67,13 @@ class Launch:
         launches = self._record.get("launches", [])
         return ranks.on_main(lambda: launches[0].get("command") == launches[-1]["command"])
 
+    def flag_alone(self, step: int, reason: str) -> None:
+        """Record it once for the whole run, without a warning, and without the other ranks."""
+        if not any(note.endswith(f", {reason}") for note in self.inexact):
+            self.inexact.append(f"at step {step}, {reason}")
+            if self._record:
+                self.note(inexact=[*self._record["launches"][-1].get("inexact", []), reason])
+
     def flag(self, step: int, reasons: Iterable[str]) -> None:
         """Record and warn of any rank's reasons why the run is inexact from `step` on."""
         everyones = [reason for some in ranks.together(lambda: list(reasons)) for reason in some]

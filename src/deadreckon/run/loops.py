@@ -75,6 +75,8 @@ class Loop:
             self._signals.enter_context(Watchdog(lambda: f"step {state.step} to end and be saved"))
             while state.step < total and not (state.place.stopped_early or self._settled):
                 state.step += stride
+                if state.watch:
+                    state.watch.go_first()
                 if self._observer:
                     self._observer.begin(state)
                 self.in_step = self._open = True

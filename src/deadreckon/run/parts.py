@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader
 
 from deadreckon.errors import MALFORMED, InputError
-from deadreckon.run import codec, manifests, shards, tensor_files
+from deadreckon.run import codec, gpus, manifests, shards, tensor_files
 from deadreckon.run.containers import Entries
 from deadreckon.run.inventory import Changes, Inventory
 from deadreckon.run.reading import Checkpoint
@@ -51,23 +51,27 @@ class Parts:
             keys = encoded.tensors if in_place else encoded.weights
             self._homes[name] = {key: encoded.tensors[key] for key in keys}
         self._moved: dict[str, set[str]] = {name: set() for name in named}
-        self._changes = Changes(Inventory(named))
+        self._changes = Changes(inventory := Inventory(named))
+        self.gpus = gpus.devices_of(inventory.tensors.values())
         self.loaders = {name: part for name, part in named.items() if isinstance(part, DataLoader)}
         generators = [part for _, part in sorted(named.items()) if isinstance(part, AnyGenerator)]
         for part in named.values():
             if isinstance(part, DrawsData):
                 part.also_seed(generators)
 
-    def unrepeatable(self) -> list[str]:
+    def unrepeatable(self, notes: Record | None) -> list[str]:
         """What no checkpoint of these parts can hold."""
         reasons = [
             f"the workers of {name!r} have random streams that no checkpoint holds (use dr.Cycle)"
             for name, loader in self.loaders.items()
             if loader.num_workers
         ]
+        then = (notes or {}).get("gpus")
+        if then and self.gpus and then != self.gpus:
+            reasons.append(gpus.OTHER_GPUS.format(", ".join(then), ", ".join(self.gpus)))
         on_gpu = any(tensor.is_cuda for tensor in Inventory(self.named).tensors.values())
         if on_gpu and not torch.are_deterministic_algorithms_enabled():
-            reasons.append("some GPU kernels add in no fixed order (pass deterministic=True)")
+            reasons.append("some GPU kernels add in no fixed order (give the Run a seed)")
         return reasons
 
     @property
@@ -117,6 +121,7 @@ class Parts:
         if gradients := inventory.gradients():
             encoded[GRADIENTS] = codec.encode(gradients, GRADIENTS)
         return encoded, {
+            **({"gpus": self.gpus} if self.gpus else {}),
             "moved": {name: sorted(keys) for name, keys in self._moved.items() if keys},
             "rebound": {name: entries.rebound() for name, entries in self._entries.items()},
             "switches": self._changes.switches(inventory),
@@ -153,6 +158,7 @@ class Parts:
         """Put these parts' states back, one at a time. A checkpoint of format 1 has no `notes`."""
         meshes = (inventory := Inventory(self.named)).meshes()
         inventory.add_groups(notes["groups"] if notes else {})
+        home = functools.partial(gpus.home_of, then=(notes or {}).get("gpus", ()), now=self.gpus)
         # Modules come first, since an optimizer casts its state to its parameters' types.
         for name in sorted(names, key=lambda name: not isinstance(self.named[name], nn.Module)):
             part, homes = self.named[name], self._homes[name]
@@ -161,7 +167,7 @@ class Parts:
                 for key in self._moved[name]:
                     homes.pop(key, None)
             trusted = notes is not None or isinstance(part, nn.Module | torch.Tensor)
-            state = checkpoint.read(name, homes if trusted else None, meshes)
+            state = checkpoint.read(name, homes if trusted else None, meshes, home)
             with _fitting(name):
                 get, put = access(name, part)
                 if meshes:

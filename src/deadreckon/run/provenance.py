@@ -9,6 +9,7 @@ import platform
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,7 @@ def conditions() -> Record:
 
 
 @torch.no_grad()
-def math_kernels() -> str:
+def math_kernels(gpus: Sequence[str] = ()) -> str:
     """The checksum of a small computation.
 
     A math library picks its kernels by the processor and by settings such as MKL_CBWR, which no
@@ -46,8 +47,8 @@ def math_kernels() -> str:
     """
     numbers = np.random.default_rng(0).random((96, 96), np.float32) - 0.5
     results = [numbers[:32] @ numbers[:, :32], np.exp(numbers)]  # Too small to use threads.
-    for device in ["cpu", "cuda"] if torch.cuda.is_initialized() else ["cpu"]:
-        with torch.autocast(device, enabled=False):
+    for device in ["cpu", *(each for each in gpus[:1] if each.startswith("cuda"))]:
+        with torch.autocast(torch.device(device).type, enabled=False):
             x = torch.tensor(numbers, device=device)  # A copy, since alignment picks kernels too.
             image, filters = x.view(4, 16, 12, 12), x.view(64, 16, 3, 3)
             made = x @ x, x.tanh(), x.exp(), x.softmax(1), x.sum(), torch.conv2d(image, filters)

@@ -40,6 +40,7 @@ class Checkpoint:
         part: str,
         into: Mapping[str, torch.Tensor] | None = None,
         meshes: Collection["DeviceMesh"] = (),
+        home: codec.Home | None = None,
     ) -> Any:
         """A part's state. A tensor whose key is in `into` is read into that memory, if it fits."""
         entry, into = self._entries[part], into or {}
@@ -61,13 +62,13 @@ class Checkpoint:
                 if key in entry.get("shards", ()):
                     encoded.tensors[key] = read_shard(key)
                 else:
-                    home = into.get(key)
-                    encoded.tensors[key] = file.read(key, None if shards.is_sharded(home) else home)
+                    own = into.get(key)
+                    encoded.tensors[key] = file.read(key, None if shards.is_sharded(own) else own)
             for record in entry["sealed"]:
                 path = manifests.file_of(self._folder, record[0])
                 chunk = None if record[0] in self._lost else TensorFile(path)
                 encoded.sealed.append(codec.SealedFile(chunk, record))
-        return codec.decode(encoded, self._folder)
+        return codec.decode(encoded, self._folder, home)
 
     def outline(self, part: str) -> object:
         """A tensor, or a dict's own tensors, on the meta device. None stands for anything else."""
@@ -94,7 +95,7 @@ class _InMemory(Checkpoint):
     def __init__(self, stored: Checkpoint, states: Mapping[str, Any]) -> None:
         self.step, self.inherited, self.states = stored.step, stored.inherited, states
 
-    def read(self, part: str, into: object = None, meshes: object = ()) -> Any:
+    def read(self, part: str, into: object = None, meshes: object = (), home: object = None) -> Any:
         return self.states[part]
 
     def outline(self, part: str) -> object:

@@ -77,7 +77,9 @@ class Resumption:
     def load(self) -> list[str]:
         """Returns the reasons why the resume is inexact."""
         self._parts.check(self._loaded, self.latest.get("notes"))
-        reasons = self._load(self._loaded, self._parts.named) + self._parts.unrepeatable()
+        reasons = self._load(self._loaded, self._parts.named) + self._parts.unrepeatable(
+            self.latest.get("notes")
+        )
         self.fingerprints = self._parts.fingerprints()
         self._repeat_draws()
         return reasons

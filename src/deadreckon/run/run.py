@@ -9,6 +9,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+import torch
+
 from deadreckon import files
 from deadreckon.errors import InputError, RunError
 from deadreckon.run import folder as folders
@@ -49,7 +51,9 @@ class Run:
         keep: How many checkpoints stay. None keeps all.
         trackers: `WandB` and `TensorBoard` objects that mirror the log.
         fresh: Start in the next free numbered folder instead of continuing.
-        deterministic: Use only kernels that repeat exactly, which matters on a GPU.
+        deterministic: By default, a run with a seed has kernels that repeat exactly on a GPU, and
+            is inexact once it uses an operation that has none. With True that operation raises.
+            False leaves the kernels alone.
         background_saves: Hold the loop only while a save copies the state, and write it from a
             thread. The copy's memory stays allocated until the run closes.
         check_finite: Raise `RunError` if a step logs NaN or infinity, at the latest before the
@@ -70,7 +74,7 @@ class Run:
         keep: int | None = 3,
         trackers: Tracker | Iterable[Tracker] = (),
         fresh: bool = False,
-        deterministic: bool = False,
+        deterministic: bool | None = None,
         background_saves: bool = False,
         check_finite: bool = False,
         single_loop: bool = False,
@@ -79,7 +83,7 @@ class Run:
         _check_positive(keep=keep)
         settings = None if config is None else plain_config(config)
         if seed is not None:
-            seed_all(seed, deterministic=deterministic)
+            seed_all(seed, deterministic=bool(deterministic))
         elif deterministic:
             raise InputError("A deterministic run needs a seed.")
         ranks.connect()
@@ -102,6 +106,8 @@ class Run:
         trackers = () if made else trackers if isinstance(trackers, Iterable) else [trackers]
         skip = [may_change] if isinstance(may_change, str) else may_change
         ranks.on_main(lambda: self._open(settings, skip, trackers))
+        if torch.cuda.is_available():
+            self._state.watch_kernels(choose=seed is not None and deterministic is None)
 
     @property
     def step(self) -> int:

@@ -4,6 +4,8 @@ import contextlib
 import math
 from collections.abc import Iterator
 
+import torch
+
 from deadreckon.errors import InputError, RunError, blaming
 from deadreckon.run import codec, provenance
 from deadreckon.run.checkpoints import Checkpoints, Draft
@@ -15,7 +17,7 @@ from deadreckon.run.parts import OWN, Fingerprints, Parts, Streams, differing
 from deadreckon.run.place import Place, Saved
 from deadreckon.run.resuming import Resumption
 from deadreckon.run.rows import Rows
-from deadreckon.runtime import ranks
+from deadreckon.runtime import determinism, ranks
 from deadreckon.runtime.seeds import GlobalStreams
 from deadreckon.types import Record
 
@@ -31,10 +33,21 @@ class State:
         self.step, self.parts, self.place, self.rows = 0, Parts({}), Place(), Rows()
         self.metrics: Metrics | None = None  # Only rank 0 writes.
         self.folder, self._kernels = launch.folder, ""
+        self.watch: determinism.Watch | None = None
         self.resumed_at: int | None = None
         self._saved: tuple[int, Saved] | None = None  # The latest checkpoint.
         self._first: Fingerprints | None = None  # From `restore`, until the first loop.
         self._streams: Streams | None = None  # As they were when the latest loop ended.
+
+    def watch_kernels(self, choose: bool) -> None:
+        """Until the launch ends. It may `choose` deterministic ones, unless the script has."""
+        if choose and not torch.are_deterministic_algorithms_enabled():
+            self.launch.lock.enter_context(determinism.keeping_kernels())
+            determinism.choose_kernels(strict=False)
+        self.watch = self.launch.lock.enter_context(determinism.Watch(self._note_operation))
+
+    def _note_operation(self, name: str) -> None:
+        self.launch.flag_alone(self.step, f"{name} has no deterministic kernel on this GPU")
 
     def has_saved(self, *kinds: Saved) -> bool:
         """Whether this step has a checkpoint, and of one of these kinds if any are given."""
@@ -43,7 +56,7 @@ class State:
 
     def restore(self, parts: Parts) -> Resumption | None:
         """Load the newest checkpoint, if there is one."""
-        self._kernels = provenance.math_kernels()
+        self._kernels = provenance.math_kernels(parts.gpus)
         if not (latest := self.checkpoints.load()):
             if (self.folder / "summary.json").exists():
                 raise InputError(

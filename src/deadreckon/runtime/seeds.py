@@ -1,9 +1,9 @@
 """Seeding, and the global random streams of Python, NumPy and torch."""
 
 import contextlib
+import copy
 import hashlib
 import operator
-import os
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, runtime_checkable
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from deadreckon.errors import InputError
-from deadreckon.runtime import ranks
+from deadreckon.runtime import determinism, ranks
 from deadreckon.types import StateDict
 
 AnyGenerator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
@@ -42,9 +42,7 @@ def seed_all(seed: int, *, per_rank: bool = False, deterministic: bool = False) 
     torch.manual_seed(seed)
     seed_host(seed)
     if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.backends.cudnn.benchmark = False
-        torch.use_deterministic_algorithms(True)
+        determinism.choose_kernels(strict=True)
 
 
 def seed_host(seed: int) -> None:
@@ -108,7 +106,13 @@ def preserve_rng(*, accelerators: bool = True) -> Iterator[None]:
     A forked worker must leave out the `accelerators`, which it may not touch.
     """
     before = GlobalStreams(accelerators).state_dict()
+    # Until CUDA is first used, its seed waits here.
+    waiting = copy.copy(torch.cuda._lazy_seed_tracker) if accelerators else None
     try:
         yield
     finally:
         GlobalStreams().load_state_dict(before)
+        if waiting and "cuda" not in before:
+            vars(torch.cuda._lazy_seed_tracker).update(vars(waiting))
+            for seed, _ in filter(None, waiting.get_calls() if torch.cuda.is_initialized() else ()):
+                seed()

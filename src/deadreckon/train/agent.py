@@ -159,7 +159,7 @@ class Agent(nn.Module, abc.ABC, Generic[P, Config, Batch]):
             if isinstance(held, np.random.Generator) or hasattr(held, "load_state_dict")
         }
 
-    @functools.cached_property
+    @property
     def updaters(self) -> list[Updater]:
         return [held for held in vars(self).values() if isinstance(held, Updater)]
 

@@ -16,20 +16,20 @@ from deadreckon.nn.precision import fastest_products
 from deadreckon.policy.base import Policy
 from deadreckon.policy.teams import build_policy
 from deadreckon.replay.source import ReplaySource
-from deadreckon.train import graphs
 from deadreckon.train.agent import Agent
 from deadreckon.train.building import build_agent, load_pretrained
 from deadreckon.train.evaluation import always_scores, beside_baselines, evaluate
+from deadreckon.train.learning import Learning
 from deadreckon.train.logs import Logs
 from deadreckon.train.media import optional
-from deadreckon.train.trainer import Outcome, Trainer, revalidation_seed
+from deadreckon.train.trainer import Outcome, revalidation_seed
 from deadreckon.types import Spec, StateDict, Values
 
 _ALSO_VALIDATED = "success_rate", "human_normalised_score", "info/"
 _FEWEST_TO_COMPARE = 20
 
 
-class AgentTrainer(Trainer):
+class AgentTrainer(Learning):
     """Online, on-policy and offline learning differ in their source, and in the updates due."""
 
     _is_done = True
@@ -43,15 +43,14 @@ class AgentTrainer(Trainer):
         agent: type[Agent],
     ) -> None:
         self.config, self.total, self.stride = config, config.steps, config.stride
-        self._closing, self._is_captured = contextlib.ExitStack(), not config.graphs
-        if config.graphs:
-            graphs.prepare_device(device)
+        self._closing = contextlib.ExitStack()
+        super().__init__(config.graphs, device)
         with contextlib.ExitStack() as undo, self._naming_what_to_lower():
             undo.callback(self.close)
             self.spec = self._open(agent.plays_itself)
             self.policy = build_policy(policy, config, self.spec)
             load_pretrained(self.policy, config)
-            self.agent: Any = self._build(agent, device)
+            self.agent = self._build(agent, device)
             self.source = self._make_source()
             undo.pop_all()
 
@@ -62,12 +61,7 @@ class AgentTrainer(Trainer):
         config, self._is_done = self.config, step >= self.total
         with self._naming_what_to_lower(), fastest_products(config.precision, self.agent.device):
             values = dict(self._collect(step))
-            if due := config.updates_by(step) - config.updates_by(step - self.stride):
-                if not self._is_captured:
-                    self.source, self._is_captured = graphs.capture(self.agent, self.source), True
-                self.source.catch_up()
-                for _ in range(due):
-                    values |= self.agent.learn(self.source)
+            values |= self._learn(config.updates_by(step) - config.updates_by(step - self.stride))
         return values
 
     def validate(self) -> Values:

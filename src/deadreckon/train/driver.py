@@ -25,7 +25,7 @@ from deadreckon.run.config import plain_config, refuse_redacted
 from deadreckon.run.loops import is_due
 from deadreckon.run.run import Run
 from deadreckon.run.trackers import TensorBoard, Tracker, WandB
-from deadreckon.runtime import nested, ranks
+from deadreckon.runtime import determinism, nested, ranks
 from deadreckon.runtime.devices import pick_device
 from deadreckon.runtime.seeds import seed_all
 from deadreckon.train import media
@@ -67,7 +67,10 @@ def train(
     refuse_redacted(vars(config))
     trackers, device = _trackers(config), pick_device(config.device)
     torch.set_num_threads(config.threads)
-    seed_all(config.seed, deterministic=device.type == "cuda")
+    seed_all(config.seed)
+    if device.type == "cuda":  # Building a trainer computes too, before there is a run.
+        determinism.choose_kernels(strict=False)
+        determinism.use_plain_attention()
     resumes = not fresh and ranks.on_main(lambda: folders.checkpoint_steps(folder))
     if resumes and (source := getattr(config, "pretrained", None)):
         source = AlreadyLoaded(source)
@@ -92,6 +95,7 @@ def train(
             seed=config.seed,
             may_change=free,
             keep=config.keep,
+            deterministic=None if device.type == "cuda" else False,
             trackers=trackers,
             fresh=fresh,
             check_finite=True,

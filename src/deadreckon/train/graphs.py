@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from deadreckon.errors import CaptureWarning, InputError
 from deadreckon.optim.averaging import EMA
@@ -16,12 +17,9 @@ from deadreckon.runtime.graphs import CUDAGraph
 from deadreckon.train.agent import Agent, Loss
 
 
-def prepare_device(device: torch.device) -> None:
+def check_device(device: torch.device) -> None:
     if device.type == "mps":
         raise InputError("graphs needs a CUDA device, and mps is none.")
-    if device.type == "cuda":
-        # Deterministic algorithms would add a kernel to fill each new tensor, which none reads.
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def capture(agent: Agent, source: Any) -> Any:
@@ -47,20 +45,50 @@ def capture(agent: Agent, source: Any) -> Any:
 
 
 class _CapturedUpdate:
-    """A replay runs no Python, so this advances the counters that `update` would have."""
+    """A replay runs no Python, so this advances the counters that `update` would have.
+
+    An agent that makes itself a new `Updater` gets a new graph.
+    """
 
     def __init__(self, agent: Agent) -> None:
-        self._update, self._device = agent.update, agent.device
-        self._optimizers = [updater.optimizer for updater in agent.updaters]
-        held = (each for module in agent.modules() for each in vars(module).values())
-        self._counters: list[tuple[Any, str]] = [(each, "updates") for each in agent.updaters]
-        self._counters += [(each, "calls") for each in held if isinstance(each, EMA)]
-        self._increments: list[int] = []
+        self._agent, self._update, self._device = agent, agent.update, agent.device
         self._name = f"{type(agent).__name__}'s update"
-        self.graph = CUDAGraph(self._run, self._device, name=self._name, on_replay=self._count)
+        self._begin()
 
     def __call__(self, batch: object) -> Loss:
-        return self.graph(batch)
+        if self._updaters != self._agent.updaters:
+            self._begin()
+        with self._schedules_aside():
+            return self.graph(batch)
+
+    def _begin(self) -> None:
+        self._updaters = self._agent.updaters
+        held = (each for module in self._agent.modules() for each in vars(module).values())
+        self._counters: list[tuple[Any, str]] = [(each, "updates") for each in self._updaters]
+        self._counters += [(each, "calls") for each in held if isinstance(each, EMA)]
+        self._increments: list[int] = []
+        self.graph = CUDAGraph(self._run, self._device, name=self._name, on_replay=self._count)
+
+    @contextlib.contextmanager
+    def _schedules_aside(self) -> Iterator[None]:
+        """torch's own schedules compute in Python. They step outside, and write into a tensor."""
+        aside = [
+            (each, each.schedule, each.updates)
+            for each in self._updaters
+            if isinstance(each.schedule, LRScheduler)
+        ]
+        dtype = torch.float64 if self._device.type == "cpu" else torch.float32
+        for updater, _, _ in aside:
+            updater.schedule = None
+            for group in updater.optimizer.param_groups:
+                group["lr"] = torch.as_tensor(group["lr"], dtype=dtype, device=self._device)
+        try:
+            yield
+        finally:
+            for updater, schedule, before in aside:
+                updater.schedule = schedule
+                for _ in range(updater.updates - before):
+                    schedule.step()
 
     def _run(self, batch: object) -> Loss:
         before = [getattr(*counter) for counter in self._counters]
@@ -83,7 +111,7 @@ class _CapturedUpdate:
     def _capturable(self) -> Iterator[None]:
         """Fused Adam needs only this flag. A checkpoint must not take it to a CPU."""
         capturing = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        every = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        every = (group for updater in self._updaters for group in updater.optimizer.param_groups)
         groups = [group for group in every if capturing and group.get("capturable") is False]
         for group in groups:
             group["capturable"] = True

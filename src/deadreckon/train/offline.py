@@ -4,6 +4,7 @@ from typing import Any
 
 from deadreckon.data.batches import Batches
 from deadreckon.nn.precision import fastest_products
+from deadreckon.train import graphs
 from deadreckon.train.trainer import Trainer
 from deadreckon.types import Record, StateDict, Values
 
@@ -24,6 +25,9 @@ class OfflineTrainer(Trainer):
         self.policy = agent.policy
         self.fingerprint = {"content": digest} if isinstance(digest, str) else digest
         self._accumulate = accumulate
+        self._wants_graph = getattr(self.policy.config, "graphs", False)
+        if self._wants_graph:
+            graphs.check_device(agent.device)
 
     def parts(self) -> StateDict:
         return {**self.agent.parts(), "batches": self.batches}
@@ -31,6 +35,8 @@ class OfflineTrainer(Trainer):
     def advance(self, step: int) -> Values:
         """The values that every batch reported are averaged. The others are the last batch's."""
         agent, device = self.agent, next(self.policy.parameters()).device
+        if self._wants_graph:
+            self.batches, self._wants_graph = graphs.capture(agent, self.batches), False
         with fastest_products(self.policy.config.precision, device):
             *earlier, last = (agent.learn(next(self.batches)) for _ in range(self._accumulate))
         shared = [name for name in last if earlier and all(name in values for values in earlier)]

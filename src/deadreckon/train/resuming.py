@@ -8,6 +8,7 @@ from deadreckon.config.training import TrainConfig
 from deadreckon.errors import InputError
 from deadreckon.run import folder as folders
 from deadreckon.run.config import differences, plain_config
+from deadreckon.run.gpus import OTHER_GPUS
 from deadreckon.train.launch import earlier_config
 from deadreckon.train.results import SCORING, read_summary
 from deadreckon.types import Record
@@ -51,6 +52,9 @@ def may_change(recipe: Recipe, now: Record, folder: Path) -> tuple[list[str], li
     ]
     earlier = {name: before[name] for name in _RANDOM if name in before}
     changes += differences(earlier, {name: now.get(name, earlier[name]) for name in earlier}, ())
+    was, gpu = (str(each.get("device")) for each in (before, now))
+    if was.startswith("cuda:") and gpu.startswith("cuda:") and was != gpu:
+        changes.append(OTHER_GPUS.format(was, gpu))
     # `finished_summary` has compared the settings, in the form that they have today.
     stored = folders.read_config(folder) if before is not now else now
     upgraded = [

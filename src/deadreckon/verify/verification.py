@@ -241,7 +241,9 @@ def _why_unrepeatable(a: Mapping[_Moment, Record], b: Mapping[_Moment, Record], 
     if unseeded := _unseeded(a, b):
         return unseeded
     if "cuda" in a[at]["streams"]:
-        return "some GPU kernels add in no fixed order. Pass deterministic=True to Run."
+        return (
+            "some GPU kernels add in no fixed order. Pass deterministic=True to Run, to see which."
+        )
     return (
         "the step reads something that no seed fixes: the clock, the order of a set of strings or "
         "of a folder's files, a generator made without a seed, or threads that race."

@@ -198,7 +198,8 @@ def test_settings_that_do_not_go_together_are_named(settings, message):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_it_learns_to_catch_from_pixels(device):
+def test_it_learns_to_catch_from_pixels(device, real_gpu):
+    real_gpu("so long a run")
     """Without the frames, the best score is -3.3. The weights and rate suit a small batch."""
     budget = {"steps": 2_240, "envs": 32, "warmup": 640, "updates_per_step": 0.2, "batch_size": 32}
     scaled = {"lr": 0.05, "lr_updates": 2_000, "shift": 1, "frame_stack": 1, "discount": 0.5}

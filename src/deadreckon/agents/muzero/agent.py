@@ -87,10 +87,10 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
             optimizer = torch.optim.SGD(
                 self.parameters(), config.lr, 0.9, weight_decay=config.weight_decay, fused=fused
             )
-            schedule = TensorCosine(optimizer, updates, floor=1, warmup=updates // 100)
+            schedule = TensorCosine(optimizer, updates, 1, updates // 100, config.lr_drop)
         else:
             optimizer = adamw(self, config.lr, config.weight_decay)
-            schedule = TensorCosine(optimizer, updates, floor=0.1)
+            schedule = TensorCosine(optimizer, updates, floor=0.1, drop=config.lr_drop)
         self.updater = Updater(self, optimizer, clip=config.clip, schedule=schedule)
 
     @torch.no_grad()

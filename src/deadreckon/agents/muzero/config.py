@@ -179,6 +179,8 @@ class MuZeroConfig(OffPolicyConfig):
     lr: Positive = 2e-3
     # Updates over which AdamW's learning rate falls to a tenth. The default is all of the run's.
     lr_updates: Count | None = None
+    # After those updates, the learning rate is multiplied by this.
+    lr_drop: Share = 1.0
     # The optimizer's weight decay.
     weight_decay: NonNegative = 1e-4
     # The largest gradient norm.

@@ -186,9 +186,9 @@ _EFFICIENTZERO_ATARI = {
     "optimizer": "sgd",
     "lr": 0.2,
     "lr_updates": 100_000,
+    "lr_drop": 0.1,
     "value_weight": 0.5,
     "consistency_weight": 5.0,
-    "entropy_weight": 5e-3,
 }
 _GAMES_OF_18_ACTIONS = (
     *("Alien", "BankHeist", "BattleZone", "Boxing", "ChopperCommand", "Frostbite", "Hero"),

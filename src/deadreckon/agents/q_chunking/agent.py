@@ -4,7 +4,6 @@ A state's value is an expectile of its chunks' Q values, so an update never runs
 encoder stays as it is, and replay holds its features.
 """
 
-import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from deadreckon.agents.q_chunking.policy import BestOfN
 from deadreckon.agents.q_chunking.recipe import QChunkingConfig
 from deadreckon.imitation.heads.base import Features, Target
 from deadreckon.ops.sequences import discount_powers
-from deadreckon.optim.averaging import soft_update
+from deadreckon.optim.averaging import EMA
 from deadreckon.optim.parameters import adamw
 from deadreckon.optim.schedules import TensorCosine
 from deadreckon.optim.updater import Updater
@@ -46,7 +45,9 @@ class QChunking(Agent[BestOfN, QChunkingConfig, Batch]):
 
     def __init__(self, policy: BestOfN, config: QChunkingConfig) -> None:
         super().__init__(policy, config)
-        self.critics, self.head = copy.deepcopy((policy.critics, policy.network.head))
+        self.critics, self.head = policy.critics, policy.network.head
+        self.mean_critics, self.mean_head = (EMA(x, config.ema) for x in (self.critics, self.head))
+        policy.critics, policy.network.head = self.mean_critics.model, self.mean_head.model
         policy.requires_grad_(False)
         self.discount = config.discount ** (1 / policy.critics.steps)
         """For each step."""
@@ -126,7 +127,7 @@ class QChunking(Agent[BestOfN, QChunkingConfig, Batch]):
         return {k: v.detach() for k, v in self.update(self.sample(source)).metrics.items()}
 
     def update(self, batch: Batch) -> Loss:
-        loss, share = super().update(batch), 1 - self.config.ema
-        soft_update(self.policy.critics, self.critics, share)
-        soft_update(self.policy.network.head, self.head, share)
+        loss = super().update(batch)
+        self.mean_critics.update()
+        self.mean_head.update()
         return loss

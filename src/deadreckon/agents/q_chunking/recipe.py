@@ -35,7 +35,7 @@ class QChunkingConfig(CloningConfig):
     # Recorded rollouts to learn from, failures too. The environment then only gives the score.
     data: Annotated[tuple[str, ...], LOCATION] = ()
     # Environment steps to practise for, or with --data updates. A larger value extends a run.
-    steps: Annotated[Count, FREE] = 300_000
+    steps: Annotated[Count, FREE] = 200_000
     # Environments stepped side by side.
     envs: Count = 32
     # Processes to spread them over, for slow simulators. It changes no result.
@@ -45,7 +45,7 @@ class QChunkingConfig(CloningConfig):
     # Updates for each environment step.
     updates_per_step: Positive = 0.1
     # The replay buffer's capacity, in environment steps.
-    replay_size: Annotated[int, Range(2)] = 320_000
+    replay_size: Annotated[int, Range(2)] = 220_000
     # Chunks that the policy draws to choose from.
     candidates: Count = 16
     # Scales the noise of all but the first, which is drawn as the imitation policy would.

@@ -30,15 +30,17 @@ from deadreckon.runtime import nested, ranks
 from deadreckon.runtime.seeds import generator
 from deadreckon.train.building import build_agent
 from deadreckon.train.episodes import run_episodes
+from deadreckon.train.learning import Learning
 from deadreckon.train.logs import Bounds
-from deadreckon.train.trainer import Outcome, Trainer, estimated, revalidation_seed
+from deadreckon.train.trainer import Outcome, estimated, revalidation_seed
 from deadreckon.types import Spec, StateDict, Values
 
 
-class PracticeTrainer(Trainer):
+class PracticeTrainer(Learning):
     """Steps are environment steps, or with data are updates."""
 
     def __init__(self, config: QChunkingConfig, device: torch.device) -> None:
+        super().__init__(config.graphs, device)
         self.config, self.total, self.stride = config, config.steps, config.stride
         self._task, self._closing = _task(config), contextlib.ExitStack()
         self.keeps_best, (weights, spec) = bool(self._task.env), _starting_point(config, device)
@@ -86,9 +88,7 @@ class PracticeTrainer(Trainer):
                 self.source.add(taken)
                 if not self.policy.by_success:
                     self._returns.update(taken.reward, taken.terminated)
-            self.source.catch_up()
-            for _ in range(config.updates_by(step) - config.updates_by(step - self.stride)):
-                values |= self.agent.learn(self.source)
+            values |= self._learn(config.updates_by(step) - config.updates_by(step - self.stride))
         return values
 
     def validate(self) -> Values:
