@@ -1,8 +1,8 @@
-"""Everything that needs a GPU: its tests, the search beside mctx, SAC beside Stable-Baselines3,
-and EfficientZero's speed on Atari. It is sized for under ten minutes, once the peers are installed.
+"""Everything that needs a GPU, in order of importance, and in pieces of under ten minutes each.
 
-`--games Pong Breakout Boxing` trains with the whole Atari recipe instead. `--rehearse` passes
-through this script on a CPU at tiny sizes, without tests or peers, and its figures mean nothing.
+Each piece's result is kept in --dir as it comes, so the command goes on where it was stopped. Name
+pieces to run only those. `pong` trains for --minutes at a time, and resumes when it is run again.
+`--rehearse` passes through this script on a CPU at tiny sizes, and its figures mean nothing.
 """
 
 import argparse
@@ -11,9 +11,9 @@ import functools
 import itertools
 import json
 import os
+import signal
 import subprocess
 import sys
-import tempfile
 import time
 import warnings
 from pathlib import Path
@@ -21,17 +21,27 @@ from pathlib import Path
 import torch
 from harness import HERE, QUIET, header, peer_python, row, train
 from peers import search_cases as cases
+from peers.point_mass import PointMass
 from search_speed import latent_model
 
 import deadreckon as dr
 from deadreckon.agents.catalogue import find_recipe
+from deadreckon.runtime import determinism
 
 ACTIONS, PONG_TARGET = 18, 15
 # Stable-Baselines3's defaults, on the task of LeanRL's published figure.
 SAC = {"env": "HalfCheetah-v5", "hidden": (256, 256), "batch_size": 256, "lr": 3e-4, "tau": 0.005}
 SAC |= {"envs": 1, "updates_per_step": 1, "warmup": 1_000}
-TINY_ATARI = {"envs": 2, "warmup": 8, "batch_size": 2, "replay_size": 200, "model.channels": 4}
-TINY_ATARI |= {"reanalyse_every": 4, "model.projection": 8}
+PPO = {"envs": 4_096, "rollout_size": 24 * 4_096, "batch_size": 6 * 4_096, "epochs": 5, "lr": 1e-3}
+PPO |= {"hidden": [128, 128], "activation": "tanh", "entropy_weight": 0}
+# For each agent: its settings, the steps before the clock starts, and those that are timed.
+GRAPHS = {
+    "dqn": ({}, 1_200, 4_000),
+    "xqc": ({}, 2_200, 1_200),
+    "ppo": ({}, 4_096, 10_240),
+    "muzero": ({"warmup": 512}, 1_024, 1_024),
+    "diffusion-policy": ({"demonstrations": 20}, 10, 200),
+}
 
 
 def wait():
@@ -59,9 +69,19 @@ def ask_peer(name, script, *arguments, cases_asked=()):
     return [float(line[5:]) for line in printed.splitlines() if line.startswith("rate ")]
 
 
-def gpu_tests():
+def tests(selection):
     command = sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", "auto", "--maxprocesses", "8"
-    return subprocess.run(command, cwd=HERE.parent, env=os.environ | QUIET).returncode
+    more = "-k", selection, *["--collect-only"] * options.rehearse
+    environment = os.environ | QUIET
+    ended = subprocess.run([*command, *more], cwd=HERE.parent, env=environment, capture_output=True)
+    (options.dir / f"{selection}.log").write_bytes(ended.stdout)
+    if ended.returncode:
+        raise SystemExit(ended.stdout.decode()[-8_000:])
+    return [{"Tests": ended.stdout.decode().strip().splitlines()[-1]}]
+
+
+def beside(ours, peer, theirs):
+    return {"Ours, a second": ours, peer: theirs or "", "Ratio": ours / theirs if theirs else ""}
 
 
 def search_rate(rule, roots, simulations):
@@ -76,7 +96,7 @@ def search_rate(rule, roots, simulations):
     graph = dr.CUDAGraph(functools.partial(run, step=step, simulations=simulations), options.device)
     root = dr.search.Root(logits[0], values[0], latent)
     for _ in range(4):  # The fourth call captures.
-        graph(root).check()
+        graph(root).on_host()
     return cases.rate(lambda: (graph(root), wait()), roots, simulations, time.perf_counter)
 
 
@@ -84,100 +104,129 @@ def search():
     sizes, simulations = ([2], 2) if options.rehearse else ([16, 256, 4096], cases.SIMULATIONS)
     asked = [(rule, ACTIONS, roots) for rule in ("puct", "gumbel") for roots in sizes]
     theirs = ask_peer("mctx_cuda", "mctx_search.py", "--wall-clock", cases_asked=asked)
-    header("Search", "Roots", "Simulations a second", "mctx", "Ratio")
-    for (rule, _, roots), peer in itertools.zip_longest(asked, theirs or ()):
-        ours = search_rate(rule, roots, simulations)
-        row(rule, roots, ours, peer or "", ours / peer if peer else "")
+    return [
+        {
+            "Search": rule,
+            "Roots": roots,
+            **beside(search_rate(rule, roots, simulations), "mctx", peer),
+        }
+        for (rule, _, roots), peer in itertools.zip_longest(asked, theirs or ())
+    ]
 
 
 def steps_a_second(agent, settings, settling, timed):
-    """Of the training loop, after its warm-up and `settling` more steps. Also the trainer."""
+    """Of the training loop, after its first `settling` steps, with the kernels of every run."""
     recipe = find_recipe(agent)
-    config = recipe.configure({**settings, "graphs": True})
-    dr.seed_all(0, deterministic=options.device == "cuda")  # As in every run.
+    config = recipe.configure({"graphs": True, **settings})
+    dr.seed_all(0)
     with contextlib.closing(recipe.build(config, dr.pick_device(options.device))) as run:
-        steps = itertools.count(config.envs, config.envs)
-        for count in (config.warmup + settling, timed):
+        steps = itertools.count(run.stride, run.stride)
+        for count in settling, timed:
             wait()
             began = time.perf_counter()
-            for step in itertools.islice(steps, count // config.envs):
+            for step in itertools.islice(steps, max(1, count // run.stride)):
                 run.advance(step)
         wait()
-        return timed / (time.perf_counter() - began), run
+        return timed / (time.perf_counter() - began)
+
+
+def graphs():
+    rows = []
+    for agent, (settings, *sizes) in GRAPHS.items():
+        sizes = (2, 2) if options.rehearse else sizes
+        eager, captured = (
+            steps_a_second(agent, settings | {"graphs": g}, *sizes) for g in (False, True)
+        )
+        rows.append({"Agent": agent, **beside(captured, "Without graphs", eager)})
+    return rows
+
+
+def ppo():
+    settings = PPO | ({"envs": 8, "rollout_size": 16, "batch_size": 8} if options.rehearse else {})
+    rollouts, size = 20, settings["rollout_size"]
+    env = functools.partial(PointMass, settings["envs"], options.device)
+    ours = steps_a_second("ppo", settings | {"env": env}, 2 * size, rollouts * size)
+    asked = json.dumps(settings | {"rollouts": rollouts, "device": options.device})
+    *_, peer = ask_peer("rsl_rl_cuda", "rsl_rl_ppo.py", asked, cases_asked=[0, 1]) or [None]
+    return [{"Agent": "ppo", **beside(ours, "rsl_rl", peer)}]
 
 
 def sac():
     settings, timed = (SAC | {"warmup": 10}, 5) if options.rehearse else (SAC, 3_000)
-    ours, _ = steps_a_second("sac", settings, 10, timed)
+    ours = steps_a_second("sac", settings, settings["warmup"] + 10, timed)
     (peer,) = ask_peer("sb3_cuda", "sb3_sac_cuda.py", SAC["env"], SAC["warmup"], timed) or [None]
-    header("SAC, steps a second", "Stable-Baselines3", "Ratio", "Over LeanRL's published 725")
-    row(ours, peer or "", ours / peer if peer else "", ours / 725)
+    return [{"Agent": "sac", **beside(ours, "Stable-Baselines3", peer)}]
 
 
-def atari():
-    """Reanalysis grows with replay, so its rate is taken apart and summed over the whole run."""
-    settings = {"env": "Atari100k/Pong", **(TINY_ATARI if options.rehearse else {})}
-    sizes = (4, 4) if options.rehearse else (400, 1_600)
-    rate, run = steps_a_second("efficientzero", settings, *sizes)
-    config, replay = run.agent.config, run.parts()["replay"]
-    frames = replay.observations(replay.rows[-config.reanalyse_batch :], config.frame_stack)
-    frames = dr.nested.to_device(frames, options.device)
-    legal = torch.ones(len(frames), 6, dtype=torch.bool, device=options.device)
+def xqc():
+    flags = "--env", "Humanoid-v5", "--device", options.device, "--graphs", "--no-video"
+    flags += "--eval-every", 0, "--test-episodes", 20, *["--smoke"] * options.rehearse
+    began = time.perf_counter()
+    summary, _ = train("xqc", *flags)
+    return [{"xqc on Humanoid": summary["score"], "Minutes": (time.perf_counter() - began) / 60}]
 
-    def reanalyse():
-        run.agent.policy.plan_in_tensors(frames, legal, config.search.noise)
-        wait()
 
-    roots = cases.rate(reanalyse, len(frames), 1, time.perf_counter)
-    passes = (config.steps - config.warmup) * config.updates_per_step / config.reanalyse_every
-    seconds = config.steps / rate + passes * config.steps / 2 / roots
-    header(
-        "Atari100k/Pong, steps a second",
-        "Roots reanalysed a second",
-        "Projected minutes of training",
+def pong():
+    """None until it has scored enough, or has come to its end."""
+    folder, clock = options.dir / "pong", options.dir / "pong-seconds.txt"
+    flags = ["--env", "Atari100k/Pong", "--device", options.device, "--no-video", "--dir", folder]
+    flags += (
+        ["--smoke", "--model.channels", 4] if options.rehearse else ["--graphs", "--workers", 8]
     )
-    row(rate, roots, seconds / 60)
+    command = sys.executable, "-m", "deadreckon", "train", "efficientzero", "--stop-at", PONG_TARGET
+    began = time.perf_counter()
+    with subprocess.Popen([*map(str, (*command, *flags))], stdout=sys.stderr) as process:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(60 * options.minutes)
+        is_cut = process.poll() is None
+        process.send_signal(signal.SIGTERM)
+    with clock.open("a") as file:
+        print(time.perf_counter() - began, file=file)
+    if not (folder / "summary.json").exists():
+        if is_cut:
+            return None
+        raise SystemExit(f"The run in {folder} failed.")
+    summary, launches = json.loads((folder / "summary.json").read_text()), clock.read_text().split()
+    steps, minutes = summary.get("stopped_at", summary["steps"]), sum(map(float, launches)) / 60
+    return [
+        {"Pong": summary["score"], "Steps": steps, "Minutes": minutes, "Launches": len(launches)}
+    ]
 
 
-def whole_recipe(game):
-    flags = "--env", f"Atari100k/{game}", "--device", options.device, "--graphs", "--no-video"
-    flags += ("--smoke", "--model.channels", 4) if options.rehearse else ("--workers", 8)
-    with tempfile.TemporaryDirectory() as folder:
-        began = time.perf_counter()
-        summary, _ = train("efficientzero", *flags, folder=folder)
-        minutes = (time.perf_counter() - began) / 60
-        rows = dr.read_metrics(folder)
-        clock = [*map(json.loads, Path(folder, "timing.jsonl").read_text().splitlines())]
-    good = [each["step"] for each in rows if each.get("eval/score", -1) >= PONG_TARGET]
-    # The first row of timing after that validation includes what it took.
-    after = [each["seconds"] / 60 for each in clock if good and each["step"] > good[0]]
-    reached = "" if game != "Pong" else "never" if not good else after[0] if after else minutes
-    row(game, summary["score"], summary["human_normalised_score"], minutes, reached)
-
+PIECES = {
+    "tests": functools.partial(tests, "not test_contract"),
+    "resumes": functools.partial(tests, "test_contract"),
+    **{piece.__name__: piece for piece in (graphs, ppo, sac, xqc, search, pong)},
+}
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--games", nargs="+", metavar="GAME", help="train on these, and nothing else")
-parser.add_argument("--no-tests", action="store_true", help="print the figures alone")
+parser.add_argument("pieces", nargs="*", metavar="PIECE", help=f"of {', '.join(PIECES)}")
+parser.add_argument("--dir", type=Path, default=Path("runs/gpu"))
+parser.add_argument("--minutes", type=float, default=8)
 parser.add_argument("--rehearse", action="store_true", help="check this script without a GPU")
 options = parser.parse_args()
 options.device = "cpu" if options.rehearse else "cuda"
+if unknown := {*options.pieces} - PIECES.keys():
+    parser.error(f"there is no piece {min(unknown)}")
 if options.rehearse:
     os.environ["TRITON_INTERPRET"] = "1"
+    options.dir /= "rehearsal"
 elif torch.cuda.is_available():
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    determinism.choose_kernels(strict=False)
+    determinism.use_plain_attention()
 else:
     parser.error("torch finds no CUDA device. --rehearse runs without one.")
 torch.set_num_threads(1)
+options.dir.mkdir(parents=True, exist_ok=True)
 warnings.simplefilter("error", dr.CaptureWarning)  # A figure must not be that of an eager run.
-os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # It is read once, before any product.
 
-if options.games:
-    header("Game", "Score", "Human-normalised", "Minutes", f"Minutes to score {PONG_TARGET}")
-    for name in options.games:
-        whole_recipe(name)
-else:
-    status = 0 if options.no_tests or options.rehearse else gpu_tests()
-    search()
-    sac()
-    atari()
-    sys.exit(status)
+for name in options.pieces or PIECES:
+    kept = options.dir / f"{name}.json"
+    if not kept.exists():
+        if (found := PIECES[name]()) is None:
+            sys.exit(f"{name} is not finished. Run this again to go on with it.")
+        kept.write_text(json.dumps(found))
+    header(*(rows := json.loads(kept.read_text()))[0])
+    for cells in rows:
+        row(*cells.values())

@@ -19,6 +19,7 @@ from deadreckon import search
 from deadreckon.agents.muzero.actions import actions_for
 from deadreckon.agents.muzero.config import ModelConfig, MuZeroConfig
 from deadreckon.agents.muzero.latent_model import LatentModel
+from deadreckon.envs.spaces import describe
 from deadreckon.search import tree as kernels
 
 TURNS = 7
@@ -82,9 +83,12 @@ def through_puct(actions, roots, simulations=cases.SIMULATIONS):
 
 
 def latent_model(actions) -> LatentModel:
-    sizes = ModelConfig(cases.LATENT, cases.LATENT, cases.HEAD, cases.LIMIT, cases.BINS)
+    widths = {"latent": cases.LATENT, "hidden": cases.LATENT, "head": cases.HEAD}
+    sizes = ModelConfig(**widths, value_limit=cases.LIMIT, bins=cases.BINS)
     config, space = MuZeroConfig(model=sizes), gym.spaces.Discrete(actions)
-    model = LatentModel(config, gym.spaces.Discrete(1), actions_for(space, config))
+    seen = gym.spaces.Discrete(1)
+    spec = {"observation_space": describe(seen), "action_space": describe(space), "players": 1}
+    model = LatentModel(config, spec, seen, actions_for(space, config))
     layers, embedding = cases.weights(actions)
     model.embedding.weight.data = torch.from_numpy(embedding)
     for name, pair in layers.items():

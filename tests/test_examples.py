@@ -193,3 +193,11 @@ def test_corrections_are_recorded_beside_the_policys_own_steps_and_fine_tuned_on
     assert all(each.any() and not each.all() for each in flags)
     assert dr.read_config("second")["weight"] == ["intervention=3"]
     assert [*dr.load_policy("second").input_sizes] == ["hand", "image"]
+
+
+def test_the_gpu_benchmark_can_be_rehearsed_and_keeps_each_result():
+    pytest.importorskip("triton")
+    script = Path(__file__).parents[1] / "benchmarks" / "gpu.py"
+    first = Process(script, "--rehearse", "ppo", "search").succeed().out
+    assert "| gumbel | 2 |" in first
+    assert Process(script, "--rehearse", "ppo", "search").succeed().out == first

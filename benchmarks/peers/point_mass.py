@@ -10,13 +10,14 @@ class PointMass(gym.vector.VectorEnv):
     single_action_space = gym.spaces.Box(-1, 1, (2,))
     max_episode_length = 100
 
-    def __init__(self, num_envs=1024):
-        self.num_envs, self.rng = num_envs, torch.Generator()
+    def __init__(self, num_envs=1024, device="cpu"):
+        self.num_envs, self.device, self.rng = num_envs, device, torch.Generator(device)
         self.metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
 
     def reset(self, *, seed=None, options=None):
         self.rng.manual_seed(seed)
-        self.state, self.time = self._starts(), torch.zeros(self.num_envs, dtype=torch.long)
+        self.state = self._starts()
+        self.time = torch.zeros(self.num_envs, dtype=torch.long, device=self.device)
         return self.state, {}
 
     def step(self, action):
@@ -31,5 +32,5 @@ class PointMass(gym.vector.VectorEnv):
         return self.state, reward, torch.zeros_like(over), over, info
 
     def _starts(self):
-        position = 2 * torch.rand(self.num_envs, 2, generator=self.rng) - 1
+        position = 2 * torch.rand(self.num_envs, 2, generator=self.rng, device=self.device) - 1
         return torch.cat([position, torch.zeros_like(position)], 1)

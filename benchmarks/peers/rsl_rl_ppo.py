@@ -1,6 +1,7 @@
 """rsl_rl's PPO on the point mass. It takes our settings as JSON.
 
-For each line on standard input, it makes `rollouts` iterations, and prints their CPU-seconds.
+For each line on standard input, it makes `rollouts` iterations, and prints their CPU-seconds. On a
+GPU, it prints their rate by the clock.
 """
 
 import contextlib
@@ -15,10 +16,11 @@ from tensordict import TensorDict
 
 
 class Adapter:
-    num_actions, device = 2, "cpu"
+    num_actions = 2
 
-    def __init__(self, count):
-        self.simulator, self.num_envs, self.cfg = PointMass(count), count, {}
+    def __init__(self, count, device):
+        self.simulator, self.num_envs = PointMass(count, device), count
+        self.device, self.cfg = device, {}
         self.simulator.reset(seed=0)
 
     def get_observations(self):
@@ -31,6 +33,7 @@ class Adapter:
 
 torch.set_num_threads(1)
 ours = json.loads(sys.argv[1])
+device = ours.get("device", "cpu")
 network = {
     "class_name": "MLPModel",
     "hidden_dims": ours["hidden"],
@@ -52,9 +55,13 @@ settings = {
     },
 }
 with contextlib.redirect_stdout(sys.stderr):
-    runner = OnPolicyRunner(Adapter(ours["envs"]), settings)
+    runner = OnPolicyRunner(Adapter(ours["envs"], device), settings, device=device)
 for _ in sys.stdin:
-    began = time.process_time()
+    began, clock = time.process_time(), time.perf_counter()
     with contextlib.redirect_stdout(sys.stderr):
         runner.learn(ours["rollouts"])
-    print(time.process_time() - began, flush=True)
+    if device == "cpu":
+        print(time.process_time() - began, flush=True)
+    else:
+        torch.cuda.synchronize()
+        print("rate", ours["rollouts"] * ours["rollout_size"] / (time.perf_counter() - clock))

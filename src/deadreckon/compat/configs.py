@@ -182,7 +182,7 @@ def to_schema_3(agent: str, stored: Record) -> Record:
     if agent == "alphazero":
         _add(config, {"model.rounds": 0})
     if agent in ("dqn", "sac", "xqc"):
-        _add(config, {"hindsight": 0.0})
+        _add(config, {"hindsight": 0.0, "data": [], "data_share": 0.5})
     if agent == "ppo":
         _add(config, {"memory": False, "span": 128, "momentum": 0.9, "kl_weight": 0.0})
     if "envs" in config and "eval_episodes" in config:

@@ -55,7 +55,8 @@ class Watch:
     """
 
     def __init__(self, on_use: Callable[[str], None]) -> None:
-        self._on_use, self._filter = on_use, ("always", self, Warning, None, 0)
+        self._on_use = on_use
+        self._filter: Any = "always", self, Warning, None, 0
 
     def __enter__(self) -> "Watch":
         self._always = torch.is_warn_always_enabled()

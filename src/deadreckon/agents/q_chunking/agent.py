@@ -46,7 +46,8 @@ class QChunking(Agent[BestOfN, QChunkingConfig, Batch]):
     def __init__(self, policy: BestOfN, config: QChunkingConfig) -> None:
         super().__init__(policy, config)
         self.critics, self.head = policy.critics, policy.network.head
-        self.mean_critics, self.mean_head = (EMA(x, config.ema) for x in (self.critics, self.head))
+        self.mean_critics = EMA(self.critics, config.ema)
+        self.mean_head = EMA(self.head, config.ema)
         policy.critics, policy.network.head = self.mean_critics.model, self.mean_head.model
         policy.requires_grad_(False)
         self.discount = config.discount ** (1 / policy.critics.steps)

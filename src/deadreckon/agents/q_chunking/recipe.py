@@ -24,7 +24,7 @@ from deadreckon.types import Record, Settings
 _SAMPLING = "diffusion", "mixture"
 _OF_THE_POLICY = "head", "vision", "execute", "ensembling", "limit_jumps", "episode_limit"
 _OF_THE_ENV = "data", "env", "env_kwargs", "wrappers"
-_FROM_DATA = {"steps": 10_000, "log_every": 200, "eval_every": 2_500, "save_every": 2_500}
+_FROM_DATA = {"steps": 5_000, "log_every": 200, "eval_every": 2_500, "save_every": 2_500}
 
 
 @dataclass(frozen=True, kw_only=True)
