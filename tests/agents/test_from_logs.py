@@ -69,6 +69,7 @@ def test_a_run_on_data_goes_on_exactly_and_refuses_other_data(name):
     [
         (without("reward"), "needs rewards, and .* has none in 5 episodes"),
         (without("action"), "needs actions"),
+        (lambda e: e | {"reward": np.ones((1, 2))}, "must be one number for each step"),
         (lambda e: e | {"action": 57 * e["action"]}, "far outside the environment's Box"),
         (lambda e: e | {"action": e["action"].repeat(2, 1)}, r"action has shape \(1, 2\)"),
         (lambda e: without("state", "final")(e) | {"joints": e["state"]}, "lacks .*'state'"),
@@ -144,3 +145,48 @@ def test_the_chunk_of_bc_suits_the_data(actions, chunk):
     for _ in range(2):
         result = dr.train_agent("bc", data=["logs.hdf5"], smoke=True, video=False)
         assert result.config.chunk == chunk
+
+
+class Parts(Aim):
+    """Its keys are not in the order of the alphabet, as a file's are."""
+
+    observation_space = gym.spaces.Dict(
+        [("z", Aim.observation_space), ("a", gym.spaces.Tuple([gym.spaces.MultiBinary(1)]))]
+    )
+
+    def reset(self, **options):
+        return {"z": super().reset(**options)[0], "a": (self.np_random.integers(2, size=1),)}, {}
+
+    def step(self, action):
+        seen, *rest = super().step(action)
+        return {"z": seen, "a": (np.zeros(1, int),)}, *rest
+
+
+def test_a_policy_from_data_alone_means_the_same_in_the_environment():
+    first = dr.train_agent("iql", data=recorded("logs.hdf5", Parts(), 40), steps=50, **SMALL)
+    online = dr.train_agent("iql", pretrained=str(first.folder), env=Parts, steps=8, **QUIET)
+    seen = {"z": np.array([0.9]), "a": (np.array([0]),)}
+    before, after = (each.policy.analyse(seen) for each in (first, online))
+    assert (after.action, after.value) == (before.action, before.value)
+
+
+def test_a_policy_from_data_in_other_units_is_kept_out_of_the_environment():
+    data = recorded("logs.hdf5", Aim(), 20, change=lambda e: e | {"action": 57 * e["action"]})
+    folder = dr.train_agent("iql", data=data, steps=2, **SMALL).folder
+    with pytest.raises(dr.InputError, match="Check the units"):
+        dr.evaluate(folder, env=Aim)
+    with pytest.raises(dr.InputError, match="Check the units"):
+        dr.train_agent("iql", pretrained=str(folder), env=Aim)
+
+
+def test_demonstrations_that_do_not_say_how_they_ended_keep_their_only_reward():
+    bare = without("final", "terminated", "truncated")
+    data, iql = recorded("logs.hdf5", Lock(), 2, expert, bare), find_recipe("iql")
+    trainer = iql.build(iql.configure({"env": Lock, "data": data}), torch.device("cpu"))
+    assert [each.reward.sum() for each in trainer.source.host.episodes()] == [1, 1]
+
+
+def test_logs_that_never_pay_are_refused():
+    data = recorded("logs.hdf5", Lock(), 3)
+    with pytest.raises(dr.InputError, match="no success to learn from"):
+        dr.train_agent("iql", data=data)

@@ -86,7 +86,8 @@ def test_bc_which_always_went_one_way_is_turned_by_its_other_gaussians():
         (without("success", "reward"), None, "neither success labels nor rewards"),
         (without("success"), ENV, "reports success, and .* has no success labels"),
         (lambda e: e | {"success": False}, None, "None of the 6 episodes .* succeeded"),
-        (lambda e: e | {"action": 50 * e["action"]}, ENV, "far outside the environment's"),
+        (lambda e: e | {"action": 50 * e["action"]}, ENV, "as if in different units"),
+        (lambda e: e | {"action": 8 * e["action"]}, ENV, "far outside the environment's"),
     ],
 )
 def test_rollouts_that_teach_nothing_are_refused(undecided, change, env, message):
@@ -106,3 +107,27 @@ def test_a_policy_that_cannot_sample_chunks_is_refused_with_the_heads_that_can(a
 def test_it_needs_a_policy_and_somewhere_to_learn(undecided, cli):
     assert "--pretrained" in cli("train", "q-chunking").err
     assert "Give an --env" in cli("train", "q-chunking", "--pretrained", undecided).err
+
+
+class Terse(Fork):
+    """It speaks of success only when there is one."""
+
+    def step(self, action):
+        *outcome, info = super().step(action)
+        return *outcome, {name: flag for name, flag in info.items() if flag}
+
+
+def test_success_counts_where_failure_goes_unsaid(undecided):
+    for seed in range(3):
+        brief = PRACTICE | {"steps": 8, "test_episodes": 1, "seed": seed}
+        assert improved(undecided, f"{seed}", env=Terse, **brief).policy.module.by_success
+    data = recorded("d.hdf5", Terse(), 8, expert)
+    assert {episode.success for episode in dr.demos.read("d.hdf5")} == {True, None}
+    assert improved(undecided, data=data, steps=2, **SMALL).policy.module.by_success
+
+
+def test_it_acts_with_another_horizon_and_its_features_are_not_taken_for_logs(undecided):
+    improved(undecided, env=ENV, **PRACTICE | {"steps": 8, "test_episodes": 1})
+    assert dr.load_policy("run", execute=1).act(np.zeros(1)).shape == (1,)
+    with pytest.raises(dr.InputError, match="no replay to read"):
+        dr.demos.read("run")

@@ -207,3 +207,24 @@ def test_muzero_climbs_the_ladder_without_a_trace_in_its_weights_and_the_report_
     assert one.read_bytes() == other.read_bytes()
     assert cli("report", "run", "--out", "page.html").status == 0
     assert "eval/ladder" in Path("page.html").read_text()
+
+
+@pytest.mark.parametrize("shown", [2, 1_000])
+def test_a_hidden_coin_is_found_among_any_number_of_cards_that_are_shown(shown):
+    class Guess(Wager):
+        actions, outcomes, odds = 2, 2 * shown, dr.games.Game.odds
+
+        def player(self, moves):
+            return 0 if moves else dr.games.CHANCE
+
+        def legal(self, moves):
+            return range(2 if moves else self.outcomes)
+
+        def result(self, moves):
+            return float(moves[0] % 2 == moves[1]) if len(moves) == 2 else None
+
+        def observe(self, moves):
+            return [moves[0] // 2 / shown if moves else -1]
+
+    with pytest.raises(dr.InputError, match="hides information"):
+        dr.train_agent("alphazero", env=Guess, smoke=True)

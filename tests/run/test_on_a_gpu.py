@@ -1,5 +1,6 @@
 """A `Run` on CUDA, and the faults that the stand-in for it has to catch."""
 
+import pickle
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -122,3 +123,14 @@ def test_a_planted_fault_passes_on_the_cpu_and_is_caught_on_cuda(message):
     with pytest.raises((RuntimeError, TypeError), match=message):
         dr.train_agent("dqn", folder="gpu", device="cuda", **settings)
     assert not Path("gpu/summary.json").exists()
+
+
+def test_a_launch_without_deterministic_kernels_makes_the_next_one_inexact():
+    launch("run", 2, deterministic=False)
+    with pytest.warns(dr.InexactResumeWarning, match="no fixed order"):
+        assert launch("run", 4, upgrade=dict)[2]["seen"] == {"cuda:0"}
+
+
+def test_the_filters_of_warnings_can_still_be_sent_to_a_worker():
+    with dr.Run("run", seed=0):
+        assert len(pickle.loads(pickle.dumps(warnings.filters))) == len(warnings.filters)

@@ -224,6 +224,11 @@ def _policy(
     env, instruction = options.env, options.instruction
     using = [ENCODER] if env else [ENCODER, ENVIRONMENT]
     saved = open_policy(folder, trust=options.trust, using=using)
+    if "teams" in saved.spec or saved.config.plans_with_rules:
+        raise InputError(
+            f"A data set holds one agent's observations, and the policy in {folder} acts "
+            + ("for several agents." if "teams" in saved.spec else "on its game's own states.")
+        )
     actor = saved.recipe.deploy(saved.sampling(options.sample), seed=options.seed)
     env = env or getattr(saved.config, "env", None)
     if isinstance(env, tuple) and len(set(env)) == 1:

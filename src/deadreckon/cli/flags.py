@@ -8,11 +8,11 @@ from pathlib import Path
 
 import tyro
 
-from deadreckon.agents.catalogue import stored_recipe
+from deadreckon.agents.catalogue import CATALOGUE, find_recipe, stored_recipe
 from deadreckon.config.files import number, read_settings
 from deadreckon.config.settings import HIDDEN, Arguments, dotted, names_of
 from deadreckon.config.training import TrainConfig
-from deadreckon.errors import unknown
+from deadreckon.errors import InputError, unknown
 from deadreckon.types import Record
 
 _COMMAND_FLAGS = (
@@ -58,6 +58,13 @@ def _whole_number(
     )
 
 
+def _refuse_if_anothers(agent: str, flag: str) -> None:
+    if others := [name for name in CATALOGUE if flag in dict(_names(find_recipe(name).defaults))]:
+        raise InputError(
+            f"Unknown flag {flag!r}. {agent} lacks it, and these have it: {', '.join(others)}."
+        )
+
+
 def typed_settings(
     agent: str, defaults: TrainConfig, flags: list[str], file: Path | None = None
 ) -> Record:
@@ -69,6 +76,7 @@ def typed_settings(
             flag = flag.replace("_", "-")
             flag = f"{flag}.factory" if f"{flag}.factory" in known else flag
             if flag not in known:
+                _refuse_if_anothers(agent, flag)
                 raise unknown("flag", flag, [*known, *_COMMAND_FLAGS])
             typed.append(known[flag])
         words.append(flag + equals + value)

@@ -117,6 +117,8 @@ class ImitationConfig(TrainConfig):
 
     shares: ClassVar = 0.9, 0.05, 0.05
     """Of the episodes: for training, validation and test, where some are held out."""
+    keeps_every_step: ClassVar = False
+    """Whether cleaning leaves padding and pauses in."""
 
     # Demonstrations in any format that we read. Without them, --env's scripted expert records some.
     data: Annotated[tuple[str, ...], LOCATION] = ()

@@ -330,8 +330,8 @@ class OfflineConfig(TransitionsConfig):
     steps: Annotated[Count, FREE] = 20_000
     # Also act in the environment, and learn from that. It is the default with --pretrained.
     online: bool = False
-    # The bounds that a pretrained policy took from its data, since it had no environment.
-    action_space: Annotated[Arguments, HIDDEN] = field(default_factory=Arguments, hash=False)
+    # The spaces that a pretrained policy took from its data, since it had no environment.
+    spaces: Annotated[Arguments, HIDDEN] = field(default_factory=Arguments, hash=False)
 
     @property
     def subject(self) -> str:
@@ -355,8 +355,8 @@ class OfflineConfig(TransitionsConfig):
         found = {name: before[name] for name in ("data", "discount") if name in before}
         if typed.get("env", before.get("env")) == before.get("env"):
             found |= {k: before[k] for k in ("env", "env_kwargs", "wrappers") if k in before}
-        if "from_data" in spec and spec["action_space"]["kind"] == "Box":
-            found["action_space"] = spec["action_space"]
+        if "from_data" in spec:
+            found["spaces"] = {name: spec[name] for name in ("observation_space", "action_space")}
         return found | {"online": bool(typed.get("env", found.get("env")))}
 
     def check(self) -> None:

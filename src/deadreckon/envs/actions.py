@@ -17,7 +17,7 @@ from torch import Tensor
 
 from deadreckon.arrays import host
 from deadreckon.envs.spaces import simple_spaces
-from deadreckon.errors import InputError
+from deadreckon.errors import InputError, unknown
 from deadreckon.runtime.constants import Constants
 from deadreckon.runtime.nested import as_type
 
@@ -99,6 +99,9 @@ def _joined(space: gym.Space, given: Any, rows: tuple[int, ...]) -> np.ndarray:
         parts = given if isinstance(given, tuple) else [given]
         return np.concatenate([host(part).reshape(*rows, -1) for part in parts], -1)
     inner: Any = space
+    for key in given if isinstance(given, Mapping) else ():
+        if key not in inner.spaces:
+            raise unknown("part of the action", str(key), map(str, inner.spaces))
     masks = (
         {key: given.get(key) for key in inner}
         if isinstance(given, Mapping)

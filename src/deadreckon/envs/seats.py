@@ -6,6 +6,7 @@ not due waits: its action is ignored, and its rewards add up until it is due aga
 """
 
 import collections
+import logging
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from deadreckon.types import Record
 RETURN = "return/"
 """An info has each agent's reward under this and its name."""
 
+_log = logging.getLogger("deadreckon")
 _TRIAL_STEPS, _TRIAL_EPISODES, _MOST_DEALS = 1_000, 50, 10_000
 
 
@@ -220,6 +222,11 @@ class Seats(gym.Env):
                 found["limit"] = max(longest, found.get("limit", 0))
         each, noise = np.array(returns), 1e-6 * np.abs(returns).max()
         sums = each.sum(1)
+        if not each.any():
+            _log.warning(
+                "Random play earned nothing, so the agents count as working together. If they are "
+                'rivals, give the environment metadata["interests"] = "opposed".'
+            )
         if np.ptp(sums) < noise and (np.ptp(each, 0).max() > noise or abs(sums[0]) < noise):
             return {"interests": "opposed", **found}
         is_shared = len(self.teams) == 1 or np.ptp(each, 1).max() <= noise

@@ -60,6 +60,23 @@ def hides_information(rules: Rules[State]) -> bool:
         other, noticed = random_move(game, state, rng), {game.player(state), CHANCE}
         if other != move and _matters_unseen(game, game.step(state, other), later, noticed):
             return True
+    deals = [state for state, _ in games[0][:-1] if game.player(state) == CHANCE][:_DEALS]
+    return any(_deals_unseen(game, state, rng) for state in deals)
+
+
+def _deals_unseen(game: Game[State], state: State, rng: np.random.Generator) -> bool:
+    """Among many outcomes, two that look alike seldom meet by chance, so this looks for them."""
+    outcomes, by_looks = game.legal(state), dict[object, list[State]]()
+    for number in rng.choice(len(outcomes), min(len(outcomes), _OUTCOMES), replace=False):
+        dealt = game.step(state, outcomes[number])
+        by_looks.setdefault(_described(game, dealt)[:3], []).append(dealt)
+    for one, other, *_ in [alike for alike in by_looks.values() if len(alike) > 1][:_GAMES]:
+        later: list[tuple[State, int | None]] = []
+        while game.result(one) is None and len(later) < _STEPS:
+            later.append((one, move := random_move(game, one, rng)))
+            one = game.step(one, move)
+        if _matters_unseen(game, other, [*later, (one, None)], {CHANCE}):
+            return True
     return False
 
 
@@ -121,6 +138,7 @@ def _random_game(game: Game[State], rng: np.random.Generator) -> Iterator[tuple[
     )
 
 
+_DEALS, _OUTCOMES = 3, 3_000
 _USE_CHANCE = "For dice or a shuffle, let `player` return CHANCE"
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from deadreckon.errors import InputError
+from deadreckon.errors import InputError, unknown
 from deadreckon.games.environment import drawn
 from deadreckon.games.rules import Rules, observe
 
@@ -56,7 +56,10 @@ class _Zoo(Table):
         if not getattr(env, "possible_agents", None):
             raise InputError(f"{env} must list every agent that can take part as possible_agents.")
         self._env, self.source, self.agents = env, env.unwrapped, [*env.possible_agents]
-        self.fps = getattr(env, "metadata", {}).get("render_fps", 10)
+        metadata = getattr(env, "metadata", {})
+        self.fps, self.interests = metadata.get("render_fps", 10), metadata.get("interests")
+        if self.interests not in (None, *(kinds := ("opposed", "shared", "mixed"))):
+            raise unknown("kind of interests", str(self.interests), kinds)
 
     def spaces(self, agent: Any) -> tuple[gym.Space, gym.Space]:
         return self._env.observation_space(agent), self._env.action_space(agent)

@@ -188,7 +188,7 @@ def load_corpus(
         demos.Windows(episodes, dict.fromkeys(numbers, (0,)), memory=0).fields if numbers else {}
     )
     if config.data and config.clean:
-        episodes = _cleaned(episodes, fields, [*cameras], earlier, for_earlier)
+        episodes = _cleaned(config, episodes, fields, [*cameras], earlier, for_earlier)
     inputs = {name: (fields | cameras)[name] for name in names}
     seen = {*earlier.get("trained_on", ())}
     return Corpus(config, episodes, inputs, fields.get("action"), renames, digests, seen)
@@ -215,6 +215,7 @@ def is_choice(action: Field) -> bool:
 
 
 def _cleaned(
+    config: ImitationConfig,
     episodes: list[Episode],
     fields: Mapping[str, Field],
     cameras: Sequence[str],
@@ -223,7 +224,8 @@ def _cleaned(
 ) -> list[Episode]:
     vectors = vectors_among(fields)
     state = [name for name in fields if name != "action" and fields[name].bytes <= _LARGE]
-    if "action" in vectors and state:
+    shortens = "action" in vectors and not config.keeps_every_step
+    if shortens and state:
         episodes = cleaning.without_padding(episodes, state)
     for name in vectors:
         ends = (policy.get("ranges") or {}).get(name, ())
@@ -237,7 +239,7 @@ def _cleaned(
             if must_fit:
                 raise
             episodes = joints.in_one_unit(episodes, name)  # Fine-tuning can learn other units.
-    return cleaning.without_pauses(episodes, state, cameras) if "action" in vectors else episodes
+    return cleaning.without_pauses(episodes, state, cameras) if shortens else episodes
 
 
 def maker_for(config: ImitationConfig) -> EnvMaker | None:

@@ -21,6 +21,11 @@ def game_of(saved: SavedPolicy) -> EnvMaker:
     """What a policy was trained on, whoever its opponent was."""
     if not hasattr(saved.config, "env_kwargs"):
         raise InputError(f"{saved.folder} is a {saved.agent} policy, which plays no game.")
+    if "samples" in saved.spec:
+        raise InputError(
+            f"The game of {saved.folder} hides information, and this command is for those that do "
+            "not. Score the policy with deadreckon eval."
+        )
     return EnvMaker(split_opponent(saved.config.env)[0], saved.config.env_kwargs)
 
 

@@ -13,7 +13,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -129,19 +129,19 @@ class Checkpoints:
         finally:
             self._staging = tensor_files.Staging()
 
-    def load(self) -> Checkpoint | None:
+    def load(self, gpus: Sequence[str] = ()) -> Checkpoint | None:
         """The newest checkpoint that can be used, or None if the run never saved."""
         if (found := ranks.on_main(self._newest_usable)) is None:
             return None
         step, lost = found
         self._last = self._folder / str(step)
-        return Checkpoint(self._last, ranks.rank(), lost).upgraded(self._upgrade)
+        return Checkpoint(self._last, ranks.rank(), lost, gpus).upgraded(self._upgrade)
 
-    def loop_end(self, latest: Checkpoint) -> Checkpoint | None:
+    def loop_end(self, latest: Checkpoint, gpus: Sequence[str] = ()) -> Checkpoint | None:
         """The checkpoint that a loop made at the step of `latest`, if that was saved beside it."""
         path = self._folder / f"{latest.step}.loop"
         lost = ranks.on_main(lambda: set(manifests.verify(path)) if path.exists() else None)
-        return None if lost is None else Checkpoint(path, ranks.rank(), lost)
+        return None if lost is None else Checkpoint(path, ranks.rank(), lost, gpus)
 
     @contextlib.contextmanager
     def _discarding(self, draft: Draft) -> Iterator[None]:

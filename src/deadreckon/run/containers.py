@@ -32,8 +32,11 @@ class Entries:
                 del self._first[path]  # Which frees a large placeholder.
         return self._rebound
 
-    def refill(self, saved: object, rebound: list[_Path] | None) -> None:
-        """Without `rebound`, which format 1 lacks, arrays and untrained tensors count as such."""
+    def refill(self, saved: object, rebound: list[_Path] | None, from_cpu: bool = True) -> None:
+        """Without `rebound`, which format 1 lacks, arrays and untrained tensors count as such.
+
+        If the parts were saved `from_cpu`, a tensor goes to the device of the one that it replaces.
+        """
         if not isinstance(saved, dict if isinstance(self._container, dict) else list):
             raise TypeError(f"it was a {type(saved).__name__}")
         if rebound is None:
@@ -44,7 +47,7 @@ class Entries:
         def visit(now: object, saved: object, path: _Path) -> object:
             first = self._first.get(path) if path else now
             if isinstance(now, torch.Tensor) and isinstance(saved, torch.Tensor):
-                device = now.device if saved.device.type == "cpu" else saved.device
+                device = now.device if from_cpu and saved.device.type == "cpu" else saved.device
                 saved = saved.detach().to(device).requires_grad_(saved.requires_grad)
             if isinstance(now, defaultdict) and type(saved) is dict:
                 saved = defaultdict(now.default_factory, saved)  # No file can hold the factory.

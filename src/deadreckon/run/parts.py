@@ -16,13 +16,13 @@ from deadreckon.errors import MALFORMED, InputError
 from deadreckon.run import codec, gpus, manifests, shards, tensor_files
 from deadreckon.run.containers import Entries
 from deadreckon.run.inventory import Changes, Inventory
-from deadreckon.run.reading import Checkpoint
+from deadreckon.run.reading import OWN, Checkpoint
 from deadreckon.runtime import modules
 from deadreckon.runtime.nested import Nested
 from deadreckon.runtime.seeds import AnyGenerator, DrawsData, GlobalStreams, generator_state
 from deadreckon.types import Record
 
-OWN, GRADIENTS = "(run)", "(gradients)"  # Parts of a checkpoint that no user has named.
+GRADIENTS = "(gradients)"  # Like `OWN`, a part of a checkpoint that no user has named.
 Fingerprints = dict[tuple[str, str], str]
 
 
@@ -69,9 +69,15 @@ class Parts:
         then = (notes or {}).get("gpus")
         if then and self.gpus and then != self.gpus:
             reasons.append(gpus.OTHER_GPUS.format(", ".join(then), ", ".join(self.gpus)))
-        on_gpu = any(tensor.is_cuda for tensor in Inventory(self.named).tensors.values())
-        if on_gpu and not torch.are_deterministic_algorithms_enabled():
-            reasons.append("some GPU kernels add in no fixed order (give the Run a seed)")
+        inventory = Inventory(self.named)
+        if (notes or {}).get("unordered") or _adds_in_any_order(inventory):
+            reasons.append(
+                "some GPU kernels add in no fixed order (give the Run a seed, and leave "
+                "cudnn.benchmark off)"
+            )
+        recurrent = (each for each in inventory.layers.values() if isinstance(each, nn.RNNBase))
+        if any(each.dropout and next(each.parameters()).is_cuda for each in recurrent):
+            reasons.append("cuDNN keeps the state of a recurrent layer's dropout to itself")
         return reasons
 
     @property
@@ -122,6 +128,7 @@ class Parts:
             encoded[GRADIENTS] = codec.encode(gradients, GRADIENTS)
         return encoded, {
             **({"gpus": self.gpus} if self.gpus else {}),
+            **({"unordered": True} if _adds_in_any_order(inventory) else {}),
             "moved": {name: sorted(keys) for name, keys in self._moved.items() if keys},
             "rebound": {name: entries.rebound() for name, entries in self._entries.items()},
             "switches": self._changes.switches(inventory),
@@ -158,7 +165,6 @@ class Parts:
         """Put these parts' states back, one at a time. A checkpoint of format 1 has no `notes`."""
         meshes = (inventory := Inventory(self.named)).meshes()
         inventory.add_groups(notes["groups"] if notes else {})
-        home = functools.partial(gpus.home_of, then=(notes or {}).get("gpus", ()), now=self.gpus)
         # Modules come first, since an optimizer casts its state to its parameters' types.
         for name in sorted(names, key=lambda name: not isinstance(self.named[name], nn.Module)):
             part, homes = self.named[name], self._homes[name]
@@ -167,14 +173,14 @@ class Parts:
                 for key in self._moved[name]:
                     homes.pop(key, None)
             trusted = notes is not None or isinstance(part, nn.Module | torch.Tensor)
-            state = checkpoint.read(name, homes if trusted else None, meshes, home)
+            state = checkpoint.read(name, homes if trusted else None, meshes)
             with _fitting(name):
                 get, put = access(name, part)
                 if meshes:
                     state = _sharded_like(get(), state)
                 if name in self._entries:
                     rebound = None if notes is None else notes["rebound"].get(name, [])
-                    self._entries[name].refill(state, rebound)
+                    self._entries[name].refill(state, rebound, "gpus" not in (notes or {}))
                     continue
                 if isinstance(part, nn.Module):
                     _resize(part, {key: state.get(key) for key in _resized(notes, name)})
@@ -256,6 +262,11 @@ def fingerprint(encoded: codec.Encoded) -> str:
 def _copy(name: str, tensor: torch.Tensor, saved: torch.Tensor) -> None:
     modules.check_fit({name: tensor}, {name: saved}, _misfit(name))
     tensor.copy_(saved)
+
+
+def _adds_in_any_order(inventory: Inventory) -> bool:
+    is_fixed = torch.are_deterministic_algorithms_enabled() and not torch.backends.cudnn.benchmark
+    return not is_fixed and any(tensor.is_cuda for tensor in inventory.tensors.values())
 
 
 def _is_container(part: object) -> TypeGuard[dict | list]:

@@ -1,7 +1,7 @@
 """Reading a verified checkpoint, a part at a time and straight into the memory that needs it."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +9,7 @@ import torch
 
 from deadreckon.errors import blaming
 from deadreckon.run import codec, manifests, shards
+from deadreckon.run.gpus import home_of
 from deadreckon.run.tensor_files import TensorFile
 from deadreckon.types import Record
 
@@ -18,11 +19,21 @@ if TYPE_CHECKING:
 Upgrade = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 """From the stored states by name to those that today's parts take. It may return its argument."""
 
+OWN = "(run)"  # The part of a checkpoint that has the run's own state.
+
 
 class Checkpoint:
     """One rank's view of a checkpoint. `lost` has the checksums of its damaged sealed chunks."""
 
-    def __init__(self, folder: Path, rank: int = 0, lost: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        rank: int = 0,
+        lost: Collection[str] = (),
+        gpus: Sequence[str] | None = None,
+    ) -> None:
+        """With the `gpus` that the parts are on, tensors go back to devices. Else to the CPU."""
+        self._gpus = gpus
         self._folder, self._lost, self._ranks = folder, lost, manifests.read(folder)["ranks"]
         self._entries = self._ranks[rank % len(self._ranks)]
         self.step = int(folder.stem)
@@ -40,7 +51,6 @@ class Checkpoint:
         part: str,
         into: Mapping[str, torch.Tensor] | None = None,
         meshes: Collection["DeviceMesh"] = (),
-        home: codec.Home | None = None,
     ) -> Any:
         """A part's state. A tensor whose key is in `into` is read into that memory, if it fits."""
         entry, into = self._entries[part], into or {}
@@ -68,7 +78,11 @@ class Checkpoint:
                 path = manifests.file_of(self._folder, record[0])
                 chunk = None if record[0] in self._lost else TensorFile(path)
                 encoded.sealed.append(codec.SealedFile(chunk, record))
-        return codec.decode(encoded, self._folder, home)
+        return codec.decode(encoded, self._folder, None if self._gpus is None else self._home)
+
+    def _home(self, saved: str) -> torch.device:
+        notes = self._entries[OWN]["tree"].get("notes") or {}
+        return home_of(saved, notes.get("gpus", ()), self._gpus or ())
 
     def outline(self, part: str) -> object:
         """A tensor, or a dict's own tensors, on the meta device. None stands for anything else."""
@@ -95,7 +109,7 @@ class _InMemory(Checkpoint):
     def __init__(self, stored: Checkpoint, states: Mapping[str, Any]) -> None:
         self.step, self.inherited, self.states = stored.step, stored.inherited, states
 
-    def read(self, part: str, into: object = None, meshes: object = (), home: object = None) -> Any:
+    def read(self, part: str, into: object = None, meshes: object = ()) -> Any:
         return self.states[part]
 
     def outline(self, part: str) -> object:

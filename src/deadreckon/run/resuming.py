@@ -9,9 +9,9 @@ import warnings
 from collections.abc import Iterable
 
 from deadreckon.errors import InexactResumeWarning
-from deadreckon.run.parts import OWN, Parts, Streams, differing
+from deadreckon.run.parts import Parts, Streams, differing
 from deadreckon.run.place import Place
-from deadreckon.run.reading import Checkpoint
+from deadreckon.run.reading import OWN, Checkpoint
 from deadreckon.runtime import ranks
 from deadreckon.runtime.seeds import GlobalStreams
 from deadreckon.types import Record

@@ -13,8 +13,9 @@ from deadreckon.run.config import differences
 from deadreckon.run.launch import Launch
 from deadreckon.run.memory import naming_lack_of_memory
 from deadreckon.run.metrics import Metrics
-from deadreckon.run.parts import OWN, Fingerprints, Parts, Streams, differing
+from deadreckon.run.parts import Fingerprints, Parts, Streams, differing
 from deadreckon.run.place import Place, Saved
+from deadreckon.run.reading import OWN
 from deadreckon.run.resuming import Resumption
 from deadreckon.run.rows import Rows
 from deadreckon.runtime import determinism, ranks
@@ -57,7 +58,7 @@ class State:
     def restore(self, parts: Parts) -> Resumption | None:
         """Load the newest checkpoint, if there is one."""
         self._kernels = provenance.math_kernels(parts.gpus)
-        if not (latest := self.checkpoints.load()):
+        if not (latest := self.checkpoints.load(parts.gpus)):
             if (self.folder / "summary.json").exists():
                 raise InputError(
                     f"{self.folder} has finished, but its checkpoints are gone, so it cannot "
@@ -70,7 +71,9 @@ class State:
             return None
         with self._reading(latest.step):
             finished = self._single_loop or self.launch.has_ended_at(latest.step)
-            resuming = Resumption(latest, self.checkpoints.loop_end(latest), parts, finished)
+            resuming = Resumption(
+                latest, self.checkpoints.loop_end(latest, parts.gpus), parts, finished
+            )
             before, now = resuming.latest["conditions"], self._conditions()
             reasons = differences(before, now, skip=now.keys() - before.keys()) + resuming.load()
             self.launch.inexact += resuming.latest["inexact"]

@@ -51,8 +51,13 @@ class Watch:
     """Tells `on_use` the name of each operation that torch warns of as not deterministic.
 
     It is a filter of warnings that reads each one and matches none. So it changes nothing, and
-    works even where the user's own filters ignore them.
+    works even where the user's own filters ignore them, once it has gone before those.
     """
+
+    pattern = "(?!)"  # Some libraries copy the filters to other processes.
+
+    def __reduce__(self) -> tuple:
+        return re.compile, (self.pattern,)
 
     def __init__(self, on_use: Callable[[str], None]) -> None:
         self._on_use = on_use

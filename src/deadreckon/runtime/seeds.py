@@ -94,7 +94,10 @@ class GlobalStreams:
         torch.set_rng_state(state["torch"])
         if "cuda" in state and torch.cuda.is_available():
             torch.cuda.init()  # Otherwise the seed, which torch applies lazily, would come last.
-            torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+            saved = state["cuda"][: torch.cuda.device_count()]
+            # Setting a state, even the same one, makes cuDNN draw a new seed for its dropout.
+            if not all(map(torch.equal, saved, torch.cuda.get_rng_state_all())):
+                torch.cuda.set_rng_state_all(saved)
         if "mps" in state and torch.backends.mps.is_available():
             torch.mps.set_rng_state(state["mps"])
 

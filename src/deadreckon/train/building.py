@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from deadreckon import imports
-from deadreckon.config.training import AlreadyLoaded, RLConfig
+from deadreckon.config.training import AlreadyLoaded, OfflineConfig, RLConfig
 from deadreckon.errors import InputError
 from deadreckon.nn.normalisers import ReturnScale
 from deadreckon.nn.precision import adopt_dense_layers
@@ -35,7 +35,7 @@ def load_pretrained(policy: nn.Module, config: RLConfig) -> None:
         return
     folder, record = find_policy(Path(config.pretrained))
     (weights, spec), now = read_weights(folder, record), plain_config(config)
-    same = all(
+    same = isinstance(config, OfflineConfig) or all(
         record["config"].get(name) == now[name] for name in ("env", "env_kwargs", "wrappers")
     )
     for name, layer in policy.named_modules(remove_duplicate=False):

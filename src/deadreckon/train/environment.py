@@ -76,8 +76,8 @@ def spec_for(config: RLConfig, found: Inspected, envs: Envs) -> Record:
             each["privileged"] = True
     if getattr(config, "hindsight", 0) and "privileged" not in spec and "goals" in found.facts:
         spec["goals"] = True
-    if isinstance(config, OfflineConfig) and config.action_space:
-        spec |= {"action_space": {**config.action_space}, "from_data": True}
+    if isinstance(config, OfflineConfig) and config.spaces:
+        spec |= {**config.spaces, "from_data": True}
     return spec
 
 

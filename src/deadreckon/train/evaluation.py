@@ -17,7 +17,7 @@ from deadreckon.envs.atari_scores import SCALES, human_normalised
 from deadreckon.envs.episodes import Split
 from deadreckon.envs.making import EnvMaker
 from deadreckon.envs.seats import RETURN
-from deadreckon.envs.spaces import actor_space, spaces_of
+from deadreckon.envs.spaces import actor_space, simple_spaces, spaces_of
 from deadreckon.envs.step import TimeStep
 from deadreckon.errors import InputError
 from deadreckon.games.exploitability import exploitability
@@ -194,21 +194,40 @@ def check_same_spaces(spec: Spec, config: RLConfig) -> None:
     """Refuse an environment for evaluation that the policy's networks do not fit."""
     (observations, actions), env = spaces_of(spec), evaluation_maker(config)
     found = inspect_env(env, config)
-    ours, theirs = (_layout(actor_space(s, spec)) for s in (observations, found.observation_space))
-    fits = _within(actions, found.action_space) if "from_data" in spec else False
-    if not (fits or found.action_space == actions) or ours != theirs:
+    ours, theirs = (actor_space(each, spec) for each in (observations, found.observation_space))
+    if is_guessed := "from_data" in spec:
+        fits = _within(actions, found.action_space) and _covers(ours, theirs)
+    else:
+        fits = found.action_space == actions and _layout(ours) == _layout(theirs)
+    if not fits:
+        advice = " Its spaces are those that its data showed. Check the units, or train with --env."
         raise InputError(
             f"The policy observes {observations} and acts in {actions}, but {env.source} has "
-            f"{found.observation_space} and {found.action_space}."
+            f"{found.observation_space} and {found.action_space}.{advice * is_guessed}"
         )
 
 
 def _within(taken: gym.Space, space: gym.Space) -> bool:
-    """Whether an environment's actions include those that a data set has shown."""
+    """Whether an environment's actions include those of a data set, but for some overshoot."""
     if isinstance(taken, gym.spaces.Box):
-        return isinstance(space, gym.spaces.Box) and taken.shape == space.shape
+        if not (isinstance(space, gym.spaces.Box) and taken.shape == space.shape):
+            return False
+        width = space.high.astype(float) - space.low
+        return bool(((taken.low >= space.low - width) & (taken.high <= space.high + width)).all())
     least, count = getattr(taken, "start", 0), getattr(taken, "n", getattr(taken, "nvec", 0))
     return not isinstance(space, gym.spaces.Box) and least + count - 1 in space
+
+
+def _covers(seen: gym.Space, space: gym.Space) -> bool:
+    """Whether a network for a data set's observations can take all of an environment's."""
+    ours, theirs = ({str(path): part for path, part in simple_spaces(s)} for s in (seen, space))
+
+    def takes(own: Any, other: Any) -> bool:
+        if isinstance(own, gym.spaces.Discrete):
+            return isinstance(other, gym.spaces.Discrete) and _within(other, own)
+        return own.shape == other.shape
+
+    return ours.keys() == theirs.keys() and all(takes(ours[path], theirs[path]) for path in ours)
 
 
 def _layout(space: gym.Space) -> object:

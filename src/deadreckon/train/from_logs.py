@@ -41,13 +41,12 @@ class LogTrainer(AgentTrainer):
         config, self._episodes = self.config, read_logs(self.config)
         self.keeps_best = bool(config.env)
         if not config.env:
-            kept = {"action_space": {**config.action_space}} if config.action_space else {}
-            return {**spec_from(self._episodes), **kept}
+            return {**spec_from(self._episodes), **config.spaces}
         found = inspect_env(maker := maker_for(config), config)
         self.env_resolved, self._solved_at = found.arguments, found.solved_at
         with Envs(maker, 1, seed=config.seed, workers=config.workers, split="validation") as envs:
             spec = spec_for(config, found, envs)
-        if config.eval_env or config.eval_env_kwargs:
+        if config.eval_env or config.eval_env_kwargs or "from_data" in spec:
             check_same_spaces(spec, config)
         return spec
 

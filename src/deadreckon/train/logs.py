@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from deadreckon import fingerprints
-from deadreckon.config.training import TransitionsConfig
+from deadreckon.config.training import OfflineConfig, TransitionsConfig
 from deadreckon.data.demos import Demonstrations, Episode, Field
-from deadreckon.data.demos.endings import terminations
+from deadreckon.data.demos.endings import check_rewards, terminations
 from deadreckon.data.demos.episodes import listing
 from deadreckon.data.demos.gathering import expert_demonstrations, read_all
 from deadreckon.data.demos.labels import is_label
@@ -42,6 +42,7 @@ def read_logs(config: TransitionsConfig) -> list[Episode]:
                 f"This agent needs {field}s, and {lacking[0].source} has none in {len(lacking)} "
                 f"episodes ({listing([each.name for each in lacking], 3)}).{advice}"
             )
+    check_rewards(episodes, is_alone=isinstance(config, OfflineConfig) and not config.online)
     return episodes
 
 
@@ -51,7 +52,7 @@ def spec_from(episodes: Sequence[Episode]) -> Spec:
     seen = {
         n: _space(episodes, n, f) for n, f in fields.items() if not (is_label(n) or n in extras)
     }
-    observations = seen["state"] if [*seen] == ["state"] else gym.spaces.Dict([*seen.items()])
+    observations = seen["state"] if [*seen] == ["state"] else _nested(seen)
     actions = _space(episodes, "action", fields["action"])
     if "legal" in fields and isinstance(actions, gym.spaces.Discrete):
         actions = gym.spaces.Discrete(fields["legal"].shape[0], start=actions.start)
@@ -61,6 +62,19 @@ def spec_from(episodes: Sequence[Episode]) -> Spec:
         "players": 1,
         "from_data": True,
     } | ({"masked": True} if fields.keys() & {"legal", "action_mask"} else {})
+
+
+def _nested(fields: dict[str, gym.Space]) -> gym.Space:
+    """The inverse of `named_fields`."""
+    if "" in fields:
+        return fields[""]
+    groups: dict[str, dict[str, gym.Space]] = {}
+    for name, space in fields.items():
+        group, _, rest = name.partition(".")
+        groups.setdefault(group, {})[rest] = space
+    if groups.keys() == {*(places := [*map(str, range(len(groups)))])}:
+        return gym.spaces.Tuple([_nested(groups[place]) for place in places])
+    return gym.spaces.Dict([(group, _nested(inner)) for group, inner in groups.items()])
 
 
 def _space(episodes: Sequence[Episode], name: str, field: Field) -> gym.Space:

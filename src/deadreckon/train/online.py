@@ -102,7 +102,7 @@ class OnlineTrainer(AgentTrainer):
         spec = spec_for(config, found, envs)
         # Against an opponent that learns too, a higher score need not be a better policy.
         self.keeps_best = spec.get("interests", "shared") == "shared"
-        if config.eval_env or config.eval_env_kwargs:
+        if config.eval_env or config.eval_env_kwargs or "from_data" in spec:
             check_same_spaces(spec, config)
         return spec
 

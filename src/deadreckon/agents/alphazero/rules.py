@@ -32,8 +32,8 @@ def rules_for(config: AlphaZeroConfig) -> Rules:
         rules = maker_for(config).rules()
     if rules is None:
         raise InputError(
-            f"alphazero needs the rules of a game, and {config.subject} has none. Use muzero, or "
-            "write it as a deadreckon.games.Game."
+            f"alphazero needs the rules of a game, and {config.subject} has none. Write it as a "
+            "deadreckon.games.Game, or use ppo, or for discrete actions muzero."
         )
     if "games for two" not in config.kept and hides_information(rules):
         advice = " If the players do know it all, show it, or set perfect_information = True."

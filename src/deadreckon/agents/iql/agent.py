@@ -41,7 +41,9 @@ class ActorCritic(Policy):
         elif isinstance(space, gym.spaces.Box) and np.issubdtype(space.dtype, np.floating):
             self.distribution = Gaussian(space, std=0.5)
         else:
-            raise InputError(f"iql needs discrete actions or a Box of floats, and has {space}.")
+            raise InputError(
+                f"iql needs discrete actions or a Box of floats, and has {space}. Use ppo."
+            )
         features, outputs = build_encoder(config, spec), self.distribution.width
         self.critics = Critics(features, outputs, config.hidden)
         self.actor = MLPEnsemble(1, [features.width, *config.hidden, outputs])

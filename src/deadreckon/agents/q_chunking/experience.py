@@ -10,12 +10,12 @@ from torch import Tensor
 from deadreckon.agents.q_chunking.policy import BestOfN
 from deadreckon.arrays import host
 from deadreckon.data.demos import Episode
-from deadreckon.data.demos.endings import flags, terminations
+from deadreckon.data.demos.endings import check_rewards, successes, terminations
 from deadreckon.data.demos.episodes import listing
 from deadreckon.envs.episodes import success_in
 from deadreckon.envs.step import Step, TimeStep
 from deadreckon.envs.vector import Envs
-from deadreckon.errors import InputError
+from deadreckon.errors import InputError, RunError
 from deadreckon.imitation.evaluation import BATCH
 from deadreckon.imitation.examples import Examples
 from deadreckon.imitation.execution import Plan
@@ -50,6 +50,11 @@ class Practice:
         step = step._replace(observation=seen, next_observation=following)
         step = step._replace(action=_vectors(policy, step.action))
         if not policy.by_success:
+            if taken.successes and policy.config.reward == "auto":
+                raise RunError(
+                    "The environment reports success after all, which it did not in the first "
+                    "episodes. Start again with --reward success, or --reward environment."
+                )
             return step, values
         success = np.array([bool(success_in(info)) for info in taken.info])
         ended = step.terminated | step.truncated
@@ -67,7 +72,7 @@ class Practice:
 
 def are_labelled(episodes: Sequence[Episode]) -> bool:
     """Whether all of them say if they succeeded. If none does, all must have rewards."""
-    labels, source = [flags(each, "success") for each in episodes], episodes[0].source
+    labels, source = successes(episodes), episodes[0].source
     if all(each is not None for each in labels):
         if not any(each is not None and each.any() for each in labels):
             raise InputError(
@@ -88,18 +93,20 @@ def are_labelled(episodes: Sequence[Episode]) -> bool:
             f"{lacking[0].source} has neither success labels nor rewards. Give each episode a "
             "'success', as deadreckon data collect --failures does."
         )
+    check_rewards(episodes, is_alone=True)
     return False
 
 
 def rollouts(policy: BestOfN, episodes: Sequence[Episode], discount: float) -> Iterator[Recorded]:
     """One that was cut off loses its last step, whose outcome the policy's inputs may not show."""
-    for episode, terminated in zip(episodes, terminations(episodes), strict=True):
+    outcomes = terminations(episodes), successes(episodes)
+    for episode, terminated, success in zip(episodes, *outcomes, strict=True):
         examples, steps, parts = Examples(policy, [episode]), np.arange(len(episode)), []
         for some in np.array_split(steps, -(-len(steps) // BATCH)):
             batch = examples[some]
             parts.append((_encoded(policy, *batch[:2]), _vectors(policy, batch.actions[:, 0])))
         states, action = nested.concatenate(parts)
-        if policy.by_success and (success := flags(episode, "success")) is not None:
+        if policy.by_success and success is not None:
             reward = _success_as_reward(success, steps == steps[-1], discount)
             terminated |= bool(success[-1])
         else:

@@ -1,7 +1,7 @@
 """Q-chunking's settings, and its entry in the catalogue. The comment above a field is its help."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar, Literal
 
 from deadreckon.config.imitation import SINGLE_TASK_SMOKE, CloningConfig
 from deadreckon.config.recipe import Recipe, lazy
@@ -29,6 +29,8 @@ _FROM_DATA = {"steps": 5_000, "log_every": 200, "eval_every": 2_500, "save_every
 
 @dataclass(frozen=True, kw_only=True)
 class QChunkingConfig(CloningConfig):
+    keeps_every_step: ClassVar = True  # A pause of the policy's own is a thing to learn from.
+
     # The run of bc, diffusion-policy or q-chunking to improve, its policy folder, or
     # hf://OWNER/NAME. It decides the network, and by default the environment.
     pretrained: Annotated[str | None, LOCATION] = None
@@ -36,6 +38,8 @@ class QChunkingConfig(CloningConfig):
     data: Annotated[tuple[str, ...], LOCATION] = ()
     # Environment steps to practise for, or with --data updates. A larger value extends a run.
     steps: Annotated[Count, FREE] = 200_000
+    # What to learn from. auto takes success wherever the environment or the data reports it.
+    reward: Literal["auto", "success", "environment"] = "auto"
     # Environments stepped side by side.
     envs: Count = 32
     # Processes to spread them over, for slow simulators. It changes no result.
@@ -123,7 +127,6 @@ Q_CHUNKING = Recipe(
     summary="Improves an imitation policy by practice, or from rollouts with success labels.",
     defaults=QChunkingConfig(
         batch_size=256,
-        clean=False,
         ema=0.99,
         log_every=2_000,
         eval_every=50_000,

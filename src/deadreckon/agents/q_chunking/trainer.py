@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,7 +16,7 @@ from deadreckon.agents.q_chunking.policy import BestOfN
 from deadreckon.agents.q_chunking.recipe import QChunkingConfig
 from deadreckon.config.training import AlreadyLoaded
 from deadreckon.data.demos import Episode
-from deadreckon.data.demos.endings import flags
+from deadreckon.data.demos.endings import check_rewards, flags, successes
 from deadreckon.data.demos.gathering import read_all
 from deadreckon.envs.vector import Envs
 from deadreckon.errors import InputError
@@ -30,10 +32,14 @@ from deadreckon.runtime import nested, ranks
 from deadreckon.runtime.seeds import generator
 from deadreckon.train.building import build_agent
 from deadreckon.train.episodes import run_episodes
+from deadreckon.train.fingerprint import check_data
 from deadreckon.train.learning import Learning
 from deadreckon.train.logs import Bounds
 from deadreckon.train.trainer import Outcome, estimated, revalidation_seed
 from deadreckon.types import Spec, StateDict, Values
+
+_TRIALS = 20
+_log = logging.getLogger("deadreckon")
 
 
 class PracticeTrainer(Learning):
@@ -62,6 +68,8 @@ class PracticeTrainer(Learning):
                 self._returns.update_with_episode(episode.reward)
             return
         assert self._task.env
+        if not config.updates_by(config.steps):
+            _log.warning("Nothing will be learned: the warm-up takes %d steps.", config.warmup)
         envs = Envs(self._task.env, config.envs, seed=config.seed, workers=config.workers)
         self._envs = self._closing.enter_context(envs)
         rng = generator(config.seed, "explore", ranks.rank())
@@ -73,9 +81,10 @@ class PracticeTrainer(Learning):
         return super().envs if self.config.data else self._envs
 
     def parts(self) -> StateDict:
-        parts = {**self.agent.parts(), **self.source.parts()}
+        parts = self.agent.parts()
         if self.config.data:
-            return parts
+            return parts | self.source.parts()
+        parts |= {"features": self.source.host}  # Not "replay", which others would read as logs.
         acting = {"envs": self._envs, "collector": self._practice.collector}
         return parts | acting | {"returns": self._returns}
 
@@ -120,21 +129,35 @@ class PracticeTrainer(Learning):
 
     def _choose_reward(self, episodes: Sequence[Episode]) -> None:
         """Success where it is reported, as a reward at each step may pay for never finishing."""
-        policy, config, env = self.policy, self.config, self._task.env
-        by_success = bool(episodes) and are_labelled(episodes)
-        if env and not by_success:
-            seed, limit = config.seed, config.episode_limit
-            trial = run_episodes(policy, env, 1, split="validation", seed=seed, limit=limit)
-            by_success = trial.reports_success
-            if by_success and episodes:
+        policy, config = self.policy, self.config
+        by_success = config.reward == "success" or (
+            config.reward == "auto" and self._is_reported(episodes)
+        )
+        if episodes and config.reward != "environment":
+            if (is_labelled := are_labelled(episodes)) < by_success:
                 raise InputError(
                     f"{self._task.name} reports success, and {episodes[0].source} has no success "
                     "labels. Record the rollouts with deadreckon data collect --failures."
                 )
+            by_success = is_labelled
+        elif episodes:
+            check_rewards(episodes, is_alone=True)
         if "untrained" not in policy.spec and by_success != policy.by_success:
             had, has = ("success", "rewards")[:: 1 if policy.by_success else -1]
             raise InputError(f"{config.pretrained} learned from {had}, and here are only {has}.")
         policy.by_success = policy.spec["by_success"] = by_success
+        _log.warning("It learns from %s.", "success" if by_success else "the rewards")
+
+    def _is_reported(self, episodes: Sequence[Episode]) -> bool:
+        """Some environments speak of success only when there is one, which takes trials to see."""
+        config, env = self.config, self._task.env
+        if not env or any(each is not None for each in successes(episodes)):
+            return bool(episodes)
+        play = partial(run_episodes, self.policy, env, split="validation", seed=config.seed)
+        trials = (
+            play(count, limit=config.episode_limit, copies=config.envs) for count in (1, _TRIALS)
+        )
+        return any(trial.reports_success for trial in trials)
 
 
 def _starting_point(config: QChunkingConfig, device: torch.device) -> tuple[StateDict, Spec]:
@@ -194,4 +217,5 @@ def evaluate_saved(
     policy, config = saved.module.requires_grad_(False), saved.config
     if config.task or "data" in saved.changed:
         return ImitationTrainer.evaluate_saved(saved, episodes=episodes, seed=seed, video=video)
-    return _estimate(policy, _source(policy, _read(policy).episodes, config.discount))
+    check_data(saved, _fingerprint(corpus := _read(policy)))
+    return _estimate(policy, _source(policy, corpus.episodes, config.discount))
