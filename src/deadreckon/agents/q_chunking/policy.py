@@ -47,7 +47,7 @@ class BestOfN(ChunkPolicy):
     def __init__(self, config: QChunkingConfig, spec: Spec) -> None:
         super().__init__(config, spec)
         features, actions = sum(self.network.head.sizes.vector.values()), self.chunks.shape[1]
-        steps = spec.setdefault("scored_steps", self.execution.execute)  # `execute` may change.
+        steps = spec.get("scored_steps", self.execution.execute)  # `execute` may change.
         self.critics = Critics(features, steps, actions, config.critic)
         self.scale, self.by_success = ReturnScale(), spec["by_success"]
 

@@ -59,6 +59,7 @@ class PracticeTrainer(Learning):
         corpus = _read(self.policy) if config.data else None
         self._choose_reward(corpus.episodes if corpus else ())
         self.spec = {name: fact for name, fact in self.policy.spec.items() if name != "untrained"}
+        self.spec |= {"scored_steps": self.policy.critics.steps}
         self.agent = build_agent(QChunking, self.policy, config, device)
         self._returns = ReturnNormaliser(self.agent.discount, self.policy.scale)
         if corpus:
