@@ -15,6 +15,7 @@ import torch
 from harness import HERE, ONE_THREAD, header, measure, peer_python, row, train
 
 from deadreckon.agents.sac.recipe import SAC
+from deadreckon.nn.precision import fastest_products
 
 PEER = HERE / "peers" / "sb3_sac.py"
 UPDATES = 10
@@ -30,8 +31,13 @@ def update_rates(rounds=30):
     for step in itertools.islice(steps, config.warmup):
         trainer.advance(step)
     agent, replay = trainer.agent, trainer.source
+
+    def alone():
+        with fastest_products(config.precision, device):  # As in the loop.
+            agent.learn(replay)
+
     ways = {
-        "alone": lambda: agent.learn(replay),
+        "alone": alone,
         "in the loop": lambda: trainer.advance(next(steps)),
     }
     ours, theirs = {way: [] for way in ways}, {way: [] for way in ways}
