@@ -15,7 +15,8 @@ from deadreckon.run import rows
 
 from support.own_code import Encoder, Model, Walk, train, walk
 
-ONLINE = [name for name in CATALOGUE if isinstance(find_recipe(name).defaults, RLConfig)]
+ACTING = [name for name in CATALOGUE if isinstance(find_recipe(name).defaults, RLConfig)]
+ONLINE = [name for name in ACTING if name != "iql"]  # It needs logs.
 ONLINE.remove("alphazero")  # It takes games, and no environments.
 Steered = walk(action_space=spaces.Box(-1, 1, (2,)))
 

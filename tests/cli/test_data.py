@@ -74,7 +74,7 @@ def test_collect_records_another_agents_policy_where_it_trained(cli):
     assert cli("train", "dqn", *flags).status == 0
     assert cli("data", "collect", "run", "--episodes", 2).status == 0
     facts = json.loads(cli("data", "info", "run.hdf5", "--json").out)
-    assert (facts["steps"], list(facts["fields"])) == (10, ["0", "1", "action", "reward"])
+    assert (facts["steps"], list(facts["fields"])) == (10, ["0", "1", "legal", "action", "reward"])
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def test_an_expert_succeeds_from_starts_that_the_seed_alone_decides(name, packag
             for seed in (0, 1, 0)
         )
     assert min(first["reward"][-1], other["reward"][-1]) > 0
-    assert all(np.array_equal(first[key], again[key]) for key in first)
+    np.testing.assert_equal(first, again)
     assert not np.array_equal(first["action"], other["action"])
     assert capsys.readouterr().out == ""
 

@@ -22,6 +22,7 @@ SECOND = FORMATS / "v2-0.2.0"
 LATER = {  # Agents that the first format lacks.
     "ppo": SECOND / "ppo-continuous",
     **{name: SECOND / name for name in ("alphazero", "xqc", "bc", "diffusion-policy", "act")},
+    **{name: SECOND / name for name in ("iql", "q-chunking")},
 }
 STRANGE = [None, -1, 10**12, 0.5, "text", "../up", [], [[]], {}, {"$": "tensor", "value": 0}, True]
 

@@ -133,7 +133,7 @@ COMMANDS = {
     ),
     "act": f"act {_CLONING} --env {_ENVS}:Lamps-v0 --head.latent 2 --execute 1",
     "q-chunking": (
-        f"q-chunking {_CLONING} --env {_ENVS}:ContinuousLamps-v0 --steps 400 --head-lr 0.003"
+        f"q-chunking {_CLONING} --env {_ENVS}:ContinuousLamps-v0 --steps 400 --head-rate 3"
     ),
     "video-action": _VIDEO_ACTION,
     "video-action-registers": f"{_VIDEO_ACTION} --model.registers 2",

@@ -18,7 +18,7 @@ _VIDEO_HEAD = "cameras$|places|times|register|summarise|levels|present|frame|act
 _VIDEO_HEAD += r"|blocks\.\d+\.[a-z]"
 RENAMED = {
     r"policy/(?=values\.)": "model/policy.",
-    r"model/(?=critics\.)": "model/policy.",
+    r"model/(?=critics\.(?!state|twins))": "model/policy.",
     r"networks/(?=model\.|averaged\.)": "model/policy.",
     r"networks/project\.": "model/projector.",
     r"networks/anticipate\.": "model/predictor.",
@@ -53,12 +53,13 @@ def read_checkpoint(run):
     """The newest one's step, and its leaves by path, such as "policy/layers.0.weight"."""
     checkpoint = Checkpoints(run, keep=None).load()
     states = dict(checkpoint.states)
-    if ring := states.get("replay", {}).get("ring"):  # Where its chunks begin does not matter.
+    replay = "features" if "features" in states else "replay"
+    if ring := states.get(replay, {}).get("ring"):  # Where its chunks begin does not matter.
         chunks, held = ring["chunks"], np.s_[-dr.read_config(run)["replay_size"] :]
         columns = {name: np.concatenate([each[name] for each in chunks]) for name in chunks[0]}
         stop = ring["first"] + len(columns["previous"])
         rows = {"stop": stop} | {name: column[held] for name, column in columns.items()}
-        states["replay"] = {**states["replay"], "ring": rows}
+        states[replay] = {**states[replay], "ring": rows}
     if dr.read_config(run).get("agent") in IMITATING:  # An item is now a step's whole batch.
         epoch, start = states["batches"]["place"]
         states["batches"] = {"drawn": epoch * states["batches"]["items"] + start}

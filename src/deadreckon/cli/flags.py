@@ -100,7 +100,7 @@ def policy_settings(path: Path, flags: list[str], trust: bool) -> Record:
 
 def show_help(config: TrainConfig, prog: str, description: str) -> None:
     """Print every flag with its value in `config`, and exit."""
-    hidden = [(name, tyro.conf.Suppress[tuple], ()) for name in names_of(config, HIDDEN)]
+    hidden = [(name, tyro.conf.Suppress[int], 0) for name in names_of(config, HIDDEN)]
     kind = type(config)
     shown = dataclasses.make_dataclass(
         kind.__name__, hidden, bases=(kind,), frozen=True, kw_only=True
@@ -110,7 +110,7 @@ def show_help(config: TrainConfig, prog: str, description: str) -> None:
         tyro.cli(
             shown,
             args=["--help"],
-            default=shown(**vars(config)),
+            default=shown(**vars(config) | {name: 0 for name, _, _ in hidden}),
             prog=prog,
             description=description,
         )

@@ -83,7 +83,8 @@ def test_training_unrolls_what_the_search_steps_through_at_half_the_gradient_a_s
 def test_the_loss_is_the_one_worked_out_by_hand():
     """Each head is made to give fixed odds, over the bins -1, 0 and 1 of the scaled value."""
     settings = {"model.bins": 3, "model.value_limit": 2.988, "discount": 0.5, "return_steps": 2}
-    agent = new_agent(EFFICIENTZERO.configure(SMALL | settings | {"shift": 0, "intensity": 0}))
+    settings |= {"shift": 0, "intensity": 0, "entropy_weight": 0.005}
+    agent = new_agent(EFFICIENTZERO.configure(SMALL | settings))
     model = agent.policy.model
     odds = {"reward": [0.1, 0.6, 0.3], "value": [0.2, 0.3, 0.5], "policy": [0.7, 0.2, 0.1]}
     for name, row in odds.items():

@@ -69,10 +69,10 @@ def test_a_float_camera_that_outgrows_its_range_is_named():
         one_demo(actions=STEPS, obs__rgb=frames)[0].read("rgb")
 
 
-def test_the_observation_after_the_last_action_is_left_out_with_a_note():
+def test_the_observation_after_the_last_action_is_the_final_one():
     found = one_demo(actions=STEPS[:3], obs__place=STEPS)
     assert found[0].read("place").tolist() == [[0], [1], [2]]
-    assert "one observation more than actions" in found.notes[0]
+    assert found[0].read_final("place").tolist() == [3]
     with pytest.raises(dr.InputError, match="'place' has 4 rows, and 'action' calls for 3"):
         one_demo(actions=STEPS[:3], obs__place=STEPS, obs__other=STEPS[:3])
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deadreckon.games.rules import Rules
+from deadreckon.games.rules import Rules, random_move
 from deadreckon.runtime import ranks
 from deadreckon.types import StateDict
 
-_KEPT = 64
+_KEPT, _SCOUTED = 64, 3
 _RETRIES = 0.9  # The share of failures that a start near a solution follows.
 
 
@@ -95,6 +95,22 @@ class Solutions:
 
     def __init__(self) -> None:
         self._games: list[tuple[float, list[int]]] = []
+
+    def scout(self, rules: Rules, worst: float, moves: int, rng: np.random.Generator) -> None:
+        """Look for the first ones in so many random moves, which cost far less than searched ones.
+
+        Most of these games are left early, since a short solution leaves more moves to learn in.
+        """
+        game = rules.game
+        while moves > 0 and len(self._games) < _SCOUTED:
+            state, history = game.start(), list[int]()
+            for _ in range(1 + int(rules.longest ** (rng.random() ** 2))):
+                history.append(random_move(game, state, rng))
+                if (result := game.result(state := game.step(state, history[-1]))) is not None:
+                    if result > worst:
+                        self.after(result, history, worst, rng)
+                    break
+            moves -= len(history)
 
     def after(self, result: float, history: list[int], worst: float, rng: Any) -> list[int]:
         """Take note of a game, and return the moves that the next one is to begin with."""

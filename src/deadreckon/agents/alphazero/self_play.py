@@ -15,6 +15,8 @@ from deadreckon.runtime.seeds import generator
 from deadreckon.search import Subtrees
 from deadreckon.types import StateDict, Values
 
+_SCOUTING, _MOST_SCOUTING = 4, 2_400_000  # Random moves, for each step of the run and in all.
+
 
 class SelfPlay:
     """A game is saved as its moves, chance's too, so its states may be any Python values."""
@@ -22,12 +24,16 @@ class SelfPlay:
     def __init__(self, policy: AlphaZeroPolicy, config: AlphaZeroConfig) -> None:
         self._policy, self._rules, self._config = policy, policy.rules, config
         self._rng = generator(config.seed, "self-play", ranks.rank())
-        self._solutions = Solutions()
+        self._solutions, self._has_begun = Solutions(), False
         self._histories: list[list[int]] = [[] for _ in range(config.envs)]
         self._states = [self._opening(history) for history in self._histories]
 
     def play(self, keep: Callable[[Step], None]) -> Values:
         """Make `moves` moves in each game, and `keep` each. Rewards and values are player 0's."""
+        if not self._has_begun and (known := self._policy.network.results):
+            moves = min(_MOST_SCOUTING, _SCOUTING * self._config.steps)
+            self._solutions.scout(self._rules, known.extremes[0].item(), moves, self._rng)
+        self._has_begun = True
         kept = Subtrees(), EvaluationCache(self._policy.network)  # Until the network changes.
         ended = [game for _ in range(self._config.moves) for game in self._move(keep, *kept)]
         if not ended:
@@ -51,6 +57,7 @@ class SelfPlay:
 
     def load_state_dict(self, state: StateDict) -> None:
         self._rng.bit_generator.state = state["rng"]
+        self._has_begun = True
         self._solutions.load_state_dict(state.get("solutions", {"games": []}))
         games = np.split(state["moves"], np.cumsum(state["lengths"])[:-1])
         self._histories = [moves.tolist() for moves in games]

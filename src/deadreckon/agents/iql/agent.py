@@ -93,7 +93,9 @@ class IQL(OffPolicyAgent[ActorCritic, IQLConfig, Transitions]):
         critic_loss = critics.scale.inverse(critics(features, action) - returns).square().mean()
 
         # In deviations, one greed suits rewards of any size and horizon.
-        standardised = (advantage / advantage.std()).detach().nan_to_num(0)
+        standardised = (
+            ((advantage - advantage.mean()) / advantage.std()).detach().nan_to_num(0, 0, 0)
+        )
         weight = (config.greed * standardised).exp().clamp(max=_HEAVIEST)
         output = policy.output(features.detach())
         log_prob, _ = distribution.log_prob_and_entropy(output, batch.action)

@@ -64,7 +64,7 @@ class QChunking(Agent[BestOfN, QChunkingConfig, Batch]):
 
         own = [part for name, part in self.named_children() if name not in ("policy", "head")]
         self.updater = updater(torch.nn.ModuleList(own), config.lr)
-        self.head_updater = updater(self.head, config.head_lr) if config.head_lr else None
+        self.head_updater = config.head_rate and updater(self.head, config.head_rate * config.lr)
 
     def sample(self, source: ReplaySource) -> Batch:
         config, chunks, stride = self.config, self.policy.chunks, self.critics.steps
@@ -109,11 +109,11 @@ class QChunking(Agent[BestOfN, QChunkingConfig, Batch]):
         side = torch.where(q > value, config.expectile, 1 - config.expectile)
         state = policy.error(output, q) @ (side * known)
         loss = Loss(q.new_zeros(()), {"value": q.mean()}).plus(critic=critic, value=state)
-        if not config.head_lr:
+        if not config.head_rate:
             return loss
 
         advantage = returns - value
-        standardised = (advantage / advantage.std()).nan_to_num(0)
+        standardised = ((advantage - advantage.mean()) / advantage.std()).nan_to_num(0, 0, 0)
         weight = (config.greed * standardised).exp().clamp(max=_HEAVIEST) * batch.is_known
         # A mixture's likelihood has no weight for a whole chunk, so the chunks are drawn by it.
         totals = weight.cumsum(0)

@@ -64,8 +64,9 @@ class QChunkingConfig(CloningConfig):
     expectile: Annotated[float, Range(0, 1, exclusive=True)] = 0.7
     # The critics' peak learning rate.
     lr: Positive = 1e-3
-    # That of the policy's head, which imitates the chunks that did well. 0 leaves it as it is.
-    head_lr: NonNegative = 3e-4
+    # The policy's head imitates the chunks that did well, at this share of that rate. With 0 it
+    # stays as it is.
+    head_rate: NonNegative = 0.3
     # A chunk is imitated with the weight exp(greed * advantage), in deviations of the advantage.
     greed: NonNegative = 1.0
     # Updates over which the learning rates fall to a tenth. The default is all of the run's.

@@ -168,7 +168,7 @@ def _starting_point(config: QChunkingConfig, device: torch.device) -> tuple[Stat
         weights, spec = read_weights(*find_policy(source.run if is_own else Path(source)))  # type: ignore[attr-defined]
     else:
         with contextlib.closing(
-            ImitationTrainer(dataclasses.replace(config, lr_updates=1), device)
+            ImitationTrainer(dataclasses.replace(config, lr_updates=1, learner=None), device)
         ) as imitation:
             weights, spec = imitation.policy.state_dict(), imitation.spec
     return weights, spec if "by_success" in spec else {**spec, "untrained": ["critics.", "scale."]}
