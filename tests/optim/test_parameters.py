@@ -66,3 +66,12 @@ def test_a_lazy_layers_weight_is_decayed_and_its_norm_is_not():
     model = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d())
     decayed, spared = dr.adamw(model).param_groups
     assert ([*map(id, decayed["params"])], len(spared["params"])) == ([id(model[0].weight)], 3)
+
+
+def test_the_rate_drops_once_its_updates_are_over():
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.2)
+    schedule, rates = dr.agents.TensorCosine(optimizer, 3, floor=1, drop=0.1), []
+    for _ in range(5):
+        rates.append(float(optimizer.param_groups[0]["lr"]))
+        schedule.step()
+    assert rates == pytest.approx([0.2, 0.2, 0.2, 0.02, 0.02])
