@@ -207,6 +207,16 @@ def test_a_policy_acts_on_a_batch(agent, trained):
         policy.reset(ended=np.arange(5) == 2)
 
 
+@pytest.mark.parametrize("agent", ["xqc", "sac", "dqn", "ppo", "new_agent:SOFT_Q"])
+def test_a_policy_acts_on_one_observation_after_another_as_on_a_batch(agent, trained):
+    policy = dr.load_policy(trained(agent))
+    seen = observations(policy, 200)
+    singly = [policy.act(each) for each in seen]
+    np.testing.assert_allclose(
+        singly, dr.load_policy(trained(agent)).act(np.stack(seen)), atol=1e-4
+    )
+
+
 @pytest.mark.parametrize("agent", AGENTS)
 def test_a_callback_sees_each_validation_changes_nothing_and_can_stop_the_run(agent, trained):
     seen = []

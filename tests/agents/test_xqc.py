@@ -85,3 +85,11 @@ def test_the_warm_up_holds_its_actions_only_once_an_episode_has_gone_on():
     held = (torch.stack(actions).diff(dim=0) == 0).float().mean(1)
     assert held[:4].sum() == held[149:154].sum() == 0
     assert held[130:149].mean().item() == pytest.approx(31 / 32, abs=0.01)
+
+
+@pytest.mark.parametrize(("env", "holds"), [("MountainCarContinuous-v0", 1), ("Pendulum-v1", 0)])
+def test_the_warm_up_holds_its_actions_only_where_the_reward_shows_no_way(env, holds):
+    settings = {"steps": 400, "warmup": 400, "replay_size": 999, "video": False}
+    dr.train_agent("xqc", env=env, smoke=True, folder="run", **settings)
+    held = (np.diff(dr.demos.read("run")[0].read("action"), axis=0) == 0).mean()
+    assert held == pytest.approx(holds, abs=0.2)

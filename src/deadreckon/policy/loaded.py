@@ -1,5 +1,6 @@
 """A saved policy, put to work on one observation or on a batch."""
 
+import contextlib
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -192,7 +193,11 @@ def _traced(policy: Policy) -> Trace | None:
     def act(observation: torch.Tensor) -> torch.Tensor:
         return policy.act(TimeStep(observation[None], None), None, generator(0, "unused"))[0]
 
-    return trace if (trace := Trace(act, example(space)[0])).is_whole else None
+    trace = Trace(act, one := example(space)[0])
+    with contextlib.suppress(TypeError):  # An operation was given arguments that NumPy's lacks.
+        if trace.is_whole and trace(one.numpy()) is not None:
+            return trace
+    return None
 
 
 def _device_of(observation: Nested) -> torch.device | None:

@@ -26,7 +26,7 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "clamp": lambda x, low, high: np.minimum(np.maximum(x, low), high),
     "float": lambda x: x.astype(np.float32),
     "layer_norm": _layer_norm,
-    "linear": lambda x, weight, bias: x.dot(weight.T) + bias,
+    "linear": lambda x, weight, bias=None: x.dot(weight.T) + (0 if bias is None else bias),
     "max": lambda x, axis, keepdim: x.argmax(axis, keepdims=keepdim),  # Only its indices are used.
     "relu": lambda x, inplace=False: np.maximum(x, 0),
     "reshape": np.ndarray.reshape,

@@ -5,7 +5,13 @@ from deadreckon.config.recipe import Recipe, lazy
 from deadreckon.config.training import OFF_POLICY_SMOKE
 from deadreckon.types import Settings
 
-_IN_A_PUZZLE = {"eval_episodes": 64, "test_episodes": 100, "search.least_spread": 0.02}
+_IN_A_PUZZLE = {
+    "eval_episodes": 64,
+    "test_episodes": 100,
+    "search.least_spread": 0.02,
+    # With no opponent to refute it, a value that is too high keeps itself up, and puts off the end.
+    "td_lambda": 0.95,
+}
 
 
 def _paced(steps: int) -> Settings:

@@ -81,10 +81,15 @@ class XQC(SAC):
 
     config: XQCConfig
     pessimism: Tensor  # 1 once an episode has terminated, and 0 until then.
+    latest: Tensor  # [N, 1 + A]: each environment's last reward and action, in the warm-up.
+    repeats: Tensor  # [2]: the repeated actions, and those of them that earned another reward.
 
     def setup(self) -> None:
         config = self.config
         self.register_buffer("pessimism", torch.zeros((), device=self.device))
+        shape = config.envs, 1 + self.policy.distribution.size
+        self.register_buffer("latest", torch.zeros(shape, device=self.device))
+        self.register_buffer("repeats", torch.zeros(2, device=self.device))
         # Adam moves every weight alike, which turns a unit the further, the more inputs it has.
         inputs = self.policy.features.width + self.policy.distribution.size
         rate = config.lr or _RATE / math.sqrt(min(_MOST_INPUTS, max(_FEWEST_INPUTS, inputs)))
@@ -104,6 +109,7 @@ class XQC(SAC):
         """The warm-up holds its random actions the longer, the longer an episode has gone on.
 
         Noise that is drawn afresh at each step never builds up the momentum that a goal may need.
+        But holding throws a body over, so it stops where the reward shows the way by itself.
         """
         frames, held, age = carry or (None, None, None)
         action, frames, *_ = super().explore(timestep, frames, rng, step)
@@ -112,12 +118,21 @@ class XQC(SAC):
         age = (~timestep.first) * (0.0 if age is None else age + 1)
         draws = nested.to_device(rng.random(len(age), np.float32), age.device)
         holds = draws * (age / _STEPS_A_HOLD).clamp(max=_LONGEST_HOLD) > 1
+        holds &= 2 * self.repeats[1] <= self.repeats[0]
         action = action if held is None else nested.where(holds, held, action)
         return Decision(action, (frames, action, age))
 
     def observe(self, step: Step) -> None:
         super().observe(step)
         self.pessimism.clamp_(min=step.terminated.any())
+        if not self.updater.updates:
+            now = torch.column_stack(
+                [step.reward, step.action.reshape(len(step.reward), -1)]
+            ).float()
+            is_same = now == self.latest
+            is_repeated = is_same[:, 1:].all(1)
+            self.repeats += torch.stack([is_repeated, is_repeated & ~is_same[:, 0]]).sum(1)
+            self.latest.copy_(now)
 
     def observe_logs(self, episodes: Iterable[Recorded]) -> None:
         for episode in episodes:
