@@ -70,8 +70,9 @@ def test_a_lazy_layers_weight_is_decayed_and_its_norm_is_not():
 
 def test_the_rate_drops_once_its_updates_are_over():
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.2)
-    schedule, rates = dr.agents.TensorCosine(optimizer, 3, floor=1, drop=0.1), []
+    schedule, rates = dr.warmup_cosine(optimizer, 3, floor=1, drop=0.1), []
     for _ in range(5):
         rates.append(float(optimizer.param_groups[0]["lr"]))
+        optimizer.step()
         schedule.step()
     assert rates == pytest.approx([0.2, 0.2, 0.2, 0.02, 0.02])

@@ -18,7 +18,6 @@ _HOMES = {
     "agents.sac.agent": ["SAC"],
     "agents.sac.xqc": ["XQC"],
     "imitation.agent": ["Cloning"],
-    "optim.schedules": ["TensorCosine"],
     "policy.base": ["Analysis", "Policy"],
     "replay.transitions": ["Transitions"],
     "train.agent": ["Agent", "Decision", "Loss", "OffPolicyAgent"],
@@ -41,7 +40,6 @@ if TYPE_CHECKING:
     from deadreckon.agents.sac.agent import SAC
     from deadreckon.agents.sac.xqc import XQC
     from deadreckon.imitation.agent import Cloning
-    from deadreckon.optim.schedules import TensorCosine
     from deadreckon.policy.base import Analysis, Policy
     from deadreckon.replay.transitions import Transitions
     from deadreckon.train.agent import Agent, Decision, Loss, OffPolicyAgent

@@ -8,9 +8,9 @@ import importlib
 import importlib.util
 import io
 import os
-import pickle
 import sys
 import weakref
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -20,6 +20,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from deadreckon import pickles
 from deadreckon.envs import osmesa
 from deadreckon.envs.libero_observations import CAMERAS, as_recorded
 from deadreckon.envs.libero_suites import SUITES, tasks
@@ -182,16 +183,13 @@ def _load_libero() -> tuple[ModuleType, ModuleType]:
 
 
 def _read_states(path: Path) -> np.ndarray:
-    """The file is a pickle, of which only NumPy's arrays are allowed."""
-    import torch
-
-    rebuild = np.empty(0).__reduce__()[0]
-    allowed = [np.ndarray, np.dtype, np.dtypes.Float64DType, np.dtypes.Float32DType, rebuild]
-    under_numpy_1 = rebuild, "numpy.core.multiarray._reconstruct"
+    """torch.save wrote the file: a zip archive, in which data.pkl is one pickled array."""
     try:
-        with torch.serialization.safe_globals([*allowed, under_numpy_1]):  # type: ignore[list-item]
-            return np.asarray(torch.load(path, weights_only=True), float)
-    except (pickle.UnpicklingError, EOFError, RuntimeError, TypeError, ValueError) as error:
+        with zipfile.ZipFile(path) as archive:
+            (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            with archive.open(name) as file:
+                return np.array(pickles.load(file), float)
+    except Exception as error:  # A damaged pickle can raise nearly anything.
         raise InputError(f"{path} is not an array of LIBERO's initial states.") from error
 
 

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from deadreckon.errors import InputError
-from deadreckon.optim.schedules import TensorCosine
 from deadreckon.runtime import ranks
 from deadreckon.runtime.devices import Precision, pick_precision
 from deadreckon.runtime.modules import is_sharded
@@ -44,7 +43,7 @@ class Updater:
         *,
         accumulate: int = 1,
         clip: float | None = None,
-        schedule: LRScheduler | TensorCosine | None = None,
+        schedule: LRScheduler | None = None,
         precision: str | Precision = "fp32",
     ) -> None:
         if accumulate < 1 or (clip is not None and not clip > 0):

@@ -5,6 +5,7 @@ are reused from an earlier search come after those. Sizes are data, not types, s
 again for a new batch size or number of actions.
 """
 
+import contextlib
 import functools
 import math
 import zlib
@@ -13,8 +14,6 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-
-from deadreckon.search import compile_cache
 
 NODE = np.dtype(
     [
@@ -59,7 +58,8 @@ def compiled(*, cache: bool = False, **options: Any) -> Any:
         if cache:
             # numba watches the function's own file alone, and kernels call those of other files.
             function.__qualname__ += f"_{zlib.crc32(_SOURCES):08x}"
-            compile_cache.enable(dispatcher)
+            with contextlib.suppress(RuntimeError):  # No folder can be written to.
+                dispatcher.enable_caching()
         return dispatcher
 
     return compile_lazily

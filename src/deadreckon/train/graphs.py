@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from deadreckon.errors import CaptureWarning, InputError
 from deadreckon.optim.averaging import EMA
@@ -71,12 +70,8 @@ class _CapturedUpdate:
 
     @contextlib.contextmanager
     def _schedules_aside(self) -> Iterator[None]:
-        """torch's own schedules compute in Python. They step outside, and write into a tensor."""
-        aside = [
-            (each, each.schedule, each.updates)
-            for each in self._updaters
-            if isinstance(each.schedule, LRScheduler)
-        ]
+        """Schedules compute in Python. They step outside the graph, and write into a tensor."""
+        aside = [(each, each.schedule, each.updates) for each in self._updaters if each.schedule]
         dtype = torch.float64 if self._device.type == "cpu" else torch.float32
         for updater, _, _ in aside:
             updater.schedule = None

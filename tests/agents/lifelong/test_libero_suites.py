@@ -40,7 +40,7 @@ def libero(monkeypatch):
     episode |= {"agentview_rgb": frames, "eye_in_hand_rgb": frames // 2}
     for task in TASKS:
         Path(f"libero_goal/{task.name}.bddl").touch()
-        torch.save(torch.zeros(50, 4), f"libero_goal/{task.name}.pruned_init")
+        torch.save(np.zeros((50, 4)), f"libero_goal/{task.name}.pruned_init")
         demos.write(path := Path("sets", task.demonstrations), [episode] * 2)
         with h5py.File(path, "a") as file:
             problem = json.dumps({"language_instruction": "worded another way"})

@@ -160,7 +160,7 @@ def test_the_value_prefix_is_the_same_sum_off_the_cpu(monkeypatch):
 def test_sgd_warms_up_for_a_hundredth_of_its_updates():
     updater, rates = new_agent(EFFICIENTZERO.configure(SMALL | {"lr_updates": 400})).updater, []
     for _ in range(6):
-        rates.append(updater.optimizer.param_groups[0]["lr"].item())
+        rates.append(updater.optimizer.param_groups[0]["lr"])
         updater.schedule.step()
     assert rates == pytest.approx([0.05, 0.1, 0.15, 0.2, 0.2, 0.2])
 

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from deadreckon import InputError, viz
-from deadreckon.data import demos
-from deadreckon.data.demos import decoding, video
+from deadreckon.data import decoding, demos
+from deadreckon.data.demos import video
 
 from support.demonstrations import encode, lerobot, sample
 

@@ -41,6 +41,8 @@ OPEN_GOP = "open-gop=1:keyint=8:bframes=3:b-adapt=0:scenecut=0"
         ("a.avi", "libx264", {"x264-params": OPEN_GOP, "qp": "5"}),
         ("a.avi", "mpeg4", {"bf": "2", "qmax": "2"}),
         ("a.ts", "libx264", {"x264-params": OPEN_GOP, "qp": "5"}),
+        ("a.flv", "libx264", {"qp": "5"}),
+        ("a.mpg", "mpeg2video", {"bf": "2", "qmax": "2"}),
         ("a.webm", "libvpx-vp9", {"lossless": "1"}),
     ],
 )

@@ -16,7 +16,7 @@ from deadreckon.games.base import CHANCE
 from deadreckon.games.symmetries import symmetries_of
 from deadreckon.ops.sequences import discount_powers
 from deadreckon.optim.parameters import AdamW, can_fuse
-from deadreckon.optim.schedules import TensorCosine
+from deadreckon.optim.schedules import warmup_cosine
 from deadreckon.optim.updater import Updater
 from deadreckon.replay.source import ReplaySource, Window
 from deadreckon.runtime import nested
@@ -44,7 +44,7 @@ class AlphaZero(OffPolicyAgent[AlphaZeroPolicy, AlphaZeroConfig, Batch]):
         rate = config.lr or (6e-3 if self.policy.network.kind == "columns" else 3e-3)
         optimizer = AdamW(self.parameters(), rate, weight_decay=config.weight_decay, fused=fused)
         updates = config.lr_updates or config.all_updates
-        schedule = TensorCosine(optimizer, updates, _FINAL_RATE)
+        schedule = warmup_cosine(optimizer, updates, floor=_FINAL_RATE)
         self.updater = Updater(self, optimizer, clip=config.max_grad_norm, schedule=schedule)
         if config.symmetries:
             found = symmetries_of(rules.game, rules.observation_space.shape)

@@ -14,7 +14,7 @@ from deadreckon.nn.distributions import unfit_actions
 from deadreckon.nn.normalisers import q_value_scale
 from deadreckon.optim.averaging import EMA
 from deadreckon.optim.parameters import adamw
-from deadreckon.optim.schedules import TensorCosine
+from deadreckon.optim.schedules import warmup_cosine
 from deadreckon.optim.updater import Updater
 from deadreckon.policy.base import Analysis, Policy
 from deadreckon.replay.source import ReplaySource
@@ -79,7 +79,7 @@ class DQN(OffPolicyAgent[QNetwork, DQNConfig, Transitions]):
         config = self.config
         optimizer = adamw(self, config.lr, weight_decay=0)
         updates = config.lr_updates or config.all_updates
-        schedule = TensorCosine(optimizer, updates, floor=0.1)
+        schedule = warmup_cosine(optimizer, updates, floor=0.1)
         self.updater = Updater(self, optimizer, clip=config.clip, schedule=schedule)
         self.target = EMA(self.policy.values, decay=0, every=config.target_every, share=STATISTICS)
 

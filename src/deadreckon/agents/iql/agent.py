@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deadreckon import EMA, InputError, Updater, adamw
-from deadreckon.agents import Analysis, Loss, OffPolicyAgent, Policy, TensorCosine, Transitions
+from deadreckon import EMA, InputError, Updater, adamw, warmup_cosine
+from deadreckon.agents import Analysis, Loss, OffPolicyAgent, Policy, Transitions
 from deadreckon.agents.iql.recipe import IQLConfig
 from deadreckon.nn import STATISTICS, Categorical, Gaussian, MLPEnsemble, ReturnScale, build_encoder
 
@@ -72,7 +72,7 @@ class IQL(OffPolicyAgent[ActorCritic, IQLConfig, Transitions]):
         config = self.config
         optimizer = adamw(self, config.lr, weight_decay=0)
         updates = config.lr_updates or config.all_updates
-        schedule = TensorCosine(optimizer, updates, floor=0.01, warmup=updates // 50)
+        schedule = warmup_cosine(optimizer, updates, floor=0.01, warmup=updates // 50)
         self.updater = Updater(self, optimizer, schedule=schedule)
         self.target = EMA(self.policy.critics, decay=1 - config.tau, share=STATISTICS)
 

@@ -29,7 +29,7 @@ from deadreckon.errors import InputError
 from deadreckon.nn import mlp
 from deadreckon.nn.augmentation import augment
 from deadreckon.optim.parameters import adamw, can_fuse
-from deadreckon.optim.schedules import TensorCosine
+from deadreckon.optim.schedules import warmup_cosine
 from deadreckon.optim.updater import Updater
 from deadreckon.replay.source import ReplaySource, Window
 from deadreckon.runtime import nested
@@ -87,10 +87,10 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
             optimizer = torch.optim.SGD(
                 self.parameters(), config.lr, 0.9, weight_decay=config.weight_decay, fused=fused
             )
-            schedule = TensorCosine(optimizer, updates, 1, updates // 100, config.lr_drop)
+            schedule = warmup_cosine(optimizer, updates, updates // 100, 1, config.lr_drop)
         else:
             optimizer = adamw(self, config.lr, config.weight_decay)
-            schedule = TensorCosine(optimizer, updates, floor=0.1, drop=config.lr_drop)
+            schedule = warmup_cosine(optimizer, updates, floor=0.1, drop=config.lr_drop)
         self.updater = Updater(self, optimizer, clip=config.clip, schedule=schedule)
 
     @torch.no_grad()

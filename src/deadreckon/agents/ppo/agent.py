@@ -14,7 +14,7 @@ from deadreckon.envs.step import Step
 from deadreckon.nn.history import followed_by
 from deadreckon.ops import generalised_advantages
 from deadreckon.optim.parameters import adam
-from deadreckon.optim.schedules import TensorCosine
+from deadreckon.optim.schedules import warmup_cosine
 from deadreckon.optim.updater import Updater
 from deadreckon.replay.rollout import Rollout, minibatches
 from deadreckon.runtime import nested, ranks
@@ -51,7 +51,7 @@ class PPO(Agent[ActorCritic, PPOConfig, Batch]):
         config = self.config
         optimizer = adam(self.parameters(), config.lr, eps=1e-5, betas=(config.momentum, 0.999))
         updates = config.updates_by(config.steps) * config.epochs * config.minibatches
-        schedule = TensorCosine(optimizer, config.lr_updates or max(1, updates), _FINAL_RATE)
+        schedule = warmup_cosine(optimizer, config.lr_updates or max(1, updates), floor=_FINAL_RATE)
         self.updater = Updater(self, optimizer, clip=config.max_grad_norm, schedule=schedule)
         self._shuffle = generator(config.seed, "minibatches", ranks.rank())
 

@@ -16,7 +16,7 @@ from deadreckon.imitation.heads.base import Features, Target
 from deadreckon.ops.sequences import discount_powers
 from deadreckon.optim.averaging import EMA
 from deadreckon.optim.parameters import adamw
-from deadreckon.optim.schedules import TensorCosine
+from deadreckon.optim.schedules import warmup_cosine
 from deadreckon.optim.updater import Updater
 from deadreckon.replay.source import ReplaySource
 from deadreckon.runtime import nested
@@ -55,11 +55,11 @@ class QChunking(Agent[BestOfN, QChunkingConfig, Batch]):
 
     def setup(self) -> None:
         config = self.config
-        updates = config.lr_updates or max(1, config.updates_by(config.steps))
+        updates = config.lr_updates or config.all_updates
 
         def updater(module: torch.nn.Module, rate: float) -> Updater:
             optimizer = adamw(module, rate, config.weight_decay)
-            schedule = TensorCosine(optimizer, updates, _FINAL_RATE, warmup=updates // 100)
+            schedule = warmup_cosine(optimizer, updates, updates // 100, _FINAL_RATE)
             return Updater(module, optimizer, clip=config.clip, schedule=schedule)
 
         own = [part for name, part in self.named_children() if name not in ("policy", "head")]

@@ -18,7 +18,7 @@ from deadreckon.nn.normed import BatchStatistics, NormedEnsemble
 from deadreckon.ops.support import project
 from deadreckon.optim import parameters
 from deadreckon.optim.averaging import EMA
-from deadreckon.optim.schedules import TensorCosine
+from deadreckon.optim.schedules import warmup_cosine
 from deadreckon.optim.updater import Updater
 from deadreckon.replay.buffer import Recorded
 from deadreckon.replay.source import ReplaySource
@@ -95,7 +95,7 @@ class XQC(SAC):
         rate = config.lr or _RATE / math.sqrt(min(_MOST_INPUTS, max(_FEWEST_INPUTS, inputs)))
         optimizer = parameters.adam(self.parameters(), rate)
         updates = config.lr_updates or config.all_updates
-        schedule = TensorCosine(optimizer, updates * config.critic_steps, _FINAL_RATE)
+        schedule = warmup_cosine(optimizer, updates * config.critic_steps, floor=_FINAL_RATE)
         self.updater = Updater(self, optimizer, schedule=schedule)
         shared = *STATISTICS, BatchStatistics
         self.target = EMA(self.policy.critics, decay=1 - config.tau, share=shared)

@@ -1,21 +1,14 @@
-"""Frames of video files, decoded on demand, and turned as a player shows them."""
+"""Video files as the columns of episodes, decoded on demand."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from deadreckon.data.decoding import Converter, Decoder, MissingFrame, is_deep, open_video
 from deadreckon.data.demos import limits
-from deadreckon.data.demos.decoding import Decoder, MissingFrame
 from deadreckon.data.demos.episodes import Demonstrations, Episode, Field, fault, reading
-
-if TYPE_CHECKING:
-    from av import VideoFrame
-    from av.container import InputContainer
-    from av.video import VideoStream
 
 SUFFIXES = (".mp4", ".m4v", ".mkv", ".webm", ".mov", ".avi")
 
@@ -50,61 +43,15 @@ class Frames:
                 raise ValueError(f"the video ends before step {beyond[0]}")
             times, slack = self.times[steps], _EXACT
         pictures, done = np.empty((len(steps), *self.field.shape), self.field.dtype), 0
+        convert = Converter(is_depth=self.field.dtype != "uint8")
         with open_video(self.file) as (container, stream):
             try:
                 for frame in Decoder(container, stream, skips).frames(times, slack):
-                    if not done:
-                        convert = _Converter(self.field, _Turn.of(frame))
-                    pictures[done] = convert(frame)
+                    pictures[done] = convert(frame, self.field.shape)
                     done += 1
             except MissingFrame as error:
                 raise MissingFrame(f"the video {error} step {steps[done]}") from None
         return pictures
-
-
-class _Turn(NamedTuple):
-    """The rotation or mirroring that a video's display matrix asks for, as a phone's does."""
-
-    transposes: bool = False
-    down: int = 1  # -1 reverses the rows, after any transposing.
-    across: int = 1
-
-    @classmethod
-    def of(cls, frame: "VideoFrame") -> "_Turn":
-        if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
-            return cls()
-        (a, b, _), (c, d, _), _ = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3).tolist()
-        transposes = abs(b) > abs(a)
-        down, across = (b, c) if transposes else (d, a)
-        return cls(transposes, -1 if down < 0 else 1, -1 if across < 0 else 1)
-
-
-class _Converter:
-    """Decoded frames as the arrays of a field."""
-
-    def __init__(self, field: Field, turn: _Turn) -> None:
-        import av
-        from av.video.reformatter import VideoReformatter
-
-        self._field, self._turn = field, turn
-        # PyAV's shared converter has threads, which a forked worker would wait on for ever.
-        self._reformatter = VideoReformatter()
-        self._options = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
-
-    def __call__(self, frame: "VideoFrame") -> np.ndarray:
-        transposes, down, across = self._turn
-        height, width = self._field.shape[1::-1] if transposes else self._field.shape[:2]
-        if self._field.dtype == "uint8":
-            rgb = self._reformatter.reformat(frame, width, height, "rgb24", **self._options)
-            picture = rgb.to_ndarray()
-        elif _is_deep(frame) and (frame.height, frame.width) == (height, width):
-            order = ">" if frame.format.is_big_endian else "<"
-            # The first plane as it is, since any conversion would rescale the codes.
-            codes = np.frombuffer(bytes(frame.planes[0]), order + "u2")
-            picture = codes.reshape(height, -1, 1)[:, :width]
-        else:
-            raise ValueError(f"it is not a depth video of {width} by {height}, as the first is")
-        return (picture.swapaxes(0, 1) if transposes else picture)[::down, ::across]
 
 
 def frame_field(file: Path, episode: str, camera: str, is_depth: bool = False) -> Field:
@@ -114,15 +61,10 @@ def frame_field(file: Path, episode: str, camera: str, is_depth: bool = False) -
     """
     with reading(file, episode, camera), open_video(file) as (container, stream):
         frame = Decoder(container, stream).first()
-        size = frame.height, frame.width
-        size = size[::-1] if _Turn.of(frame).transposes else size
-        if _is_deep(frame) and (is_depth or len(frame.format.components) == 1):
+        size = Converter().size(frame)
+        if is_deep(frame) and (is_depth or len(frame.format.components) == 1):
             return Field((*size, 1), "uint16")
         return Field((*size, 3), "uint8")
-
-
-def _is_deep(frame: "VideoFrame") -> bool:
-    return not frame.format.is_rgb and 8 < frame.format.components[0].bits <= 16
 
 
 def timeline(file: Path) -> np.ndarray:
@@ -168,24 +110,3 @@ def _episode(source: Path, path: Path) -> Episode:
         stamps = on_show(stamps, stamps[0] + np.arange(length) / fps, fps)
     frames = Frames(path, field, fps, times=stamps)
     return Episode(source, path.name, length, {"video": frames}, fps=fps)
-
-
-@contextlib.contextmanager
-def open_video(
-    path: Path, header_only: bool = False
-) -> Iterator[tuple["InputContainer", "VideoStream"]]:
-    """`header_only` saves the decoding with which FFmpeg probes a file, for a third of the cost."""
-    import av
-
-    # From a file object and with no protocol allowed, so that a playlist can fetch nothing.
-    options = {"protocol_whitelist": "none"} | ({"skip_frame": "all"} if header_only else {})
-    try:
-        with path.open("rb") as file, av.open(file, "r", options=options) as container:
-            if not container.streams.video:
-                raise ValueError("it has no video stream")
-            if container.streams.video[0].codec_context is None:
-                raise ValueError("its codec is unknown")
-            container.streams.video[0].thread_count = 1
-            yield container, container.streams.video[0]
-    except av.FFmpegError as error:
-        raise ValueError(error.strerror) from error

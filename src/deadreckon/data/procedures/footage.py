@@ -2,16 +2,16 @@
 
 import contextlib
 import math
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from deadreckon.data.decoding import Converter, Decoder, open_video
 from deadreckon.errors import InputError
 
 if TYPE_CHECKING:
-    from av import VideoFrame
     from PIL.Image import Image
 
 SUFFIXES = (
@@ -22,24 +22,10 @@ SUFFIXES = (
 _ROUNDING = 1e-3  # Seconds. Containers round their timestamps, the coarsest to milliseconds.
 
 
-class _Shown(NamedTuple):
-    frame: "VideoFrame"
-    start: float  # In seconds.
-    end: float
-    aspect: float  # A pixel's width over its height.
-
-    def picture(self) -> np.ndarray:
-        """As a player shows it: with square pixels, and turned as a phone's metadata says."""
-        frame = self.frame
-        pixels = frame.to_ndarray(width=round(frame.width * self.aspect), format="rgb24")
-        return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
-
-
 def duration(file: Path) -> float:
-    """In seconds, from the packets, because a header may lack it or outlive a cut-off file."""
-    with _reading(file):
-        starts, end = _timeline(file)
-    return end - starts[0]
+    """In seconds."""
+    with _decoding(file) as (decoder, _):
+        return decoder.duration()
 
 
 def is_past(seconds: float, length: float) -> bool:
@@ -57,16 +43,15 @@ def frames_at(file: Path, times: Iterable[float]) -> Iterator[np.ndarray]:
 
     It decodes from the beginning, since a seek lands on the wrong frame in some codecs.
     """
-    with _reading(file), contextlib.closing(_decoded(file)) as frames:
-        if (shown := next(frames, None)) is None:
-            raise ValueError("none of its frames can be decoded")
-        origin, coming = shown.start, next(frames, None)
+    with _decoding(file) as (decoder, aspect):
+        shown, frames, convert = decoder.first(), iter(decoder), Converter()
+        origin, coming = decoder.time(shown), next(frames, None)
         for time in times:
-            while coming and coming.start - origin <= time + _ROUNDING:
+            while coming and decoder.time(coming) - origin <= time + _ROUNDING:
                 shown, coming = coming, next(frames, None)
-            if not coming and time > shown.end - origin + 1:
-                raise ValueError(f"its frames stop at {shown.end - origin:.1f} s")
-            yield shown.picture()
+            if not coming and time > (end := decoder.end(shown) - origin) + 1:
+                raise ValueError(f"its frames stop at {end:.1f} s")
+            yield np.ascontiguousarray(convert(shown, convert.size(shown, aspect)))
 
 
 def read_picture(source: "Path | Image") -> np.ndarray:
@@ -83,38 +68,12 @@ def read_picture(source: "Path | Image") -> np.ndarray:
         raise InputError(f"Cannot read {source}: {reason}.") from error
 
 
-def _timeline(file: Path) -> tuple[list[float], float]:
-    """When each frame starts, in the order of showing, and when the last one ends."""
-    from deadreckon.data.demos.video import open_video  # Its package loads torch.
-
-    with open_video(file) as (container, stream):
-        is_avi, spans = container.format.name == "avi", []
-        for packet in container.demux(stream):
-            stamp = packet.dts if is_avi or packet.pts is None else packet.pts
-            if packet.size and stamp is not None and not packet.is_discard:
-                spans.append((stamp * packet.time_base, (packet.duration or 0) * packet.time_base))
-    if not spans:
-        raise ValueError("it has no frames with timestamps")
-    return sorted(float(start) for start, _ in spans), float(sum(max(spans)))
-
-
-def _decoded(file: Path) -> Generator[_Shown, None, None]:
-    from deadreckon.data.demos.video import open_video
-
-    with open_video(file) as (container, stream):
-        # AVI stores only the order of decoding, so the timestamps of its frames come shuffled.
-        starts = iter(_timeline(file)[0] if container.format.name == "avi" else ())
-        aspect, end = float(stream.sample_aspect_ratio or 1), 0.0
-        for frame in container.decode(stream):
-            start = next(starts, end if frame.pts is None else frame.time)
-            end = start + float(frame.duration * (stream.time_base or 0))
-            yield _Shown(frame, start, end, aspect)
-
-
 @contextlib.contextmanager
-def _reading(file: Path) -> Iterator[None]:
+def _decoding(file: Path) -> Iterator[tuple[Decoder, float]]:
+    """Also gives a pixel's width over its height."""
     try:
-        yield
+        with open_video(file) as (container, stream):
+            yield Decoder(container, stream, skips=False), float(stream.sample_aspect_ratio or 1)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read the video {file}: {reason}.") from error

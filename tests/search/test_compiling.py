@@ -1,8 +1,6 @@
 import runpy
 from pathlib import Path
 
-import pytest
-
 KERNEL = """
 from deadreckon.search.tree import entry
 
@@ -19,16 +17,7 @@ def compilations():
     return sum(double.stats.cache_misses.values())
 
 
-@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
-@pytest.mark.parametrize(
-    "harm",
-    [lambda _: b"", lambda old: old[:99], lambda old: old[:99] + bytes(99) + old[198:]],
-    ids=["emptied", "cut", "zeroed"],
-)
-def test_a_damaged_cache_is_compiled_again_and_then_used(suffix, harm, monkeypatch):
+def test_a_kernel_is_compiled_once(monkeypatch):
     monkeypatch.setattr("numba.config.CACHE_DIR", "cache")
     Path("kernel.py").write_text(KERNEL)
-    assert (compilations(), compilations()) == (1, 0)
-    [path] = Path().rglob(f"*.{suffix}")
-    path.write_bytes(harm(path.read_bytes()))
     assert (compilations(), compilations()) == (1, 0)
