@@ -15,7 +15,7 @@ from deadreckon.config.training import RLConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
 from deadreckon.imports import Reference
 from deadreckon.policy.trust import TO_EVALUATE
-from deadreckon.train.launch import Launch, earlier_config, plan_launch
+from deadreckon.train.launch import LaunchPlan, earlier_config, plan_launch
 from deadreckon.train.results import read_summary
 from deadreckon.types import Record, Settings
 
@@ -204,7 +204,7 @@ def _merged(settings: Settings | None, keywords: Settings) -> Settings:
 
 
 def _first_look(
-    launch: Launch, recipe: Recipe, fresh: bool, has_rows: bool
+    launch: LaunchPlan, recipe: Recipe, fresh: bool, has_rows: bool
 ) -> tuple[int | None, Record]:
     """What decides a new run's defaults: a batched simulator's rows, and an environment's facts."""
     from deadreckon.train.environment import first_look, inspect_env, maker_for

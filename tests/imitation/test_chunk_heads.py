@@ -7,7 +7,7 @@ from torch import distributions
 from deadreckon.config.imitation import HeadConfig
 from deadreckon.imitation.chunks import Chunks
 from deadreckon.imitation.heads import HEADS
-from deadreckon.imitation.heads.base import Features, FeatureSizes, Target
+from deadreckon.imitation.heads.base import Conditioning, FeatureSizes, Target
 
 
 def trained(chunks_of, updates=300, joints=1, **settings):
@@ -19,11 +19,13 @@ def trained(chunks_of, updates=300, joints=1, **settings):
     cue = torch.tensor([[-1.0], [1.0]]).repeat(32, 1)
     for _ in range(updates):
         optimizer.zero_grad()
-        sum(head.loss(Features(cue), Target(chunks_of(cue), torch.ones(64, 3))).values()).backward()
+        sum(
+            head.loss(Conditioning(cue), Target(chunks_of(cue), torch.ones(64, 3))).values()
+        ).backward()
         optimizer.step()
     with torch.no_grad():
         return cue, head.eval()(
-            Features(cue), torch.randn(64, 3, joints) if head.samples else None
+            Conditioning(cue), torch.randn(64, 3, joints) if head.samples else None
         )[..., 0]
 
 
@@ -67,7 +69,7 @@ def test_only_the_actions_that_follow_the_state_are_relative_and_all_are_clipped
 def test_the_mixtures_loss_action_and_samples_match_torchs_distributions():
     torch.manual_seed(0)
     head = HEADS["step"](HeadConfig("step", modes=4, sample=True), FeatureSizes({"x": 6}), (1, 3))
-    features, action = Features(4 * torch.randn(5, 6)), torch.randn(5, 3)
+    features, action = Conditioning(4 * torch.randn(5, 6)), torch.randn(5, 3)
     logits, means, raw = head.layer(features.vector).view(5, 4, 7).split([1, 3, 3], dim=-1)
     modes = distributions.Independent(distributions.Normal(means, raw.exp().log1p() + 0.5), 1)
     weights = distributions.Categorical(logits=logits[..., 0])
@@ -75,7 +77,7 @@ def test_the_mixtures_loss_action_and_samples_match_torchs_distributions():
     loss = head.loss(features, Target(action[:, None], torch.ones(5, 1)))["nll"]
     assert torch.allclose(loss, -mixture.log_prob(action).mean(), atol=1e-5)
     assert torch.equal(head(features, None), means.take_along_dim(logits.argmax(1, True), 1))
-    drawn = head(Features(features.vector[:1].expand(20_000, -1)), torch.randn(20_000, 4))[:, 0]
+    drawn = head(Conditioning(features.vector[:1].expand(20_000, -1)), torch.randn(20_000, 4))[:, 0]
     assert torch.allclose(drawn.mean(0), mixture.mean[0], atol=0.1)
     assert torch.allclose(drawn.std(0), mixture.stddev[0], rtol=0.05)
 
@@ -84,7 +86,7 @@ def test_the_mixtures_loss_action_and_samples_match_torchs_distributions():
 def test_a_step_without_weight_teaches_nothing(kind):
     head = HEADS[kind](HeadConfig(kind, width=32, layers=1), FeatureSizes({"x": 1}), (3, 2))
     target = Target(torch.randn(4, 3, 2), torch.zeros(4, 3))
-    terms = head.loss(Features(torch.ones(4, 1)), target)
+    terms = head.loss(Conditioning(torch.ones(4, 1)), target)
     assert [float(term.detach()) for name, term in terms.items() if name != "kl"] == pytest.approx(
         [0], abs=1e-6
     )

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from deadreckon.config.imitation import VisionConfig, shrunk
-from deadreckon.nn.cameras import Cameras
+from deadreckon.nn.cameras import CameraEncoder
 
 from support.backbones import tiny_backbone
 from support.bars import write
@@ -15,7 +15,7 @@ def test_cameras_are_shrunk_at_their_own_aspect_ratio():
 
 
 def test_resnet18_has_the_weights_of_the_published_one():
-    cameras = Cameras(VisionConfig("resnet18"), {"top": (32, 32)}, history=1)
+    cameras = CameraEncoder(VisionConfig("resnet18"), {"top": (32, 32)}, history=1)
     assert sum(weight.numel() for weight in cameras.backbones.parameters()) == 11_689_512 - 513_000
 
 

@@ -19,7 +19,7 @@ import deadreckon as dr
 from deadreckon.run import rows as open_rows
 from deadreckon.run.folder import checkpoint_steps
 from deadreckon.run.journal import Journal, read_rows
-from deadreckon.run.table import Table
+from deadreckon.run.table import CsvTable
 
 from support.equal import assert_same
 
@@ -267,7 +267,7 @@ def test_a_resume_cuts_the_table_back_without_rewriting_it(monkeypatch):
 
     whole = launch("whole", 12)
     launch("run", 8)
-    monkeypatch.setattr(Table, "rebuild", pytest.fail)
+    monkeypatch.setattr(CsvTable, "rebuild", pytest.fail)
     launch("run", 12, crash=11)
     assert launch("run", 12) == whole
 
@@ -285,14 +285,14 @@ def test_a_table_that_someone_has_changed_is_made_again(harm):
 
 
 def test_a_table_that_is_slow_to_rewrite_waits_while_new_names_keep_coming(monkeypatch):
-    clock, rebuild, rebuilds = [0.0], Table.rebuild, []
+    clock, rebuild, rebuilds = [0.0], CsvTable.rebuild, []
 
     def slowly(table):
         clock[0] += 2
         rebuilds.append(rebuild(table))
 
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    monkeypatch.setattr(Table, "rebuild", slowly)
+    monkeypatch.setattr(CsvTable, "rebuild", slowly)
     with dr.Run("run") as run:
         for step in run.steps(100, save_every=None):
             clock[0] += 0.5

@@ -17,7 +17,7 @@ from deadreckon.run.folder import checkpoint_steps, read_config, read_provenance
 from deadreckon.run.journal import read_metrics
 from deadreckon.sweep import local
 from deadreckon.sweep.job import Ending
-from deadreckon.sweep.study import Study
+from deadreckon.sweep.study import OptunaStudy
 from deadreckon.sweep.tether import turn
 
 from support.processes import deadreckon
@@ -134,7 +134,7 @@ def test_a_search_that_breaks_off_at_each_write_draws_the_trials_of_an_unbroken_
         return interrupted
 
     for name in ("ask", "tell"):
-        monkeypatch.setattr(Study, name, then_interrupt(getattr(Study, name)))
+        monkeypatch.setattr(OptunaStudy, name, then_interrupt(getattr(OptunaStudy, name)))
     assert [search(12, *words).status for _ in range(5)] == [75, 75, 75, 75, 0]
     assert stored("out") == stored("whole")
 

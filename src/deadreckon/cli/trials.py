@@ -25,7 +25,7 @@ from deadreckon.train.results import SCORING, read_summary
 from deadreckon.types import Settings
 
 if TYPE_CHECKING:
-    from deadreckon.sweep.study import Study, Trial
+    from deadreckon.sweep.study import OptunaStudy, Trial
 
 _VALIDATING = "eval_every", "eval_episodes"
 _FRESH_SEEDS = 5
@@ -94,8 +94,8 @@ class Search:
         check_space(self._space, check)
         return configs
 
-    def _open(self) -> "Study":
-        from deadreckon.sweep.study import Study
+    def _open(self) -> "OptunaStudy":
+        from deadreckon.sweep.study import OptunaStudy
 
         options, recipe = self._options, self._recipe
         fixed = {name: axis.extremes[0] for name, axis in self._space.items() if axis.size == 1}
@@ -111,7 +111,7 @@ class Search:
             free = recipe.may_change(before, terms)
             return [*(name for name in free if name not in (*SCORING, *_VALIDATING)), *self._space]
 
-        return Study(options.dir, self._space, options.seeds, terms, may_change)
+        return OptunaStudy(options.dir, self._space, options.seeds, terms, may_change)
 
     def _plan(self, trial: "Trial") -> list[Job]:
         return self._jobs(settings_of(self._space, trial.draw), f"trial-{trial.number}")
@@ -144,7 +144,7 @@ class Search:
         else:
             print(f"{line}  {why or f'validation {number(trial.score)}'}", flush=True)
 
-    def _summarise(self, study: "Study") -> int:
+    def _summarise(self, study: "OptunaStudy") -> int:
         states = collections.Counter(trial.state for trial in study.trials)
         counts: dict[str, int] = {s: states[s] for s in ("finished", "pruned", "failed")}
         counts["left to do"] = left = self._total - sum(counts.values())

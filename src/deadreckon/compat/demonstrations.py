@@ -11,10 +11,10 @@ import torch
 from deadreckon.compat import imitation
 from deadreckon.config.training import TrainConfig
 from deadreckon.data.demos import Episode, Field, Normaliser, Windows
-from deadreckon.data.demos.cameras import Camera
+from deadreckon.data.demos.cameras import CameraColumn
 from deadreckon.data.demos.episodes import Column
 from deadreckon.data.demos.video import Frames
-from deadreckon.data.demos.views import Joined
+from deadreckon.data.demos.views import Concatenated
 from deadreckon.run.config import config_hash
 from deadreckon.types import Record
 
@@ -100,7 +100,9 @@ def as_first_steps(config: TrainConfig, scores: Any, tasks: Sequence[Any]) -> An
 
 def _as_known(episode: Episode) -> Episode:
     """With cameras as they are stored, depth as RGB, one instruction, and no splits."""
-    kept = {name: each for name, each in episode.columns.items() if not isinstance(each, Joined)}
+    kept = {
+        name: each for name, each in episode.columns.items() if not isinstance(each, Concatenated)
+    }
     columns = {name: _as_stored(column) for name, column in kept.items()}
     return Episode(
         episode.source, episode.name, episode.length, columns, episode.instruction, episode.fps
@@ -121,4 +123,4 @@ def digest(parts: Iterable[Iterable[Episode]]) -> str:
 def _as_stored(column: Column) -> Column:
     if isinstance(column, Frames):
         return dataclasses.replace(column, field=Field((*column.field.shape[:2], 3), "uint8"))
-    return column.stored if isinstance(column, Camera) else column
+    return column.stored if isinstance(column, CameraColumn) else column

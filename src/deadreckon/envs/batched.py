@@ -24,7 +24,7 @@ from deadreckon.envs.global_draws import GlobalDraws
 from deadreckon.envs.infos import Infos
 from deadreckon.envs.instances import Instance
 from deadreckon.envs.simulator import Simulator
-from deadreckon.envs.step import Progress, Step, TimeStep
+from deadreckon.envs.step import EpisodeProgress, Step, TimeStep
 from deadreckon.envs.wrapper_state import LastingState, saves_itself
 from deadreckon.errors import InputError, RunError
 from deadreckon.run.codec import Sealed
@@ -138,9 +138,9 @@ class Batched:
             step = step._replace(truncated=step.truncated | ~step.terminated)
         return step
 
-    def progress(self) -> list[Progress]:
+    def progress(self) -> list[EpisodeProgress]:
         success = np.where(self._said, self._success, None)  # type: ignore[call-overload]
-        return [*map(Progress, self._scores.tolist(), self._lengths.tolist(), success)]
+        return [*map(EpisodeProgress, self._scores.tolist(), self._lengths.tolist(), success)]
 
     def call(self, call: Call) -> object:
         work = partial(self._simulator.call, call)

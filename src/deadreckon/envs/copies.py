@@ -13,7 +13,7 @@ import numpy as np
 from deadreckon.envs.episodes import Call, Episodes, Split, open_episodes
 from deadreckon.envs.making import EnvMaker
 from deadreckon.envs.pool import Pool
-from deadreckon.envs.step import Progress, Step, TimeStep
+from deadreckon.envs.step import EpisodeProgress, Step, TimeStep
 from deadreckon.errors import InputError, RunError
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
@@ -94,7 +94,7 @@ class Copies:
         successes = [success for success in said if success is not None]
         return Step(*transition, None, {}, [*info], finished, returns, lengths, successes)
 
-    def progress(self) -> list[Progress]:
+    def progress(self) -> list[EpisodeProgress]:
         return self._pool.call(attrgetter("progress"), range(self.count))
 
     def call(self, call: Call) -> list[object]:

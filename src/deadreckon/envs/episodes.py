@@ -21,7 +21,7 @@ from deadreckon.envs.actions import as_mask, dimensions
 from deadreckon.envs.faults import at_fault, blame
 from deadreckon.envs.global_draws import GlobalDraws
 from deadreckon.envs.spaces import as_array_space, converter, describe
-from deadreckon.envs.step import Progress
+from deadreckon.envs.step import EpisodeProgress
 from deadreckon.envs.wrapper_state import WrapperState, layers_of, saves_itself
 from deadreckon.errors import InputError, RunError
 from deadreckon.runtime import nested
@@ -110,8 +110,8 @@ class Episodes:
         self.begin()
 
     @property
-    def progress(self) -> Progress:
-        return Progress(self.score, self.length, self.success)
+    def progress(self) -> EpisodeProgress:
+        return EpisodeProgress(self.score, self.length, self.success)
 
     def begin(self, keys: tuple[int, ...] | None = None) -> None:
         """Start the next episode, or the first of those that new `keys` decide."""

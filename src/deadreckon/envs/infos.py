@@ -11,7 +11,7 @@ from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
 
 
-class Column(NamedTuple):
+class InfoColumn(NamedTuple):
     """What the infos hold under one name."""
 
     values: Nested  # [N, ...]. Those of the rows that lack it mean nothing.
@@ -39,7 +39,7 @@ class Infos(Sequence[dict]):
             return self._given[row]
         return _row(self._given, range(self._count)[row], self._count)
 
-    def column(self, name: str) -> Column | None:
+    def column(self, name: str) -> InfoColumn | None:
         """None if no row has `name`, which may lead into nested dicts by dots."""
         given = self._given
         if not isinstance(given, Mapping):
@@ -51,7 +51,7 @@ class Infos(Sequence[dict]):
         if isinstance(values, list) or getattr(values, "dtype", None) == np.dtype(object):
             rows = zip(values, present, strict=False)
             return _stacked([value if has else None for value, has in rows])
-        return Column(values, present)
+        return InfoColumn(values, present)
 
     def before_reset(self, ended: np.ndarray) -> "Infos":
         """The step's own infos, from a simulator that has already reset the `ended` rows."""
@@ -74,13 +74,13 @@ class _Merged(Infos):
     def __getitem__(self, row: Any) -> Any:
         return (self._final if self._ended[row] else self._rest)[row]
 
-    def column(self, name: str) -> Column | None:
+    def column(self, name: str) -> InfoColumn | None:
         rest, final = self._rest.column(name), self._final.column(name)
         if rest is None or final is None:
             only, rows = (final, self._ended) if rest is None else (rest, ~self._ended)
-            return only and Column(only.values, only.present & rows)
+            return only and InfoColumn(only.values, only.present & rows)
         both = (nested.apply(self._for_each_row, column) for column in (final, rest))
-        return Column(*nested.where(self._ended, *both))
+        return InfoColumn(*nested.where(self._ended, *both))
 
     def _for_each_row(self, values: object) -> np.ndarray:
         array = host(values)
@@ -97,12 +97,12 @@ def _find(info: Mapping | None, name: str) -> tuple[Nested, Nested]:
     return _find(info.get(group), rest)
 
 
-def _stacked(values: list[Nested]) -> Column | None:
+def _stacked(values: list[Nested]) -> InfoColumn | None:
     present = np.array([value is not None for value in values])
     if not present.any():
         return None
     rows = [values[present.argmax()] if value is None else value for value in values]
-    return Column(nested.stack([np.array(r) if _is_numbers(r) else r for r in rows]), present)
+    return InfoColumn(nested.stack([np.array(r) if _is_numbers(r) else r for r in rows]), present)
 
 
 def _is_numbers(value: object) -> bool:

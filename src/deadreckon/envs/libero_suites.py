@@ -26,7 +26,7 @@ TASK_ORDERS = tuple(tuple(map(int, order)) for order in _ORDERS)
 """The published orders of a ten-task suite, as the tasks' numbers."""
 
 
-class Task(NamedTuple):
+class LiberoTask(NamedTuple):
     suite: str
     number: int
     scene: str  # Empty in the suites whose names have none.
@@ -47,11 +47,11 @@ class Task(NamedTuple):
         return f"{SUITES[self.suite]}/{self.name}_demo.hdf5"
 
 
-def tasks(suite: str, order: int = 0) -> list[Task]:
+def tasks(suite: str, order: int = 0) -> list[LiberoTask]:
     """A suite's tasks in one of the published orders. Order 0 is that of their numbers."""
     if suite not in SUITES:
         raise unknown("LIBERO suite", suite, SUITES)
-    listed = [Task(suite, number, *task) for number, task in enumerate(_TASKS[suite])]
+    listed = [LiberoTask(suite, number, *task) for number, task in enumerate(_TASKS[suite])]
     last = 0 if suite == "90" else len(TASK_ORDERS) - 1
     if order not in range(last + 1):
         known = f"the task orders 0 to {last}" if last else "only the task order 0"

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from deadreckon.envs.mujoco_camera import Camera
+from deadreckon.envs.mujoco_camera import MujocoCamera
 from deadreckon.errors import require
 from deadreckon.runtime.nested import Nested
 from deadreckon.types import Record
@@ -44,7 +44,7 @@ class MetaWorld(gym.Env):
         world._gripper_caging_reward = lambda *_, **__: 0.0
         if task not in _NEED_CONTACT:
             world.touching_object = lambda *_: False
-        self._camera = Camera(world.model, world.data, "corner2", upside_down=True)
+        self._camera = MujocoCamera(world.model, world.data, "corner2", upside_down=True)
         self.action_space = spaces.Box(-1, 1, (4,))
         self.observation_space = spaces.Box(-np.inf, np.inf, (39,))
         if pixels:

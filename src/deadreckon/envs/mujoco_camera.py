@@ -15,7 +15,7 @@ from deadreckon.errors import InputError, require
 mujoco = require("mujoco", "robots")
 
 
-class Camera:
+class MujocoCamera:
     """Draws without shadows, reflections or antialiasing, which are slow in software.
 
     Nothing is set up before the first picture, so a scene that nobody looks at needs no OpenGL.

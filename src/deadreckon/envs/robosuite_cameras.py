@@ -17,11 +17,11 @@ _SAMPLES = 2  # For each pixel, along each side. robomimic's frames are antialia
 _COLLISION_GROUP, _HIDDEN_GROUP = 0, 3
 
 
-class Cameras:
+class RobosuiteCameras:
     """Each of `uses` maps cameras' names to the [height, width] that will be asked of them."""
 
     def __init__(self, world: World, *uses: Mapping[str, Sequence[int]]) -> None:
-        from deadreckon.envs.mujoco_camera import Camera  # Here, since it imports MuJoCo.
+        from deadreckon.envs.mujoco_camera import MujocoCamera  # Here, since it imports MuJoCo.
 
         self._model = model = world.sim.model._model
         model.geom_group[model.geom_group == _COLLISION_GROUP] = _HIDDEN_GROUP
@@ -33,7 +33,7 @@ class Cameras:
                 raise InputError(
                     f"The camera {name!r} needs a [height, width] of 1 to {_LARGEST}, not {size}."
                 )
-            self._cameras[name] = Camera(model, world.sim.data._data, name)
+            self._cameras[name] = MujocoCamera(model, world.sim.data._data, name)
             longest = max(longest, *size)
         model.vis.global_.offwidth = model.vis.global_.offheight = _SAMPLES * longest
 

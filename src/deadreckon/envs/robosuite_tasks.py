@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from deadreckon.envs import robosuite_world
-from deadreckon.envs.robosuite_cameras import Cameras
+from deadreckon.envs.robosuite_cameras import RobosuiteCameras
 from deadreckon.types import Json, Record
 
 Observation = dict[str, np.ndarray]
@@ -65,7 +65,7 @@ class Robosuite(gym.Env):
         if old_layout:
             robosuite_world.restore_old_sensor_order(world)
         self._task, self._old_layout = task, old_layout
-        self._cameras = Cameras(world, {"frontview": _VIDEO_SIZE}, self._sizes)
+        self._cameras = RobosuiteCameras(world, {"frontview": _VIDEO_SIZE}, self._sizes)
         self._sense(world.reset())
         pattern = _ALL_SENSORS if all_fields else _USUAL_SENSORS
         present = (name for name, value in self._state.items() if np.size(value))

@@ -57,7 +57,7 @@ class Step(NamedTuple):
         return self[:6]
 
 
-class Progress(NamedTuple):
+class EpisodeProgress(NamedTuple):
     """Where one row's episode stands."""
 
     score: float  # The return so far.

@@ -14,7 +14,7 @@ from deadreckon.envs.copies import Copies
 from deadreckon.envs.episodes import Call, Split
 from deadreckon.envs.instances import borrowed
 from deadreckon.envs.making import EnvSource, maker_of
-from deadreckon.envs.step import Progress, Step, TimeStep
+from deadreckon.envs.step import EpisodeProgress, Step, TimeStep
 from deadreckon.errors import InexactResumeWarning, InputError
 from deadreckon.run import codec
 from deadreckon.runtime import nested, ranks
@@ -118,7 +118,7 @@ class Envs:
         """False while an evaluation would have to borrow the simulator, and cut episodes short."""
         return not isinstance(self._rows, Batched) or self._rows.can_spare
 
-    def progress(self) -> list[Progress]:
+    def progress(self) -> list[EpisodeProgress]:
         """Where each row's episode stands."""
         return self._open().progress()
 

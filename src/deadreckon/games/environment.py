@@ -20,7 +20,7 @@ _OPPONENTS = ("random", "mcts", "self")
 _LONGEST_OPENING = 6  # Past that, a learner spends its time on boards that no game reaches.
 
 
-class Game(gym.Env):
+class GameEnv(gym.Env):
     def __init__(self, rules: Rules, opponent: str) -> None:
         if opponent not in _OPPONENTS:
             raise unknown("opponent", opponent, _OPPONENTS)

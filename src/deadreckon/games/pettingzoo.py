@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pettingzoo import AECEnv
 
 
-class Turn(NamedTuple):
+class AECState(NamedTuple):
     moves: tuple[int, ...]
     player: int
     legal: list[int]
@@ -25,7 +25,7 @@ class Turn(NamedTuple):
     result: float | None
 
 
-class ZooGame(Game[Turn]):
+class ZooGame(Game[AECState]):
     """Boards have their planes last there, and first here."""
 
     players = 2
@@ -44,29 +44,29 @@ class ZooGame(Game[Turn]):
         self._start = self._turn()
         self._check_certain()
 
-    def start(self) -> Turn:
+    def start(self) -> AECState:
         return self._start
 
-    def player(self, state: Turn) -> int:
+    def player(self, state: AECState) -> int:
         return state.player
 
-    def legal(self, state: Turn) -> Sequence[int]:
+    def legal(self, state: AECState) -> Sequence[int]:
         return state.legal
 
-    def step(self, state: Turn, action: int) -> Turn:
+    def step(self, state: AECState, action: int) -> AECState:
         if state.moves[: len(self._moves)] != self._moves:
             self._restart(0)
         for move in (*state.moves[len(self._moves) :], action):
             self._play(move)
         return self._turn()
 
-    def result(self, state: Turn) -> float | None:
+    def result(self, state: AECState) -> float | None:
         return state.result
 
-    def observe(self, state: Turn) -> np.ndarray:
+    def observe(self, state: AECState) -> np.ndarray:
         return state.observation
 
-    def render(self, state: Turn) -> str:
+    def render(self, state: AECState) -> str:
         """The observation. A board's cell shows its first plane that is set."""
         if (seen := state.observation).ndim < 3:
             return str(seen)
@@ -89,7 +89,7 @@ class ZooGame(Game[Turn]):
         self._moves += (action,)
         self._earned += [self._env.rewards.get(agent, 0) for agent in self._agents]
 
-    def _turn(self) -> Turn:
+    def _turn(self) -> AECState:
         seen, _, terminated, truncated, info = self._env.last()
         mask = info.get("action_mask", np.ones(self.actions))
         if isinstance(seen, Mapping):
@@ -101,7 +101,7 @@ class ZooGame(Game[Turn]):
             result = float(np.sign(self._earned[0]))
         player, legal = self._agents.index(self._env.agent_selection), np.flatnonzero(mask).tolist()
         planes = np.moveaxis(seen, -1, 0) if seen.ndim == 3 else seen
-        return Turn(self._moves, player, legal, planes, result)
+        return AECState(self._moves, player, legal, planes, result)
 
     def _check_certain(self) -> None:
         """With one seed, a search would know every card and every throw to come."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from deadreckon.config.imitation import ImitationConfig, SingleTaskConfig
-from deadreckon.imitation.examples import Batch
+from deadreckon.imitation.examples import ChunkExamples
 from deadreckon.imitation.heads.base import Target
 from deadreckon.imitation.policy import ChunkPolicy
 from deadreckon.nn.backbones import PretrainedBackbone, ResNet
@@ -20,7 +20,7 @@ from deadreckon.types import StateDict, Values
 _FINE_TUNING = 0.01  # Of the learning rate, for a pretrained backbone.
 
 
-class Cloning(Agent[ChunkPolicy, ImitationConfig, Batch[Tensor]]):
+class Cloning(Agent[ChunkPolicy, ImitationConfig, ChunkExamples[Tensor]]):
     """It trains `network`. If there is an `ema`, the policy acts with that moving average."""
 
     def __init__(self, policy: ChunkPolicy, config: ImitationConfig) -> None:
@@ -57,7 +57,7 @@ class Cloning(Agent[ChunkPolicy, ImitationConfig, Batch[Tensor]]):
             self, optimizer, clip=config.clip, schedule=schedule, precision=config.precision
         )
 
-    def sample(self, source: Batch[Tensor]) -> Batch[Tensor]:
+    def sample(self, source: ChunkExamples[Tensor]) -> ChunkExamples[Tensor]:
         """The loader's batch, augmented. A window's steps change alike, so that nothing moves."""
         seen, future = dict(source.observation), {}
         for name in self.policy.views:
@@ -72,7 +72,7 @@ class Cloning(Agent[ChunkPolicy, ImitationConfig, Batch[Tensor]]):
                 seen[name] = seen[name] + deviation * torch.randn_like(seen[name][:, :1])
         return source._replace(observation=seen, future=future)
 
-    def loss(self, batch: Batch[Tensor]) -> Loss:
+    def loss(self, batch: ChunkExamples[Tensor]) -> Loss:
         """The head's own terms. The batch is already augmented."""
         policy, steps = self.policy, self.network.supervised
         state = policy.state_of(batch.observation)[:, -steps:].flatten(0, 1)
@@ -87,7 +87,7 @@ class Cloning(Agent[ChunkPolicy, ImitationConfig, Batch[Tensor]]):
         zero = torch.zeros((), device=chunk.device)
         return Loss(zero).plus(**{name: term.float() for name, term in terms.items()})
 
-    def learn(self, source: Batch[Tensor]) -> Values:
+    def learn(self, source: ChunkExamples[Tensor]) -> Values:
         loss = self.update(self.sample(source))
         if self.ema:
             self.ema.update()

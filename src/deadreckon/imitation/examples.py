@@ -8,7 +8,7 @@ import numpy as np
 from deadreckon.config.imitation import ImitationConfig
 from deadreckon.data import demos
 from deadreckon.data.demos.cleaning import ends_at_rest
-from deadreckon.data.demos.shuffling import Group, buffer_if_needed
+from deadreckon.data.demos.shuffling import WindowGroup, buffer_if_needed
 from deadreckon.data.demos.views import recorded
 from deadreckon.errors import InputError
 from deadreckon.imitation.flags import step_weights
@@ -24,7 +24,7 @@ HAS_STATE = "(has state)"
 _PADDING = 0.01
 
 
-class Batch(NamedTuple, Generic[A]):
+class ChunkExamples(NamedTuple, Generic[A]):
     observation: dict[str, A]  # [B, history, ...] for each input, oldest first.
     instruction: A  # [B, width]
     actions: A  # [B, chunk, ...], after any earlier ones that the network is also trained on.
@@ -43,7 +43,7 @@ def distinct_instructions(episodes: Sequence[demos.Episode]) -> list[str]:
 
 
 class Examples:
-    """One for each step of `episodes`. An array of indices gives a `Batch`.
+    """One for each step of `episodes`. An array of indices gives a `ChunkExamples`.
 
     Args:
         training: Keep them in the config's caches, and follow its `select` and `weight`.
@@ -86,7 +86,7 @@ class Examples:
     def __len__(self) -> int:
         return len(self.windows)
 
-    def __getitem__(self, indices: np.ndarray) -> Batch[np.ndarray]:
+    def __getitem__(self, indices: np.ndarray) -> ChunkExamples[np.ndarray]:
         values, valid, episode, _ = self.windows[indices]
         actions = values.pop("action", np.zeros((len(indices), *self._shape), np.float32))
         is_shown = valid.get("action", np.zeros(actions.shape[:2], bool))
@@ -102,7 +102,7 @@ class Examples:
             valid[self._future[0]][:, -1:] if future else True
         )
         instruction = self._vectors[self._numbers[indices]]
-        return Batch(
+        return ChunkExamples(
             observation, instruction, actions, weight.astype(np.float32), future, has_future
         )
 
@@ -146,7 +146,7 @@ class Draws:
     def __len__(self) -> int:
         return 2**40
 
-    def __getitem__(self, item: int) -> Batch[np.ndarray]:
+    def __getitem__(self, item: int) -> ChunkExamples[np.ndarray]:
         return self.examples[self.indices(*divmod(item, self._world))]
 
     def indices(self, done: int, rank: int) -> np.ndarray:
@@ -158,9 +158,9 @@ class Draws:
         places = (np.arange(self._size) + rng.random()) / self._size  # Each group gets its share.
         return self.examples.draw(rng, self._spans[self._bounds.searchsorted(places)])
 
-    def _groups(self, span: tuple[int, int], share: float) -> list[Group]:
+    def _groups(self, span: tuple[int, int], share: float) -> list[WindowGroup]:
         """One for each weight that the span's examples have."""
         indices, weights = np.arange(*span), self.examples.weights
         own = np.ones(len(indices)) if weights is None else weights[indices]
         alike = (own == weight for weight in np.unique(own[own > 0]))
-        return [Group(indices[each], share * own[each].sum() / own.sum()) for each in alike]
+        return [WindowGroup(indices[each], share * own[each].sum() / own.sum()) for each in alike]

@@ -15,7 +15,7 @@ Texts = Sequence[str] | None
 """Each episode's instruction, if the policy follows any."""
 
 
-class Plan(NamedTuple):
+class PlannedActions(NamedTuple):
     """What B episodes are to do in their next T steps."""
 
     actions: np.ndarray  # [B, T, A]
@@ -42,8 +42,8 @@ class Execution:
     period: np.ndarray | None = None
 
     def step(
-        self, plan: Plan | None, first: np.ndarray, predict: Predict, texts: Texts = None
-    ) -> tuple[np.ndarray, Plan]:
+        self, plan: PlannedActions | None, first: np.ndarray, predict: Predict, texts: Texts = None
+    ) -> tuple[np.ndarray, PlannedActions]:
         """The actions [B, A] for now, and the plan for the next call."""
         plan = self.cleared(plan, first, texts)
         due = np.flatnonzero((plan.age >= self.execute) | (plan.votes[:, 0] == 0))
@@ -52,17 +52,23 @@ class Execution:
             self.merge(plan, due, predict(due))
         return advanced(plan)
 
-    def cleared(self, plan: Plan | None, first: np.ndarray, texts: Texts) -> Plan:
+    def cleared(
+        self, plan: PlannedActions | None, first: np.ndarray, texts: Texts
+    ) -> PlannedActions:
         """A copy of `plan`, with nothing planned where an episode or an instruction is new."""
         instruction = np.array(texts or [""] * len(first))
         if plan is None:
             actions = np.zeros((len(first), *self.shape), np.float32)
             votes = np.zeros(actions.shape[:2], int)
-            return Plan(actions, votes, votes[:, 0].copy(), instruction)
+            return PlannedActions(actions, votes, votes[:, 0].copy(), instruction)
         holds = ~first & (instruction == plan.instruction)
-        return Plan(plan.actions.copy(), plan.votes * holds[:, None], plan.age.copy(), instruction)
+        return PlannedActions(
+            plan.actions.copy(), plan.votes * holds[:, None], plan.age.copy(), instruction
+        )
 
-    def merge(self, plan: Plan, rows: np.ndarray, chunks: np.ndarray, late: int = 0) -> None:
+    def merge(
+        self, plan: PlannedActions, rows: np.ndarray, chunks: np.ndarray, late: int = 0
+    ) -> None:
         """Write new chunks into `plan`, without the `late` actions whose time has passed."""
         chunks = chunks[:, late:]
         covered = rows, slice(chunks.shape[1])
@@ -88,8 +94,8 @@ class Background:
         self._pending: Future[np.ndarray] | None = None
 
     def step(
-        self, plan: Plan | None, first: np.ndarray, predict: Predict, texts: Texts = None
-    ) -> tuple[np.ndarray, Plan]:
+        self, plan: PlannedActions | None, first: np.ndarray, predict: Predict, texts: Texts = None
+    ) -> tuple[np.ndarray, PlannedActions]:
         execution, everyone = self._execution, np.arange(len(first))
         before, plan = plan, execution.cleared(plan, first, texts)
         if before is None or first.any() or (plan.instruction != before.instruction).any():
@@ -105,7 +111,7 @@ class Background:
                 return advanced(plan)
 
 
-def advanced(plan: Plan) -> tuple[np.ndarray, Plan]:
+def advanced(plan: PlannedActions) -> tuple[np.ndarray, PlannedActions]:
     actions, votes = np.roll(plan.actions, -1, axis=1), np.roll(plan.votes, -1, axis=1)
     votes[:, -1] = 0
-    return plan.actions[:, 0], Plan(actions, votes, plan.age + 1, plan.instruction)
+    return plan.actions[:, 0], PlannedActions(actions, votes, plan.age + 1, plan.instruction)

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from deadreckon.config.imitation import CloningConfig
 from deadreckon.data.demos import Field
 from deadreckon.imitation.heads import build_head
-from deadreckon.imitation.heads.base import Features, FeatureSizes, Head
-from deadreckon.nn.cameras import Cameras
+from deadreckon.imitation.heads.base import Conditioning, FeatureSizes, Head
+from deadreckon.nn.cameras import CameraEncoder
 from deadreckon.nn.encoders import OwnEncoder
 from deadreckon.nn.inputs import WORDS, JoinedLinear
 
@@ -32,7 +32,7 @@ class Shapes(NamedTuple):
     actions: gym.Space
 
 
-class Network(nn.Module, abc.ABC):
+class ChunkNetwork(nn.Module, abc.ABC):
     """Everything in a policy that learns: encoders of the inputs, and a `head`."""
 
     head: Head
@@ -42,14 +42,14 @@ class Network(nn.Module, abc.ABC):
     @abc.abstractmethod
     def forward(
         self, observation: Mapping[str, Tensor], state: Sequence[Tensor], instruction: Tensor
-    ) -> Features:
+    ) -> Conditioning:
         """From cropped inputs [B, history, ...], the normalised state and vectors [B, language].
 
         The state has [B, history, numbers] for each field. The vectors are [B, supervised, F].
         """
 
 
-class StackedNetwork(Network):
+class StackedNetwork(ChunkNetwork):
     """The cameras' keypoints, Fourier features of the state, and the instruction, side by side."""
 
     frequencies: Tensor
@@ -65,7 +65,9 @@ class StackedNetwork(Network):
             widths = {"(own)": self.own.width}
         else:
             if shapes.frames:
-                self.cameras = Cameras(config.vision, shapes.frames, config.history, condition)
+                self.cameras = CameraEncoder(
+                    config.vision, shapes.frames, config.history, condition
+                )
             # The longest period is the state's range, so that an angle wraps around.
             self.register_buffer("frequencies", math.pi * 2 ** torch.arange(config.octaves), False)
             self.register_buffer("pairs", _pairs(config, [*shapes.state.values()]), False)
@@ -80,7 +82,7 @@ class StackedNetwork(Network):
 
     def forward(
         self, observation: Mapping[str, Tensor], state: Sequence[Tensor], instruction: Tensor
-    ) -> Features:
+    ) -> Conditioning:
         condition = None if self.language is None else self.language(instruction)
         parts, cells = [self.own(observation)] if self.own else [], None
         if self.cameras:
@@ -92,7 +94,7 @@ class StackedNetwork(Network):
             if self.pairs.numel():
                 parts.append(waves[:, self.pairs[0]] * waves[:, self.pairs[1]])
         parts += [] if condition is None else [condition]
-        return Features(torch.cat(parts, dim=1)[:, None], cells)
+        return Conditioning(torch.cat(parts, dim=1)[:, None], cells)
 
 
 class InputsEncoder(nn.Module):

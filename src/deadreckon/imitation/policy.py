@@ -21,9 +21,9 @@ from deadreckon.errors import InputError
 from deadreckon.imitation import live
 from deadreckon.imitation.chunks import Chunks
 from deadreckon.imitation.execution import Background, Execution
-from deadreckon.imitation.heads.base import Features
+from deadreckon.imitation.heads.base import Conditioning
 from deadreckon.imitation.keys import matched
-from deadreckon.imitation.network import Network, Shapes, StackedNetwork, space_of
+from deadreckon.imitation.network import ChunkNetwork, Shapes, StackedNetwork, space_of
 from deadreckon.nn.crops import centre_crop, cropped_side
 from deadreckon.nn.history import recent_observations
 from deadreckon.nn.instructions import Instructions
@@ -81,7 +81,7 @@ class ChunkPolicy(Policy):
         )
         self.network = self.build_network(shapes)
 
-    def build_network(self, shapes: Shapes) -> Network:
+    def build_network(self, shapes: Shapes) -> ChunkNetwork:
         return StackedNetwork(self.config, shapes)  # type: ignore[arg-type]
 
     def is_state(self, field: Field) -> bool:
@@ -104,7 +104,7 @@ class ChunkPolicy(Policy):
         state, features = self.state_of(observation)[:, -1], self.encode(observation, instruction)
         return self.decode(self.chunk_for(features, noise), state)
 
-    def chunk_for(self, features: Features, noise: Tensor | None) -> Tensor:
+    def chunk_for(self, features: Conditioning, noise: Tensor | None) -> Tensor:
         return self.network.head(features, noise)
 
     @property
@@ -113,14 +113,17 @@ class ChunkPolicy(Policy):
         return self.network.head.noise_shape if self.network.head.samples else None
 
     def encode(
-        self, observation: Mapping[str, Tensor], instruction: Tensor, network: Network | None = None
-    ) -> Features:
+        self,
+        observation: Mapping[str, Tensor],
+        instruction: Tensor,
+        network: ChunkNetwork | None = None,
+    ) -> Conditioning:
         """Of cropped inputs. The `network` that is being trained gives a row for each loss."""
         vectors, cells, _ = (network or self.network)(
             observation, self.normalised(observation), instruction
         )
         frames = [observation[name][:, -1] for name in self.views]
-        return Features(vectors.flatten(0, 1) if network else vectors[:, -1], cells, frames)
+        return Conditioning(vectors.flatten(0, 1) if network else vectors[:, -1], cells, frames)
 
     def normalised(self, observation: Mapping[str, Tensor]) -> list[Tensor]:
         """Each field of the state, as [B, history, numbers]."""

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deadreckon.imitation.heads.base import Features
+from deadreckon.imitation.heads.base import Conditioning
 from deadreckon.imitation.heads.video import VideoHead
 from deadreckon.imitation.policy import ChunkPolicy
 from deadreckon.runtime import nested
@@ -54,7 +54,7 @@ def inverse_dynamics(
 
 def _present(
     policy: ChunkPolicy, observation: Arrays, texts: Sequence[str]
-) -> tuple[VideoHead, Features, Tensor]:
+) -> tuple[VideoHead, Conditioning, Tensor]:
     seen, head = policy.centred(_tensors(policy, observation)), policy.network.head
     assert isinstance(head, VideoHead)
     return head, policy.encode(seen, policy.vectors_of(texts)), policy.state_of(seen)[:, -1]

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _CELL = 32  # Pixels a side, as in the last map of a ResNet.
 
 
-class Cameras(nn.Module):
+class CameraEncoder(nn.Module):
     """A backbone and a spatial softmax for each camera. All share a pretrained backbone.
 
     Args:

@@ -23,7 +23,7 @@ _STEP_BYTES = 29  # Beside its observation, a row has two links, an action, a re
 
 
 @dataclass(frozen=True)
-class Windows:
+class StoredWindows:
     """B stretches of up to T consecutive steps, each within one episode.
 
     A window is shorter than T where its episode ended, or has not got further yet. Past its
@@ -191,7 +191,7 @@ class Replay:
             states = self.observations(np.array(path))
             yield Recorded(states, action, reward, bool(steps.terminated[-1]), notes)
 
-    def sample(self, count: int, steps: int = 1, *, recency: int = 1) -> Windows:
+    def sample(self, count: int, steps: int = 1, *, recency: int = 1) -> StoredWindows:
         """Windows of up to `steps` steps. Each starts at the newest of `recency` uniform draws."""
         if recency < 1:
             raise InputError(f"recency must be at least 1, not {recency}.")
@@ -207,7 +207,7 @@ class Replay:
             missing = missing[~self.leads_on(starts[missing])]
         return self.windows(starts.reshape(recency, count).max(0), steps)
 
-    def windows(self, starts: np.ndarray, steps: int) -> Windows:
+    def windows(self, starts: np.ndarray, steps: int) -> StoredWindows:
         """The windows that begin at the given rows. Past its end, a window's last row repeats."""
         ring = self._holding(np.asarray(starts))
         if steps < 1:
@@ -224,7 +224,7 @@ class Replay:
             values[past_end] = 0
             return values
 
-        return Windows(
+        return StoredWindows(
             action=gather("action"),
             reward=gather("reward"),
             notes={name: gather(f"notes/{name}") for name in self.extras or ()},

@@ -9,7 +9,7 @@ from torch import Tensor
 from deadreckon.envs.actions import DiscreteActions
 from deadreckon.envs.step import Step
 from deadreckon.errors import InputError
-from deadreckon.replay.buffer import Replay, Windows
+from deadreckon.replay.buffer import Replay, StoredWindows
 from deadreckon.replay.priorities import Priorities
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
@@ -131,6 +131,6 @@ class ReplaySource:
         if self.priorities:
             self.priorities.catch_up(self.host)
 
-    def _upload(self, windows: Windows) -> Window:
+    def _upload(self, windows: StoredWindows) -> Window:
         arrays = *vars(windows).values(), np.ones(len(windows.length), np.float32)
         return Window(*nested.to_device(arrays, self.device))

@@ -25,7 +25,7 @@ def is_due(step: int, every: int | None, stride: int = 1) -> bool:
     return bool(every and step // every > (step - stride) // every)
 
 
-class Schedule(NamedTuple):
+class LoopBounds(NamedTuple):
     total: int
     save_every: int | None
     log_every: int
@@ -59,7 +59,7 @@ class Steps(Iterator[int]):
 
 class Loop:
     def __init__(
-        self, state: State, schedule: Schedule, stop: StopRequest, observer: Observer | None
+        self, state: State, schedule: LoopBounds, stop: StopRequest, observer: Observer | None
     ) -> None:
         self._state, self._schedule, self._stop, self._observer = state, schedule, stop, observer
         self.in_step = self.row_wanted = self.save_wanted = False

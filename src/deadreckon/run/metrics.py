@@ -7,7 +7,7 @@ from deadreckon import files
 from deadreckon.run.journal import Journal, Row, read_metrics, read_rows, to_line
 from deadreckon.run.media import write_media
 from deadreckon.run.rows import Rows
-from deadreckon.run.table import Table
+from deadreckon.run.table import CsvTable
 from deadreckon.run.trackers import Trackers
 from deadreckon.types import StateDict
 
@@ -24,7 +24,7 @@ class Metrics:
         rows.write_media = self._add_media
         self._journal = Journal(folder / "metrics.jsonl")
         self._timing = Journal(folder / "timing.jsonl")
-        self.table = Table(folder)
+        self.table = CsvTable(folder)
         self._flushed = self._origin = time.monotonic()
         self._earlier, self._rewound = self._journal.size, False  # Bytes from earlier launches.
         self._cut: list[Row] = []

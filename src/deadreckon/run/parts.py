@@ -102,7 +102,7 @@ class Parts:
         return found
 
     def set_streams(self, states: Mapping[str, object]) -> None:
-        """Take some of the `states` of a `Streams`. None is for a device not yet in use."""
+        """Take some of the `states` of a `RandomStates`. None is for a device not yet in use."""
         everywhere = GlobalStreams().state_dict()
         for name, state in states.items():
             if name in self.named:
@@ -202,7 +202,7 @@ class Parts:
         inventory.set_gradients(gradients)
 
 
-class Streams:
+class RandomStates:
     """The global random streams and those among the parts, as they are at one moment."""
 
     def __init__(self, parts: Parts) -> None:
@@ -216,7 +216,7 @@ class Streams:
 
     def drawn(self) -> set[str]:
         """The names of those that have moved since."""
-        now = Streams(self._parts).fingerprints
+        now = RandomStates(self._parts).fingerprints
         return {name for name in now if now[name] != self.fingerprints.get(name)}
 
     def put_back(self) -> None:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterable
 
 from deadreckon.errors import InexactResumeWarning
-from deadreckon.run.parts import Parts, Streams, differing
+from deadreckon.run.parts import Parts, RandomStates, differing
 from deadreckon.run.place import Place
 from deadreckon.run.reading import OWN, Checkpoint
 from deadreckon.runtime import ranks
@@ -99,7 +99,7 @@ class Resumption:
             return False
         index = totals.index(total, self._next) if known else len(totals) - 1
         if totals:
-            draws, now = self.place.loops[index]["draws"], Streams(self._parts).fingerprints
+            draws, now = self.place.loops[index]["draws"], RandomStates(self._parts).fingerprints
             drawn = self._streams.drawn() & draws.keys()
             if any(now[name] != draws[name][1] for name in drawn):
                 self._reasons.append(_DRAWN)
@@ -146,7 +146,7 @@ class Resumption:
         for loop in self.place.loops[self._next :][:1]:
             if not self._loaded.inherited:
                 self._parts.set_streams({name: was for name, (was, _) in loop["draws"].items()})
-        self._streams = Streams(self._parts)
+        self._streams = RandomStates(self._parts)
 
     def _changed(self) -> set[tuple[str, str]]:
         return differing(self._parts.fingerprints(), self.fingerprints)

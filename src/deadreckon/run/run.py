@@ -17,7 +17,7 @@ from deadreckon.run import folder as folders
 from deadreckon.run.checkpoints import Checkpoints
 from deadreckon.run.config import plain_config
 from deadreckon.run.launch import Launch
-from deadreckon.run.loops import Schedule
+from deadreckon.run.loops import LoopBounds
 from deadreckon.run.metrics import Metrics
 from deadreckon.run.parts import Parts
 from deadreckon.run.reading import Upgrade
@@ -159,7 +159,7 @@ class Run:
                     "the loop, even if there are none, or use a new folder."
                 )
             self.restore()
-        return self._script.steps(Schedule(total, save_every, log_every, stride))
+        return self._script.steps(LoopBounds(total, save_every, log_every, stride))
 
     def log(
         self, values: Values | None = None, /, *, step: int | None = None, **more: object

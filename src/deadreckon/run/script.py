@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from deadreckon.errors import InputError, Stopped
 from deadreckon.run import resuming as reasons
-from deadreckon.run.loops import Loop, Observer, Schedule, Steps
-from deadreckon.run.parts import Parts, Streams
+from deadreckon.run.loops import Loop, LoopBounds, Observer, Steps
+from deadreckon.run.parts import Parts, RandomStates
 from deadreckon.run.resuming import Resumption
 from deadreckon.run.signals import StopRequest
 from deadreckon.run.state import State
@@ -43,8 +43,8 @@ class Script:
         self._resuming = self._state.restore(parts)
         _OPEN.add(self)
 
-    def steps(self, schedule: Schedule) -> Steps:
-        streams = Streams(self._state.parts) if self._resuming else None
+    def steps(self, schedule: LoopBounds) -> Steps:
+        streams = RandomStates(self._state.parts) if self._resuming else None
         return Steps(functools.partial(self._begin, schedule, streams))
 
     def save(self, step: int | None) -> None:
@@ -89,7 +89,7 @@ class Script:
         if loop:
             self._failed = loop.settle(error)
 
-    def _begin(self, schedule: Schedule, streams: Streams | None) -> Iterator[int]:
+    def _begin(self, schedule: LoopBounds, streams: RandomStates | None) -> Iterator[int]:
         """`streams` are as they were at the call of `steps`, if the run was resuming."""
         self.settle()
         state, total, place = self._state, schedule.total, self._state.place
@@ -98,7 +98,7 @@ class Script:
             reached = self._resuming.reaches(total, schedule.stride)
             goes_on = reached and self._catch_up(self._resuming, total)
             loop = self._loop_over(schedule) if goes_on else None
-            return self._resume(loop, Streams(state.parts), drawn)
+            return self._resume(loop, RandomStates(state.parts), drawn)
         place.stopped_early |= self._stops_later
         if self._failed is not None:  # It takes the place of the loop that raised.
             self._flag_failed_step()
@@ -122,7 +122,7 @@ class Script:
             state.save()  # From here, a resume has no code outside the loops left to redo.
         return loop.count()
 
-    def _loop_over(self, schedule: Schedule) -> Loop:
+    def _loop_over(self, schedule: LoopBounds) -> Loop:
         state, self._looped = self._state, True
         state.place.over = state.step >= schedule.total or state.place.stopped_early
         state.place.left = False
@@ -147,7 +147,7 @@ class Script:
         place.stopped_early = self._stops_later
         return True
 
-    def _resume(self, loop: Loop | None, streams: Streams, drawn: set[str]) -> Iterator[int]:
+    def _resume(self, loop: Loop | None, streams: RandomStates, drawn: set[str]) -> Iterator[int]:
         """A `zip` may draw from another iterable before it asks for a step."""
         state, drawn = self._state, drawn | streams.drawn()
         streams.put_back()

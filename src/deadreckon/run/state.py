@@ -13,7 +13,7 @@ from deadreckon.run.config import differences
 from deadreckon.run.launch import Launch
 from deadreckon.run.memory import naming_lack_of_memory
 from deadreckon.run.metrics import Metrics
-from deadreckon.run.parts import Fingerprints, Parts, Streams, differing
+from deadreckon.run.parts import Fingerprints, Parts, RandomStates, differing
 from deadreckon.run.place import Place, Saved
 from deadreckon.run.reading import OWN
 from deadreckon.run.resuming import Resumption
@@ -38,7 +38,7 @@ class State:
         self.resumed_at: int | None = None
         self._saved: tuple[int, Saved] | None = None  # The latest checkpoint.
         self._first: Fingerprints | None = None  # From `restore`, until the first loop.
-        self._streams: Streams | None = None  # As they were when the latest loop ended.
+        self._streams: RandomStates | None = None  # As they were when the latest loop ended.
 
     def watch_kernels(self, choose: bool) -> None:
         """Until the launch ends. It may `choose` deterministic ones, unless the script has."""
@@ -67,7 +67,11 @@ class State:
             if self.metrics:
                 self.metrics.rewind(None, 0 if self.launch.follows_training() else math.inf)
                 self.launch.note(began=True)
-            self.parts, self._first, self._streams = parts, parts.fingerprints(), Streams(parts)
+            self.parts, self._first, self._streams = (
+                parts,
+                parts.fingerprints(),
+                RandomStates(parts),
+            )
             return None
         with self._reading(latest.step):
             finished = self._single_loop or self.launch.has_ended_at(latest.step)
@@ -85,14 +89,14 @@ class State:
                     reasons.append("metrics.jsonl has lost rows that the checkpoint counted")
                 self.metrics.rewind(resuming.latest["metrics"], self.step)
         self.launch.flag(self.step, reasons)
-        self.resumed_at, self._streams = self.step, Streams(parts)
+        self.resumed_at, self._streams = self.step, RandomStates(parts)
         self._first = None if self.place.loops else resuming.fingerprints
         return resuming if self.place.loops or self.place.saved != "by hand" else None
 
     def catch_up(self, resuming: Resumption) -> None:
         with self._reading(self.step):
             reasons = resuming.catch_up()
-            self.place, self._streams = resuming.place, Streams(self.parts)
+            self.place, self._streams = resuming.place, RandomStates(self.parts)
             if self.metrics:
                 self.metrics.rewind(resuming.own["metrics"], self.step)
         self.launch.flag(self.step, reasons)
@@ -100,7 +104,7 @@ class State:
     def record_loop(self, total: int) -> bool:
         """Note what the code before a loop has done, and return whether it has done anything."""
         assert self._streams is not None
-        before, self._streams = self._streams, Streams(self.parts)
+        before, self._streams = self._streams, RandomStates(self.parts)
         after = self._streams.fingerprints
         draws = {name: (before.states.get(name), after[name]) for name in sorted(before.drawn())}
         self.place.loops.append({"total": total, "draws": draws})
@@ -113,7 +117,7 @@ class State:
         """If its end was not `seen`, the code after it has run already."""
         self.place.over, self.place.left = True, left
         if seen:
-            self._streams = Streams(self.parts)
+            self._streams = RandomStates(self.parts)
 
     def raise_if_not_finite(self) -> None:
         self.rows.read()

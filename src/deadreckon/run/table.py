@@ -24,7 +24,7 @@ def cell(value: object) -> object:
     return f"'{value}" if formula else value
 
 
-class Table:
+class CsvTable:
     """Follows a journal by appending, and is rewritten only when appending will not do."""
 
     def __init__(self, folder: Path) -> None:

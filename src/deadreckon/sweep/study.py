@@ -45,7 +45,7 @@ class Trial:
     score: float | None = None  # The mean validation score of its seeds, once it has finished.
 
 
-class Study:
+class OptunaStudy:
     """Optuna maximises, so scores of which lower is better are stored negated."""
 
     def __init__(

@@ -16,7 +16,7 @@ from deadreckon.sweep.job import Ending, Job
 from deadreckon.train.results import mark_pruned, read_pruned, read_summary
 
 if TYPE_CHECKING:
-    from deadreckon.sweep.study import State, Study, Trial
+    from deadreckon.sweep.study import OptunaStudy, State, Trial
 
 _GRACE = 0.25  # The share of its steps in which no run is pruned, as early scores say little.
 
@@ -44,7 +44,7 @@ class Trials:
 
     def __init__(
         self,
-        study: "Study",
+        study: "OptunaStudy",
         total: int,
         plan: Callable[["Trial"], list[Job]],
         on_trial: Callable[["Trial", str], None],

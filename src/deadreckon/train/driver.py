@@ -32,7 +32,7 @@ from deadreckon.train import media
 from deadreckon.train.best import Validator
 from deadreckon.train.fingerprint import Fingerprint, is_current
 from deadreckon.train.hooks import Hooks
-from deadreckon.train.progress import Progress
+from deadreckon.train.progress import ProgressBar
 from deadreckon.train.results import SCORING
 from deadreckon.train.resuming import finished_summary, may_change
 from deadreckon.train.trainer import Outcome, Trainer
@@ -140,7 +140,9 @@ class _Driver:
         steps = run.steps(
             total, save_every=config.save_every, log_every=config.log_every, stride=stride
         )
-        with Progress(f"{self._stored['agent']} on {config.subject}", run.step, total) as progress:
+        with ProgressBar(
+            f"{self._stored['agent']} on {config.subject}", run.step, total
+        ) as progress:
             for step in steps:
                 if hooks.owed is not None:
                     hooks.call(hooks.owed)

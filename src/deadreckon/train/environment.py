@@ -19,7 +19,7 @@ from deadreckon.envs.vector import Envs
 from deadreckon.envs.wrapper_state import layers_of
 from deadreckon.errors import InputError
 from deadreckon.games.base import Board
-from deadreckon.games.environment import Game
+from deadreckon.games.environment import GameEnv
 from deadreckon.runtime.seeds import preserve_rng, seed_all
 from deadreckon.train.episodes import declared_limit
 from deadreckon.types import Record
@@ -105,7 +105,7 @@ def _inspect(env: Any) -> tuple[Record, dict[str, bool], float | None, Record]:
 
 def _facts(env: Any) -> Record:
     *_, inner = layers_of(env)
-    if isinstance(inner, Game):
+    if isinstance(inner, GameEnv):
         return {"players": inner.rules.players}
     if not isinstance(inner, Seats):
         return {

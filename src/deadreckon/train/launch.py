@@ -24,7 +24,7 @@ from deadreckon.types import Record, Settings
 _SHOWN = 6
 
 
-class Launch(NamedTuple):
+class LaunchPlan(NamedTuple):
     config: TrainConfig
     folder: Path
     smoke: bool  # Whether the run is a smoke run, or began as one.
@@ -40,7 +40,7 @@ def plan_launch(
     smoke: bool = False,
     fresh: bool = False,
     trust: bool = False,
-) -> Launch:
+) -> LaunchPlan:
     """A new run takes the defaults for what was not `typed`. An existing one keeps its own."""
     typed = dotted(recipe.defaults, typed)
     asked = settings.with_full_paths(recipe.configure(typed, smoke=smoke))
@@ -84,7 +84,7 @@ def plan_launch(
     config.check()
     if not config.eval_every and (config.callback or config.stop_at is not None):
         raise InputError("callback and stop_at follow validations, which eval_every=0 turns off.")
-    return Launch(config, redirected(folder), smoke, note)
+    return LaunchPlan(config, redirected(folder), smoke, note)
 
 
 def _inherited(config: TrainConfig, typed: Settings) -> Settings:

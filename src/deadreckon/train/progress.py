@@ -13,7 +13,7 @@ from deadreckon.runtime import ranks
 _LINE_SECONDS = 10
 
 
-class Progress:
+class ProgressBar:
     def __init__(self, title: str, start: int, total: int) -> None:
         self.score: float | None = None
         self._title, self._start, self._total = title, start, total

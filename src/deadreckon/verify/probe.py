@@ -30,7 +30,7 @@ class Probe:
     _followed: "Probe | None" = None
 
     def __init__(self, asked: Path, folder: Path) -> None:
-        self._plan = verification.Plan(**json.loads(os.environ[verification.PLAN_VARIABLE]))
+        self._plan = verification.Itinerary(**json.loads(os.environ[verification.PLAN_VARIABLE]))
         self._about = {"asked": str(asked := asked.resolve()), "folder": str(folder)}
         self._count = self._plan.done
         if not folder.is_relative_to(asked):

@@ -28,7 +28,7 @@ _Moment = tuple[int, str]  # How many passes of the loop have begun, and "begin"
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Itinerary:
     """What one launch is to do, in passes of its loop."""
 
     trace: str
@@ -72,7 +72,7 @@ def verify(command: Sequence[str], passes: int, tell: Callable[[str], None]) -> 
             stop = done or last
             runs = home.with_name(f"stopped-{stop}") if stop else home / "runs"
             tell(f"Running it {name}.")
-            plan = Plan(str(home / "trace"), done, _pause(passes), last or passes)
+            plan = Itinerary(str(home / "trace"), done, _pause(passes), last or passes)
             return _launch(command, plan, runs)
 
         def stop_and_resume(where: str, pause: int) -> Verdict:
@@ -106,7 +106,7 @@ def _pause(passes: int) -> int:
     return next(primes, 1)
 
 
-def _launch(command: Sequence[str], plan: Plan, runs: Path) -> _Launch:
+def _launch(command: Sequence[str], plan: Itinerary, runs: Path) -> _Launch:
     variables = {PLAN_VARIABLE: json.dumps(dataclasses.asdict(plan)), SCRATCH_VARIABLE: str(runs)}
     variables[OBSERVER_VARIABLE] = "deadreckon.verify.probe:Probe"
     log, site = Path(plan.trace).with_name("log"), Path(plan.trace).with_name("site")

@@ -13,7 +13,7 @@ from deadreckon.agents.lifelong import results
 from deadreckon.agents.lifelong.agent import Lifelong, project
 from deadreckon.agents.lifelong.config import Method
 from deadreckon.agents.lifelong.recipes import LIFELONG
-from deadreckon.agents.lifelong.schedule import Schedule
+from deadreckon.agents.lifelong.schedule import TaskSchedule
 from deadreckon.agents.lifelong.scoring import Scorer, pooled
 from deadreckon.agents.lifelong.tasks import load_tasks
 from deadreckon.imitation.evaluation import Scores
@@ -44,7 +44,7 @@ def batch_of(run, done):
 def test_every_stage_starts_validates_selects_and_ends_in_that_order(method, tasks, steps, checks):
     assume(steps >= tasks * max(4, 2 * checks))
     config = LIFELONG.configure({"method": method, "steps": steps, "checks": checks})
-    schedule = Schedule(config, tasks)
+    schedule = TaskSchedule(config, tasks)
     positions = [schedule.at(step) for step in range(1, steps + 1)]
     for stage in range(schedule.stages):
         own = [at for at in positions if at.stage == stage]
@@ -127,7 +127,7 @@ def test_the_fisher_is_the_mean_square_of_each_examples_gradient_or_of_the_batch
         1, method="ewc", steps=4, ewc={"steps": 1, "examples": 6, "per_example": per_example}
     )
     agent, batch = run.agent, nested.to_device(batch_of(run, 3), "cpu")
-    agent.at = Schedule(run.config, 1).at(4)
+    agent.at = TaskSchedule(run.config, 1).at(4)
     agent.learn(batch)
     losses = (agent.loss(nested.take(batch, [n])).total for n in range(6))
     each = torch.stack(
@@ -157,7 +157,7 @@ def test_an_update_reads_nothing_back_from_the_device(method):
     run = prepared(2, **values)
     batch = nested.to_device(batch_of(run, 20), "meta")  # The second task's first, with any memory.
     agent = build_agent(Lifelong, run.policy, run.config, torch.device("meta"))
-    agent.at = Schedule(run.config, 2).at(21)
+    agent.at = TaskSchedule(run.config, 2).at(21)
     metrics = agent.learn(batch)
     assert {"loss/nll", "grad_norm"} <= metrics.keys()
     assert ("agem/conflicts" in metrics) == (method == "agem")

@@ -12,7 +12,7 @@ import torch
 
 import deadreckon as dr
 from deadreckon.agents.lifelong.recipes import LIFELONG
-from deadreckon.agents.lifelong.schedule import Schedule
+from deadreckon.agents.lifelong.schedule import TaskSchedule
 from deadreckon.envs.step import TimeStep
 
 from support import processes
@@ -140,7 +140,7 @@ def test_a_run_resumes_exactly_from_every_phase(method, phases):
     values = settings("Left", "Right", method=method, steps=12, episode_limit=2) | small
     values |= {"test_episodes": 1, "validation_episodes": 1, "packnet.retrain": 0.5}
     run("whole", values | {"save_every": 1, "keep": 12})
-    schedule = Schedule(LIFELONG.configure(values), 2)
+    schedule = TaskSchedule(LIFELONG.configure(values), 2)
     for step, phase in phases.items():
         assert schedule.at(step).phase == phase
         assert_resumes_exactly(step, values)

@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 from scipy import stats
 
-from deadreckon.agents.ppo.agent import Batch
+from deadreckon.agents.ppo.agent import Minibatch
 from deadreckon.agents.ppo.recipe import PPO
 from deadreckon.envs.step import TimeStep
 from deadreckon.nn import Categorical, Gaussian
@@ -185,7 +185,7 @@ def test_the_objective_has_no_gradient_where_the_ratio_has_moved_too_far_the_goo
     ratio, advantage = torch.tensor([0.5, 0.5, 1.1, 2, 2]), torch.tensor([1.0, -1, 1, 1, -1])
     acted = (0.5 / ratio).log().requires_grad_()  # An untrained policy tosses a coin.
     action, zeros = torch.zeros(5, 1, dtype=torch.long), torch.zeros(5)
-    loss = agent.loss(Batch(torch.zeros(5, 1, 4), action, None, acted, advantage, zeros))
+    loss = agent.loss(Minibatch(torch.zeros(5, 1, 4), action, None, acted, advantage, zeros))
     assert loss.total.item() == pytest.approx(-(0.5 - 0.8 + 1.1 + 1.2 - 2) / 5, abs=1e-6)
     assert loss.metrics["clip_fraction"].item() == pytest.approx(0.8)
     (gradient,) = torch.autograd.grad(loss.total, acted)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deadreckon.agents.procedure.distribution import Distribution, Pooling, transition_prior
+from deadreckon.agents.procedure.distribution import PlanDistribution, Pooling, transition_prior
 
 
 @given(st.integers(0, 10**6), st.integers(1, 3), st.integers(2, 4), st.integers(2, 4))
@@ -17,7 +17,7 @@ def test_every_answer_agrees_with_listing_all_plans(seed, samples, horizon, acti
     listed = votes[:, range(horizon), plans].prod(-1).sum(0)
     listed *= links[plans[:, :-1], plans[:, 1:]].prod(1)
     listed /= listed.sum()
-    order, distribution = np.argsort(-listed), Distribution(votes, links)
+    order, distribution = np.argsort(-listed), PlanDistribution(votes, links)
 
     assert [distribution.probability(plan) for plan in plans] == pytest.approx(listed)
     np.testing.assert_allclose(distribution.marginals, [np.bincount(c, listed) for c in plans.T])
@@ -30,7 +30,7 @@ def test_every_answer_agrees_with_listing_all_plans(seed, samples, horizon, acti
 def test_a_set_too_large_to_list_is_still_sized():
     votes = np.random.default_rng(0).dirichlet(np.ones(30), (1, 4))
     listed = np.einsum("a,b,c,d->abcd", *votes[0])
-    distribution, floor = Distribution(votes, np.ones((30, 30))), np.quantile(listed, 0.7)
+    distribution, floor = PlanDistribution(votes, np.ones((30, 30))), np.quantile(listed, 0.7)
     assert distribution.count(floor) == pytest.approx(0.3 * 30**4, rel=0.02)
     assert distribution.count(0) == 30**4
 
@@ -47,7 +47,7 @@ def test_sparse_counts_give_what_the_whole_matrix_would(prior):
     rng = np.random.default_rng(0)
     counts, votes = rng.poisson(0.2, (12, 12)) * 4.5, rng.dirichlet(np.ones(12), (2, 4))
     sparse = Pooling(counts, 1, prior)(votes)
-    dense = Distribution(votes, transition_prior(counts) ** prior)
+    dense = PlanDistribution(votes, transition_prior(counts) ** prior)
     np.testing.assert_allclose(sparse.marginals, dense.marginals)
     np.testing.assert_allclose(sparse.best(50).probabilities, dense.best(50).probabilities)
 
@@ -57,7 +57,7 @@ def test_chains_keep_their_shares_in_probabilities_samples_and_conditionals():
     votes, links = rng.dirichlet(np.ones(3), (2, 3)), rng.uniform(0.1, 3, (3, 3))
     chains = np.einsum("na,nb,nc,ab,bc->nabc", *votes.swapaxes(0, 1), links, links)
     listed = 0.8 * chains[0] / chains[0].sum() + 0.2 * chains[1] / chains[1].sum()
-    mixture = Distribution(votes, links, np.array([0.8, 0.2]))
+    mixture = PlanDistribution(votes, links, np.array([0.8, 0.2]))
     assert mixture.best(27).probabilities == pytest.approx(np.sort(listed.ravel())[::-1])
     drawn = np.bincount(mixture.sample(rng.random((40_000, 4))) @ [9, 3, 1], minlength=27)
     assert drawn / 40_000 == pytest.approx(listed.ravel(), abs=0.006)
@@ -72,4 +72,6 @@ def test_the_best_of_half_a_billion_nearly_equal_plans_is_viterbis():
     for step in votes[0, 1:]:
         best = (best[:, None] * links).max(0) * step
     total = (votes[0, 0] @ links * votes[0, 1]) @ links @ votes[0, 2]
-    assert Distribution(votes, links).best(1).probabilities == pytest.approx([best.max() / total])
+    assert PlanDistribution(votes, links).best(1).probabilities == pytest.approx(
+        [best.max() / total]
+    )

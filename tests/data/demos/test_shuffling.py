@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from deadreckon.data import demos
-from deadreckon.data.demos.shuffling import REPEATS, Group, ShuffleBuffer, buffer_if_needed
+from deadreckon.data.demos.shuffling import REPEATS, ShuffleBuffer, WindowGroup, buffer_if_needed
 from deadreckon.data.demos.windows import STRETCH
 
 
@@ -60,7 +60,7 @@ def test_windows_come_equally_often_and_a_batch_is_of_many_stretches():
 
 def test_a_small_group_gets_its_share():
     windows, _ = windows_of([50, 5_000], memory=10**8)
-    groups = Group(np.arange(50), 0.75), Group(np.arange(50, 5_050), 0.25)
+    groups = WindowGroup(np.arange(50), 0.75), WindowGroup(np.arange(50, 5_050), 0.25)
     drawn = ShuffleBuffer(windows, 16 * STRETCH, 0, groups).take(range(16_000))
     assert (drawn < 50).mean() == 0.75
 

@@ -27,7 +27,7 @@ _ILLEGAL = -1e4
 _TRIALS, _HURRY = 16, 3
 
 
-class Batch(NamedTuple):
+class SearchTargets(NamedTuple):
     """Positions from self-play, with their targets."""
 
     observation: Tensor  # [B, ...], whose last plane or number is the player to move.
@@ -36,7 +36,7 @@ class Batch(NamedTuple):
     value: Tensor  # [B], for the player to move: from -1 to 1, or in a puzzle from 0 to 1.
 
 
-class AlphaZero(OffPolicyAgent[AlphaZeroPolicy, AlphaZeroConfig, Batch]):
+class AlphaZero(OffPolicyAgent[AlphaZeroPolicy, AlphaZeroConfig, SearchTargets]):
     """`policy.network` gives the logits of the moves, and that of a win."""
 
     def setup(self) -> None:
@@ -61,7 +61,7 @@ class AlphaZero(OffPolicyAgent[AlphaZeroPolicy, AlphaZeroConfig, Batch]):
         if self.policy.network.results:
             self.policy.network.add_results(host(step.reward[step.terminated]))
 
-    def sample(self, source: ReplaySource) -> Batch:
+    def sample(self, source: ReplaySource) -> SearchTargets:
         config = self.config
         # Past this many moves, what is left of a lambda return's weight is under a twentieth.
         horizon = min(int(3 / max(1 - config.td_lambda, 1e-3)), self.policy.rules.longest)
@@ -81,9 +81,9 @@ class AlphaZero(OffPolicyAgent[AlphaZeroPolicy, AlphaZeroConfig, Batch]):
             cells, actions = (each.index_select(0, drawn) for each in self.symmetries)
             observation = flat.gather(1, cells).view_as(observation)
             legal, policy = legal.gather(1, actions), policy.gather(1, actions)
-        return Batch(observation, legal, policy, value)
+        return SearchTargets(observation, legal, policy, value)
 
-    def loss(self, batch: Batch) -> Loss:
+    def loss(self, batch: SearchTargets) -> Loss:
         """The cross-entropies of the policy and of the value, or in a puzzle the value's error."""
         network = self.policy.network
         logits, win = network(batch.observation)

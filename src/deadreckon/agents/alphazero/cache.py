@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deadreckon.agents.alphazero.network import Network
+from deadreckon.agents.alphazero.network import PolicyValueNetwork
 from deadreckon.arrays import host
 
 
@@ -14,7 +14,7 @@ class EvaluationCache:
     Many recur, by transposition or in another game.
     """
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: PolicyValueNetwork) -> None:
         self._network = network
         self._outputs: dict[int, np.ndarray] = {}
 

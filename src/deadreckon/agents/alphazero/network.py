@@ -21,7 +21,7 @@ _SIZES = {"tower": (32, 2, 192), "columns": (12, 1, 128), "patches": (64, 2, 192
 _COLUMN = 48  # Features of each.
 
 
-class Network(nn.Module):
+class PolicyValueNetwork(nn.Module):
     """Observations [B, ...] to the logits of the moves [B, A], and the logit of a win [B].
 
     In a puzzle the second is the value itself, in tenths of the range of `results`.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deadreckon.agents.alphazero.cache import EvaluationCache
 from deadreckon.agents.alphazero.config import AlphaZeroConfig
-from deadreckon.agents.alphazero.network import Network
+from deadreckon.agents.alphazero.network import PolicyValueNetwork
 from deadreckon.agents.alphazero.puzzles import find_clock
 from deadreckon.agents.alphazero.rules import rules_for
 from deadreckon.arrays import host
@@ -47,7 +47,7 @@ class AlphaZeroPolicy(Policy):
 
     def __init__(self, config: AlphaZeroConfig, spec: Spec) -> None:
         super().__init__(config, spec)
-        self.network = Network(config, spec)
+        self.network = PolicyValueNetwork(config, spec)
 
     @functools.cached_property
     def rules(self) -> Rules:

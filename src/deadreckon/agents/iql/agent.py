@@ -18,7 +18,7 @@ _HEAVIEST = 100.0  # The largest weight of an action.
 _RETURN_SIZE = 5.0  # A typical return, as the output of a network.
 
 
-class Critics(nn.Module):
+class TwinQ(nn.Module):
     """Two Q networks. They train the encoder, which the actor and the state's value share."""
 
     def __init__(self, features: Any, actions: int, hidden: tuple[int, ...]) -> None:
@@ -31,7 +31,7 @@ class Critics(nn.Module):
         return self.scale(self.network(torch.cat([features, action], 1))[..., 0])
 
 
-class ActorCritic(Policy):
+class IQLPolicy(Policy):
     distribution: Categorical | Gaussian
 
     def __init__(self, config: IQLConfig, spec: Mapping[str, Any]) -> None:
@@ -45,7 +45,7 @@ class ActorCritic(Policy):
                 f"iql needs discrete actions or a Box of floats, and has {space}. Use ppo."
             )
         features, outputs = build_encoder(config, spec), self.distribution.width
-        self.critics = Critics(features, outputs, config.hidden)
+        self.critics = TwinQ(features, outputs, config.hidden)
         self.actor = MLPEnsemble(1, [features.width, *config.hidden, outputs])
         self.state_value = MLPEnsemble(1, [features.width, *config.hidden, 1])
 
@@ -65,7 +65,7 @@ class ActorCritic(Policy):
         return Analysis(self.act(timestep, carry, rng)[0], self.value(features))
 
 
-class IQL(OffPolicyAgent[ActorCritic, IQLConfig, Transitions]):
+class IQL(OffPolicyAgent[IQLPolicy, IQLConfig, Transitions]):
     """`policy` has the `critics` with their encoder, the state's `value`, and the actor."""
 
     def setup(self) -> None:

@@ -41,7 +41,7 @@ class IQLConfig(OfflineConfig):
 IQL = Recipe(
     summary="Implicit Q-learning. From logs alone, with discrete or continuous actions.",
     defaults=IQLConfig(batch_size=256, return_steps=3, eval_every=5_000, save_every=5_000),
-    policy=lazy("deadreckon.agents.iql.agent:ActorCritic"),
+    policy=lazy("deadreckon.agents.iql.agent:IQLPolicy"),
     agent="deadreckon.agents.iql.agent:IQL",
     smoke={**OFF_POLICY_SMOKE, "batch_size": 16, "hidden": (32, 32), "lr_updates": 240},
 )

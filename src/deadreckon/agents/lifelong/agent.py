@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from deadreckon.agents.lifelong.config import LifelongConfig
 from deadreckon.agents.lifelong.policy import LifelongPolicy
-from deadreckon.agents.lifelong.schedule import Position
+from deadreckon.agents.lifelong.schedule import Stage
 from deadreckon.imitation.agent import Cloning
-from deadreckon.imitation.examples import Batch
+from deadreckon.imitation.examples import ChunkExamples
 from deadreckon.optim.packing import FREE, trainable
 from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import derive_seed, preserve_rng
@@ -27,7 +27,7 @@ class Lifelong(Cloning):
 
     config: LifelongConfig
     policy: LifelongPolicy
-    at: Position
+    at: Stage
 
     def setup(self) -> None:
         if self.config.method == "packnet":  # Weight decay would move the frozen weights.
@@ -39,14 +39,14 @@ class Lifelong(Cloning):
         self.length, config = length, self.config
         self.start_schedule(length, int(length * config.lr_warmup), config.lr_floor)
 
-    def learn(self, source: Batch[Tensor]) -> Values:
+    def learn(self, source: ChunkExamples[Tensor]) -> Values:
         if (instead := self.method.before(self.at, source)) is not None:
             return instead
         if self.at.index == 0:
             self.start_phase(self.at.length)
         return super().learn(source)
 
-    def update(self, batch: Batch[Tensor]) -> Loss:
+    def update(self, batch: ChunkExamples[Tensor]) -> Loss:
         """One optimizer step, with the gradients as the method edits them."""
         self._set_mode(training=True)
         with self.method.training(self.at):
@@ -67,14 +67,14 @@ class Method:
     def __init__(self, agent: Lifelong) -> None:
         self._agent, self._weights = agent, trainable(agent.network)
 
-    def before(self, at: Position, batch: Batch[Tensor]) -> Values | None:
+    def before(self, at: Stage, batch: ChunkExamples[Tensor]) -> Values | None:
         """Prepare the step. If that is all there is to it, returns what to log."""
         return None
 
-    def training(self, at: Position) -> contextlib.AbstractContextManager[None]:
+    def training(self, at: Stage) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def backward(self, batch: Batch[Tensor]) -> Loss:
+    def backward(self, batch: ChunkExamples[Tensor]) -> Loss:
         """Fill in the gradients."""
         loss = self._agent.loss(batch)
         self._agent.updater.backward(loss.total)
@@ -87,7 +87,7 @@ class Method:
         self._agent.start_phase(state["length"])
         self._agent.updater.load_state_dict(state["updater"])
 
-    def _gradient_of(self, batch: Batch[Tensor]) -> tuple[Tensor, ...]:
+    def _gradient_of(self, batch: ChunkExamples[Tensor]) -> tuple[Tensor, ...]:
         loss = self._agent.loss(batch).total
         return torch.autograd.grad(loss, self._weights, materialize_grads=True)
 
@@ -117,7 +117,7 @@ def _frozen_batch_norm(network: nn.Module) -> Iterator[None]:
 class AGem(Method):
     """A-GEM: projects out the part of the gradient that would raise the loss on episodic memory."""
 
-    def backward(self, batch: Batch[Tensor]) -> Loss:
+    def backward(self, batch: ChunkExamples[Tensor]) -> Loss:
         if not self._agent.at.stage:  # The first task has no memory.
             return super().backward(batch)
         size = len(batch.actions) // 2
@@ -152,7 +152,7 @@ class Ewc(Method):
         self.fisher = [torch.zeros_like(weights) for weights in self._weights]
         self._anchor = [torch.zeros_like(weights) for weights in self._weights]
 
-    def before(self, at: Position, batch: Batch[Tensor]) -> Values | None:
+    def before(self, at: Stage, batch: ChunkExamples[Tensor]) -> Values | None:
         if at.phase != "fisher":
             return None
         config, count = self._agent.config, len(batch.actions)
@@ -168,7 +168,7 @@ class Ewc(Method):
                 torch._foreach_addcmul_(self.fisher, gradient, gradient, size / (count * at.length))
         return {"ewc/fisher": sum(part.sum() for part in self.fisher)}
 
-    def backward(self, batch: Batch[Tensor]) -> Loss:
+    def backward(self, batch: ChunkExamples[Tensor]) -> Loss:
         loss, strength = super().backward(batch), self._agent.config.ewc.strength
         with torch.no_grad():  # The penalty's gradient, in closed form, which needs no graph.
             moved = torch._foreach_sub(list(self._weights), self._anchor)
@@ -197,7 +197,7 @@ class PackNet(Method):
         self._packing, self._network = agent.policy.packing, agent.network
         self._masks: list[Tensor] = []  # 1 for each weight that this phase trains.
 
-    def before(self, at: Position, batch: Batch[Tensor]) -> Values | None:
+    def before(self, at: Stage, batch: ChunkExamples[Tensor]) -> Values | None:
         config = self._agent.config
         if at.phase == "prune":
             self._packing.prune(self._network, at.stage, self._share_to_prune(at.stage))
@@ -211,10 +211,10 @@ class PackNet(Method):
             self._masks = [(owner == own).float() for owner in self._packing.buffers()]
         return None
 
-    def training(self, at: Position) -> contextlib.AbstractContextManager[None]:
+    def training(self, at: Stage) -> contextlib.AbstractContextManager[None]:
         return _frozen_batch_norm(self._network) if at.stage else contextlib.nullcontext()
 
-    def backward(self, batch: Batch[Tensor]) -> Loss:
+    def backward(self, batch: ChunkExamples[Tensor]) -> Loss:
         loss = super().backward(batch)
         torch._foreach_mul_(self._gradients, self._masks)
         return loss

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from deadreckon.agents.lifelong.config import LifelongConfig
 from deadreckon.imitation.heads import build_head
-from deadreckon.imitation.heads.base import Features, FeatureSizes, Head
-from deadreckon.imitation.network import CONDITION, InputsEncoder, Network, Shapes
-from deadreckon.nn.cameras import Cameras
+from deadreckon.imitation.heads.base import Conditioning, FeatureSizes, Head
+from deadreckon.imitation.network import CONDITION, ChunkNetwork, InputsEncoder, Shapes
+from deadreckon.nn.cameras import CameraEncoder
 from deadreckon.nn.film import FilmEncoder
 from deadreckon.nn.inputs import WORDS, JoinedLinear, PerInput
 from deadreckon.nn.temporal import TEMPORAL, CausalTransformer
@@ -25,7 +25,7 @@ _SYMBOLS = 12
 _TRUNK = 16  # The width of the MLP before the step head, in tokens' widths: 1,024 for LIBERO's 64.
 
 
-class TemporalNetwork(Network):
+class TemporalNetwork(ChunkNetwork):
     def __init__(self, config: LifelongConfig, shapes: Shapes) -> None:
         super().__init__()
         self._config, self._shapes, vision = config, shapes, config.vision
@@ -33,21 +33,21 @@ class TemporalNetwork(Network):
         nn.init.normal_(self.language.weight, std=0.5)  # Its input has a length of about 1.
         self.own = InputsEncoder(config.encoder, shapes.inputs) if config.encoder else None
         has_backbone = vision.backbone and shapes.frames and not self.own
-        self.cameras = Cameras(vision, shapes.frames, 1, CONDITION) if has_backbone else None
+        self.cameras = CameraEncoder(vision, shapes.frames, 1, CONDITION) if has_backbone else None
         self._widths = {"(own)": self.own.width} if self.own else dict(shapes.state)
         self._widths |= (self.cameras.widths if self.cameras else {}) | {"(instruction)": CONDITION}
 
     def forward(
         self, observation: Mapping[str, Tensor], state: Sequence[Tensor], instruction: Tensor
-    ) -> Features:
+    ) -> Conditioning:
         frames, cells = observation.get(ENCODED), None
         if frames is None:
             frames, cells, _ = self.each_frame(observation, state, instruction)
-        return Features(self.summarise(frames, instruction), cells)
+        return Conditioning(self.summarise(frames, instruction), cells)
 
     def each_frame(
         self, observation: Mapping[str, Tensor], state: Sequence[Tensor], instruction: Tensor
-    ) -> Features:
+    ) -> Conditioning:
         """Vectors [B, history, F], and the cells of the newest frame."""
         frames = {name: values.flatten(0, 1) for name, values in observation.items()}
         windows, cells = next(iter(observation.values())).shape[:2], None
@@ -60,7 +60,7 @@ class TemporalNetwork(Network):
         encoders = zip(self.pictures.names, self.pictures, strict=True)
         pictures = [encoder(frames[name], condition) for name, encoder in encoders]
         joined = self.join([*vectors, condition], pictures).unflatten(0, windows)
-        return Features(joined, None if cells is None else cells.unflatten(0, windows)[:, -1])
+        return Conditioning(joined, None if cells is None else cells.unflatten(0, windows)[:, -1])
 
     @abc.abstractmethod
     def join(self, vectors: list[Tensor], pictures: list[Tensor]) -> Tensor:

@@ -16,7 +16,7 @@ _TRAINING: tuple[Phase, ...] = "learn", "retrain"
 
 
 @dataclass(frozen=True)
-class Position:
+class Stage:
     stage: int  # A stage learns one task, or with multitask all of them.
     phase: Phase
     index: int  # Steps of this phase before this one.
@@ -34,7 +34,7 @@ class Position:
         return self.index + 1 == self.length
 
 
-class Schedule:
+class TaskSchedule:
     def __init__(self, config: LifelongConfig, tasks: int) -> None:
         self._config, self._tasks = config, tasks
         self.stages = 1 if config.method == "multitask" else tasks
@@ -46,7 +46,7 @@ class Schedule:
         """The tasks that a stage learns."""
         return range(self._tasks) if self.stages == 1 else range(stage, stage + 1)
 
-    def at(self, step: int) -> Position:
+    def at(self, step: int) -> Stage:
         """Steps count from 1."""
         total, checks = self._config.steps, self._config.checks
         stage = (step * self.stages - 1) // total
@@ -60,7 +60,7 @@ class Schedule:
             index, trained = index - length, trained + training.get(phase, 0)
         before, after = ((trained + index + n) * checks // sum(training.values()) for n in (0, 1))
         validates, selects = phase in training and after > before, phase == [*training][-1]
-        return Position(stage, phase, index, length, validates, selects, step == stop)
+        return Stage(stage, phase, index, length, validates, selects, step == stop)
 
     def _phases(self, steps: int) -> dict[Phase, int]:
         if self._config.method == "ewc":
@@ -85,7 +85,7 @@ class Curriculum(Draws):
         examples: Examples,
         size: int,
         counts: Sequence[int],
-        schedule: Schedule,
+        schedule: TaskSchedule,
     ) -> None:
         super().__init__(config, examples, size)
         self._config, self._schedule, self._counts = config, schedule, np.array(counts)

@@ -15,7 +15,7 @@ from deadreckon.agents.lifelong import results
 from deadreckon.agents.lifelong.agent import Lifelong
 from deadreckon.agents.lifelong.config import LifelongConfig
 from deadreckon.agents.lifelong.policy import LifelongPolicy
-from deadreckon.agents.lifelong.schedule import Curriculum, Position, Schedule
+from deadreckon.agents.lifelong.schedule import Curriculum, Stage, TaskSchedule
 from deadreckon.agents.lifelong.scoring import Scorer, pooled
 from deadreckon.agents.lifelong.tasks import environments, load_tasks, maker_of
 from deadreckon.errors import InputError
@@ -33,7 +33,7 @@ from deadreckon.types import Record, Spec, StateDict, Values
 
 
 @dataclasses.dataclass
-class History:
+class Measurements:
     """What has been measured so far. The lists have an entry for each stage."""
 
     curves: list[list[float]] = dataclasses.field(default_factory=list)
@@ -56,7 +56,7 @@ class LifelongTrainer(ImitationTrainer):
 
     def __init__(self, config: LifelongConfig, device: torch.device) -> None:
         super().__init__(config, device)
-        self.spec, self._history = _without_folder_words(self.spec), History()
+        self.spec, self._history = _without_folder_words(self.spec), Measurements()
         self._scorer = Scorer(self.policy, self.corpus.tasks, config.seed)
         self._sign = -1 if self.lower_is_better else 1
 
@@ -80,7 +80,7 @@ class LifelongTrainer(ImitationTrainer):
         return spec | {"tasks": tasks}
 
     def draws(self, examples: Examples, size: int) -> Curriculum:
-        self._schedule = Schedule(self.config, len(self.corpus.tasks))
+        self._schedule = TaskSchedule(self.config, len(self.corpus.tasks))
         self._example = examples[np.zeros(1, int)]
         counts = [len(task.train) for task in self.corpus.tasks]
         return Curriculum(self.config, examples, size, counts, self._schedule)
@@ -178,7 +178,7 @@ class LifelongTrainer(ImitationTrainer):
         few = min(config.retest_episodes, config.test_episodes) if brief else None
         return [self._scorer(n, "test", None if n in learned else few) for n in range(learned.stop)]
 
-    def _select(self, at: Position) -> float:
+    def _select(self, at: Stage) -> float:
         """Validate, and in the end return to the best weights. Of equals, the latest win."""
         history, network, sign = self._history, self.policy.network, self._sign
         score = self._validate(self._schedule.learning(at.stage))

@@ -42,7 +42,7 @@ from deadreckon.types import Values
 _DIAGNOSED_WINDOWS = 512
 
 
-class Batch(NamedTuple):
+class Unroll(NamedTuple):
     """B windows of K steps. State 0 starts a window, and action k leads on from state k."""
 
     observation: Nested  # [B, stack, ...], of state 0.
@@ -57,7 +57,7 @@ class Batch(NamedTuple):
     known: Tensor  # [B, K + 1]: whether its value, and the next reward, are known.
 
 
-class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
+class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Unroll]):
     """Every member of the family. `policy.model` is the planning model."""
 
     plays_itself = True
@@ -94,7 +94,7 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         self.updater = Updater(self, optimizer, clip=config.clip, schedule=schedule)
 
     @torch.no_grad()
-    def sample(self, source: ReplaySource) -> Batch:
+    def sample(self, source: ReplaySource) -> Unroll:
         config, states = self.config, self.config.unroll + 1
         windows = source.sample(config.batch_size, config.unroll + config.return_steps)
         rows = windows.rows[:, :states]
@@ -138,9 +138,9 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         if self._augments:
             observations = [augment(each, config.shift, config.intensity) for each in observations]
         weight = windows.weight.clamp(min=config.least_weight)[:, None]
-        return Batch(observations[0], observations[1], action, *search, weight, *targets)
+        return Unroll(observations[0], observations[1], action, *search, weight, *targets)
 
-    def unroll(self, batch: Batch) -> tuple[Unrolled, Tensor]:
+    def unroll(self, batch: Unroll) -> tuple[Unrolled, Tensor]:
         """The model's predictions, and the latent states [B, K, L] that were really reached."""
         model, shape = self.policy.model, batch.reward.shape
         with torch.no_grad():
@@ -156,7 +156,7 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         predicted = model.unroll(batch.observation, batch.action, chance if stochastic else None)
         return predicted, observed
 
-    def loss(self, batch: Batch) -> Loss:
+    def loss(self, batch: Unroll) -> Loss:
         """Reward, value, policy and consistency losses, as means over the unrolled steps."""
         config, model = self.config, self.policy.model
         predicted, observed = self.unroll(batch)
@@ -204,7 +204,7 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
             model.scale.inverse(errors[0]),
         )
 
-    def update(self, batch: Batch) -> Loss:
+    def update(self, batch: Unroll) -> Loss:
         loss = super().update(batch)
         if self.policy.ema:
             self.policy.ema.update()
@@ -254,7 +254,7 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
             self._holds.observe(*nested.to_numpy((step.reward, step.terminated)))
 
     def diagnose(self, source: ReplaySource, outcome: Outcome) -> Outcome:
-        def sample() -> Batch:
+        def sample() -> Unroll:
             source.catch_up()
             if self._reanalysis:
                 self._reanalysis.catch_up(source, self.updater.updates)
@@ -268,7 +268,7 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Batch]):
         return dataclasses.replace(outcome, media={**outcome.media, **pictures})
 
     @torch.no_grad()
-    def _nearest_codes(self, batch: Batch, reached: Nested) -> Tensor:
+    def _nearest_codes(self, batch: Unroll, reached: Nested) -> Tensor:
         """[B * K, codes], from the real states [B * K, ...] after each step."""
         model, first = self.policy.model, self.policy.actions.policy_width
 

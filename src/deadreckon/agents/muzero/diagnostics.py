@@ -11,10 +11,10 @@ from deadreckon.runtime import nested
 from deadreckon.types import Values
 
 if TYPE_CHECKING:
-    from deadreckon.agents.muzero.agent import Batch, MuZero
+    from deadreckon.agents.muzero.agent import MuZero, Unroll
 
 
-def clipping_warning(batch: "Batch", limit: float) -> str | None:
+def clipping_warning(batch: "Unroll", limit: float) -> str | None:
     sizes = torch.maximum(batch.value[:, :-1].abs(), batch.reward.abs())[batch.acted[:, :-1]]
     # Rounding may carry a target just past a bound that no return passes.
     if not (share := float((sizes > 1.0001 * limit).float().mean())):
@@ -26,7 +26,7 @@ def clipping_warning(batch: "Batch", limit: float) -> str | None:
     )
 
 
-def chance_pictures(agent: "MuZero", sample: Callable[[], "Batch"]) -> Values:
+def chance_pictures(agent: "MuZero", sample: Callable[[], "Unroll"]) -> Values:
     @functools.cache
     @torch.no_grad()
     def steps() -> tuple[torch.Tensor, torch.Tensor]:

@@ -39,7 +39,7 @@ _NETWORKS: dict[str, Callable[..., Model]] = {
 }
 
 
-class Plan(NamedTuple):
+class SearchResult(NamedTuple):
     """A search's result, over the W edges of each root."""
 
     action: Tensor  # [B, ...], in the model's terms.
@@ -99,7 +99,7 @@ class Planner(Policy):
             plan = plan._replace(action=_edges(plan)[torch.arange(len(edge)), edge])
         return self.actions.to_env(self.shrunk(plan)), carry
 
-    def shrunk(self, plan: Plan, kept: Tensor | None = None) -> Tensor:
+    def shrunk(self, plan: SearchResult, kept: Tensor | None = None) -> Tensor:
         """The action to take. The best of a few continuous samples is noisy, so it is shrunk.
 
         It keeps the share `kept` [B, 1], or else `search.shrink`, of its distance from the mean.
@@ -130,7 +130,7 @@ class Planner(Policy):
         rng: Rng | None,
         noise: float = 0,
         temperature: float = 0,
-    ) -> Plan:
+    ) -> SearchResult:
         """Search from observations [B, stack, ...], with a mask as `actions.legal` gives it.
 
         Without `rng`, the random numbers are torch's, and a search on the device never waits.
@@ -176,7 +176,7 @@ class Planner(Policy):
         }
 
     @cached_property
-    def _graph(self) -> CUDAGraph[Plan]:
+    def _graph(self) -> CUDAGraph[SearchResult]:
         return CUDAGraph(self._search, self.device, name="The search")
 
     @torch.no_grad()
@@ -187,7 +187,7 @@ class Planner(Policy):
         noise: float,
         temperature: float | Tensor,
         rng: Rng | None = None,
-    ) -> Plan:
+    ) -> SearchResult:
         """On the host with `rng`, and on the device without."""
         settings, draws = self.config.search, rng or TensorGenerator(self.device)
         root, mask, prior = self._root(frames, legal, draws)
@@ -221,7 +221,7 @@ class Planner(Policy):
         action, policy, value, visits, q = nested.to_device(results, self.device)
         value, q, network_value = map(self.searched.scale, (value, q, root.value))
         candidates: Nested = root.actions
-        return Plan(action, policy, value, candidates, visits, q, network_value, prior)
+        return SearchResult(action, policy, value, candidates, visits, q, network_value, prior)
 
     def _root(
         self, frames: Nested, legal: Nested, rng: Draws
@@ -256,7 +256,7 @@ class Planner(Policy):
         return step._replace(reward=reward, discount=discount, legal=legal, chance=chance)
 
 
-def _edges(plan: Plan) -> Tensor:
+def _edges(plan: SearchResult) -> Tensor:
     """The action on each edge, [B, W, ...]."""
     if plan.candidates is not None:
         return plan.candidates

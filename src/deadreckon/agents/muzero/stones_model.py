@@ -22,7 +22,7 @@ from deadreckon.types import Spec
 _EDITS = 16  # Features of a cell that decide how it changes.
 
 
-class Position(NamedTuple):
+class StonesState(NamedTuple):
     planes: Tensor  # [B, planes, rows, columns]
     turn: Tensor  # [B, 1, 1, 1]: the player to move.
     going: Tensor  # [B]: the probability that the game goes on. Any reward ends it.
@@ -48,18 +48,18 @@ class StonesModel(Model):
         self.reward, self.value, self.policy = (zero_layer(size.hidden, width) for width in widths)
         self.support, self.scale = value_range(size)
 
-    def state(self, observation: Tensor) -> Position:
+    def state(self, observation: Tensor) -> StonesState:
         board = observation.reshape(-1, *observation.shape[-3:]).float()
-        return Position(board[:, :-1], board[:, -1:, :1, :1], torch.ones_like(board[:, 0, 0, 0]))
+        return StonesState(board[:, :-1], board[:, -1:, :1, :1], torch.ones_like(board[:, 0, 0, 0]))
 
-    def latent(self, state: Position) -> Tensor:
+    def latent(self, state: StonesState) -> Tensor:
         return state.planes.flatten(1)
 
     def initial_inference(self, observation: Tensor) -> NetworkOutput:
         features = self._features(state := self.state(observation))
         return NetworkOutput(self.scalar(self.value(features)), None, self.policy(features), state)
 
-    def recurrent_inference(self, state: Position, action: Tensor) -> NetworkOutput:
+    def recurrent_inference(self, state: StonesState, action: Tensor) -> NetworkOutput:
         features = self._features(after := self._move(state, action))
         reward, value = self.scalar(torch.stack([self.reward(features), self.value(features)]))
         after = after._replace(going=state.going * (1 - reward.abs()).clamp(min=0))
@@ -76,12 +76,12 @@ class StonesModel(Model):
         reward = self.reward(features[:, 1:])
         return Unrolled(self.value(features), reward, self.policy(features), latents)
 
-    def _features(self, state: Position) -> Tensor:
+    def _features(self, state: StonesState) -> Tensor:
         return self.trunk(with_signs(state.planes.detach(), state.turn))
 
-    def _move(self, state: Position, action: Tensor) -> Position:
+    def _move(self, state: StonesState, action: Tensor) -> StonesState:
         planes, turn, going = state
         cells = self.around(with_signs(planes, turn)).permute(0, 2, 3, 1)
         change = self.edit((cells + self.embedding(action).view(cells.shape)).relu_())
         # An error grows with each predicted move, and would overflow deep in a search.
-        return Position((planes + change.permute(0, 3, 1, 2)).clamp(-1e3, 1e3), 1 - turn, going)
+        return StonesState((planes + change.permute(0, 3, 1, 2)).clamp(-1e3, 1e3), 1 - turn, going)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deadreckon.agents.ppo.policy import ActorCritic, History, RewardModel
+from deadreckon.agents.ppo.policy import History, PPOPolicy, RewardModel
 from deadreckon.agents.ppo.recipe import PPOConfig
 from deadreckon.envs.step import Step
 from deadreckon.nn.history import followed_by
@@ -26,7 +26,7 @@ from deadreckon.types import Values
 _FINAL_RATE = 0.05  # As a share of the first.
 
 
-class Batch(NamedTuple):
+class Minibatch(NamedTuple):
     """Steps of a rollout, with their targets."""
 
     observation: Nested  # [B, stack, ...], or with a memory a `History`.
@@ -40,10 +40,10 @@ class Batch(NamedTuple):
     reward: Tensor | None = None  # [B], standardised over the rollout, for a memory to predict.
 
 
-class PPO(Agent[ActorCritic, PPOConfig, Batch]):
+class PPO(Agent[PPOPolicy, PPOConfig, Minibatch]):
     """`policy` has the encoder as `features`, and `predict` and `evaluate` on top of it."""
 
-    def __init__(self, policy: ActorCritic, config: PPOConfig) -> None:
+    def __init__(self, policy: PPOPolicy, config: PPOConfig) -> None:
         super().__init__(policy, config)
         self.rewards = policy.memory and RewardModel(policy)
 
@@ -56,7 +56,7 @@ class PPO(Agent[ActorCritic, PPOConfig, Batch]):
         self._shuffle = generator(config.seed, "minibatches", ranks.rank())
 
     @torch.no_grad()
-    def sample(self, source: Rollout) -> Batch:
+    def sample(self, source: Rollout) -> Minibatch:
         """The valid steps of the whole rollout. With a memory, all of them as [N, T, ...]."""
         carry, steps, policy = source.carry, source.drain(), self.policy
         frames, *choices = (steps.extras[name] for name in ("frames", "action", "illegal"))
@@ -88,10 +88,10 @@ class PPO(Agent[ActorCritic, PPOConfig, Batch]):
 
         more = (valid.float(), _standardised(steps.reward, kept)) if policy.memory else (None, None)
         targets = self._examples((_standardised(advantage, kept), returns, *more))
-        batch = Batch._make((*taken, log_prob, *targets))
+        batch = Minibatch._make((*taken, log_prob, *targets))
         return batch if policy.memory else nested.take(batch, kept)
 
-    def loss(self, batch: Batch) -> Loss:
+    def loss(self, batch: Minibatch) -> Loss:
         """The clipped surrogate objective, the critic's squared error and the entropy bonus."""
         config, policy, weight = self.config, self.policy, batch.weight
 
@@ -129,12 +129,12 @@ class PPO(Agent[ActorCritic, PPOConfig, Batch]):
         means = {k: torch.stack([m[k] for m in found if k in m]).float().mean() for k in found[-1]}
         return {**means, "value": steps.returns.mean()}
 
-    def _shuffled(self, steps: Batch) -> Iterator[Batch]:
+    def _shuffled(self, steps: Minibatch) -> Iterator[Minibatch]:
         """Where some steps were not valid, others come twice, so that every update is full."""
         order = self._shuffle.permutation(count := len(steps.action))
         order = np.resize(order, (self.config.minibatches, self._batch_size(count)))
         for batch in minibatches(steps, torch.as_tensor(order, device=self.device)):
-            yield Batch(batch[0], *as_rows(batch[1:])) if self.policy.memory else batch
+            yield Minibatch(batch[0], *as_rows(batch[1:])) if self.policy.memory else batch
 
     def _batch_size(self, count: int) -> int:
         """Of so many examples, which are steps, or with a memory are sequences.

@@ -30,7 +30,7 @@ class History(NamedTuple):
     before: Remembered  # [S, ...]
 
 
-class ActorCritic(Policy):
+class PPOPolicy(Policy):
     """`illegal` has a flag for each of the actor's outputs, or is None."""
 
     distribution: Categorical | Gaussian | Mixed
@@ -149,7 +149,7 @@ class RewardModel(nn.Linear):
     A policy gradient is too noisy to find the one step in a hundred that was worth remembering.
     """
 
-    def __init__(self, policy: ActorCritic) -> None:
+    def __init__(self, policy: PPOPolicy) -> None:
         super().__init__(policy.width, policy.distribution.width + 1)
 
     def predict(self, features: Tensor, action: Tensor) -> Tensor:

@@ -122,7 +122,7 @@ def _for_env(facts: Record) -> Settings:
 PPO = Recipe(
     summary="Proximal policy optimisation. For discrete or continuous actions.",
     defaults=PPOConfig(),
-    policy=lazy("deadreckon.agents.ppo.policy:ActorCritic"),
+    policy=lazy("deadreckon.agents.ppo.policy:PPOPolicy"),
     agent="deadreckon.agents.ppo.agent:PPO",
     for_env=_for_env,
     smoke={

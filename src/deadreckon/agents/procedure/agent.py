@@ -21,7 +21,7 @@ from deadreckon.train.agent import Loss
 from deadreckon.types import Values
 
 
-class Batch(NamedTuple):
+class PlanExamples(NamedTuple):
     ends: Tensor  # [B, 2, rows, width]: the start and the goal, standardised and augmented.
     task: Tensor  # [B]
     plan: Tensor  # [B, T]
@@ -44,7 +44,7 @@ class ProcedureAgent:
     def parts(self) -> dict[str, object]:
         return {"model": self.model, "updater": self._updater, "ema": self._ema}
 
-    def loss(self, batch: Batch) -> Loss:
+    def loss(self, batch: PlanExamples) -> Loss:
         """The cross-entropy of the task, plus that of the plan for each of its steps.
 
         For diffusion, the second is of the clean steps given the noisy plan.
@@ -61,7 +61,7 @@ class ProcedureAgent:
         task_loss = functional.cross_entropy(task_logits, task)
         return Loss(plan_loss + task_loss, {"loss/plan": plan_loss, "loss/task": task_loss})
 
-    def update(self, batch: Batch) -> Values:
+    def update(self, batch: PlanExamples) -> Values:
         """Add a gradient, and step if enough are in. It reads nothing back from the device."""
         loss = self.loss(batch)
         if self._updater(loss.total):
@@ -71,19 +71,19 @@ class ProcedureAgent:
     def learn(self, batch: PlanWindows) -> Values:
         return self.update(self.prepare(batch))
 
-    def prepare(self, windows: PlanWindows) -> Batch:
+    def prepare(self, windows: PlanWindows) -> PlanExamples:
         """Augment the observations, and for diffusion draw each step's noise and level."""
         policy = self.policy
         batch = nested.to_device(windows, policy.mean.device)
         ends = _augment(policy.standardised(batch.start, batch.goal), policy.config.augment)
         if isinstance(self.model, CRF):
-            return Batch(ends, batch.task, batch.plan)
+            return PlanExamples(ends, batch.task, batch.plan)
         levels = self.model.diffusion.levels
         # Clamping piles levels up at both extremes, where a step is given or wholly unknown.
         overshoot = levels // 10
         level = torch.randint_like(batch.plan, -overshoot, levels + overshoot + 1).clamp(0, levels)
         noise = torch.randn(*level.shape, self.model.actions, device=level.device)
-        return Batch(ends, batch.task, batch.plan, level, noise)
+        return PlanExamples(ends, batch.task, batch.plan, level, noise)
 
 
 def _augment(ends: Tensor, config: AugmentConfig) -> Tensor:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deadreckon.agents.procedure.distribution import Distribution
+from deadreckon.agents.procedure.distribution import PlanDistribution
 from deadreckon.errors import InputError
 from deadreckon.stats import conformal_threshold
 
@@ -18,7 +18,7 @@ _SLACK = 1e-4  # Equal inputs score alike only up to rounding, and a tie must co
 _ROUNDING = 1e-9
 
 
-def scores_of(distribution: Distribution, plan: np.ndarray) -> np.ndarray:
+def scores_of(distribution: PlanDistribution, plan: np.ndarray) -> np.ndarray:
     """[1 + T]: the negative log-probability of the true `plan`, whole and step by step."""
     steps = distribution.marginals[np.arange(len(plan)), plan]
     with np.errstate(divide="ignore"):

@@ -49,7 +49,7 @@ class Links:
         return Links(self.weights**_NORM, self._background**_NORM)
 
 
-class Distribution:
+class PlanDistribution:
     """p(plan) is proportional to mean_n prod_t votes[n, t, a_t] * prod_t links[a_t, a_t+1].
 
     This is a mixture of Markov chains, so sums over all plans with a given prefix are cheap, and
@@ -77,12 +77,12 @@ class Distribution:
             self._backward_messages[:, 0] *= scale
         self._total = self._backward_messages[:, 0].sum()
 
-    def given(self, known: np.ndarray) -> "Distribution":
+    def given(self, known: np.ndarray) -> "PlanDistribution":
         """Conditioned on the `known` [T] actions, of which -1 is none."""
         if (known < 0).all():
             return self
         allowed = (known[:, None] < 0) | (known[:, None] == np.arange(self.actions))
-        return Distribution(self._votes * allowed, self._links)
+        return PlanDistribution(self._votes * allowed, self._links)
 
     def sample(self, uniform: np.ndarray) -> np.ndarray:
         """Plans [S, T] by ancestral sampling, from `uniform` [S, 1 + T] numbers in [0, 1)."""
@@ -197,7 +197,7 @@ class Pooling:
         background = weights / (1 + counts * len(counts) / _UNSEEN) ** prior
         self._sharpness, self._links = sharpness, Links(weights, background)
 
-    def __call__(self, votes: np.ndarray, shares: np.ndarray | None = None) -> Distribution:
+    def __call__(self, votes: np.ndarray, shares: np.ndarray | None = None) -> PlanDistribution:
         tempered = votes**self._sharpness
         shares = None if shares is None else shares**self._sharpness
-        return Distribution(tempered / tempered.sum(-1, keepdims=True), self._links, shares)
+        return PlanDistribution(tempered / tempered.sum(-1, keepdims=True), self._links, shares)

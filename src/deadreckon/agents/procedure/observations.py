@@ -36,7 +36,7 @@ def narrowed(rows: A, count: int) -> A:
     return resized(resized(rows, count), rows.shape[-2])
 
 
-class Observer:
+class ObservationReader:
     """For a planner of this `width`, `context` and `rate`. `encoder` loads its vision encoder."""
 
     def __init__(

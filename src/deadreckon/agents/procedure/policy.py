@@ -12,9 +12,14 @@ from torch import Tensor, nn
 from deadreckon.agents.procedure.config import ProcedureConfig
 from deadreckon.agents.procedure.conformal import Calibration, never_empty
 from deadreckon.agents.procedure.crf import CRF
-from deadreckon.agents.procedure.distribution import Distribution, Pooling, transition_prior
+from deadreckon.agents.procedure.distribution import PlanDistribution, Pooling, transition_prior
 from deadreckon.agents.procedure.model import Denoiser, softmax
-from deadreckon.agents.procedure.observations import Observation, Observer, narrowed, resized
+from deadreckon.agents.procedure.observations import (
+    Observation,
+    ObservationReader,
+    narrowed,
+    resized,
+)
 from deadreckon.agents.procedure.prediction import PlanSet, Prediction, Sets, named
 from deadreckon.agents.procedure.progress import reporting
 from deadreckon.data.procedures.windows import ROWS, PlanWindows
@@ -36,7 +41,7 @@ _FIRST_PRIOR = {"crf": 1.0, "diffusion": 0.25}
 class Forecast(NamedTuple):
     """For one start and goal."""
 
-    distribution: Distribution
+    distribution: PlanDistribution
     samples: np.ndarray  # [S, T] plans.
     tasks: np.ndarray  # [K] probabilities.
 
@@ -74,7 +79,7 @@ class ProcedurePlanner(nn.Module):
         """The calibration windows' scores when only this many rows are given, as by a picture."""
         self._fingerprint = spec.get("fingerprint")
         self._encoders: list[VisionEncoder] = []  # In a list, to stay out of the saved weights.
-        self.observer = Observer(self.width, context, config.rate, self._encoder)
+        self.observer = ObservationReader(self.width, context, config.rate, self._encoder)
 
     def as_loaded(self, names: Collection[str]) -> Self:
         """Apply the settings that were changed at loading, and drop a calibration that they void.
@@ -250,7 +255,7 @@ class ProcedurePlanner(nn.Module):
         return self._encoders[0].to(self.mean.device)
 
     def _sets(
-        self, distribution: Distribution, calibration: Calibration, level: float | None
+        self, distribution: PlanDistribution, calibration: Calibration, level: float | None
     ) -> Sets:
         strict = self.config.conformal.strict
         level = self.config.conformal.level if level is None else level

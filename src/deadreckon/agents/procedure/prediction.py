@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deadreckon.agents.procedure.distribution import Distribution, Ranked
+from deadreckon.agents.procedure.distribution import PlanDistribution, Ranked
 
 
 class Plan(NamedTuple):
@@ -17,7 +17,9 @@ class Plan(NamedTuple):
 class PlanSet:
     """A conformal set of whole plans, which can be far too large to list. Ask it with `in`."""
 
-    def __init__(self, distribution: Distribution, floor: float, actions: Sequence[str]) -> None:
+    def __init__(
+        self, distribution: PlanDistribution, floor: float, actions: Sequence[str]
+    ) -> None:
         self._distribution, self._floor, self._actions = distribution, floor, list(actions)
         self.size = distribution.count(floor)
         self.full = bool(floor == 0)

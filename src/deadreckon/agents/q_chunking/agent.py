@@ -12,7 +12,7 @@ from torch import Tensor
 
 from deadreckon.agents.q_chunking.policy import BestOfN
 from deadreckon.agents.q_chunking.recipe import QChunkingConfig
-from deadreckon.imitation.heads.base import Features, Target
+from deadreckon.imitation.heads.base import Conditioning, Target
 from deadreckon.ops.sequences import discount_powers
 from deadreckon.optim.averaging import EMA
 from deadreckon.optim.parameters import adamw
@@ -26,7 +26,7 @@ from deadreckon.types import Values
 _LAMBDA, _HEAVIEST, _FINAL_RATE = 0.7, 20.0, 0.1
 
 
-class Batch(NamedTuple):
+class ChunkTransitions(NamedTuple):
     """Chunks that began at any step, and what came of them after each of n executed chunks."""
 
     features: Tensor  # [B, F]
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
     following: Tensor  # [B, n, F]
 
 
-class QChunking(Agent[BestOfN, QChunkingConfig, Batch]):
+class QChunking(Agent[BestOfN, QChunkingConfig, ChunkTransitions]):
     """It trains `critics` and `head`. The policy's own are moving averages of those."""
 
     def __init__(self, policy: BestOfN, config: QChunkingConfig) -> None:
@@ -55,7 +55,7 @@ class QChunking(Agent[BestOfN, QChunkingConfig, Batch]):
 
     def setup(self) -> None:
         config = self.config
-        updates = config.lr_updates or config.all_updates
+        updates = config.lr_updates or max(1, config.updates_by(config.steps))
 
         def updater(module: torch.nn.Module, rate: float) -> Updater:
             optimizer = adamw(module, rate, config.weight_decay)
@@ -66,7 +66,7 @@ class QChunking(Agent[BestOfN, QChunkingConfig, Batch]):
         self.updater = updater(torch.nn.ModuleList(own), config.lr)
         self.head_updater = config.head_rate and updater(self.head, config.head_rate * config.lr)
 
-    def sample(self, source: ReplaySource) -> Batch:
+    def sample(self, source: ReplaySource) -> ChunkTransitions:
         config, chunks, stride = self.config, self.policy.chunks, self.critics.steps
         horizon, length = stride * config.return_chunks, chunks.shape[0]
         window = source.sample(config.batch_size or 256, max(horizon, length))
@@ -83,7 +83,7 @@ class QChunking(Agent[BestOfN, QChunkingConfig, Batch]):
         lengths = ends.minimum(window.length[:, None])
         is_over = window.terminated[:, None] & (lengths > last)
         following = source.observations(window.rows[:, ends].flatten())["features"]
-        return Batch(
+        return ChunkTransitions(
             features=seen["features"],
             chunk=chunk,
             taken=steps[:length] <= last,
@@ -93,7 +93,7 @@ class QChunking(Agent[BestOfN, QChunkingConfig, Batch]):
             following=following.view(*lengths.shape, -1),
         )
 
-    def loss(self, batch: Batch) -> Loss:
+    def loss(self, batch: ChunkTransitions) -> Loss:
         """Q learns a lambda-return, the value an expectile of Q, and the head the better chunks."""
         config, policy, chunk = self.config, self.policy, batch.chunk[:, None]
         with torch.no_grad():
@@ -122,12 +122,12 @@ class QChunking(Agent[BestOfN, QChunkingConfig, Batch]):
         )
         rows = torch.searchsorted(totals, places * totals[-1]).clamp(max=len(totals) - 1)
         target = Target(batch.chunk[rows], batch.taken[rows].float())
-        return loss.plus(**self.head.loss(Features(batch.features[rows]), target))
+        return loss.plus(**self.head.loss(Conditioning(batch.features[rows]), target))
 
     def learn(self, source: ReplaySource) -> Values:
         return {k: v.detach() for k, v in self.update(self.sample(source)).metrics.items()}
 
-    def update(self, batch: Batch) -> Loss:
+    def update(self, batch: ChunkTransitions) -> Loss:
         loss = super().update(batch)
         self.mean_critics.update()
         self.mean_head.update()

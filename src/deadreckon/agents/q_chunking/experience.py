@@ -18,7 +18,7 @@ from deadreckon.envs.vector import Envs
 from deadreckon.errors import InputError, RunError
 from deadreckon.imitation.evaluation import BATCH
 from deadreckon.imitation.examples import Examples
-from deadreckon.imitation.execution import Plan
+from deadreckon.imitation.execution import PlannedActions
 from deadreckon.imitation.keys import matched
 from deadreckon.nn.history import recent_observations
 from deadreckon.replay.buffer import Recorded
@@ -64,7 +64,7 @@ class Practice:
     def _act(self, timestep: TimeStep, carry: Nested, rng: Rng) -> tuple[Nested, Nested]:
         """A checkpoint holds only plain tuples, and gives back tensors."""
         recent, plan, lasted = nested.to_numpy(carry) or (None, None, None)
-        carry = (recent, Plan(*plan), lasted) if plan else None
+        carry = (recent, PlannedActions(*plan), lasted) if plan else None
         action, (self._recent, plan, lasted) = self._policy.act(timestep, carry, rng)
         self._texts = self._policy.or_default(timestep.instruction, len(action))
         return action, (self._recent, tuple(plan), lasted)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from deadreckon.agents.q_chunking.recipe import QChunkingConfig
-from deadreckon.imitation.heads.base import Features
+from deadreckon.imitation.heads.base import Conditioning
 from deadreckon.imitation.policy import ChunkPolicy
 from deadreckon.nn.blocks import mlp, zeroed
 from deadreckon.nn.normalisers import ReturnScale
@@ -25,7 +25,7 @@ class _QNetwork(nn.Module):
         return self.rest(self.state(features)[:, None] + self.chunk(chunks.flatten(2)))[..., 0]
 
 
-class Critics(nn.Module):
+class ChunkCritics(nn.Module):
     """Two Q networks of the `steps` of a chunk that are executed, and a state's value.
 
     Outputs are logits of discounted success, or else returns in the units of `scale`.
@@ -48,19 +48,19 @@ class BestOfN(ChunkPolicy):
         super().__init__(config, spec)
         features, actions = sum(self.network.head.sizes.vector.values()), self.chunks.shape[1]
         steps = spec.get("scored_steps", self.execution.execute)  # `execute` may change.
-        self.critics = Critics(features, steps, actions, config.critic)
+        self.critics = ChunkCritics(features, steps, actions, config.critic)
         self.scale, self.by_success = ReturnScale(), spec["by_success"]
 
     @property
     def noise_shape(self) -> tuple[int, ...]:
         return self.config.candidates, *self.network.head.noise_shape
 
-    def chunk_for(self, features: Features, noise: Tensor | None) -> Tensor:
+    def chunk_for(self, features: Conditioning, noise: Tensor | None) -> Tensor:
         """The first candidate is the imitation policy's own. Both critics must prefer another."""
         assert noise is not None
         head, count = self.network.head, self.config.candidates
         noise = torch.cat([noise[:, :1], self.config.spread * noise[:, 1:]], 1)
-        many = Features(features.vector[:, None].expand(-1, count, -1).flatten(0, 1))
+        many = Conditioning(features.vector[:, None].expand(-1, count, -1).flatten(0, 1))
         chunks = head(many, noise.flatten(0, 1)).view(-1, count, *self.chunks.shape)
         if not head.samples:
             chunks = torch.cat([head(features, None)[:, None], chunks[:, 1:]], 1)

@@ -33,7 +33,7 @@ class Critics(nn.Module):
         return self.scale(self.network(torch.cat([features, action], 1), frozen).squeeze(2))
 
 
-class ActorCritic(Policy):
+class SACPolicy(Policy):
     """Learning sees flat actions in [-1, 1], and only the environment its own units."""
 
     distribution: SquashedGaussian
@@ -79,10 +79,10 @@ class ActorCritic(Policy):
         return Analysis(self.distribution.to_env(action), value)
 
 
-class SAC(OffPolicyAgent[ActorCritic, SoftConfig, Transitions]):
+class SAC(OffPolicyAgent[SACPolicy, SoftConfig, Transitions]):
     """`policy` has the encoder as `features`, the actor as `sample`, and the `critics`."""
 
-    def __init__(self, policy: ActorCritic, config: SoftConfig) -> None:
+    def __init__(self, policy: SACPolicy, config: SoftConfig) -> None:
         super().__init__(policy, config)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(config.temperature)))
         self._learns_features = any(True for _ in policy.features.parameters())

@@ -95,7 +95,7 @@ SAC = Recipe(
     defaults=SACConfig(),
     paced=_paced,
     for_env=_for_env,
-    policy=lazy("deadreckon.agents.sac.agent:ActorCritic"),
+    policy=lazy("deadreckon.agents.sac.agent:SACPolicy"),
     agent="deadreckon.agents.sac.agent:SAC",
     tuned={
         # It has no score at which it counts as solved, so the defaults would train for minutes.
@@ -128,7 +128,7 @@ XQC = Recipe(
     ),
     paced=lambda steps: {"warmup": min(2_000, steps // 10)},
     for_env=_for_env,
-    policy=lazy("deadreckon.agents.sac.xqc:NormedActorCritic"),
+    policy=lazy("deadreckon.agents.sac.xqc:XQCPolicy"),
     agent="deadreckon.agents.sac.xqc:XQC",
     smoke={**OFF_POLICY_SMOKE, "batch_size": 16, "hidden": (32, 32), "lr_updates": 25_000},
 )

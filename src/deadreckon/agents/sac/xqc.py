@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deadreckon.agents.sac.agent import SAC, ActorCritic
+from deadreckon.agents.sac.agent import SAC, SACPolicy
 from deadreckon.agents.sac.recipe import XQCConfig
 from deadreckon.envs.step import Step, TimeStep
 from deadreckon.nn.normalisers import STATISTICS, PeakReturnScale
@@ -58,7 +58,7 @@ class CategoricalCritics(nn.Module):
         return self.network(torch.cat([features, weight * action], 1), learning)
 
 
-class NormedActorCritic(ActorCritic):
+class XQCPolicy(SACPolicy):
     config: XQCConfig
     name = "xqc"
 

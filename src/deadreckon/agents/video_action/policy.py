@@ -8,12 +8,12 @@ from torch import Tensor
 
 from deadreckon.agents.video_action.config import VideoActionConfig
 from deadreckon.imitation.examples import HAS_STATE
-from deadreckon.imitation.heads.base import Features, FeatureSizes
+from deadreckon.imitation.heads.base import Conditioning, FeatureSizes
 from deadreckon.imitation.heads.video import SUMMARY, VideoHead
-from deadreckon.imitation.network import InputsEncoder, Network, Shapes
+from deadreckon.imitation.network import ChunkNetwork, InputsEncoder, Shapes
 from deadreckon.imitation.policy import ChunkPolicy
 from deadreckon.nn.backbones import SharedKeypoints
-from deadreckon.nn.cameras import Cameras
+from deadreckon.nn.cameras import CameraEncoder
 from deadreckon.nn.inputs import WORDS, JoinedLinear
 from deadreckon.nn.vae import Vae
 
@@ -22,13 +22,13 @@ class WorldPolicy(ChunkPolicy):
     config: VideoActionConfig
     normalised_to = "unit"
 
-    def build_network(self, shapes: Shapes) -> Network:
+    def build_network(self, shapes: Shapes) -> ChunkNetwork:
         name = self.config.model.vae
         self.vae = Vae(name) if name else None
         return WorldNetwork(self.config, shapes, self.vae)
 
 
-class WorldNetwork(Network):
+class WorldNetwork(ChunkNetwork):
     head: VideoHead
 
     def __init__(self, config: VideoActionConfig, shapes: Shapes, vae: Vae | None) -> None:
@@ -39,7 +39,7 @@ class WorldNetwork(Network):
             self.own = InputsEncoder(config.encoder, shapes.inputs, config.history)
             seen = {"(own)": self.own.width}
         elif config.vision.backbone:
-            self.cameras = Cameras(config.vision, shapes.frames, config.history)
+            self.cameras = CameraEncoder(config.vision, shapes.frames, config.history)
             seen = self.cameras.widths
         else:
             self.keypoints = SharedKeypoints(3 * config.history, shape.channels, shape.image_size)
@@ -54,7 +54,7 @@ class WorldNetwork(Network):
 
     def forward(
         self, observation: Mapping[str, Tensor], state: Sequence[Tensor], instruction: Tensor
-    ) -> Features:
+    ) -> Conditioning:
         if self.keypoints:
             seen = self.keypoints(
                 self.head.on_canvas([observation[name] for name in self._cameras])
@@ -66,6 +66,6 @@ class WorldNetwork(Network):
             seen = self.own(observation)
         known = observation.get(HAS_STATE, torch.ones_like(instruction[:, :1])).float()
         numbers = torch.cat([*(field.flatten(1) * known for field in state), known], dim=1)
-        return Features(
+        return Conditioning(
             (self.sight(seen) + self.state(numbers) + self.language(instruction))[:, None]
         )

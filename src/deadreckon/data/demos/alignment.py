@@ -14,7 +14,7 @@ GAPS = "lacks frames for some rows, which show the frame before"
 RETIMED = "has a frame for each row, at other times than the rows give. They are paired in order"
 
 
-class Rows(NamedTuple):
+class FrameTimes(NamedTuple):
     """What an episode's rows say about their frames."""
 
     numbers: np.ndarray  # Counted from the episode's first frame, whose row may have been cut away.
@@ -31,7 +31,7 @@ class Aligner:
         self._timeline = functools.lru_cache(16)(video.timeline)
 
     def frames(
-        self, file: Path, field: Field, rows: Rows, start: float, end: float
+        self, file: Path, field: Field, rows: FrameTimes, start: float, end: float
     ) -> tuple[video.Frames, str | None]:
         """The frames of an episode that lies from `start` to `end` in `file`, and any flaw."""
         fps, half, needed = self._fps, self._half, int(rows.numbers[-1]) + 1
@@ -48,7 +48,7 @@ class Aligner:
             times, flaw = self._by_time(stamps, start + rows.seconds)
         return video.Frames(file, field, fps, times=times), flaw
 
-    def _agree(self, rows: Rows, seconds: np.ndarray) -> bool:
+    def _agree(self, rows: FrameTimes, seconds: np.ndarray) -> bool:
         return bool((abs(rows.seconds - seconds) < self._half).all())
 
     def _by_time(self, stamps: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, str | None]:

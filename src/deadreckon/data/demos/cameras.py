@@ -51,7 +51,7 @@ def as_pictures(frames: np.ndarray, white: float | None = None) -> np.ndarray:
     return np.ascontiguousarray(frames.reshape(*frames.shape[:3], -1))
 
 
-class Camera:
+class CameraColumn:
     """A column of pictures that is `stored` in another layout, or as floats."""
 
     def __init__(self, stored: Column, shape: tuple[int, ...], white: float) -> None:
@@ -61,9 +61,9 @@ class Camera:
     def read(self, steps: np.ndarray) -> np.ndarray:
         return as_pictures(self.stored.read(steps), self._white)
 
-    def of(self, stored: Column) -> "Camera":
+    def of(self, stored: Column) -> "CameraColumn":
         """Other pictures that are stored as these are."""
-        return Camera(stored, self.field.shape, self._white)
+        return CameraColumn(stored, self.field.shape, self._white)
 
 
 def standardised(episodes: Sequence[Episode]) -> list[Episode]:
@@ -79,7 +79,7 @@ def standardised(episodes: Sequence[Episode]) -> list[Episode]:
             if kind not in whites:
                 whites[kind] = _white_of(episode, name, shape)
             if white := whites[kind]:
-                cameras[name] = Camera(column, shape, white)
+                cameras[name] = CameraColumn(column, shape, white)
         columns = {**episode.columns, **cameras}
         final = {n: cameras[n].of(c) if n in cameras else c for n, c in episode.final.items()}
         changed.append(

@@ -18,7 +18,7 @@ import PIL.Image
 
 from deadreckon.data.demos import cameras, limits
 from deadreckon.data.demos.episodes import Column, Episode, Field, fault
-from deadreckon.data.demos.views import Joined
+from deadreckon.data.demos.views import Concatenated
 from deadreckon.errors import InputError, require
 
 if TYPE_CHECKING:
@@ -210,7 +210,7 @@ def with_action(columns: Mapping[str, Column], results: Iterable[str]) -> dict[s
     """`columns`, with any parts of the action among `results` joined."""
     parts = {key: columns[key] for key in results if key.startswith("action.")}
     others = {key: column for key, column in columns.items() if key not in parts}
-    return others | {"action": Joined([*parts.values()])} if parts else others
+    return others | {"action": Concatenated([*parts.values()])} if parts else others
 
 
 def field_of(dataset: "h5py.Dataset") -> Field:

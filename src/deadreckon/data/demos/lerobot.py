@@ -31,7 +31,7 @@ from deadreckon.data.demos.episodes import (
     reading,
     wrong_totals,
 )
-from deadreckon.data.demos.views import InMemory, Joined
+from deadreckon.data.demos.views import Concatenated, InMemory
 from deadreckon.errors import InputError
 from deadreckon.types import Json, Record
 
@@ -102,7 +102,7 @@ class _Reader:
 
     def episodes(self, path: Path) -> Iterator[Episode]:
         with parquet.opened(path) as file:
-            table = parquet.Table(path, file)
+            table = parquet.ParquetTable(path, file)
             if "episode_index" not in table.names:
                 raise InputError(f"{path}: the field 'episode_index' is missing.")
             keys = [key for key in _COUNTERS if key in table.names]
@@ -115,7 +115,9 @@ class _Reader:
         for start, stop in itertools.pairwise([0, *starts, len(numbers)] if len(numbers) else []):
             yield self._episode(table, start, {key: rows[key][start:stop] for key in rows})
 
-    def _episode(self, table: parquet.Table, start: int, own: dict[str, np.ndarray]) -> Episode:
+    def _episode(
+        self, table: parquet.ParquetTable, start: int, own: dict[str, np.ndarray]
+    ) -> Episode:
         """`own` has the episode's share of the bookkeeping columns."""
         number, length = int(own["episode_index"][0]), len(own["episode_index"])
         frames = own.get("frame_index", np.zeros(1)).astype(float)
@@ -127,7 +129,7 @@ class _Reader:
             for key, name in self._names.items()
         }
         if parts := [self._column(key, number, table, start) for key in self._action_parts]:
-            columns["action"] = Joined(parts)
+            columns["action"] = Concatenated(parts)
         found = {name: column for name, column in columns.items() if column}
         tasks = own["task_index"].tolist() if "task_index" in own else []
         instruction, later = changes(map(self._tasks.get, tasks))
@@ -164,7 +166,9 @@ class _Reader:
         spans = {split: _SPAN.fullmatch(str(span)) for split, span in ranges.items()}
         return tuple(name for name, s in spans.items() if s and int(s[1]) <= number < int(s[2]))
 
-    def _timing(self, first: float, length: int, timestamps: np.ndarray | None) -> alignment.Rows:
+    def _timing(
+        self, first: float, length: int, timestamps: np.ndarray | None
+    ) -> alignment.FrameTimes:
         # Where an episode's first rows were cut away, its videos still begin with them.
         numbers = int(np.clip(first, 0, limits.MOST_STEPS)) + np.arange(length)
         seconds = numbers / self._fps
@@ -173,7 +177,7 @@ class _Reader:
             # Some recorders stamp a step's end, or the time of day, and not the video's own time.
             is_offset = abs(lead * self._fps - 1) < 0.01 or not 0 <= timestamps[0] < _LATEST
             seconds = timestamps.astype(float) - (lead if is_offset else 0)
-        return alignment.Rows(numbers, seconds)
+        return alignment.FrameTimes(numbers, seconds)
 
     def notes(self, episodes: list[Episode]) -> list[str]:
         lengths = {int(episode.name): episode.length for episode in episodes}
@@ -218,17 +222,17 @@ class _Reader:
         text = text[0] if isinstance(text, list) and text else text
         return (text.strip() or None) if isinstance(text, str) else None
 
-    def _column(self, key: str, number: int, table: parquet.Table, start: int) -> Column:
+    def _column(self, key: str, number: int, table: parquet.ParquetTable, start: int) -> Column:
         if key not in table.names:
             raise fault(table.path, str(number), key, "is missing")
         if key not in self._fields:
             with reading(table.path, str(number), key):
                 first = table.rows(key, np.array([start]))
             self._fields[key] = Field(first.shape[1:], first.dtype.name)
-        rows = parquet.Rows(table, key, self._fields[key], start)
-        return Joined([rows]) if key in self._vectors else rows
+        rows = parquet.ParquetColumn(table, key, self._fields[key], start)
+        return Concatenated([rows]) if key in self._vectors else rows
 
-    def _frames(self, key: str, number: int, rows: alignment.Rows) -> video.Frames | None:
+    def _frames(self, key: str, number: int, rows: alignment.FrameTimes) -> video.Frames | None:
         path, start, end = self._locate(key, number)
         if path is None or not is_present(path):
             self._lacking[key].append(number)

@@ -36,7 +36,7 @@ def opened(path: Path) -> Iterator["ParquetFile"]:
 def records(path: Path, wanted: Callable[[str], bool]) -> list[Record]:
     """The rows of a small table, with the columns whose names are `wanted`."""
     with opened(path) as file:
-        keys = list(filter(wanted, Table(path, file).names))
+        keys = list(filter(wanted, ParquetTable(path, file).names))
         return list(file.read(keys, use_threads=False).to_pylist())
 
 
@@ -52,7 +52,7 @@ def per_row(path: Path, file: "ParquetFile", column: str) -> np.ndarray:
     return values.ravel()
 
 
-class Table:
+class ParquetTable:
     """Where a file's row groups begin, and which columns it has."""
 
     def __init__(self, path: Path, file: "ParquetFile") -> None:
@@ -76,10 +76,10 @@ class Table:
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
+class ParquetColumn:
     """One episode's share of a column."""
 
-    table: Table
+    table: ParquetTable
     column: str
     field: Field
     start: int
@@ -98,7 +98,7 @@ class Rows:
 
 
 @functools.lru_cache(maxsize=16)
-def _row_group(table: Table, group: int, column: str) -> "pyarrow.Array":
+def _row_group(table: ParquetTable, group: int, column: str) -> "pyarrow.Array":
     with opened(table.path) as file:
         # Arrow's threads do not survive the fork of a loader worker.
         return file.read_row_group(group, [column], use_threads=False)[0].combine_chunks()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from deadreckon.data.demos.episodes import Demonstrations, Episode
-from deadreckon.data.demos.views import Joined, Mapped
+from deadreckon.data.demos.views import Concatenated, Mapped
 from deadreckon.errors import InputError, unknown
 
 _PART = re.compile(r"\s*(.+?)\s*(?:\[\s*(-?\d+)?\s*:\s*(-?\d+)?\s*\])?\s*")
@@ -67,7 +67,7 @@ def _renamed(episode: Episode, renames: Sequence[tuple[str, list[Part]]]) -> Epi
     names, turned = dict(episode.names), set(episode.turned)
     for new, parts in usable.items():
         pieces = [Mapped(old[p.field], p.of) if p.span else old[p.field] for p in parts]
-        columns[new] = pieces[0] if len(pieces) == 1 else Joined(pieces)
+        columns[new] = pieces[0] if len(pieces) == 1 else Concatenated(pieces)
         known = [episode.names.get(p.field, ())[p.span or slice(None)] for p in parts]
         names[new] = sum(known, ()) if all(known) else ()
         turned = turned | {new} if parts[0].field in episode.turned else turned - {new}

@@ -21,7 +21,7 @@ REPEATS = 4  # Even in a stretch, decoding a frame costs about half as much as l
 _FEWEST_DRAWS = 2**22  # The order then starts again, and `Batches` gives it new seeds.
 
 
-class Group(NamedTuple):
+class WindowGroup(NamedTuple):
     """Some of the windows, and the share of all draws that they get."""
 
     indices: np.ndarray  # Rising.
@@ -37,9 +37,12 @@ class ShuffleBuffer:
     """
 
     def __init__(
-        self, windows: Windows, size: int, seed: int, groups: Sequence[Group] = ()
+        self, windows: Windows, size: int, seed: int, groups: Sequence[WindowGroup] = ()
     ) -> None:
-        groups, rng = groups or [Group(np.arange(len(windows)), 1)], generator(seed, "stretches")
+        groups, rng = (
+            groups or [WindowGroup(np.arange(len(windows)), 1)],
+            generator(seed, "stretches"),
+        )
         counts = [max(1, round(size // STRETCH * group.share)) for group in groups]
         self._windows, self._slots = windows, sum(counts)
         whole_passes = (
@@ -68,7 +71,7 @@ class ShuffleBuffer:
 
 
 def buffer_if_needed(
-    windows: Windows, size: int, seed: int, groups: Sequence[Group] = ()
+    windows: Windows, size: int, seed: int, groups: Sequence[WindowGroup] = ()
 ) -> ShuffleBuffer | None:
     """None if any order is fast: there is no video, or `size` holds it all, which this then reads.
 

@@ -100,7 +100,7 @@ class Blank:
         return np.zeros((len(steps), *self.field.shape), self.field.dtype)
 
 
-class Joined:
+class Concatenated:
     """Columns concatenated into one vector, such as an action that was stored in parts."""
 
     def __init__(self, parts: Sequence[Column]) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 
 from deadreckon import files
 from deadreckon.data.procedures.arrays import read_array, read_features
-from deadreckon.data.procedures.videos import Procedures, Step, Video
+from deadreckon.data.procedures.videos import LabelledVideo, Procedures, Segment
 from deadreckon.errors import InputError
 
 Id = TypeVar("Id", int, str)  # What a data set calls a task or an action.
@@ -57,9 +57,11 @@ def read_crosstask(root: Path) -> Procedures:
                     with _laid_out(where := f"{annotation}, row {number}"):
                         step, start, end = line.split(",")
                         action = action_index[int(table[f"{task}_{int(step)}"])]
-                        steps.append(Step(action, float(start), float(end), where))
+                        steps.append(Segment(action, float(start), float(end), where))
             stem = f"processed_data/{name}" if processed else f"crosstask_features/{vid}"
-            videos.append(Video(name, index, split, tuple(steps), _loader(root / f"{stem}.npy")))
+            videos.append(
+                LabelledVideo(name, index, split, tuple(steps), _loader(root / f"{stem}.npy"))
+            )
     data = _assemble("CrossTask", actions, tasks, videos)
     return dataclasses.replace(data, home=root / "processed_data", overruns=_a_step_starts_late)
 
@@ -77,9 +79,9 @@ def read_coin(root: Path) -> Procedures:
                     actions[int(note["id"])] = str(note["label"])
                     start, end = map(float, note["segment"])
                     where = f"{root / listing}, video {name}, step {number}"
-                    steps.append(Step(int(note["id"]), start, end, where))
+                    steps.append(Segment(int(note["id"]), start, end, where))
                 file = root / "full_npy" / _file_name(f"{tasks[task]}_{task}_{name}.npy", listing)
-                found.append(Video(name, task, split, tuple(steps), _loader(file)))
+                found.append(LabelledVideo(name, task, split, tuple(steps), _loader(file)))
     data = _renumbered("COIN", actions, tasks, found)
     return dataclasses.replace(data, home=root / "full_npy", overruns=_the_last_step_ends_late)
 
@@ -102,25 +104,25 @@ def read_niv(root: Path) -> Procedures:
                     for number, (action, start, end) in enumerate(zip(*columns, strict=True), 1):
                         where = f"{file}, step {number}"
                         actions[int(action)] = f"step {int(action)}"
-                        steps.append(Step(int(action), float(start), float(end), where))
-            found.append(Video(name, task, split, tuple(steps), _loader(file)))
+                        steps.append(Segment(int(action), float(start), float(end), where))
+            found.append(LabelledVideo(name, task, split, tuple(steps), _loader(file)))
     if not any(video.load for video in found):
         raise InputError(f"NIV's features and steps belong in {root / 'processed_data'}.")
     return _renumbered("NIV", actions, tasks, found)
 
 
-def _a_step_starts_late(video: Video, rows: int) -> bool:
+def _a_step_starts_late(video: LabelledVideo, rows: int) -> bool:
     """PDPP's reason to drop a video of CrossTask."""
     return any(step.start >= rows for step in video.steps)
 
 
-def _the_last_step_ends_late(video: Video, rows: int) -> bool:
+def _the_last_step_ends_late(video: LabelledVideo, rows: int) -> bool:
     """PDPP's reason to drop a video of COIN."""
     return video.steps[-1].end > rows
 
 
 def _renumbered(
-    layout: str, actions: Mapping[int, str], tasks: Mapping[int, str], found: list[Video]
+    layout: str, actions: Mapping[int, str], tasks: Mapping[int, str], found: list[LabelledVideo]
 ) -> Procedures:
     """For steps and tasks that still carry the data set's own ids."""
     action_index, task_index = _index(actions), _index(tasks)
@@ -132,7 +134,7 @@ def _renumbered(
 
 
 def _assemble(
-    layout: str, actions: Mapping[int, str], tasks: Mapping[Id, str], videos: list[Video]
+    layout: str, actions: Mapping[int, str], tasks: Mapping[Id, str], videos: list[LabelledVideo]
 ) -> Procedures:
     """Downloads of these data sets lack a few videos, which published results leave out too."""
     if twice := [name for name, n in Counter(video.name for video in videos).items() if n > 1]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from deadreckon.data.procedures import arrays, footage
 from deadreckon.data.procedures.sheets import Sheet
-from deadreckon.data.procedures.videos import Procedures, Step, Video
+from deadreckon.data.procedures.videos import LabelledVideo, Procedures, Segment
 from deadreckon.errors import InputError, unknown
 
 _SPLITS = {
@@ -38,7 +38,7 @@ def read_steps_csv(path: Path, rate: float, raw: bool = False) -> Procedures:
             + ("." if raw else f", or features in {path.parent / 'features'} or features.npz.")
         )
     names = _Names(features or videos, path.parent, are_features=bool(features))
-    steps: dict[str, dict[tuple[float, float, int], Step]] = defaultdict(dict)
+    steps: dict[str, dict[tuple[float, float, int], Segment]] = defaultdict(dict)
     about: dict[str, tuple[int, str | None]] = {}
     for (where, row), (start, end), action, task in zip(
         sheet.rows, sheet.times("start", "end"), action_ids, task_ids, strict=True
@@ -51,7 +51,7 @@ def read_steps_csv(path: Path, rate: float, raw: bool = False) -> Procedures:
             warnings.warn(f"{where} repeats an earlier row, and is left out.", stacklevel=2)
             continue
         # Rounded, or 0.1 s at 30 rows a second would end a whole row late.
-        step = Step(action, round(start * rate, 6), round(end * rate, 6), where)
+        step = Segment(action, round(start * rate, 6), round(end * rate, 6), where)
         steps[name][start, end, action] = step
 
     found, has_splits = [], any(split for _, split in about.values())
@@ -61,7 +61,7 @@ def read_steps_csv(path: Path, rate: float, raw: bool = False) -> Procedures:
             raise InputError(f"{where}: the split is empty. Give every video one, or none.")
         ordered = tuple(by_time[key] for key in sorted(by_time))
         load = functools.partial(arrays.read_features, features[name]) if features else None
-        found.append(Video(name, *about[name], ordered, load, videos.get(name)))
+        found.append(LabelledVideo(name, *about[name], ordered, load, videos.get(name)))
     return Procedures("steps.csv", actions, tasks, tuple(found))
 
 

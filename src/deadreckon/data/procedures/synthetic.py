@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from deadreckon.data.procedures.videos import Procedures, Step, Video
+from deadreckon.data.procedures.videos import LabelledVideo, Procedures, Segment
 
 # Each task is a list of stages. The steps of a stage come in any order, mostly the one given.
 _TASKS = {
@@ -36,8 +36,8 @@ def synthetic(videos: int = 300) -> Procedures:
         rows = np.repeat(looks[done], lengths, axis=0) + scenes[task] / 2
         rows += rng.normal(scale=_NOISE, size=rows.shape)
         steps = tuple(
-            Step(action, float(end - length), float(end - 1), "the synthetic data")
+            Segment(action, float(end - length), float(end - 1), "the synthetic data")
             for action, length, end in zip(done, lengths, lengths.cumsum(), strict=True)
         )
-        made.append(Video(f"synthetic-{number:03}", task, None, steps, rows.copy))
+        made.append(LabelledVideo(f"synthetic-{number:03}", task, None, steps, rows.copy))
     return Procedures("synthetic", tuple(actions), tuple(_TASKS), tuple(made))

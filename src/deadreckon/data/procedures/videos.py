@@ -15,7 +15,7 @@ from deadreckon.errors import InputError
 _SPARE_ROWS, _SPARE_SHARE = 5, 0.05
 
 
-class Step(NamedTuple):
+class Segment(NamedTuple):
     action: int  # An index into `Procedures.actions`.
     start: float  # In feature rows.
     end: float
@@ -23,11 +23,11 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Video:
+class LabelledVideo:
     name: str
     task: int  # An index into `Procedures.tasks`.
     split: str | None  # train, validation, calibration or test, if the data says.
-    steps: tuple[Step, ...]
+    steps: tuple[Segment, ...]
     load: Callable[[], np.ndarray] | None  # Reads its features. None if there are none.
     file: Path | None = None  # The video itself, if its features are still to be extracted.
 
@@ -70,10 +70,10 @@ class Procedures:
     layout: str
     actions: tuple[str, ...]
     tasks: tuple[str, ...]
-    videos: tuple[Video, ...]
+    videos: tuple[LabelledVideo, ...]
     home: Path | None = None  # The folder where a published data set keeps its features.
     # Whether the published protocol drops a video, given the number of its feature rows.
-    overruns: Callable[[Video, int], bool] | None = None
+    overruns: Callable[[LabelledVideo, int], bool] | None = None
 
     def features(self) -> Iterator[np.ndarray]:
         """Each video's features in turn, checked, as float32 [rows, width]."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deadreckon.data.procedures.videos import Procedures, Step, Video
+from deadreckon.data.procedures.videos import LabelledVideo, Procedures, Segment
 from deadreckon.errors import InputError
 
 ROWS = 3
@@ -25,7 +25,7 @@ class PlanWindows:
         return len(self.plan)
 
 
-def plans_of(video: Video, horizon: int) -> list[list[int]]:
+def plans_of(video: LabelledVideo, horizon: int) -> list[list[int]]:
     """Every run of `horizon` consecutive actions. It needs no features."""
     return [[step.action for step in span] for span in _spans(video, horizon)]
 
@@ -74,7 +74,7 @@ def windows_of(data: Procedures, horizon: int, context: int = 0) -> PlanWindows:
     return PlanWindows(np.concatenate(starts), np.concatenate(goals), table[:, 2:], *table[:, :2].T)
 
 
-def _spans(video: Video, horizon: int) -> list[tuple[Step, ...]]:
+def _spans(video: LabelledVideo, horizon: int) -> list[tuple[Segment, ...]]:
     """A video with too few steps is padded on the left with its first."""
     steps = video.steps[:1] * (horizon - len(video.steps)) + video.steps
     return [steps[i : i + horizon] for i in range(len(steps) - horizon + 1)]

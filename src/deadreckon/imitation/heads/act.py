@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from deadreckon.config.imitation import ATTENTION_WIDTH, HeadConfig
-from deadreckon.imitation.heads.base import Features, FeatureSizes, Head, Target
+from deadreckon.imitation.heads.base import Conditioning, FeatureSizes, Head, Target
 from deadreckon.nn.inputs import JoinedLinear
 
 
@@ -38,11 +38,11 @@ class ACTHead(Head):
         for weights in self.latent_in.weight, *self.latent_out.parameters():
             nn.init.zeros_(weights)
 
-    def forward(self, features: Features, noise: Tensor | None) -> Tensor:
+    def forward(self, features: Conditioning, noise: Tensor | None) -> Tensor:
         latent = features.vector.new_zeros(features.vector.shape[0], self.config.latent)
         return self._decode(features, latent)
 
-    def loss(self, features: Features, target: Target) -> dict[str, Tensor]:
+    def loss(self, features: Conditioning, target: Target) -> dict[str, Tensor]:
         chunk, weight = target.chunk, target.weight[..., None]
         # The KL term would otherwise collapse the observation's features.
         observation = self.vector_in(features.vector).detach()
@@ -54,7 +54,7 @@ class ACTHead(Head):
         l1 = ((self._decode(features, latent) - chunk).abs() * weight).mean()
         return {"l1": l1, "kl": self.config.kl_weight * kl}
 
-    def _decode(self, features: Features, latent: Tensor) -> Tensor:
+    def _decode(self, features: Conditioning, latent: Tensor) -> Tensor:
         tokens = torch.stack([self.latent_in(latent), self.vector_in(features.vector)], dim=1)
         if self.cells_in:
             tokens = torch.cat([tokens, self.cells_in(features.cells)], dim=1)

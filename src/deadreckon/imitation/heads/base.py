@@ -10,7 +10,7 @@ from deadreckon.config.imitation import HeadConfig
 from deadreckon.nn.blocks import Residual
 
 
-class Features(NamedTuple):
+class Conditioning(NamedTuple):
     """What a head is conditioned on."""
 
     vector: Tensor  # [B, F]
@@ -50,11 +50,11 @@ class Head(nn.Module, abc.ABC):
         self.noise_shape: tuple[int, ...] = shape
 
     @abc.abstractmethod
-    def forward(self, features: Features, noise: Tensor | None) -> Tensor:
+    def forward(self, features: Conditioning, noise: Tensor | None) -> Tensor:
         """A chunk for each observation. `noise` is standard normal, [B, *noise_shape]."""
 
     @abc.abstractmethod
-    def loss(self, features: Features, target: Target) -> dict[str, Tensor]:
+    def loss(self, features: Conditioning, target: Target) -> dict[str, Tensor]:
         """The terms of the batch's loss, which training adds up."""
 
 

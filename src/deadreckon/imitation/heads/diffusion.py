@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from deadreckon import diffusion
 from deadreckon.config.imitation import NOISE_LEVELS, HeadConfig
-from deadreckon.imitation.heads.base import Features, FeatureSizes, Head, Target, residual_mlp
+from deadreckon.imitation.heads.base import Conditioning, FeatureSizes, Head, Target, residual_mlp
 from deadreckon.nn.inputs import JoinedLinear
 from deadreckon.nn.unet import UNet
 
@@ -39,13 +39,13 @@ class DiffusionHead(Head):
         denoiser = UNet if config.denoiser == "unet" else _MLPDenoiser
         self.denoiser = denoiser(shape, width, config.layers)
 
-    def forward(self, features: Features, noise: Tensor | None) -> Tensor:
+    def forward(self, features: Conditioning, noise: Tensor | None) -> Tensor:
         denoiser = self._conditioned(self.features_in(features.vector))
         assert noise is not None
         start = self.config.temperature * noise
         return diffusion.sample(self.diffusion, denoiser, start, steps=self.config.sampling_steps)
 
-    def loss(self, features: Features, target: Target) -> dict[str, Tensor]:
+    def loss(self, features: Conditioning, target: Target) -> dict[str, Tensor]:
         denoiser = self._conditioned(self.features_in(features.vector).repeat(self._draws, 1))
         errors = self.diffusion.loss(denoiser, target.chunk.repeat(self._draws, 1, 1))
         return {"denoising": (errors.mean(2) * target.weight.repeat(self._draws, 1)).mean()}

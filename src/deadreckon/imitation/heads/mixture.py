@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from deadreckon.config.imitation import HeadConfig
-from deadreckon.imitation.heads.base import Features, FeatureSizes, Head, Target, residual_mlp
+from deadreckon.imitation.heads.base import Conditioning, FeatureSizes, Head, Target, residual_mlp
 from deadreckon.nn.inputs import JoinedLinear
 
 
@@ -25,7 +25,7 @@ class MixtureHead(Head):
             inputs = {"trunk": width}
         self.layer = JoinedLinear(inputs, config.modes * (1 + 2 * size))
 
-    def forward(self, features: Features, noise: Tensor | None) -> Tensor:
+    def forward(self, features: Conditioning, noise: Tensor | None) -> Tensor:
         """Without noise, the mean of the heaviest Gaussian."""
         logits, chunks, deviations = self._gaussians(features)
         mode = logits.argmax(1)
@@ -35,7 +35,7 @@ class MixtureHead(Head):
             chunks = chunks + deviations * noise[:, None, :-1].unflatten(2, self.shape)
         return chunks.gather(1, mode.view(-1, 1, 1, 1).expand(-1, 1, *self.shape))[:, 0]
 
-    def loss(self, features: Features, target: Target) -> dict[str, Tensor]:
+    def loss(self, features: Conditioning, target: Target) -> dict[str, Tensor]:
         logits, means, deviations = self._gaussians(features)
         errors = (target.chunk[:, None] - means) / deviations
         surprise = (errors.square() + math.log(2 * math.pi)) / 2 + deviations.log()
@@ -43,7 +43,7 @@ class MixtureHead(Head):
         numbers = 1 if self.config.kind == "step" else math.prod(self.shape)
         return {"nll": -(logits.log_softmax(1) + log_densities).logsumexp(1).mean() / numbers}
 
-    def _gaussians(self, features: Features) -> tuple[Tensor, Tensor, Tensor]:
+    def _gaussians(self, features: Conditioning) -> tuple[Tensor, Tensor, Tensor]:
         """Logits [B, modes], and means and deviations [B, modes, T, A]."""
         modes = (
             self.layer(self.trunk(features.vector)).float().unflatten(1, (self.config.modes, -1))
@@ -61,9 +61,9 @@ class CategoricalHead(Head):
         super().__init__(config, sizes, shape)
         self.layer = JoinedLinear(sizes.vector, shape[1])
 
-    def forward(self, features: Features, noise: Tensor | None) -> Tensor:
+    def forward(self, features: Conditioning, noise: Tensor | None) -> Tensor:
         return self.layer(features.vector)[:, None]
 
-    def loss(self, features: Features, target: Target) -> dict[str, Tensor]:
+    def loss(self, features: Conditioning, target: Target) -> dict[str, Tensor]:
         log_probs = (self(features, None).log_softmax(2) * target.chunk).sum(2)
         return {"nll": -(log_probs * target.weight).mean()}

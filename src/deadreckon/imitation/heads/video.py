@@ -15,7 +15,7 @@ from torch.nn import functional
 from deadreckon import diffusion
 from deadreckon.config.imitation import ATTENTION_WIDTH, NOISE_LEVELS, HeadConfig
 from deadreckon.errors import InputError
-from deadreckon.imitation.heads.base import Features, FeatureSizes, Head, Target
+from deadreckon.imitation.heads.base import Conditioning, FeatureSizes, Head, Target
 from deadreckon.nn.blocks import zeroed
 from deadreckon.nn.dit import AdaLNBlock, silu_mlp
 from deadreckon.nn.inputs import JoinedLinear
@@ -85,11 +85,11 @@ class VideoHead(Head):
         self.frame_out = zeroed(nn.Linear(width, values + self._patch**2))  # With an alpha channel.
         self.action_out = zeroed(nn.Linear(width, shape[1]))
 
-    def forward(self, features: Features, noise: Tensor | None) -> Tensor:
+    def forward(self, features: Conditioning, noise: Tensor | None) -> Tensor:
         assert noise is not None
         return self.sample("actions", features, self.config.temperature * noise)
 
-    def loss(self, features: Features, target: Target) -> dict[str, Tensor]:
+    def loss(self, features: Conditioning, target: Target) -> dict[str, Tensor]:
         """The squared error in denoising each modality, where it was recorded."""
         context = self._context(features)
         clean = {"actions": target.chunk, "frame": self.images(target.future) - context.newest}
@@ -104,7 +104,7 @@ class VideoHead(Head):
         return errors | {"frame": errors["frame"] * self.config.frame_weight / self.motion}
 
     def sample(
-        self, wanted: Modality, features: Features, noise: Tensor, given: Tensor | None = None
+        self, wanted: Modality, features: Conditioning, noise: Tensor, given: Tensor | None = None
     ) -> Tensor:
         """A chunk or images. The other of the two is `given`, or else hidden."""
         context, other = self._context(features), "frame" if wanted == "actions" else "actions"
@@ -138,7 +138,7 @@ class VideoHead(Head):
         spare = [(0, 0, 0, width - each.shape[-2], 0, height - each.shape[-3]) for each in frames]
         return torch.stack([*map(functional.pad, frames, spare)], dim=1)
 
-    def _context(self, features: Features) -> _Context:
+    def _context(self, features: Conditioning) -> _Context:
         (rows, columns), newest = self._grid, self.images(features.frames)
         places = self.places.unflatten(0, (max(self._grid), -1))[:rows, :columns].flatten(0, 1)
         patches = self.present_in(self._patches(2 * newest - 1)) + places + self.cameras
