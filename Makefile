@@ -4,15 +4,18 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 OLDEST := .venv-oldest/bin
 PYTEST := pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-oldest lint install lerobot
+.PHONY: demo test test-all test-oldest lint install lerobot
 
 demo: .venv/.core  ## Train MuZero on CartPole-v1 and leave a video
 	$(BIN)/deadreckon train muzero --steps 10000
 
-test: .venv/.dev  ## Run the tests
-	$(BIN)/$(PYTEST)
+test: .venv/.dev  ## Run the quick tests
+	$(BIN)/$(PYTEST) -m 'not slow'
 
-test-oldest: .venv-oldest/.dev  ## Run them at the lowest versions that pyproject.toml allows
+test-all: test  ## Run those, and then the slow ones
+	$(BIN)/$(PYTEST) -m slow
+
+test-oldest: .venv-oldest/.dev  ## Run all at the lowest versions that pyproject.toml allows
 	$(OLDEST)/$(PYTEST)
 
 lint: .venv/.dev  ## Check style, types and layering

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import deadreckon as dr
+from deadreckon.agents.catalogue import CATALOGUE
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 # The runs that a page's code opens, by the flags that make them.
@@ -17,7 +18,7 @@ RUNS = {
     "imitation.md": "diffusion-policy --dir runs/diffusion-policy/deadreckon-PickAndPlace/seed-0",
     "lifelong.md": "lifelong --dir runs/lifelong/cw10-er/seed-0",
     "video-action.md": "video-action --dir runs/video-action/deadreckon-PickAndPlace/seed-0",
-    "procedure-planning.md": "procedure --horizon 4 --dir runs/procedure/kitchen-T4/seed-0",
+    "procedure.md": "procedure --horizon 4 --dir runs/procedure/kitchen-T4/seed-0",
 }
 
 
@@ -30,7 +31,7 @@ def provide_what_is_assumed(page, cli):
         assert cli("train", *RUNS[page].split(), "--smoke", "--no-video").status == 0
     if page == "policies.md":
         assert cli("export", "runs/dqn/CartPole-v1/seed-0", "--onnx", "policy.onnx").status == 0
-    if page == "procedure-planning.md":
+    if page == "procedure.md":
         width = len(dr.load_policy(RUNS[page].split()[-1]).mean)
         for name in ("start", "goal"):
             np.save(name, np.ones((3, width)))
@@ -69,3 +70,19 @@ def test_links_between_pages_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_source_files_that_a_page_names_exist():
+    source = ROOT / "src/deadreckon"
+    known = [path.as_posix() for path in (*source.rglob("*.py"), *ROOT.glob("[bet]*/**/*.py"))]
+    own = {"room.py", "chomp.py", "utils.py"}  # The reader's.
+    for page in PAGES:
+        for name in {*re.findall(r"`([\w/]+\.py)`", page.read_text())} - own:
+            assert any(path.endswith(f"/{name}") for path in known), (page.name, name)
+
+
+def test_every_agent_has_a_page_and_a_row_in_the_readme():
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/agents/*.md"))
+    assert [agent for agent in CATALOGUE if f"`{agent}`" not in pages] == []
+    readme = (ROOT / "README.md").read_text()
+    assert [p.name for p in ROOT.glob("docs/agents/*.md") if f"agents/{p.name}" not in readme] == []

@@ -18,7 +18,7 @@ from deadreckon.cli import COMMANDS, main
 from deadreckon.run.config import flatten
 
 LISTED = Path(__file__).with_name("public_api.txt")
-PAGES = [LISTED.parents[1] / "README.md", *LISTED.parents[1].glob("docs/*.md")]
+PAGES = [LISTED.parents[1] / "README.md", *LISTED.parents[1].glob("docs/**/*.md")]
 _CODE = re.findall(r"```.*?```|`[^`]+`", "\n".join(page.read_text() for page in PAGES), re.DOTALL)
 SHOWN = set(re.findall(r"\w+", " ".join(_CODE)))
 POLICIES = "dqn", "bc", "lifelong", "video-action"

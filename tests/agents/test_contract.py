@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -120,7 +121,8 @@ def test_an_agent_resumes_exactly_whatever_its_schedules_and_leaves_a_policy(age
     assert low <= summary["score"] <= high
     assert json.loads(cli("eval", whole, "--json").out)["score"] == summary["score"]
     (whole / "policy").rename("alone")
-    assert dr.load_policy("alone", trust=True) is not None
+    shutil.rmtree(whole)
+    assert json.loads(cli("eval", "alone", "--json").out)["score"] == summary["score"]
 
 
 class Encoder(nn.Module):

@@ -57,4 +57,4 @@ def natural(text: str) -> int:
 
 
 def _step(text: str) -> int | str:
-    return text if text in ("best", "last", "latest") else count(text)
+    return text if text in ("best", "last") else count(text)

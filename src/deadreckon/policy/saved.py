@@ -46,7 +46,7 @@ from deadreckon.types import Record, Settings, Spec, StateDict
 
 FORMAT = 1
 
-Step = int | Literal["best", "last", "latest"] | None
+Step = int | Literal["best", "last"] | None
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def find_policy(path: Path, step: Step = None) -> tuple[Path, Record]:
         why = "does not exist" if not path.exists() else "has no policy.json or policy/policy.json"
         advice = " A run writes its policy along with its first checkpoint."
         raise InputError(f"{path} {why}.{hub.hub_advice(path) or advice}")
-    if step in ("last", "latest") and (path / "last" / "policy.json").exists():
+    if step == "last" and (path / "last" / "policy.json").exists():
         folder = path / "last"
     if step == "best" and not (folder := path / "best").joinpath("policy.json").exists():
         raise InputError(
@@ -102,7 +102,7 @@ def find_policy(path: Path, step: Step = None) -> tuple[Path, Record]:
         case {"format": version}:
             files.check_format(version, FORMAT, folder)
     match record:
-        case {"step": earlier} if step in ("last", "latest"):
+        case {"step": earlier} if step == "last":
             raise InputError(f"{folder} is the policy of step {earlier}. The last is in its run.")
         case {"format": _, "agent": str(), "config": dict(), "spec": dict()}:
             config = compat.upgrade_config(record["agent"], record["config"])
@@ -124,7 +124,7 @@ def read_policy(
     `find` gives the recipe for an agent's name. `approve` sees the config, and the names that were
     changed, before anything that it names is used.
     """
-    if not (step in (None, "best", "last", "latest") or isinstance(step, numbers.Integral)):
+    if not (step in (None, "best", "last") or isinstance(step, numbers.Integral)):
         raise InputError(f"step must be a checkpoint's step, 'best' or 'last', not {step!r}.")
     folder, record = find_policy(path, step)
     recipe, (weights, spec) = find(record["agent"]), read_weights(folder, record)

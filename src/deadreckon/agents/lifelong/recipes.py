@@ -17,7 +17,7 @@ _BABYAI = {
     "validation_episodes": 10,
 }
 
-# ResNet-T and the protocol of Liu et al., 2023. docs/lifelong.md lists where we differ.
+# ResNet-T and the protocol of Liu et al., 2023. docs/agents/lifelong.md has our departures.
 _LIBERO = {
     "inputs": ("agentview_rgb", "eye_in_hand_rgb", "joint_states", "gripper_states"),
     "model.language": "bert",

@@ -154,7 +154,7 @@ _ATARI = {
     "batch_size": 64,
     "lr": 1e-3,
 }
-# The network and the recipe of EfficientZero V2. docs/muzero.md says where this departs from them.
+# The network and the recipe of EfficientZero V2. docs/agents/muzero.md has our departures.
 _EFFICIENTZERO_ATARI = {
     **_PLAIN,
     **_GUMBEL,
