@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 from deadreckon.agents.catalogue import open_policy
 from deadreckon.cli.parsing import Parser, count, natural
-from deadreckon.cli.wording import printable
 from deadreckon.errors import InputError
 from deadreckon.policy.trust import TO_EVALUATE
 from deadreckon.types import Record
+from deadreckon.wording import counted, printable
 
 if TYPE_CHECKING:
     from deadreckon.games.bots import Player
@@ -104,7 +104,7 @@ def _tournament(
     starts = paired_openings(rules, games, generator(options.seed, "openings"), options.opening)
     if (different := len({*map(id, starts)})) < games // 2:
         print(
-            f"The {games} games repeat {different} opening{'s' * (different > 1)}. Players that "
+            f"The {games} games repeat {counted(different, 'opening')}. Players that "
             "never vary then repeat whole games, and their intervals are too narrow. A larger "
             "--opening gives more.",
             file=sys.stderr,

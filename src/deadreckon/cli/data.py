@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 from deadreckon import files
 from deadreckon.cli.parsing import Parser, count
-from deadreckon.cli.wording import number, printable, typed
 from deadreckon.config.settings import ENCODER, ENVIRONMENT
 from deadreckon.errors import InputError, require, unknown
 from deadreckon.types import Record
+from deadreckon.wording import number, printable, typed
 
 if TYPE_CHECKING:
     from deadreckon.envs.episodes import Episodes

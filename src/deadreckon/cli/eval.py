@@ -8,10 +8,10 @@ from pathlib import Path
 from deadreckon import api
 from deadreckon.cli.flags import policy_settings
 from deadreckon.cli.parsing import Parser, count
-from deadreckon.cli.wording import number, printable, score_line, typed
 from deadreckon.errors import InputError
 from deadreckon.run.config import plain_config
 from deadreckon.types import Record, Settings
+from deadreckon.wording import number, printable, score_line, typed
 
 
 def main(arguments: list[str]) -> None:

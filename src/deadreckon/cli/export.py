@@ -5,8 +5,8 @@ from pathlib import Path
 from deadreckon.agents.catalogue import open_policy
 from deadreckon.cli.flags import policy_settings
 from deadreckon.cli.parsing import Parser
-from deadreckon.cli.wording import printable, typed
 from deadreckon.errors import InputError
+from deadreckon.wording import printable, typed
 
 
 def main(arguments: list[str]) -> None:

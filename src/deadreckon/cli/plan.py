@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from deadreckon.agents.catalogue import open_policy
 from deadreckon.cli.parsing import Parser, count
-from deadreckon.cli.wording import printable, typed
 from deadreckon.config.settings import ENCODER, LOCATION
 from deadreckon.errors import InputError
 from deadreckon.types import Record
+from deadreckon.wording import printable, typed
 
 if TYPE_CHECKING:
     from deadreckon.agents.procedure.observations import Observation

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from deadreckon.agents.catalogue import open_policy
 from deadreckon.cli.flags import policy_settings
 from deadreckon.cli.parsing import Parser, natural
-from deadreckon.cli.wording import printable
 from deadreckon.errors import InputError
 from deadreckon.policy.trust import TO_EVALUATE
 from deadreckon.types import Settings
+from deadreckon.wording import printable
 
 if TYPE_CHECKING:
     from deadreckon.policy.base import Analysis

@@ -10,12 +10,11 @@ from rich.cells import cell_len
 
 from deadreckon.agents.catalogue import CATALOGUE, find_recipe
 from deadreckon.cli.parsing import Parser
-from deadreckon.cli.wording import number, printable, typed
 from deadreckon.config.settings import FREE, names_of
 from deadreckon.config.training import OffPolicyConfig
 from deadreckon.errors import InputError, unknown
-from deadreckon.report.wording import some
 from deadreckon.train.results import SCORING
+from deadreckon.wording import number, printable, some, typed
 
 if TYPE_CHECKING:
     from deadreckon.report.scores import Estimate, Ranking

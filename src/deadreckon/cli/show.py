@@ -5,12 +5,12 @@ from pathlib import Path
 
 from deadreckon import files
 from deadreckon.cli.parsing import Parser
-from deadreckon.cli.wording import number, printable, score_line, typed
 from deadreckon.run import folder as folders
 from deadreckon.run.config import plain_config
 from deadreckon.run.journal import read_rows
 from deadreckon.train.results import agent_of, read_pruned, read_summary
 from deadreckon.types import Record
+from deadreckon.wording import number, printable, score_line, typed
 
 
 def main(arguments: list[str]) -> None:

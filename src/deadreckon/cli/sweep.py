@@ -9,7 +9,6 @@ from deadreckon.agents.catalogue import CATALOGUE, find_recipe
 from deadreckon.cli.flags import typed_settings
 from deadreckon.cli.parsing import Parser, count
 from deadreckon.cli.trials import Search
-from deadreckon.cli.wording import number, printable, typed
 from deadreckon.config.recipe import Recipe
 from deadreckon.errors import RESUMABLE, InputError
 from deadreckon.sweep import cluster, grid, local
@@ -18,6 +17,7 @@ from deadreckon.sweep.space import Interval, read_space
 from deadreckon.train.launch import plan_launch
 from deadreckon.train.results import read_summary
 from deadreckon.types import Settings
+from deadreckon.wording import number, printable, typed
 
 
 def main(arguments: list[str]) -> int:

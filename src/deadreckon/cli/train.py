@@ -10,12 +10,12 @@ from deadreckon import api
 from deadreckon.agents.catalogue import CATALOGUE, find_recipe
 from deadreckon.cli import flags
 from deadreckon.cli.parsing import Parser
-from deadreckon.cli.wording import score_line, typed
 from deadreckon.config.recipe import Recipe
 from deadreckon.config.training import TrainConfig
 from deadreckon.errors import RESUMABLE
 from deadreckon.run.signals import handling_stops
 from deadreckon.types import Settings
+from deadreckon.wording import score_line, typed
 
 _SHARED_FLAGS = """\
 --dir DIR      The run's folder. The default is runs/AGENT/ENV/seed-N.

@@ -8,7 +8,6 @@ import shlex
 import statistics
 from typing import TYPE_CHECKING
 
-from deadreckon.cli.wording import number, printable, typed
 from deadreckon.config.recipe import Recipe
 from deadreckon.config.settings import with_full_paths
 from deadreckon.config.training import TrainConfig
@@ -23,6 +22,7 @@ from deadreckon.sweep.trials import Trials
 from deadreckon.train.launch import plan_launch
 from deadreckon.train.results import SCORING, read_summary
 from deadreckon.types import Settings
+from deadreckon.wording import number, printable, typed
 
 if TYPE_CHECKING:
     from deadreckon.sweep.study import OptunaStudy, Trial

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from deadreckon.report.curves import Chart, Curve
 from deadreckon.report.scores import Ranking
-from deadreckon.report.wording import tick
+from deadreckon.wording import tick
 
 SIDE = 1000
 

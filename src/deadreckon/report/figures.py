@@ -14,8 +14,8 @@ from deadreckon import files
 from deadreckon.report import curves
 from deadreckon.report.scores import Ranking
 from deadreckon.report.study import Study
-from deadreckon.report.wording import label, tick
 from deadreckon.viz.canvas import new_figure
+from deadreckon.wording import label, tick
 
 _WIDTH, _LEGEND_CHARACTERS = 5.5, 88
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from deadreckon.config.settings import DERIVED
 from deadreckon.errors import unknown
 from deadreckon.report.runs import StoredRun, in_natural_order
-from deadreckon.report.wording import label
 from deadreckon.types import Json, Settings
+from deadreckon.wording import label
 
 _ENVIRONMENT = re.compile(
     r"(^|\.)(env|environment|task|game|suite|domain|data|dataset)([._](id|name|path))?$"

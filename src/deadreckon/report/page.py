@@ -10,8 +10,8 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from deadreckon import files
-from deadreckon.report import curves, drawing, wording
+from deadreckon import files, wording
+from deadreckon.report import curves, drawing
 from deadreckon.report.gallery import Gallery
 from deadreckon.report.series import OUTLINE_POINTS
 from deadreckon.report.study import Section, Study

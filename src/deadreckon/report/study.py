@@ -12,7 +12,7 @@ from deadreckon.report.grouping import FOLDER, Group, differing, group_runs
 from deadreckon.report.runs import Skipped, StoredRun, read_runs
 from deadreckon.report.scores import FEWEST_SEEDS, MOST_COMPARED, Ranking
 from deadreckon.report.validation import VALIDATION, Merit, merits_of
-from deadreckon.report.wording import counted, label, some
+from deadreckon.wording import counted, label, some
 
 _RELIABLE_SEEDS = 10
 
@@ -91,7 +91,7 @@ def build_study(
         by_environment.setdefault(group.environment, []).append(group)
     sections = [_section(name, groups, metric) for name, groups in by_environment.items()]
     for section in sections if ignore else ():
-        section.notes.append(f"Runs are pooled whatever their {some(list(ignore))}, as asked.")
+        section.notes.append(f"Runs are pooled whatever their {some(ignore)}, as asked.")
     if (
         scales is None
         and metric in (None, "score")

@@ -12,7 +12,7 @@ from deadreckon.errors import InputError
 from deadreckon.report.grouping import Group
 from deadreckon.report.runs import StoredRun
 from deadreckon.report.series import LARGEST
-from deadreckon.report.wording import some
+from deadreckon.wording import some
 
 _OURS = "validation score"
 VALIDATION = re.compile(r"(?<![a-z])val(id|idation)?(?![a-z])", re.I)

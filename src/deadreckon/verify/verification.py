@@ -5,6 +5,7 @@ resumed one is held to that.
 """
 
 import dataclasses
+import functools
 import json
 import os
 import shutil
@@ -19,11 +20,13 @@ from deadreckon.run.journal import read_metrics, to_line
 from deadreckon.run.run import OBSERVER_VARIABLE
 from deadreckon.types import Record
 from deadreckon.verify import guard
+from deadreckon.wording import some
 
 PLAN_VARIABLE = "DEADRECKON_VERIFY"
 STATEFUL, GENERATOR, LOADER, VALUE = "stateful", "generator", "loader", "value"  # Of variables.
 
 _STREAMS = {name.lower(): f"{name}'s" for name in ("Python", "NumPy", "torch", "CUDA", "MPS")}
+_listed = functools.partial(some, limit=4)
 _Moment = tuple[int, str]  # How many passes of the loop have begun, and "begin" or "end".
 
 
@@ -343,8 +346,3 @@ def _differing(values: Iterable[object]) -> bool:
 def _when(record: Record, rank: int, launch: _Launch) -> str:
     moment = f"{'before' if record['event'] == 'begin' else 'at'} step {record['step']}"
     return f"{moment} on rank {rank}" if len(launch.traces) > 1 else moment
-
-
-def _listed(names: Iterable[str]) -> str:
-    shown = list(names)
-    return ", ".join(shown[:4]) + (f" and {len(shown) - 4} more" if len(shown) > 4 else "")
