@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from deadreckon.run.config import plain_config
 from deadreckon.sweep import local
-from deadreckon.sweep.grid import cell_folder, read_grid
+from deadreckon.sweep.grid import cell_folder
+from deadreckon.sweep.space import read_space
 
 from support.toy_agent import TOY
 
@@ -32,7 +33,8 @@ def planned(cli, monkeypatch):
 
 def test_values_take_the_type_of_their_setting():
     axes = "rate=3e-4,1", "sizes=[64,64],[8]", "fails=True,false", "note=none,no,7", "env=m:Id-v0"
-    assert read_grid([*axes, "wandb.job-type=a"], TOY.defaults) == {
+    space = read_space([*axes, "wandb.job-type=a"], TOY.defaults)
+    assert {name: list(axis.values.values()) for name, axis in space.items()} == {
         "rate": [0.0003, 1.0],
         "sizes": [[64, 64], [8]],
         "fails": [True, False],

@@ -2,22 +2,20 @@
 
 import argparse
 import functools
-from collections.abc import Mapping
 from pathlib import Path
 
 from deadreckon.agents.catalogue import CATALOGUE, find_recipe
 from deadreckon.cli.flags import typed_settings
 from deadreckon.cli.parsing import Parser, count
-from deadreckon.cli.trials import Search
-from deadreckon.config.recipe import Recipe
+from deadreckon.cli.trials import Search, print_counts
 from deadreckon.errors import RESUMABLE, InputError
 from deadreckon.sweep import cluster, grid, local
 from deadreckon.sweep.job import Ending, Job
-from deadreckon.sweep.space import Interval, read_space
-from deadreckon.train.launch import plan_launch
+from deadreckon.sweep.space import Space, read_space
+from deadreckon.train.launch import LaunchPlan, plan_launch
 from deadreckon.train.results import read_summary
 from deadreckon.types import Settings
-from deadreckon.wording import number, printable, typed
+from deadreckon.wording import counted, number, printable, typed
 
 
 def main(arguments: list[str]) -> int:
@@ -37,14 +35,24 @@ def main(arguments: list[str]) -> int:
     space = read_space(options.grid, recipe.defaults)
     _check(options, flags, space)
     settings = typed_settings(options.agent, recipe.defaults, flags, options.config)
+
+    def plan(values: Settings, name: str | Path, seed: int) -> LaunchPlan:
+        folder = options.dir.absolute() / name / f"seed-{seed}"
+        given = {**settings, **values, "seed": seed}
+        return plan_launch(
+            options.agent, recipe, given, folder, smoke=options.smoke, trust=options.trust
+        )
+
     if options.trials:
-        return Search(recipe, space, settings, options, flags).run()
-    for name, axis in space.items():
-        if isinstance(axis, Interval):
-            raise InputError(f"{name}={axis} is a range. Add --trials N to search it.")
-    jobs = _plan(recipe, options, settings)
+        return Search(recipe, space, settings, plan, options, flags).run()
+    cells = grid.cells(space, len(options.seeds))
+    # Each setting's first seed comes before any setting's second.
+    plans = [plan(cell, grid.cell_folder(cell), seed) for seed in options.seeds for cell in cells]
+    for note in sorted({each.note for each in plans} - {""})[:3]:
+        print(f"Of the runs already there: {note}")
+    jobs = [Job(options.agent, each.config, each.folder) for each in plans]
     todo = [job for job in jobs if not job.is_finished(recipe)]
-    runs = f"{len(jobs)} run{'s' * (len(jobs) > 1)}"
+    runs = counted(len(jobs), "run")
     print(f"{runs} in {typed(options.dir)}: {len(jobs) - len(todo)} finished, {len(todo)} to do.")
     if options.dry_run:
         for job in todo:
@@ -89,33 +97,14 @@ def _parser() -> Parser:
     return parser
 
 
-def _plan(recipe: Recipe, options: argparse.Namespace, typed: Settings) -> list[Job]:
-    """Every run, checked, with each setting's first seed before any setting's second."""
-    axes = grid.read_grid(options.grid, recipe.defaults)
-    notes: set[str] = set()
-    jobs, cells = [], grid.cells(axes, len(options.seeds))
-    for seed in options.seeds:
-        for cell in cells:
-            folder = options.dir.absolute() / grid.cell_folder(cell) / f"seed-{seed}"
-            settings = {**typed, **cell, "seed": seed}
-            launch = plan_launch(
-                options.agent, recipe, settings, folder, smoke=options.smoke, trust=options.trust
-            )
-            notes.add(launch.note)
-            jobs.append(Job(options.agent, launch.config, folder))
-    for note in sorted(notes - {""})[:3]:
-        print(f"Of the runs already there: {note}")
-    return jobs
-
-
-def _check(options: argparse.Namespace, flags: list[str], axes: Mapping[str, object]) -> None:
+def _check(options: argparse.Namespace, flags: list[str], space: Space) -> None:
     if len(set(options.seeds)) < len(options.seeds):
         raise InputError(f"A seed is listed twice: {' '.join(map(str, options.seeds))}.")
     if options.dir.is_file() or (options.dir / "provenance.json").exists():
         raise InputError(f"{options.dir} is a file or a run. A sweep needs a folder of its own.")
     for flag in (word.partition("=")[0] for word in flags if word.startswith("--")):
         name = flag[2:].replace("no-", "", 1).replace("-", "_")
-        if name in axes:
+        if name in space:
             raise InputError(f"{name} is in the grid, and {flag} sets it too. Drop one of them.")
         if flag == "--seed":
             raise InputError("A sweep takes its seeds as --seeds 0 1 2.")
@@ -142,8 +131,7 @@ class _Tally:
 
     def summarise(self, folder: Path) -> int:
         left = self._total - self._finished - self._failed
-        counts = {"finished": self._finished, "failed": self._failed, "left to do": left}
-        print(f"\n{', '.join(f'{n} {state}' for state, n in counts.items() if n)}.")
+        print_counts({"finished": self._finished, "failed": self._failed, "left to do": left})
         if self._failed or left:
             print("Repeat the command to continue.")
         if self._finished:

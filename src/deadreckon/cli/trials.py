@@ -6,6 +6,7 @@ import itertools
 import math
 import shlex
 import statistics
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from deadreckon.config.recipe import Recipe
@@ -19,10 +20,10 @@ from deadreckon.sweep import grid, local
 from deadreckon.sweep.job import Job
 from deadreckon.sweep.space import Space, check_space, settings_of
 from deadreckon.sweep.trials import Trials
-from deadreckon.train.launch import plan_launch
+from deadreckon.train.launch import LaunchPlan
 from deadreckon.train.results import SCORING, read_summary
 from deadreckon.types import Settings
-from deadreckon.wording import number, printable, typed
+from deadreckon.wording import counted, number, printable, typed
 
 if TYPE_CHECKING:
     from deadreckon.sweep.study import OptunaStudy, Trial
@@ -32,17 +33,22 @@ _FRESH_SEEDS = 5
 
 
 class Search:
-    """`settings` are those of every run, which `flags` and the config file gave."""
+    """`settings` are those of every run, which `flags` and the config file gave.
+
+    `plan` makes one run from a trial's values, the name of its folder, and a seed.
+    """
 
     def __init__(
         self,
         recipe: Recipe,
         space: Space,
         settings: Settings,
+        plan: Callable[[Settings, str, int], LaunchPlan],
         options: argparse.Namespace,
         flags: list[str],
     ) -> None:
-        self._recipe, self._space, self._settings = recipe, space, settings
+        self._recipe, self._settings, self._plan = recipe, settings, plan
+        self._space = dict(sorted(space.items()))  # So that the order of the axes changes no draw.
         self._options, self._flags = options, flags
         self._total = int(min(options.trials, math.prod(axis.size for axis in space.values())))
 
@@ -64,11 +70,11 @@ class Search:
             ended = sum(trial.state != "running" for trial in study.trials)
             at_once = options.jobs or local.room_for(configs)
             print(
-                f"{self._total} trial{'s' * (self._total > 1)} in {typed(options.dir)}: {ended} "
+                f"{counted(self._total, 'trial')} in {typed(options.dir)}: {ended} "
                 f"ended, {self._total - ended} to do, {at_once} at a time.",
                 flush=True,
             )
-            trials = Trials(study, self._total, self._plan, self._tell, prune=options.prune)
+            trials = Trials(study, self._total, self._jobs_of, self._tell, prune=options.prune)
             local.run_here(trials.next_job, at_once, trials.on_end, trials.should_stop)
             return self._summarise(study)
         finally:
@@ -113,28 +119,16 @@ class Search:
 
         return OptunaStudy(options.dir, self._space, options.seeds, terms, may_change)
 
-    def _plan(self, trial: "Trial") -> list[Job]:
+    def _jobs_of(self, trial: "Trial") -> list[Job]:
         return self._jobs(settings_of(self._space, trial.draw), f"trial-{trial.number}")
 
     def _jobs(self, values: Settings, name: str) -> list[Job]:
-        options, jobs = self._options, []
-        for seed in options.seeds:
-            folder = options.dir.absolute() / name / f"seed-{seed}"
-            settings = {**self._settings, **values, "seed": seed}
-            config = plan_launch(
-                options.agent,
-                self._recipe,
-                settings,
-                folder,
-                smoke=options.smoke,
-                trust=options.trust,
-            ).config
-            if not config.eval_every:
-                raise InputError(
-                    "Trials are chosen on validation, so eval_every cannot be 0. Set --eval-every."
-                )
-            jobs.append(Job(options.agent, config, folder))
-        return jobs
+        plans = [self._plan(values, name, seed) for seed in self._options.seeds]
+        if not all(plan.config.eval_every for plan in plans):
+            raise InputError(
+                "Trials are chosen on validation, so eval_every cannot be 0. Set --eval-every."
+            )
+        return [Job(self._options.agent, plan.config, plan.folder) for plan in plans]
 
     def _tell(self, trial: "Trial", why: str) -> None:
         line = f"trial-{trial.number:<{len(str(self._total - 1))}}  {trial.state:<8}"
@@ -148,7 +142,7 @@ class Search:
         states = collections.Counter(trial.state for trial in study.trials)
         counts: dict[str, int] = {s: states[s] for s in ("finished", "pruned", "failed")}
         counts["left to do"] = left = self._total - sum(counts.values())
-        print(f"\n{', '.join(f'{n} {state}' for state, n in counts.items() if n)}.")
+        print_counts(counts)
         if left:
             print("Repeat the command to continue.")
         if best := study.best:
@@ -178,6 +172,11 @@ class Search:
         print("\nThe best of many trials is partly lucky. Train it on fresh seeds:")
         print(f"  {printable(shlex.join(redact_command(words)))} --dir {typed(beside)}")
         print(f"Next   deadreckon report {typed(options.dir)}")
+
+
+def print_counts(counts: Mapping[str, int]) -> None:
+    """How many runs or trials are in each state."""
+    print(f"\n{', '.join(f'{n} {state}' for state, n in counts.items() if n)}.")
 
 
 def _words(trial: "Trial") -> list[str]:

@@ -1,14 +1,23 @@
-"""The ranges and lists of values that trials are drawn from."""
+"""The ranges and lists of values that `--grid` gives, each in its setting's own type."""
 
+import contextlib
 import dataclasses
+import functools
 import itertools
+import json
 import math
+import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
 
+import yaml
+
+from deadreckon.config.files import number, parse_yaml
+from deadreckon.config.settings import dotted, override
 from deadreckon.config.training import TrainConfig
 from deadreckon.errors import InputError
-from deadreckon.sweep import grid
+from deadreckon.redaction import redact
+from deadreckon.run.config import plain_value
 from deadreckon.types import Json, Settings
 
 _NUMBER = r"[-+]?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?"
@@ -67,19 +76,8 @@ Space = Mapping[str, Interval | Choices]
 
 
 def read_space(axes: Iterable[str], defaults: TrainConfig) -> Space:
-    """Words such as "lr=1e-4..1e-2:log" and "prioritised=true,false", in order of name."""
-    space: dict[str, Interval | Choices] = {}
-    for name, texts in grid.read_axes(axes).items():
-        found = _RANGE.fullmatch(texts[0]) if len(texts) == 1 else None
-        values = grid.read_values(name, [found[1], found[2]] if found else texts, defaults)
-        ends = [value for value in values if isinstance(value, int | float)]
-        if found and ends:
-            space[name] = _interval(name, *ends, scale=found[3])
-        else:
-            space[name] = Choices(
-                dict(zip(texts, grid.distinct(name, texts, defaults), strict=True))
-            )
-    return dict(sorted(space.items()))
+    """Words such as "lr=1e-4..1e-2:log" and "prioritised=true,false"."""
+    return {name: _axis(name, texts, defaults) for name, texts in _read_axes(axes).items()}
 
 
 def settings_of(space: Space, draw: Draw) -> Settings:
@@ -106,6 +104,74 @@ def check_space(space: Space, check: Callable[[Settings], object]) -> None:
                     errors.append(error)
             else:
                 raise next((error for error in errors if name in str(error)), errors[0])
+
+
+def _read_axes(axes: Iterable[str]) -> dict[str, list[str]]:
+    """Each setting's values as they were typed."""
+    grid: dict[str, list[str]] = {}
+    for axis in axes:
+        typed, equals, listed = axis.partition("=")
+        name = typed.strip().replace("-", "_")
+        texts = [text.strip() for text in _split(listed)]
+        if not equals or not all(texts):
+            raise InputError(
+                f"Cannot read the grid axis {axis!r}. Write NAME=VALUE,VALUE without spaces, "
+                "such as lr=1e-3,3e-4."
+            )
+        if name == "seed":
+            raise InputError("Seeds are not an axis of the grid. Give them as --seeds 0 1 2.")
+        if name in grid:
+            raise InputError(f"{name} is in the grid twice. List all of its values once.")
+        grid[name] = texts
+    return grid
+
+
+def _split(listed: str) -> list[str]:
+    """At each comma that is outside brackets, braces and double quotes."""
+    texts, depth = [""], 0
+    for token in re.findall(r'"(?:[^"\\]|\\.)*"|.', listed, re.DOTALL):
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if token == "," and depth <= 0:
+            texts.append("")
+        else:
+            texts[-1] += token
+    return texts
+
+
+def _value(defaults: TrainConfig, name: str, text: str) -> Json:
+    def converted(value: Json) -> Json:
+        if [*dotted(defaults, {name: value})] != [name]:
+            raise InputError(f"{name} is a group of settings. Name one of them in the grid.")
+        settings = plain_value(override(defaults, {name: value}))
+        return functools.reduce(operator.getitem, name.split("."), settings)
+
+    if name.startswith("env_kwargs."):  # No type is declared, so the text has to say it.
+        with contextlib.suppress(ValueError, RecursionError):
+            words = {"true": "true", "false": "false", "none": "null"}
+            return converted(json.loads(words.get(text.lower(), text)))
+    if text.lower() in ("none", "null"):
+        with contextlib.suppress(InputError):
+            return converted(None)
+    if text.lower() in ("true", "false") or text.startswith("["):
+        with contextlib.suppress(ValueError, RecursionError, yaml.YAMLError):
+            return converted(parse_yaml(text))
+    if not name.startswith("env_kwargs."):
+        with contextlib.suppress(ValueError):
+            return converted(number(text))
+    return converted(text)
+
+
+def _axis(name: str, texts: list[str], defaults: TrainConfig) -> Interval | Choices:
+    if len(texts) == 1 and (found := _RANGE.fullmatch(texts[0])):
+        ends = (_value(defaults, name, text) for text in found.group(1, 2))
+        if numbers := [end for end in ends if isinstance(end, int | float)]:
+            return _interval(name, *numbers, scale=found[3])
+    values = [_value(defaults, name, text) for text in texts]
+    shown = [redact({name: value}) for value in values]  # A secret tells no runs apart.
+    if any(shown.count(value) > 1 for value in shown):
+        listed = redact({name: ",".join(texts)})[name]
+        raise InputError(f"The grid repeats a value of {name}: {listed}.")
+    return Choices(dict(zip(texts, values, strict=True)))
 
 
 def _interval(name: str, low: float, high: float, *, scale: str | None) -> Interval:
