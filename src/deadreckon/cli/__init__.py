@@ -1,15 +1,16 @@
 """The `deadreckon` command. Each subcommand is a module here, with a `main(arguments)`."""
 
-import contextlib
 import importlib
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from deadreckon.errors import RESUMABLE, InputError, RunError, unknown
 from deadreckon.version import __version__
+
+_log = logging.getLogger("deadreckon")
 
 COMMANDS = {
     "train": "Train an agent, or continue the run that the same command began",
@@ -37,7 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise unknown("command", command, COMMANDS)
-        with _plain_warnings():
+        with warnings.catch_warnings():
+            # One line each, without the source code that raised them.
+            warnings.showwarning = lambda message, *_: _log.warning("Warning: %s", message)
             return importlib.import_module(f"deadreckon.cli.{command}").main(arguments) or 0
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The reader has left.
@@ -56,12 +59,3 @@ def _usage() -> str:
         f"usage: deadreckon COMMAND ...\n\n{rows}\n\n"
         "Start with 'deadreckon train muzero'. Every command takes --help."
     )
-
-
-@contextlib.contextmanager
-def _plain_warnings() -> Iterator[None]:
-    """Show warnings as one line each, without the source code that raised them."""
-    log = logging.getLogger("deadreckon")
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: log.warning("Warning: %s", message)
-        yield

@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--opening", type=natural, metavar="MOVES", help=why)
     parser.add_argument("--env", help="the game; default: the one that the runs were trained on")
     parser.add_argument("--seed", type=natural, default=0, help="picks the openings; default: 0")
-    parser.add_argument("--device", default="cpu", help="cpu, cuda, cuda:N, mps or auto")
+    parser.add_device()
     parser.add_trust()
     parser.add_json()
     options = parser.read(arguments)

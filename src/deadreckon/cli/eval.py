@@ -19,16 +19,11 @@ def main(arguments: list[str]) -> None:
     parser.add_policy()
     parser.add_argument("--episodes", type=count, help="default: as many as the final score had")
     parser.add_argument("--seed", type=int, help="picks the starts; default: the run's seed")
-    parser.add_argument(
-        "--video", type=Path, metavar="FILE", help="record an episode: .mp4 or .gif"
-    )
-    parser.add_argument(
-        "--plot",
-        type=Path,
-        metavar="FILE",
-        help="draw predicted against recorded actions; default with --data: RUN-on-DATA.png",
-    )
-    parser.add_argument("--device", default="cpu", help="cpu, cuda, cuda:N, mps or auto")
+    why = "record an episode: .mp4 or .gif"
+    parser.add_argument("--video", type=Path, metavar="FILE", help=why)
+    why = "draw predicted against recorded actions; default with --data: RUN-on-DATA.png"
+    parser.add_argument("--plot", type=Path, metavar="FILE", help=why)
+    parser.add_device()
     parser.add_argument("--sample", action="store_true", help="draw the actions")
     parser.add_json()
     options, flags = parser.parse_known_args(arguments)

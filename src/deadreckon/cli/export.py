@@ -4,8 +4,7 @@ from pathlib import Path
 
 from deadreckon.agents.catalogue import open_policy
 from deadreckon.cli.flags import policy_settings
-from deadreckon.cli.parsing import Parser
-from deadreckon.errors import InputError
+from deadreckon.cli.parsing import Parser, check_suffix
 from deadreckon.wording import printable, typed
 
 
@@ -14,8 +13,7 @@ def main(arguments: list[str]) -> None:
     parser.add_policy()
     parser.add_argument("--onnx", type=Path, required=True, metavar="FILE", help="ends in .onnx")
     options, flags = parser.parse_known_args(arguments)
-    if options.onnx.suffix.lower() != ".onnx" or options.onnx.is_dir():
-        raise InputError(f"--onnx takes a file that ends in .onnx, not {options.onnx}.")
+    check_suffix(options.onnx, "--onnx", ".onnx")
 
     from deadreckon.policy.export import CHECKED_ROWS, export_onnx
 

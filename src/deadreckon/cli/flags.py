@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import tyro
+from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
 from deadreckon.agents.catalogue import CATALOGUE, find_recipe, stored_recipe
 from deadreckon.config.files import number, read_settings
@@ -15,46 +16,22 @@ from deadreckon.config.training import TrainConfig
 from deadreckon.errors import InputError, unknown
 from deadreckon.types import Record
 
-_COMMAND_FLAGS = (
-    "--dir",
-    "--config",
-    "--smoke",
-    "--fresh",
-    "--trust",
-    "--episodes",
-    "--json",
-    "--sample",
-)
-_TYPES = tyro.constructors.ConstructorRegistry()
+_COMMAND_FLAGS = "dir", "config", "smoke", "fresh", "trust", "episodes", "json", "sample"
+_TYPES = ConstructorRegistry()
 
 
 @_TYPES.primitive_rule
-def _json(
-    info: tyro.constructors.PrimitiveTypeInfo,
-) -> tyro.constructors.PrimitiveConstructorSpec | None:
-    if info.type is not Arguments:
+def _left_to_override(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec | None:
+    """`override` parses JSON and makes 1e6 whole, as it does for a setting from anywhere else."""
+    if info.type not in (int, Arguments):
         return None
-    return tyro.constructors.PrimitiveConstructorSpec(
+    is_whole = info.type is int
+    return PrimitiveConstructorSpec(
         nargs=1,
-        metavar="JSON",
-        instance_from_str=lambda words: words[0],  # It is parsed, like any setting, by `override`.
-        is_instance=lambda value: isinstance(value, dict),
+        metavar="INT" if is_whole else "JSON",
+        instance_from_str=lambda words: number(words[0]) if is_whole else words[0],
+        is_instance=lambda value: isinstance(value, int if is_whole else dict),
         str_from_instance=lambda value: [json.dumps(value)],
-    )
-
-
-@_TYPES.primitive_rule
-def _whole_number(
-    info: tyro.constructors.PrimitiveTypeInfo,
-) -> tyro.constructors.PrimitiveConstructorSpec | None:
-    if info.type is not int:
-        return None
-    return tyro.constructors.PrimitiveConstructorSpec(
-        nargs=1,
-        metavar="INT",
-        instance_from_str=lambda words: number(words[0]),  # `override` makes 1e6 whole.
-        is_instance=lambda value: isinstance(value, int),
-        str_from_instance=lambda value: [str(value)],
     )
 
 
@@ -77,7 +54,7 @@ def typed_settings(
             flag = f"{flag}.factory" if f"{flag}.factory" in known else flag
             if flag not in known:
                 _refuse_if_anothers(agent, flag)
-                raise unknown("flag", flag, [*known, *_COMMAND_FLAGS])
+                raise unknown("flag", flag, [*known, *(f"--{name}" for name in _COMMAND_FLAGS)])
             typed.append(known[flag])
         words.append(flag + equals + value)
     with _TYPES:

@@ -18,6 +18,9 @@ class Parser(argparse.ArgumentParser):
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="write only JSON to standard output")
 
+    def add_device(self) -> None:
+        self.add_argument("--device", default="cpu", help="cpu, cuda, cuda:N, mps or auto")
+
     def add_trust(self) -> None:
         why = "let the folder import the modules, and read the paths, that it names"
         self.add_argument("--trust", action="store_true", help=why)
@@ -54,6 +57,11 @@ def natural(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"must be a whole number from 0, not {text!r}")
     return int(text)
+
+
+def check_suffix(path: Path | None, flag: str, *suffixes: str) -> None:
+    if path and (path.suffix.lower() not in suffixes or path.is_dir()):
+        raise InputError(f"{flag} takes a file that ends in {suffixes[0]}, not {path}.")
 
 
 def _step(text: str) -> int | str:

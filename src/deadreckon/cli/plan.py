@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> None:
     add("--level", type=float, help="the coverage of the sets; default: the run's")
     add("--task", help="the task, if you know it")
     add("--step", nargs=2, action="append", metavar=("N", "NAME"), help="a step you know, from 1")
-    add("--device", default="cpu", help="cpu, cuda, cuda:N, mps or auto")
+    parser.add_device()
     parser.add_trust()
     parser.add_json()
     options = parser.read(arguments)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from rich.cells import cell_len
 
 from deadreckon.agents.catalogue import CATALOGUE, find_recipe
-from deadreckon.cli.parsing import Parser
+from deadreckon.cli.parsing import Parser, check_suffix
 from deadreckon.config.settings import FREE, names_of
 from deadreckon.config.training import OffPolicyConfig
 from deadreckon.errors import InputError, unknown
@@ -29,8 +29,14 @@ def main(arguments: list[str]) -> None:
     from deadreckon.report import curves, page, scores, tables
     from deadreckon.report.study import build_study
 
-    _check_suffix(options.out, "--out", ".html", ".htm")
-    _check_suffix(options.csv, "--csv", ".csv")
+    check_suffix(options.out, "--out", ".html", ".htm")
+    check_suffix(options.csv, "--csv", ".csv")
+    if (
+        (csv := options.csv)
+        and csv.name == "metrics.csv"
+        and csv.with_name("provenance.json").exists()
+    ):
+        raise InputError(f"{csv} belongs to a run. Choose another name.")
     if options.figures and options.figures.is_file():
         raise InputError(f"--figures takes a folder, and {options.figures} is a file.")
     out = options.out or (None if options.json else _DEFAULT_PAGE)
@@ -83,13 +89,6 @@ def _parser() -> Parser:
     add("--normalise", type=Path, metavar="FILE", help="each environment's scores for 0 and for 1")
     parser.add_json()
     return parser
-
-
-def _check_suffix(path: Path | None, flag: str, *suffixes: str) -> None:
-    if path and (path.suffix.lower() not in suffixes or path.is_dir()):
-        raise InputError(f"{flag} takes a file that ends in {suffixes[0]}, not {path}.")
-    if path and (path.parent / "provenance.json").exists() and path.name == "metrics.csv":
-        raise InputError(f"{path} belongs to a run. Choose another name.")
 
 
 def _free_settings() -> dict[str | None, list[str]]:
