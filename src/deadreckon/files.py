@@ -70,12 +70,13 @@ def write_json(path: PathLike, value: object) -> None:
 
 def read_text(path: PathLike, limit: int = BYTES) -> str:
     """A text file however it was saved: in Unicode or any code page, with any line ends."""
+    file = Path(path)
     try:
-        if Path(path).exists() and not (Path(path).is_file() or Path(path).is_dir()):
+        if file.exists() and not (file.is_file() or file.is_dir()):
             raise InputError(f"Cannot read {path}: it is a pipe or a device, and not a file.")
-        if (size := Path(path).stat().st_size) > limit:
+        if (size := file.stat().st_size) > limit:
             raise InputError(f"{path} has {size:,} bytes, and the limit for it is {limit:,}.")
-        content = Path(path).read_bytes()
+        content = file.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     found = chardet.detect(content, max_bytes=limit, exclude_encodings=_LIKE_ASCII)
@@ -103,11 +104,8 @@ def check_depth(value: object, source: object, limit: int = DEPTH) -> None:
     level = [value]
     for _ in range(limit + 1):
         nests = (item for item in level if isinstance(item, dict | list))
-        if not (
-            level := [
-                x for nest in nests for x in (nest.values() if isinstance(nest, dict) else nest)
-            ]
-        ):
+        level = [x for nest in nests for x in (nest.values() if isinstance(nest, dict) else nest)]
+        if not level:
             return
     raise too_deep(source, limit)
 

@@ -47,10 +47,8 @@ class Support(nn.Module):
         """Values [...] as two-hot weights [..., bins]. Those beyond the limit are clipped."""
         bins = len(self.centres)
         if self.unbiased:
-            places = torch.arange(bins, device=self.centres.device)
-            return (1 - (self._place(torch.as_tensor(value))[..., None] - places).abs()).clamp(
-                min=0
-            )
+            place = self._place(torch.as_tensor(value))[..., None]
+            return (1 - (place - torch.arange(bins, device=self.centres.device)).abs()).clamp(min=0)
         scaled = scale_value(value).clamp(-self._edge, self._edge).unsqueeze(-1)
         spacing = 2 * self._edge / (bins - 1)
         return (1 - (scaled - self.centres).abs() / spacing).clamp(min=0)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from deadreckon.config.settings import DERIVED
 from deadreckon.errors import unknown
 from deadreckon.report.runs import StoredRun, in_natural_order
+from deadreckon.run.config import is_among
 from deadreckon.types import Json, Settings
 from deadreckon.wording import label
 
@@ -43,7 +44,7 @@ def group_runs(
     """
     known = {key for run in runs for key in run.settings}
     for name in ignore:
-        if not any(_among(key, [name]) for key in known):
+        if not any(is_among(key, [name]) for key in known):
             raise unknown("setting", name, sorted(known))
     alike: dict[tuple[str, str], list[StoredRun]] = defaultdict(list)
     for run in runs:
@@ -64,7 +65,7 @@ def group_runs(
 
 def environment_of(run: StoredRun, ignore: Iterable[str]) -> str:
     """The values of settings such as env, env_id, task.name and data. Empty if there are none."""
-    kept = (key for key in sorted(run.settings) if not _among(key, ignore))
+    kept = (key for key in sorted(run.settings) if not is_among(key, ignore))
     named = {key: name for key in kept if (name := _environment_name(key, run.settings[key]))}
     if run.agent and len(named) > 1 and not named.get("suite", "").startswith("libero_"):
         named.pop("suite", None)  # For our agents, data or an env takes the default suite's place.
@@ -79,14 +80,10 @@ def differing(settings: Sequence[Settings]) -> list[str]:
 
 def _environment_name(key: str, value: Json) -> str | None:
     """The text of a setting that names the environment, or lists data sets."""
-    if _among(key, ["env_kwargs", *DERIVED]) or not _ENVIRONMENT.search(key):
+    if is_among(key, ["env_kwargs", *DERIVED]) or not _ENVIRONMENT.search(key):
         return None
     items = value if isinstance(value, list) else [value]
     return " + ".join(map(str, items)) if all(isinstance(item, str) for item in items) else None
-
-
-def _among(key: str, names: Iterable[str]) -> bool:
-    return any(f"{key}.".startswith(f"{name}.") for name in names)
 
 
 def _canonical(value: Settings) -> str:
@@ -99,13 +96,13 @@ def _picked(settings: Settings, names: Iterable[str]) -> str:
 
 def _settings(run: StoredRun, skip: Collection[str]) -> Settings:
     def is_seed(key: str, value: Json) -> bool:
-        is_nested = key.endswith(".seed") and not (run.agent and _among(key, ["env_kwargs"]))
+        is_nested = key.endswith(".seed") and not (run.agent and is_among(key, ["env_kwargs"]))
         return key == "seed" or (is_nested and run.seed in (None, value))
 
     def says_nothing(key: str, value: Json) -> bool:
         # The driver derives some entries from the other settings and the installed packages.
         is_unused = key in _OPTIONAL and value in (None, [], {})
-        return bool(run.agent) and (is_unused or _among(key, DERIVED))
+        return bool(run.agent) and (is_unused or is_among(key, DERIVED))
 
     def is_whole(value: Json) -> bool:  # One config's 1.0 is another's 1.
         return isinstance(value, float) and value.is_integer() and abs(value) < 1e15
@@ -113,7 +110,7 @@ def _settings(run: StoredRun, skip: Collection[str]) -> Settings:
     return {
         key: int(value) if is_whole(value) else value
         for key, value in run.settings.items()
-        if not (is_seed(key, value) or _environment_name(key, value) or _among(key, skip))
+        if not (is_seed(key, value) or _environment_name(key, value) or is_among(key, skip))
         and not says_nothing(key, value)
     }
 
@@ -127,7 +124,10 @@ def _by_folder(runs: list[StoredRun], ignore: Collection[str]) -> dict[str, list
 
     def are_distinct(some: list[StoredRun]) -> bool:
         draws = [
-            (run.seed, _picked(run.settings, (key for key in run.settings if _among(key, ignore))))
+            (
+                run.seed,
+                _picked(run.settings, (key for key in run.settings if is_among(key, ignore))),
+            )
             for run in some
             if run.seed is not None
         ]

@@ -135,8 +135,7 @@ def _read(folder: Path, name: str) -> StoredRun:
     if damaged and not series:
         raise InputError("No line of metrics.jsonl can be read.")
     seeds = provenance.get("seed"), settings.get("seed")
-    launches = [launch for launch in provenance["launches"] if isinstance(launch, dict)]
-    commit = None
+    launches, commit = provenance["launches"], None
     match launches[-1:]:
         case [{"git": {"commit": str(full), "dirty": dirty}}]:
             commit = full[:8] + (" with changes" if dirty else "")

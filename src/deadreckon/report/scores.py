@@ -10,7 +10,7 @@ from deadreckon import files, stats
 from deadreckon.config.files import read_settings
 from deadreckon.errors import InputError
 from deadreckon.report.runs import StoredRun
-from deadreckon.report.series import LARGEST
+from deadreckon.report.series import is_finite
 from deadreckon.report.validation import ASIDES, BAD, GOOD, VALIDATION, Merit, is_lower_better
 from deadreckon.train.results import SCORING
 
@@ -126,10 +126,10 @@ def final_score(run: StoredRun, metric: str | None, guess: str | None) -> tuple[
     if run.is_partial:
         return None
     summary, name = run.summary or {}, metric or "score"
-    if summary.get(name) in ("NaN", "Infinity", "-Infinity") or _is_number(summary.get(name)):
-        value = summary[name]
+    value = summary.get(name)
+    if isinstance(value, int | float) or value in ("NaN", "Infinity", "-Infinity"):
         measure = str(summary.get("measure") or name) if name == "score" else f"final {name}"
-        return float(value) if _is_number(value) and abs(value) <= LARGEST else math.nan, measure
+        return float(value) if is_finite(value) else math.nan, measure
     if (logged := metric or guess) in run.series:
         return run.series[logged].last, f"last logged {logged}"
     return None
@@ -140,7 +140,7 @@ def other_results(runs: Iterable[StoredRun]) -> dict[str, float]:
     found: dict[str, list[float]] = {}
     for run in runs:
         for name, value in (run.summary or {}).items():
-            if name not in _NOT_RESULTS and _is_number(value) and abs(value) <= LARGEST:
+            if name not in _NOT_RESULTS and is_finite(value):
                 found.setdefault(name, []).append(value)
     return {name: stats.interquartile_mean(values) for name, values in found.items()}
 
@@ -173,10 +173,6 @@ def _first_match(names: list[str], hints: list[str]) -> str | None:
 
 def _place(standing: Standing) -> float:
     return standing.merit.place if standing.merit else math.inf
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float)
 
 
 def _has_enough(scores: Scores) -> bool:

@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeGuard
 
 import numpy as np
 
@@ -26,6 +27,10 @@ class Series:
     last: float  # Perhaps not finite.
     last_step: float
     first_not_finite: float | None  # A step.
+
+
+def is_finite(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and abs(value) <= LARGEST
 
 
 def thin(line: np.ndarray, points: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from deadreckon import compat, files
 from deadreckon.errors import InputError
 from deadreckon.report.grouping import Group
 from deadreckon.report.runs import StoredRun
-from deadreckon.report.series import LARGEST
+from deadreckon.report.series import is_finite
 from deadreckon.wording import some
 
 _OURS = "validation score"
@@ -87,8 +87,7 @@ def _of_agent(run: StoredRun) -> Validation | None:
             score = files.read_json(run.folder / "best" / "policy.json")["validation_score"]
     if score is None:
         return None
-    is_finite = isinstance(score, int | float) and abs(score) <= LARGEST
-    return Validation(float(score) if is_finite else math.nan, _OURS, bool(lower_is_better))
+    return Validation(float(score) if is_finite(score) else math.nan, _OURS, bool(lower_is_better))
 
 
 def _of_own_loop(run: StoredRun) -> Validation | None:

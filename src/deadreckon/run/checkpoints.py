@@ -68,6 +68,14 @@ class Draft:
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
+    @contextlib.contextmanager
+    def discarded_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.discard()
+            raise
+
 
 class Checkpoints:
     """The checkpoints of one run, of which the newest `keep` stay. Every rank makes each call."""
@@ -88,7 +96,7 @@ class Checkpoints:
         """
         self.wait()
         draft = self._new_draft(step)
-        with self._discarding(draft):
+        with draft.discarded_on_error():
             ranks.together(lambda: self._prepare(draft, capture, background))
         if not background:
             return self.commit(draft, beside)
@@ -109,7 +117,7 @@ class Checkpoints:
         return draft
 
     def commit(self, draft: Draft, beside: bool = False, channel: str = ranks.CONTROL) -> None:
-        with self._discarding(draft):
+        with draft.discarded_on_error():
             everyones = ranks.together(draft.write, channel)
             ranks.on_main(
                 lambda: self._commit(draft.folder, draft.step, everyones, beside), channel
@@ -143,14 +151,6 @@ class Checkpoints:
         lost = ranks.on_main(lambda: set(manifests.verify(path)) if path.exists() else None)
         return None if lost is None else Checkpoint(path, ranks.rank(), lost, gpus)
 
-    @contextlib.contextmanager
-    def _discarding(self, draft: Draft) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            draft.discard()
-            raise
-
     def _new_draft(self, step: int) -> Draft:
         target = self._folder / str(step)
         return Draft(
@@ -163,7 +163,10 @@ class Checkpoints:
         for name, part in parts.items():
             draft.entries[name] = self._entry(part, draft.folder, draft.pending)
         if stage:
-            self._stage(draft.pending)
+            tensors = [tensor for file in draft.pending for tensor in file.tensors.values()]
+            copies = iter(self._staging.copy(tensors))
+            for file in draft.pending:
+                file.tensors = {key: next(copies) for key in file.tensors}
 
     def _entry(self, part: codec.Encoded, draft: Path, pending: list[_File]) -> Record:
         """A part's entry in the manifest, less the checksums of the files put in `pending`."""
@@ -185,11 +188,6 @@ class Checkpoints:
         if tensors:
             pending.append(_File(tensors, entry["tensors"]))
         return entry
-
-    def _stage(self, pending: list[_File]) -> None:
-        copies = iter(self._staging.copy([t for file in pending for t in file.tensors.values()]))
-        for file in pending:
-            file.tensors = {key: next(copies) for key in file.tensors}
 
     def _commit(self, draft: Path, step: int, entries: list[Record], beside: bool) -> None:
         manifests.write(draft, step, entries)

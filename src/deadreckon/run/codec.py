@@ -71,8 +71,8 @@ class SealedFile(Mapping[str, np.ndarray]):
     def read_into(self, arrays: Mapping[str, np.ndarray]) -> None:
         for key, array in arrays.items():
             assert self._file is not None
-            home = torch.from_numpy(array)
-            if self._file.read(key, home) is not home:
+            destination = torch.from_numpy(array)
+            if self._file.read(key, destination) is not destination:
                 raise ValueError(f"{key} is not {array.dtype} {array.shape}")
 
     def __iter__(self) -> Iterator[str]:

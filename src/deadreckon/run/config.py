@@ -52,6 +52,11 @@ def flatten(tree: Settings) -> Record:
     return flat
 
 
+def is_among(key: str, names: Iterable[str]) -> bool:
+    """Whether a dotted name is one of `names`, or lies in a group that is."""
+    return any(f"{key}.".startswith(f"{name}.") for name in names)
+
+
 def refuse_redacted(settings: Settings) -> None:
     """Raise if settings that were stored are about to be used as if they were whole."""
     for name, value in flatten(plain_value(settings)).items():
@@ -76,8 +81,7 @@ def differences(old: Settings, new: Settings, skip: Collection[str]) -> list[str
     return [
         f"{key} was {shown(before, key)} and is now {shown(after, key)}"
         for key in before | after
-        if not could_be(before.get(key, ...), after.get(key, ...))
-        and not any(f"{key}.".startswith(f"{name}.") for name in skip)
+        if not could_be(before.get(key, ...), after.get(key, ...)) and not is_among(key, skip)
     ]
 
 

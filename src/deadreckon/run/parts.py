@@ -42,14 +42,14 @@ class Parts:
         self.named = named
         self._entries = {n: Entries(p) for n, p in named.items() if _is_container(p)}
         # The tensors that a resume may read into, so that a model is never in memory twice.
-        self._homes: dict[str, dict[str, torch.Tensor]] = {}
+        self._destinations: dict[str, dict[str, torch.Tensor]] = {}
         for name, part in named.items():
             encoded = self.encode(name)  # What cannot be saved should fail now, not in an hour.
             manifests.as_text(encoded.tree, name)
             # Any other `load_state_dict` may count on being given a copy.
             in_place = name in self._entries or isinstance(part, torch.Tensor)
             keys = encoded.tensors if in_place else encoded.weights
-            self._homes[name] = {key: encoded.tensors[key] for key in keys}
+            self._destinations[name] = {key: encoded.tensors[key] for key in keys}
         self._moved: dict[str, set[str]] = {name: set() for name in named}
         self._changes = Changes(inventory := Inventory(named))
         self.gpus = gpus.devices_of(inventory.tensors.values())
@@ -59,18 +59,18 @@ class Parts:
             if isinstance(part, DrawsData):
                 part.also_seed(generators)
 
-    def unrepeatable(self, notes: Record | None) -> list[str]:
+    def unrepeatable(self, notes: Record) -> list[str]:
         """What no checkpoint of these parts can hold."""
         reasons = [
             f"the workers of {name!r} have random streams that no checkpoint holds (use dr.Cycle)"
             for name, loader in self.loaders.items()
             if loader.num_workers
         ]
-        then = (notes or {}).get("gpus")
+        then = notes.get("gpus")
         if then and self.gpus and then != self.gpus:
             reasons.append(gpus.OTHER_GPUS.format(", ".join(then), ", ".join(self.gpus)))
         inventory = Inventory(self.named)
-        if (notes or {}).get("unordered") or _adds_in_any_order(inventory):
+        if notes.get("unordered") or _adds_in_any_order(inventory):
             reasons.append(
                 "some GPU kernels add in no fixed order (give the Run a seed, and leave "
                 "cudnn.benchmark off)"
@@ -117,12 +117,12 @@ class Parts:
     def capture(self) -> tuple[dict[str, codec.Encoded], Record]:
         """Each part taken apart, and the notes that `load` needs beside them."""
         encoded = {name: self.encode(name) for name in self.named}
-        for name, homes in self._homes.items():
+        for name, destinations in self._destinations.items():
             now = encoded[name].tensors
-            for key, home in list(homes.items()):
-                if key not in now or codec.address(now[key]) != codec.address(home):
+            for key, tensor in list(destinations.items()):
+                if key not in now or codec.address(now[key]) != codec.address(tensor):
                     self._moved[name].add(key)
-                    del homes[key]
+                    del destinations[key]
         inventory = Inventory(self.named)  # Only now, because FSDP reshards in `state_dict`.
         if gradients := inventory.gradients():
             encoded[GRADIENTS] = codec.encode(gradients, GRADIENTS)
@@ -139,7 +139,7 @@ class Parts:
             },
         }
 
-    def check(self, checkpoint: Checkpoint, notes: Record | None) -> None:
+    def check(self, checkpoint: Checkpoint, notes: Record) -> None:
         """Raise unless the names and shapes fit. Nothing is changed."""
         saved = [name for name in checkpoint.states if name not in (OWN, GRADIENTS)]
         problems = [f"it has no part {name!r}" for name in self.named if name not in saved]
@@ -161,35 +161,34 @@ class Parts:
                 got = {key: value for key, value in got.items() if key not in resized}
                 modules.check_fit(have, got, _misfit(name), modules.self_sizing(part))
 
-    def load(self, checkpoint: Checkpoint, notes: Record | None, names: Iterable[str]) -> None:
-        """Put these parts' states back, one at a time. A checkpoint of format 1 has no `notes`."""
+    def load(self, checkpoint: Checkpoint, notes: Record, names: Iterable[str]) -> None:
+        """Put these parts' states back, one at a time. Format 1 has empty `notes`."""
         meshes = (inventory := Inventory(self.named)).meshes()
-        inventory.add_groups(notes["groups"] if notes else {})
+        inventory.add_groups(notes.get("groups", {}))
         # Modules come first, since an optimizer casts its state to its parameters' types.
         for name in sorted(names, key=lambda name: not isinstance(self.named[name], nn.Module)):
-            part, homes = self.named[name], self._homes[name]
-            if notes is not None:
-                self._moved[name].update(notes["moved"].get(name, ()))
-                for key in self._moved[name]:
-                    homes.pop(key, None)
-            trusted = notes is not None or isinstance(part, nn.Module | torch.Tensor)
-            state = checkpoint.read(name, homes if trusted else None, meshes)
+            part, destinations = self.named[name], self._destinations[name]
+            self._moved[name].update(notes.get("moved", {}).get(name, ()))
+            for key in self._moved[name]:
+                destinations.pop(key, None)
+            trusted = notes or isinstance(part, nn.Module | torch.Tensor)
+            state = checkpoint.read(name, destinations if trusted else None, meshes)
             with _fitting(name):
                 get, put = access(name, part)
                 if meshes:
                     state = _sharded_like(get(), state)
                 if name in self._entries:
-                    rebound = None if notes is None else notes["rebound"].get(name, [])
-                    self._entries[name].refill(state, rebound, "gpus" not in (notes or {}))
+                    rebound = notes["rebound"].get(name, []) if notes else None
+                    self._entries[name].refill(state, rebound, "gpus" not in notes)
                     continue
                 if isinstance(part, nn.Module):
                     _resize(part, {key: state.get(key) for key in _resized(notes, name)})
                 put(state)
         Inventory(self.named).lay_out_optimizers()
 
-    def load_beside_states(self, checkpoint: Checkpoint, notes: Record | None) -> None:
+    def load_beside_states(self, checkpoint: Checkpoint, notes: Record) -> None:
         """Put back what no state dict has: gradients, switches, and a target's float32 copy."""
-        if notes is None:
+        if not notes:
             return
         inventory = Inventory(self.named)
         self._changes.set_switches(inventory, notes["switches"])
@@ -287,8 +286,8 @@ def _fitting(name: str) -> Iterator[None]:
         raise InputError(f"{_misfit(name)}: {error}") from error
 
 
-def _resized(notes: Record | None, part: str) -> list[str]:
-    names = notes["resized"] if notes else ()
+def _resized(notes: Record, part: str) -> list[str]:
+    names = notes.get("resized", ())
     return [name.removeprefix(f"{part}.") for name in names if name.startswith(f"{part}.")]
 
 

@@ -64,7 +64,7 @@ class Resumption:
         self.place = Place.read(self.own.get("place", {}))
         self.finished = finished
         self.passed_a_loop = self.repeating = False
-        self.doubts: list[str] = []  # Why the resume is inexact, if another loop follows.
+        self.pending_reasons: list[str] = []  # Why the resume is inexact, if another loop follows.
         self._next = 0  # Among the place's loops.
         self._reasons: list[str] = []
         self._edited: set[tuple[str, str]] = set()
@@ -76,10 +76,9 @@ class Resumption:
 
     def load(self) -> list[str]:
         """Returns the reasons why the resume is inexact."""
-        self._parts.check(self._loaded, self.latest.get("notes"))
-        reasons = self._load(self._loaded, self._parts.named) + self._parts.unrepeatable(
-            self.latest.get("notes")
-        )
+        notes = self.latest.get("notes", {})
+        self._parts.check(self._loaded, notes)
+        reasons = self._load(self._loaded, self._parts.named) + self._parts.unrepeatable(notes)
         self.fingerprints = self._parts.fingerprints()
         self._repeat_draws()
         return reasons
@@ -138,7 +137,7 @@ class Resumption:
         elif len(self.place.loops) > 1 and not self.finished:
             self._reasons.append(f"a loop's total has changed to {total} ({_ADVICE})")
         elif len(self.place.loops) == 1:
-            self.doubts = [SKIPPED]
+            self.pending_reasons = [SKIPPED]
         self.place.loops[-1]["total"] = total
         self.place.over, self.finished = self.place.left, True
 
@@ -155,8 +154,8 @@ class Resumption:
         own = self._own[checkpoint]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", InexactResumeWarning)
-            self._parts.load(checkpoint, own.get("notes"), names)
-            self._parts.load_beside_states(checkpoint, own.get("notes"))
+            self._parts.load(checkpoint, own.get("notes", {}), names)
+            self._parts.load_beside_states(checkpoint, own.get("notes", {}))
         if not checkpoint.inherited:  # A new rank keeps streams of its own.
             GlobalStreams().load_state_dict(own["streams"])
         for warning in caught:

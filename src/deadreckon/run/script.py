@@ -31,7 +31,7 @@ class Script:
         self._resuming: Resumption | None = None
         self._save_wanted = self._looped = False
         self._stops_later = False  # Whether an earlier launch called `stop_early` from here on.
-        self._doubts: list[str] = []  # Why the run is inexact, if another loop begins.
+        self._pending_reasons: list[str] = []  # Why the run is inexact, if another loop begins.
         self._failed: int | None = None  # A step that raised, and may have changed some parts.
 
     @property
@@ -111,10 +111,10 @@ class Script:
                     stacklevel=3,
                 )
             if state.record_loop(total) and state.resumed_at == state.step and not self._looped:
-                self._doubts = [reasons.REPEATED]
-        if state.step < total and ranks.anyone(bool(self._doubts))[0]:
-            state.launch.flag(state.step, self._doubts)
-            self._doubts = []
+                self._pending_reasons = [reasons.REPEATED]
+        if state.step < total and ranks.anyone(bool(self._pending_reasons))[0]:
+            state.launch.flag(state.step, self._pending_reasons)
+            self._pending_reasons = []
         if state.metrics:
             state.rows.end()
         loop = self._loop_over(schedule)
@@ -135,7 +135,7 @@ class Script:
         state, self._stops_later = self._state, self._state.place.stopped_early
         state.catch_up(resuming)
         self._resuming, self._save_wanted, self._looped = None, False, True
-        self._doubts, place = resuming.doubts, state.place
+        self._pending_reasons, place = resuming.pending_reasons, state.place
         if not place.loops:
             state.record_loop(total)
         if self._stops_later and state.step < total and ranks.is_main():

@@ -67,11 +67,8 @@ class State:
             if self.metrics:
                 self.metrics.rewind(None, 0 if self.launch.follows_training() else math.inf)
                 self.launch.note(began=True)
-            self.parts, self._first, self._streams = (
-                parts,
-                parts.fingerprints(),
-                RandomStates(parts),
-            )
+            self.parts = parts
+            self._first, self._streams = parts.fingerprints(), RandomStates(parts)
             return None
         with self._reading(latest.step):
             finished = self._single_loop or self.launch.has_ended_at(latest.step)

@@ -69,10 +69,7 @@ def checksum(pieces: Iterable[bytes | memoryview]) -> str:
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     """The strides that torch gives a new tensor."""
-    steps = [1] * len(shape)
-    for axis in range(len(shape) - 1, 0, -1):
-        steps[axis - 1] = steps[axis] * max(shape[axis], 1)
-    return tuple(steps)
+    return torch.empty(shape, device="meta").stride()
 
 
 def in_memory_order(tensor: torch.Tensor, stride: Iterable[int]) -> torch.Tensor:

@@ -13,6 +13,7 @@ def world_size() -> int:
 
 
 def local_rank() -> int:
+    """This process's number on its own machine."""
     return int(os.environ.get("SLURM_LOCALID" if under_srun() else "LOCAL_RANK", 0))
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from deadreckon.runtime import launchers, nested
+from deadreckon.runtime.launchers import local_rank
 
 __all__ = ["connect", "is_main", "local_rank", "mean", "rank", "world_size"]
 
@@ -29,11 +30,6 @@ def rank() -> int:
 
 def world_size() -> int:
     return dist.get_world_size() if _connected() else launchers.world_size()
-
-
-def local_rank() -> int:
-    """This process's number on its own machine."""
-    return launchers.local_rank()
 
 
 def is_main() -> bool:
