@@ -56,6 +56,11 @@ def test_repeated_openings_are_warned_of(cli):
     assert "repeat" not in cli(*words).err
 
 
+def test_the_last_policy_is_named_as_it_is_for_eval(cli, trained):
+    ended = cli("arena", f"{trained / 'dqn'}@last", "random", "--games", 2)
+    assert ended.status == 0, ended.err
+
+
 def test_a_folder_whose_name_ends_like_a_step_is_still_found(cli, trained):
     shutil.copytree(trained / "dqn/policy", "seed@3:1")
     assert cli("arena", "seed@3:1", "random", "--games", 2, "--trust").status == 0

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from deadreckon.policy.saved import SavedPolicy
 
 _BOT = re.compile(r"random|mcts(?::([1-9]\d*))?")
-_POLICY = re.compile(r"(.+?)(?:@(best|latest|\d+))?(?::([1-9]\d*))?")
+_POLICY = re.compile(r"(.+?)(?:@(best|last|latest|\d+))?(?::([1-9]\d*))?")
 
 
 def main(arguments: list[str]) -> None:
@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> None:
         "players",
         nargs="+",
         metavar="PLAYER",
-        help="random, mcts[:SIMULATIONS], or a run as DIR[@STEP|@best][:SIMULATIONS]",
+        help="random, mcts[:SIMULATIONS], or a run as DIR[@STEP|@best|@last][:SIMULATIONS]",
     )
     parser.add_argument("--games", type=count, default=40, help="for each pair; default: 40")
     why = "random moves that games begin with; default: as few as make the openings differ"
