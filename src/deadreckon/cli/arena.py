@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 from deadreckon.agents.catalogue import open_policy
 from deadreckon.cli.parsing import Parser, count, natural
-from deadreckon.cli.wording import printable
 from deadreckon.errors import InputError
 from deadreckon.policy.trust import TO_EVALUATE
 from deadreckon.types import Record
+from deadreckon.wording import counted, printable
 
 if TYPE_CHECKING:
     from deadreckon.games.bots import Player
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from deadreckon.policy.saved import SavedPolicy
 
 _BOT = re.compile(r"random|mcts(?::([1-9]\d*))?")
-_POLICY = re.compile(r"(.+?)(?:@(best|latest|\d+))?(?::([1-9]\d*))?")
+_POLICY = re.compile(r"(.+?)(?:@(best|last|latest|\d+))?(?::([1-9]\d*))?")
 
 
 def main(arguments: list[str]) -> None:
@@ -31,14 +31,14 @@ def main(arguments: list[str]) -> None:
         "players",
         nargs="+",
         metavar="PLAYER",
-        help="random, mcts[:SIMULATIONS], or a run as DIR[@STEP|@best][:SIMULATIONS]",
+        help="random, mcts[:SIMULATIONS], or a run as DIR[@STEP|@best|@last][:SIMULATIONS]",
     )
     parser.add_argument("--games", type=count, default=40, help="for each pair; default: 40")
     why = "random moves that games begin with; default: as few as make the openings differ"
     parser.add_argument("--opening", type=natural, metavar="MOVES", help=why)
     parser.add_argument("--env", help="the game; default: the one that the runs were trained on")
     parser.add_argument("--seed", type=natural, default=0, help="picks the openings; default: 0")
-    parser.add_argument("--device", default="cpu", help="cpu, cuda, cuda:N, mps or auto")
+    parser.add_device()
     parser.add_trust()
     parser.add_json()
     options = parser.read(arguments)
@@ -104,7 +104,7 @@ def _tournament(
     starts = paired_openings(rules, games, generator(options.seed, "openings"), options.opening)
     if (different := len({*map(id, starts)})) < games // 2:
         print(
-            f"The {games} games repeat {different} opening{'s' * (different > 1)}. Players that "
+            f"The {games} games repeat {counted(different, 'opening')}. Players that "
             "never vary then repeat whole games, and their intervals are too narrow. A larger "
             "--opening gives more.",
             file=sys.stderr,

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from deadreckon.agents.catalogue import open_policy
 from deadreckon.cli.parsing import Parser, count
-from deadreckon.cli.wording import printable, typed
 from deadreckon.config.settings import ENCODER, LOCATION
 from deadreckon.errors import InputError
 from deadreckon.types import Record
+from deadreckon.wording import printable, typed
 
 if TYPE_CHECKING:
     from deadreckon.agents.procedure.observations import Observation
@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> None:
     add("--level", type=float, help="the coverage of the sets; default: the run's")
     add("--task", help="the task, if you know it")
     add("--step", nargs=2, action="append", metavar=("N", "NAME"), help="a step you know, from 1")
-    add("--device", default="cpu", help="cpu, cuda, cuda:N, mps or auto")
+    parser.add_device()
     parser.add_trust()
     parser.add_json()
     options = parser.read(arguments)
