@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from deadreckon.policy.saved import SavedPolicy
 
 _BOT = re.compile(r"random|mcts(?::([1-9]\d*))?")
-_POLICY = re.compile(r"(.+?)(?:@(best|last|latest|\d+))?(?::([1-9]\d*))?")
+_POLICY = re.compile(r"(.+?)(?:@(best|last|\d+))?(?::([1-9]\d*))?")
 
 
 def main(arguments: list[str]) -> None:
