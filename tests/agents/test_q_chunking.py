@@ -1,3 +1,5 @@
+import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -107,6 +109,18 @@ def test_a_policy_that_cannot_sample_chunks_is_refused_with_the_heads_that_can(a
 def test_it_needs_a_policy_and_somewhere_to_learn(undecided, cli):
     assert "--pretrained" in cli("train", "q-chunking").err
     assert "Give an --env" in cli("train", "q-chunking", "--pretrained", undecided).err
+
+
+def test_the_data_that_a_strangers_policy_names_is_opened_only_with_trust(undecided):
+    record = Path(shutil.copytree(Path(undecided, "policy"), "theirs"), "policy.json")
+    stored = json.loads(record.read_text())
+    stored["config"] |= {"env": "data", "data": [str(Path("absent.hdf5").absolute())]}
+    record.write_text(json.dumps(stored))
+    with pytest.raises(dr.InputError, match=r"asks to read .*absent\.hdf5.*--trust"):
+        improved("theirs")
+    with pytest.raises(dr.InputError, match=r"absent\.hdf5 does not exist"):
+        improved("theirs", trust=True)
+    assert improved("theirs", env=ENV, **PRACTICE | {"steps": 8, "test_episodes": 1}).policy
 
 
 class Terse(Fork):

@@ -216,6 +216,12 @@ class ImitationConfig(TrainConfig):
         return self.env or (None if self.data else BUILT_IN)
 
     @property
+    def env_follows_data(self) -> bool:
+        """robosuite is set up as the data was recorded, since actions depend on its controller."""
+        name = self.task or ""
+        return bool(self.data) and (name == FROM_DATA or name.startswith("robosuite/"))
+
+    @property
     def subject(self) -> str:
         if self.data and self.task in (None, FROM_DATA):
             return Path(self.data[0]).absolute().stem

@@ -113,6 +113,10 @@ class TrainConfig:
         """What a new run takes from its `pretrained` policy.json, beside the network's settings."""
         return {}
 
+    def read_to_inherit(self, pretrained: Record, typed: Settings) -> tuple[str, ...]:
+        """The paths in that policy.json which `inherited` opens, and which so need trust first."""
+        return ()
+
     def validates_after(self, step: int, stride: int) -> bool:
         """Whether a validation is due after the stride that ends at `step`."""
         before, every = step - stride, self.eval_every

@@ -243,11 +243,10 @@ def _cleaned(
 
 
 def maker_for(config: ImitationConfig) -> EnvMaker | None:
-    """robosuite is set up as the data was recorded, since actions depend on its controller."""
     name, kwargs = config.task, {}
     if name is None:
         return None
-    if config.data and (name == FROM_DATA or name.startswith("robosuite/")):
+    if config.env_follows_data:
         if found := recorded_env(config.data):
             name, kwargs = found[0] if name == FROM_DATA else name, found[1]
         elif name == FROM_DATA:

@@ -15,7 +15,7 @@ from deadreckon.config.settings import FREE, NETWORK, dotted, names_of, network_
 from deadreckon.config.sizes import check_sizes
 from deadreckon.config.training import RLConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
-from deadreckon.policy.trust import reach_of, require_trust
+from deadreckon.policy.trust import Reach, reach_of, require_trust
 from deadreckon.run.config import flatten, plain_config
 from deadreckon.run.folder import redirected
 from deadreckon.train.results import agent_of, read_agent_config
@@ -45,7 +45,7 @@ def plan_launch(
     typed = dotted(recipe.defaults, typed)
     asked = settings.with_full_paths(recipe.configure(typed, smoke=smoke))
     check_sizes(asked)
-    named, inherited = folder is not None, _inherited(asked, typed)
+    named, inherited = folder is not None, _inherited(asked, typed, trust)
     config = recipe.configure({**inherited, **typed}, smoke=smoke) if inherited else asked
     folder = _default_folder(name, config, smoke) if folder is None else Path(folder)
     source, note = folder, ""
@@ -87,7 +87,7 @@ def plan_launch(
     return LaunchPlan(config, redirected(folder), smoke, note)
 
 
-def _inherited(config: TrainConfig, typed: Settings) -> Settings:
+def _inherited(config: TrainConfig, typed: Settings, trust: bool) -> Settings:
     """Nothing if the policy has gone, which a run that has its weights does not mind."""
     pretrained = getattr(config, "pretrained", None)
     if not pretrained or type(config).inherited is TrainConfig.inherited:
@@ -99,6 +99,9 @@ def _inherited(config: TrainConfig, typed: Settings) -> Settings:
     except InputError:
         return {}
     with blaming(folder / "policy.json"):
+        if not trust:
+            paths = config.read_to_inherit(record, typed)
+            require_trust((Reach("read", path) for path in paths), Path(pretrained))
         return dotted(config, config.inherited(record, typed))
 
 

@@ -89,25 +89,18 @@ class QChunkingConfig(CloningConfig):
         return {**super().following(typed), **(_FROM_DATA if self.data else {})}
 
     def inherited(self, pretrained: Record, typed: Settings) -> Settings:
-        before = pretrained["config"]
-        if "octaves" not in before or before["head"]["kind"] not in _SAMPLING:
-            head = f" with the head {before['head']['kind']}" if "octaves" in before else ""
-            raise InputError(
-                f"q-chunking chooses among a policy's samples, and cannot draw them from this one "
-                f"of {pretrained['agent']}{head}. It can from the heads {' and '.join(_SAMPLING)}, "
-                "which diffusion-policy and bc train."
-            )
-        found = {name: before[name] for name in _OF_THE_POLICY} | {"untrained": False}
-        if typed.get("env", before["env"]) != before["env"]:
+        earlier = _config_of(pretrained)
+        found = {name: pretrained["config"][name] for name in _OF_THE_POLICY} | {"untrained": False}
+        if typed.get("env", earlier.env) != earlier.env:
             return found
-        maker = lazy("deadreckon.imitation.corpus:maker_for")(
-            override(CloningConfig(), {name: before[name] for name in _OF_THE_ENV})
-        )
-        return (
-            found
-            | ({"env": maker.source, "env_kwargs": maker.kwargs} if maker else {})
-            | {"wrappers": before["wrappers"]}
-        )
+        if maker := lazy("deadreckon.imitation.corpus:maker_for")(earlier):
+            found |= {"env": maker.source, "env_kwargs": maker.kwargs}
+        return found | {"wrappers": pretrained["config"]["wrappers"]}
+
+    def read_to_inherit(self, pretrained: Record, typed: Settings) -> tuple[str, ...]:
+        earlier = _config_of(pretrained)
+        same_env = typed.get("env", earlier.env) == earlier.env
+        return earlier.data if same_env and earlier.env_follows_data else ()
 
     def check(self) -> None:
         super().check()
@@ -122,6 +115,19 @@ class QChunkingConfig(CloningConfig):
             )
         if not (self.task or self.data):
             raise InputError("Give an --env to practise in, or recorded rollouts as --data.")
+
+
+def _config_of(pretrained: Record) -> CloningConfig:
+    """The settings of its environment. Raises unless it is a policy that can sample chunks."""
+    before = pretrained["config"]
+    if "octaves" not in before or before["head"]["kind"] not in _SAMPLING:
+        head = f" with the head {before['head']['kind']}" if "octaves" in before else ""
+        raise InputError(
+            f"q-chunking chooses among a policy's samples, and cannot draw them from this one "
+            f"of {pretrained['agent']}{head}. It can from the heads {' and '.join(_SAMPLING)}, "
+            "which diffusion-policy and bc train."
+        )
+    return override(CloningConfig(), {name: before[name] for name in _OF_THE_ENV})
 
 
 Q_CHUNKING = Recipe(
