@@ -82,9 +82,7 @@ def standardised(episodes: Sequence[Episode]) -> list[Episode]:
                 cameras[name] = CameraColumn(column, shape, white)
         columns = {**episode.columns, **cameras}
         final = {n: cameras[n].of(c) if n in cameras else c for n, c in episode.final.items()}
-        changed.append(
-            dataclasses.replace(episode, columns=columns, final=final) if cameras else episode
-        )
+        changed.append(dataclasses.replace(episode, columns=columns, final=final))
     return changed
 
 
@@ -96,11 +94,9 @@ def _white_of(episode: Episode, name: str, shape: tuple[int, ...]) -> float | No
     named = PICTORIAL.search(name) and not _MEASURED.search(name)
     if not (named and dtype.startswith("float") and shape[2] > 1):
         return None
-    sample = episode.read(name, [0, len(episode) // 2, -1])
-    white, channels = (
-        _white(sample.max()),
-        np.moveaxis(sample, 1, -1) if height_axis(sample.shape[1:]) else sample,
-    )
+    sample = episode.first_middle_last(name)
+    white = _white(sample.max())
+    channels = np.moveaxis(sample, 1, -1) if height_axis(sample.shape[1:]) else sample
     if shape[2] == 4 and white > 1 and not _is_like_bytes(channels):
         return None  # Colour and depth are in different units.
     return white if sample.min() >= 0 and sample.max() <= white * (1 + _ROUNDING) else None

@@ -66,7 +66,7 @@ def views_of(episodes: Sequence[Episode], name: str) -> dict[str, View]:
         return {name: View(name)}
     alike = [episode for episode in episodes if episode.columns[name].field == field]
     chosen = alike[:: -(-len(alike) // _SAMPLED)]
-    sample = np.concatenate([each.read(name, [0, len(each) // 2, -1]) for each in chosen])
+    sample = np.concatenate([each.first_middle_last(name) for each in chosen])
     sample, views = channels_last(sample), {}
     for first in range(0, sample.shape[3], 3):
         values = sample[..., first : first + 3]

@@ -35,10 +35,8 @@ def without_padding(episodes: Sequence[Episode], state: Sequence[str]) -> list[E
         if not (are_targets and (held == held[:1]).all()):
             length = np.flatnonzero(values.any(1)).max(initial=-1) + 1
         moves = abs(np.diff(values[:length], axis=0)).max(0, initial=0)
-        jumps = (
-            2 < length < len(episode)
-            and (abs(values[length - 1] - values[length]) > 2 * moves).any()
-        )
+        is_short = 2 < length < len(episode)
+        jumps = is_short and (abs(values[length - 1] - values[length]) > 2 * moves).any()
         kept.append(views.at_steps(episode, np.arange(length)) if jumps else episode)
     _report(episodes, kept, "are zeros past the end of their episodes")
     return kept
@@ -80,25 +78,23 @@ def without_sentinels(episodes: Sequence[Episode], field: str) -> list[Episode]:
         for column in np.flatnonzero(is_sentinel.any(0) & ~is_sentinel.all(0)):
             good = np.flatnonzero(~is_sentinel[:, column])
             for start, stop in _runs(is_sentinel[:, column]):
-                is_glitch = stop - start <= LONGEST_GLITCH and _leaps(
-                    values[:, column], start, stop
-                )
-                if is_glitch or is_huge[start:stop, column].all():
+                if _is_glitch(values[:, column], start, stop) or is_huge[start:stop, column].all():
                     steps, count = np.arange(start, stop), count + stop - start
                     values[steps, column] = np.interp(steps, good, values[good, column])
         if count > before:
             old = episodes[number].columns[field]
-            new = views.InMemory(
-                old.file, values.reshape(-1, *old.field.shape).astype(old.field.dtype)
-            )
+            stored = values.reshape(-1, *old.field.shape).astype(old.field.dtype)
+            new = views.InMemory(old.file, stored)
             mended[number] = views.with_columns(episodes[number], {field: new})
     if count:
         _log.warning("%d readings of %r are sentinels, and are interpolated.", count, field)
     return mended
 
 
-def _leaps(values: np.ndarray, start: int, stop: int) -> bool:
-    """False for the fast start or end of a motion, whose next step is nearly as large."""
+def _is_glitch(values: np.ndarray, start: int, stop: int) -> bool:
+    """Brief, and not the fast start or end of a motion, whose next step is nearly as large."""
+    if stop - start > LONGEST_GLITCH:
+        return False
     if start and stop < len(values):
         return True
     moves = np.diff(values[stop - 1 :] if not start else values[start::-1])[:2]

@@ -59,13 +59,12 @@ def _ends_in_payoff(episode: Episode) -> bool:
 def successes(episodes: Sequence[Episode]) -> list[np.ndarray | None]:
     """`flags` of each. Where a data set marks only its successes, the others have failed."""
     found = [flags(episode, "success") for episode in episodes]
-    said = [
-        (e.source, each.any()) for e, each in zip(episodes, found, strict=True) if each is not None
-    ]
+    pairs = [*zip(episodes, found, strict=True)]
+    said = [(episode.source, each.any()) for episode, each in pairs if each is not None]
     one_sided = {source for source, _ in said} - {source for source, good in said if not good}
     return [
         np.zeros(len(episode), bool) if each is None and episode.source in one_sided else each
-        for episode, each in zip(episodes, found, strict=True)
+        for episode, each in pairs
     ]
 
 
@@ -78,9 +77,8 @@ def check_rewards(episodes: Sequence[Episode], is_alone: bool) -> None:
             problem = f"has the shape {list(shape)}, and must be one number for each step"
             raise fault(episode.source, episode.name, "reward", problem)
     if not any(episode.read("reward").any() for episode in episodes):
-        message = (
-            f"Every reward in {episodes[0].source} is 0, so it shows no success to learn from."
-        )
+        source = episodes[0].source
+        message = f"Every reward in {source} is 0, so it shows no success to learn from."
         if is_alone:
             raise InputError(message)
         _log.warning("%s", message)

@@ -86,6 +86,10 @@ class Episode:
         return {name: column.field for name, column in self.columns.items()}
 
     @property
+    def has_actions(self) -> bool:
+        return "action" in self.columns
+
+    @property
     def instructions(self) -> list[str | None]:
         """The instruction at each step. `instruction` is the first."""
         texts = [self.instruction] * self.length
@@ -120,6 +124,10 @@ class Episode:
         if field not in self.final:
             raise fault(self.source, self.name, field, "was not recorded after the last action")
         return dataclasses.replace(self, length=1, columns=self.final).read(field, 0)
+
+    def first_middle_last(self, field: str) -> np.ndarray:
+        """A field at three steps, where reading all of them would take too long."""
+        return self.read(field, [0, self.length // 2, -1])
 
     def blocks(self, field: str, bytes: int = BLOCK_BYTES) -> Iterator[np.ndarray]:
         """All of a field, a few megabytes at a time."""
@@ -159,12 +167,7 @@ class Demonstrations(Sequence[Episode]):
 
     @property
     def fields(self) -> dict[str, Field]:
-        """Every field that any episode has, in the form that the first such episode gives it."""
-        found: dict[str, Field] = {}
-        for episode in self.episodes:
-            for name, column in episode.columns.items():
-                found.setdefault(name, column.field)
-        return found
+        return fields_of(self.episodes)
 
     @property
     def cameras(self) -> list[str]:
@@ -187,6 +190,15 @@ class Demonstrations(Sequence[Episode]):
                 else:
                     for _ in episode.blocks(name):
                         pass
+
+
+def fields_of(episodes: Iterable[Episode]) -> dict[str, Field]:
+    """Every field that any episode has, in the form that the first such episode gives it."""
+    found: dict[str, Field] = {}
+    for episode in episodes:
+        for name, column in episode.columns.items():
+            found.setdefault(name, column.field)
+    return found
 
 
 def joint_names(
@@ -234,6 +246,17 @@ def reading(file: Path, episode: str, field: str) -> Iterator[None]:
         yield
     except (OSError, ValueError, KeyError) as error:
         raise fault(file, episode, field, f"cannot be read: {error}") from error
+
+
+@contextlib.contextmanager
+def reported_as(problem: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns what a library raises for a damaged file into an InputError that says `problem`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except kinds as error:
+        raise InputError(f"{problem}: {str(error).rstrip('.')}.") from error
 
 
 def listing(names: Sequence[object], most: int = 5) -> str:

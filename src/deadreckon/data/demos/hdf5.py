@@ -17,7 +17,7 @@ import numpy as np
 import PIL.Image
 
 from deadreckon.data.demos import cameras, limits
-from deadreckon.data.demos.episodes import Column, Episode, Field, fault
+from deadreckon.data.demos.episodes import Column, Episode, Field, fault, reported_as
 from deadreckon.data.demos.views import Concatenated
 from deadreckon.errors import InputError, require
 
@@ -74,14 +74,11 @@ class File:
     @contextlib.contextmanager
     def indexing(self) -> Iterator["h5py.File"]:
         """The root group, with damage reported by the file's name, and closed afterwards."""
+        problem = f"{self.path} is damaged, cut short, still being written or not HDF5"
         try:
-            self._check_links()
-            yield self.root
-        except InputError:
-            raise
-        except _DAMAGE as error:
-            why = "is damaged, cut short, still being written or not HDF5"
-            raise InputError(f"{self.path} {why}: {error}.") from error
+            with reported_as(problem, *_DAMAGE):
+                self._check_links()
+                yield self.root
         finally:
             self._handle = None
 

@@ -45,8 +45,9 @@ def in_order(episodes: Sequence[Episode], field: str, names: Sequence[str] = ())
     names = names or next((each.names[field] for each in episodes if each.names.get(field)), ())
     wanted, ordered, moved = [*map(_plain, names)], [], []
     for episode in episodes:
-        own = [*map(_plain, episode.names.get(field, ()))]
-        if tuple(episode.names.get(field, ())) != tuple(names) and sorted(own) == sorted({*wanted}):
+        stated = tuple(episode.names.get(field, ()))
+        own = [*map(_plain, stated)]
+        if stated != tuple(names) and sorted(own) == sorted({*wanted}):
             order = partial(np.take, indices=[*map(own.index, wanted)], axis=1)
             episode = with_columns(episode, {field: Mapped(episode.columns[field], order)})
             episode = dataclasses.replace(episode, names={**episode.names, field: tuple(names)})
@@ -55,7 +56,7 @@ def in_order(episodes: Sequence[Episode], field: str, names: Sequence[str] = ())
             a != b and a in wanted for a, b in zip(own, wanted, strict=True)
         ):
             raise InputError(
-                f"{field!r} has the joints {[*episode.names[field]]} in {episode.source}, which "
+                f"{field!r} has the joints {[*stated]} in {episode.source}, which "
                 f"cannot be brought to the order {[*names]}. If both are right, add --no-clean."
             )
         ordered.append(episode)
@@ -159,7 +160,7 @@ def find_angles(episodes: Sequence[Episode], field: str) -> Angles | None:
         turns = (episode.read(field) - begins) / turn
         visited[(turns * bins).astype(int).clip(0, bins - 1), np.arange(len(low))] = True
         moves = abs(np.diff(turns, axis=0))
-        counts += [(part).sum(0) for part in (moves > 0.75, abs(moves - 0.5) < 0.25, moves > 0)]
+        counts += [part.sum(0) for part in (moves > 0.75, abs(moves - 0.5) < 0.25, moves > 0)]
     jumps, halves, moved = counts
     in_one_turn = (low >= begins - turn / 100) & (high <= begins + 1.01 * turn)
     wraps = (period > 0) & in_one_turn & (jumps > 4 * halves) & (jumps < moved)

@@ -29,6 +29,7 @@ from deadreckon.data.demos.episodes import (
     joint_names,
     listing,
     reading,
+    reported_as,
     wrong_totals,
 )
 from deadreckon.data.demos.views import Concatenated, InMemory
@@ -59,9 +60,8 @@ def read_lerobot(root: Path) -> Demonstrations:
     reader = _Reader(root)
     # The second pattern is for folders that are symbolic links, which the first does not enter.
     found = {*root.glob("data/**/[!.]*.parquet"), *root.glob("data/*/[!.]*.parquet")}
-    episodes = [
-        each for path in filter(is_present, sorted(found)) for each in reader.episodes(path)
-    ]
+    present = filter(is_present, sorted(found))
+    episodes = [each for path in present for each in reader.episodes(path)]
     episodes.sort(key=lambda episode: int(episode.name))
     nothing = [f"{root} has LeRobot's metadata, but nothing under data/ was downloaded."]
     notes = reader.notes(episodes) if episodes else nothing
@@ -96,7 +96,7 @@ class _Reader:
         self._flawed: dict[tuple[str, str], list[int]] = defaultdict(list)
         self._fields: dict[str, Field] = {}
         self._lacking: dict[str, list[int]] = defaultdict(list)
-        self._homes: dict[int, Path] = {}
+        self._file_of: dict[int, Path] = {}
         self._listed = self._episode_table()
         self._tasks = self._task_table()
 
@@ -191,14 +191,11 @@ class _Reader:
         listed = {number: row.get("length") for number, row in self._listed.items()}
         if wrong := [n for n, length in lengths.items() if listed.get(n) not in (None, length)]:
             notes.append(f"{self._root} lists a wrong length for these episodes: {listing(wrong)}.")
-        if unlabelled := [episode.name for episode in episodes if not episode.instruction]:
-            notes.append(
-                f"{self._root} has no task text for these episodes: {listing(unlabelled)}."
-            )
+        if blank := [episode.name for episode in episodes if not episode.instruction]:
+            notes.append(f"{self._root} has no task text for these episodes: {listing(blank)}.")
         for key, numbers in self._lacking.items():
-            which = (
-                "any episode" if len(numbers) == len(episodes) else f"episodes {listing(numbers)}"
-            )
+            is_all = len(numbers) == len(episodes)
+            which = "any episode" if is_all else f"episodes {listing(numbers)}"
             notes.append(f"{self._root} has no video of {key!r} for {which}.")
         for (key, flaw), numbers in self._flawed.items():
             notes.append(f"{self._root}, episodes {listing(numbers)}: the video of {key!r} {flaw}.")
@@ -207,10 +204,10 @@ class _Reader:
         return notes
 
     def _check_order(self, path: Path, number: int, frames: np.ndarray) -> None:
-        if number in self._homes:
-            problem = f"names an episode that already has rows in {self._homes[number]}"
+        if number in self._file_of:
+            problem = f"names an episode that already has rows in {self._file_of[number]}"
             raise fault(path, str(number), "episode_index", problem)
-        self._homes[number] = path
+        self._file_of[number] = path
         steps = np.diff(frames)
         if (steps < 0).any():
             raise fault(path, str(number), "frame_index", "is out of order")
@@ -281,16 +278,9 @@ class _Reader:
         rows = _json_lines(self._root / "meta" / "episodes.jsonl")
         for path in filter(is_present, sorted(self._root.glob("meta/episodes/*/[!.]*.parquet"))):
             rows += parquet.records(path, lambda key: not key.startswith("stats/"))
-        try:
-            return {
-                int(row["episode_index"]): row
-                for row in rows
-                if row.get("episode_index") is not None
-            }
-        except (TypeError, ValueError, OverflowError) as error:
-            raise InputError(
-                f"{self._root} lists an episode_index that is no number: {error}."
-            ) from error
+        problem = f"{self._root} lists an episode_index that is no number"
+        with reported_as(problem, TypeError, ValueError, OverflowError):
+            return {int(n): row for row in rows if (n := row.get("episode_index")) is not None}
 
     def _task_table(self) -> dict[float | None, str]:
         rows = _json_lines(self._root / "meta" / "tasks.jsonl")
@@ -359,8 +349,6 @@ def _is_depth(feature: Record) -> bool:
 def _json_lines(path: Path) -> list[Record]:
     rows = []
     for number, line in enumerate(files.read_text(path).split("\n") if is_present(path) else [], 1):
-        try:
+        with reported_as(f"{path}, line {number} is not valid JSON", ValueError, RecursionError):
             rows.append(json.loads(line) if line.strip() else {})
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}, line {number} is not valid JSON: {error}.") from error
     return [row for row in rows if isinstance(row, dict)]

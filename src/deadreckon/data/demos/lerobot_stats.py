@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from deadreckon.data.demos.episodes import Field
+from deadreckon.data.demos.normalising import Moments
 from deadreckon.types import Record
 
 _QUANTILES = 1, 10, 50, 90, 99
@@ -27,9 +28,7 @@ class Statistics:
             self._shape, self._stride = (shape[2], 1, 1), max(1, min(shape[:2]) // _PIXELS)
             self._white = 255 if field.dtype == "uint8" else 1
         width = math.prod(self._shape)
-        self._steps, self._rows = 0, 0
-        self._mean, self._squares = np.zeros(width), np.zeros(width)
-        self._low, self._high = np.full(width, np.inf), np.full(width, -np.inf)
+        self._steps, self._moments = 0, Moments([width])
         self._sample, self._share = np.empty((0, width)), 1.0
         self._room = max(100, min(_SAMPLE_ROWS, _SAMPLE_VALUES // width))
         self._random = np.random.default_rng(0)
@@ -38,18 +37,12 @@ class Statistics:
         self._steps += len(block)
         if self._stride:
             block = block[:, :: self._stride, :: self._stride]
-        rows = block.reshape(-1, len(self._mean))
+        rows = block.reshape(-1, len(self._moments.mean))
         for start in range(0, len(rows), self._room):
             self._add_rows(rows[start : start + self._room].astype(float) / self._white)
 
     def _add_rows(self, rows: np.ndarray) -> None:
-        # Chan's update, which keeps its precision when the mean dwarfs the spread.
-        shift, weight = rows.mean(0) - self._mean, len(rows) / (self._rows + len(rows))
-        self._squares += len(rows) * rows.var(0) + shift**2 * self._rows * weight
-        self._mean += shift * weight
-        self._rows += len(rows)
-        self._low = np.minimum(self._low, rows.min(0))
-        self._high = np.maximum(self._high, rows.max(0))
+        self._moments.add(rows)
         self._sample = np.concatenate([self._sample, self._some(rows, self._share)])
         if len(self._sample) > self._room:
             self._sample, self._share = self._some(self._sample, 0.5), self._share / 2
@@ -58,8 +51,8 @@ class Statistics:
         return rows[self._random.random(len(rows)) < share]
 
     def summary(self) -> Record:
-        found = {"min": self._low, "max": self._high, "mean": self._mean}
-        found["std"] = np.sqrt(self._squares / self._rows)
+        moments = self._moments
+        found = {"min": moments.low, "max": moments.high, "mean": moments.mean, "std": moments.std}
         quantiles = np.percentile(self._sample, _QUANTILES, axis=0)
         found |= {f"q{q:02d}": values for q, values in zip(_QUANTILES, quantiles, strict=True)}
         shaped = {name: values.reshape(self._shape).tolist() for name, values in found.items()}

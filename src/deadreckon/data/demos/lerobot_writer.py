@@ -166,9 +166,8 @@ class LeRobotWriter:
         ours: Record = {"splits": (episode.splits, arrow.list_(arrow.string()))}
         ours |= {name: (getattr(episode, name), arrow.bool_()) for name in ENDINGS}
         for key, name in self._final.items():
-            final = (
-                episode.read_final(name).ravel().astype(float) if name in episode.final else None
-            )
+            is_known = name in episode.final
+            final = episode.read_final(name).ravel().astype(float) if is_known else None
             ours[lerobot.FINAL + key] = final, arrow.list_(arrow.float64())
         for name, (value, kind) in ours.items():
             table = table.append_column(name, arrow.array([value], kind))

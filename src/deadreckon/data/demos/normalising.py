@@ -13,6 +13,25 @@ from deadreckon.errors import InputError, unknown
 _FLOOR = 0.01  # Of the widest number's scale, for one that stands still.
 
 
+class Moments:
+    """The count, mean, deviation and range of each number, over rows that come in blocks."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        self.count, (self.mean, self._squares) = 0, np.zeros((2, *shape))
+        self.low, self.high = self.mean + np.inf, self.mean - np.inf
+
+    def add(self, rows: np.ndarray) -> None:
+        """By Chan's update, which keeps its precision when the mean dwarfs the spread."""
+        before, count, gap = self.count, self.count + len(rows), rows.mean(0) - self.mean
+        self.count, self.mean = count, self.mean + gap * len(rows) / count
+        self._squares = self._squares + (rows.var(0) + gap**2 * before / count) * len(rows)
+        self.low, self.high = np.minimum(self.low, rows.min(0)), np.maximum(self.high, rows.max(0))
+
+    @property
+    def std(self) -> np.ndarray:
+        return np.sqrt(self._squares / self.count)
+
+
 class Normaliser(nn.Module):
     """Shifts and scales a field [..., *shape]. Until it is fitted or loaded, it changes nothing."""
 
@@ -35,8 +54,7 @@ class Normaliser(nn.Module):
         """
         if to not in ("unit", "range"):
             raise unknown("normalisation", to, ("unit", "range"))
-        count, (mean, squares) = 0, np.zeros((2, *self.centre.shape))
-        low, high = mean + np.inf, mean - np.inf
+        moments = Moments(self.centre.shape)
         for episode in episodes:
             for block in episode.blocks(field) if field in episode.columns else ():
                 if block.shape[1:] != self.centre.shape:
@@ -44,16 +62,12 @@ class Normaliser(nn.Module):
                         f"{episode} has {field!r} of shape {block.shape[1:]}, and this "
                         f"normaliser is for {tuple(self.centre.shape)}."
                     )
-                block = block.astype(np.float64)
-                before, count, gap = count, count + len(block), block.mean(0) - mean
-                mean = mean + gap * len(block) / count
-                squares = squares + (block.var(0) + gap**2 * before / count) * len(block)
-                low, high = np.minimum(low, block.min(0)), np.maximum(high, block.max(0))
-        if count == 0:
+                moments.add(block.astype(np.float64))
+        if not moments.count:
             raise InputError(f"No episode has the field {field!r}, so there is nothing to fit.")
-        centre, scale = mean, np.sqrt(squares / count)
+        centre, scale = moments.mean, moments.std
         if to == "range":
-            centre, scale = (high + low) / 2, (high - low) / 2
+            centre, scale = (moments.high + moments.low) / 2, (moments.high - moments.low) / 2
         self.centre.copy_(torch.as_tensor(centre))
         moves = scale > self._jitter * np.maximum(1, abs(centre))
         floored = np.maximum(scale, _FLOOR * scale.max() or 1.0)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from deadreckon.data.demos import limits
-from deadreckon.data.demos.episodes import Field
+from deadreckon.data.demos.episodes import Field, reported_as
 from deadreckon.data.demos.hdf5 import decode_image
 from deadreckon.errors import InputError, require
 from deadreckon.types import Record
@@ -24,13 +24,10 @@ if TYPE_CHECKING:
 def opened(path: Path) -> Iterator["ParquetFile"]:
     """The file, with damage reported by its name."""
     arrow, parquet = require("pyarrow", "data"), require("pyarrow.parquet", "data")
-    try:
-        with parquet.ParquetFile(path, pre_buffer=False) as file:
-            yield file
-    except InputError:
-        raise
-    except (OSError, ValueError, LookupError, OverflowError, arrow.ArrowException) as error:
-        raise InputError(f"{path} is damaged, cut short or not Parquet: {error}") from error
+    damage = OSError, ValueError, LookupError, OverflowError, arrow.ArrowException
+    reporting = reported_as(f"{path} is damaged, cut short or not Parquet", *damage)
+    with reporting, parquet.ParquetFile(path, pre_buffer=False) as file:
+        yield file
 
 
 def records(path: Path, wanted: Callable[[str], bool]) -> list[Record]:
@@ -43,12 +40,10 @@ def records(path: Path, wanted: Callable[[str], bool]) -> list[Record]:
 def per_row(path: Path, file: "ParquetFile", column: str) -> np.ndarray:
     """A whole column that has one number in each row."""
     array = file.read([column], use_threads=False)[0].combine_chunks()
-    try:
+    with reported_as(f"{path}: the field {column!r} cannot be read", ValueError):
         values = _values(array, np.arange(len(array)))
         if values.size != file.metadata.num_rows or not np.isfinite(values).all():
             raise ValueError("it needs one finite number in each row")
-    except ValueError as error:
-        raise InputError(f"{path}: the field {column!r} cannot be read: {error}.") from error
     return values.ravel()
 
 

@@ -46,9 +46,7 @@ def recorded_env(paths: Sequence[str]) -> tuple[str, Record] | None:
         return None
     (first, (name, arguments)), *others = found.items()
     for other, (its_name, its) in others:
-        differing = [
-            key for key in sorted({*arguments, *its}) if arguments.get(key) != its.get(key)
-        ]
+        differing = sorted(key for key in arguments | its if arguments.get(key) != its.get(key))
         if its_name != name or differing:
             how = f"{name} and {its_name}" if its_name != name else f"see {listing(differing)}"
             raise InputError(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deadreckon.data.demos.episodes import Demonstrations, Episode
+from deadreckon.data.demos.episodes import Episode, fields_of
 from deadreckon.data.demos.views import Concatenated, Mapped
 from deadreckon.errors import InputError, unknown
 
@@ -44,7 +44,7 @@ def applicable(renames: Iterable[str], fields: Collection[str]) -> list[str]:
 
 def renamed(episodes: Sequence[Episode], renames: Iterable[str]) -> list[Episode]:
     """A field that is used whole loses its old name. One that is sliced also stays as it was."""
-    parsed, fields = parse_renames(renames), Demonstrations("", episodes).fields
+    parsed, fields = parse_renames(renames), fields_of(episodes)
     for part in (part for _, parts in parsed for part in parts):
         if part.field not in fields:
             raise unknown("field", part.field, fields)

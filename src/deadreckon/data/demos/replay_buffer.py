@@ -3,13 +3,11 @@
 meta/episode_ends has the row after each episode's last.
 """
 
-import contextlib
 import functools
 import itertools
 import math
 import os
 import zipfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,7 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from deadreckon.data.demos import limits
-from deadreckon.data.demos.episodes import Demonstrations, Episode, Field, listing
+from deadreckon.data.demos.episodes import Demonstrations, Episode, Field, listing, reported_as
 from deadreckon.data.demos.labels import is_label
 from deadreckon.errors import InputError, require
 
@@ -35,7 +33,7 @@ def recognises(path: Path) -> bool:
 
 
 def read_replay_buffer(path: Path) -> Demonstrations:
-    with _reporting(path):
+    with reported_as(f"{path} is damaged, or not zarr that can be read", *_DAMAGE):
         library = require("zarr", "data")
         root = library.open_group(_store(path), mode="r", use_consolidated=False)
         data, ends = root.get("data"), root.get(_ENDS)
@@ -151,13 +149,3 @@ def _bounds(path: Path, ends: "zarr.Array") -> list[int]:
         if bounds == sorted(bounds):
             return bounds
     raise InputError(f"{path}: {_ENDS} must be a list of whole numbers that rise.")
-
-
-@contextlib.contextmanager
-def _reporting(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except _DAMAGE as error:
-        raise InputError(f"{path} is damaged, or not zarr that can be read: {error}.") from error

@@ -30,12 +30,8 @@ def read_replay(run: Path) -> Demonstrations:
     episodes = []
     for states, action, reward, terminated, notes in replay.episodes():
         fields = named_fields(states)
-        recorded: dict[str, Nested] = {
-            **nested.take(fields, np.s_[:-1]),
-            "action": action,
-            "reward": reward,
-        }
-        recorded |= {"final": nested.take(fields, -1)}
+        recorded: dict[str, Nested] = nested.take(fields, np.s_[:-1])
+        recorded |= {"action": action, "reward": reward, "final": nested.take(fields, -1)}
         recorded |= {"terminated": terminated, "truncated": not terminated}
         if action.ndim == 1 and "next_illegal" in notes:  # No first state's mask is kept.
             illegal = notes["next_illegal"]

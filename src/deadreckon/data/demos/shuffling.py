@@ -39,22 +39,14 @@ class ShuffleBuffer:
     def __init__(
         self, windows: Windows, size: int, seed: int, groups: Sequence[WindowGroup] = ()
     ) -> None:
-        groups, rng = (
-            groups or [WindowGroup(np.arange(len(windows)), 1)],
-            generator(seed, "stretches"),
-        )
+        groups = groups or [WindowGroup(np.arange(len(windows)), 1)]
+        rng = generator(seed, "stretches")
         counts = [max(1, round(size // STRETCH * group.share)) for group in groups]
         self._windows, self._slots = windows, sum(counts)
-        whole_passes = (
-            REPEATS * (len(g.indices) // n + 2 * STRETCH)
-            for g, n in zip(groups, counts, strict=True)
-        )
+        sized = [(group.indices, count) for group, count in zip(groups, counts, strict=True)]
+        whole_passes = (REPEATS * (len(each) // count + 2 * STRETCH) for each, count in sized)
         rounds = max(_FEWEST_DRAWS // self._slots, *whole_passes)
-        slots = [
-            draws
-            for group, count in zip(groups, counts, strict=True)
-            for draws in _deal(_visits(group.indices, rng), count, rounds)
-        ]
+        slots = [row for each, count in sized for row in _deal(_visits(each, rng), count, rounds)]
         self._order = np.stack([slots[n] for n in rng.permutation(self._slots)], axis=1).ravel()
         self._stretch_in: dict[int, int] = {}  # By slot, for those that this process draws from.
 

@@ -20,12 +20,12 @@ def digest(episode: Episode) -> str:
     and its instruction count too.
     """
     parts: list[object] = [int(episode.length)]
-    actions = episode.read("action") if "action" in episode.columns else np.zeros(len(episode))
+    actions = episode.read("action") if episode.has_actions else np.zeros(len(episode))
     parts.append(np.sort(actions.reshape(len(episode), -1).astype(np.float32)).ravel())
     if len(np.unique(actions)) < _TELLING:
-        ends, others = [0, len(episode) // 2, -1], sorted(episode.columns.keys() - {"action"})
+        others = sorted(episode.columns.keys() - {"action"})
         parts += [actions.astype(np.float32).ravel(), episode.instruction or ""]
-        parts += [episode.read(name, ends).astype(np.float32).ravel() for name in others]
+        parts += [episode.first_middle_last(name).astype(np.float32).ravel() for name in others]
     return fingerprints.hashed(parts)
 
 

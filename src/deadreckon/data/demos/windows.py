@@ -65,7 +65,7 @@ class Windows:
         """The index of each episode's first window, and after those the number of windows."""
         self.fields = {name: self._common_field(name) for name in offsets}
         """The form in which each field comes."""
-        self._acted = np.array(["action" in episode.columns for episode in self._episodes])
+        self._acted = np.array([episode.has_actions for episode in self._episodes])
         self._held: dict[str, np.ndarray] = {}
         for name, field in sorted(self.fields.items(), key=lambda item: item[1].bytes):
             if (memory := memory - field.bytes * len(self)) >= 0:

@@ -27,7 +27,7 @@ def read_crosstask(root: Path) -> Procedures:
     release = root / "crosstask_release"
 
     def find(*names: str) -> Path:
-        places = [home / name for name in names for home in (release, root)]
+        places = [folder / name for name in names for folder in (release, root)]
         return next((place for place in places if place.exists()), places[0])
 
     table_file = find("actions_one_hot.npy", "actions_one_hot.json")
@@ -59,9 +59,8 @@ def read_crosstask(root: Path) -> Procedures:
                         action = action_index[int(table[f"{task}_{int(step)}"])]
                         steps.append(Segment(action, float(start), float(end), where))
             stem = f"processed_data/{name}" if processed else f"crosstask_features/{vid}"
-            videos.append(
-                LabelledVideo(name, index, split, tuple(steps), _loader(root / f"{stem}.npy"))
-            )
+            load = _loader(root / f"{stem}.npy")
+            videos.append(LabelledVideo(name, index, split, tuple(steps), load))
     data = _assemble("CrossTask", actions, tasks, videos)
     return dataclasses.replace(data, home=root / "processed_data", overruns=_a_step_starts_late)
 
@@ -70,9 +69,8 @@ def read_coin(root: Path) -> Procedures:
     found, tasks, actions = [], {}, {}
     for split, listing in (("train", "coin_train_70.json"), ("test", "coin_test_30.json")):
         with _laid_out(root / listing):
-            for name, about in (
-                p for item in files.read_json(root / listing) for p in item.items()
-            ):
+            items = files.read_json(root / listing)
+            for name, about in (pair for item in items for pair in item.items()):
                 task, steps = int(about["recipe_type"]), []
                 tasks[task] = str(about["class"])
                 for number, note in enumerate(about["annotation"], 1):
