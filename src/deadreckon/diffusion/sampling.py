@@ -62,15 +62,12 @@ def sample(
             x = (of_noisy * x).add_(clean, alpha=of_clean)
             return x.add_(noise_like(x, generator), alpha=of_fresh) if of_fresh else x
 
-        return nested.apply(
-            step, state, denoiser(state, nested.apply(level, state, pinned)), pinned
-        )
+        answer = denoiser(state, nested.apply(level, state, pinned))
+        return nested.apply(step, state, answer, pinned)
 
     project = project or (lambda state: state)
-    state = project(noise)
-    for now, then in itertools.pairwise(
-        diffusion.levels * k // steps for k in range(steps, -1, -1)
-    ):
+    state, levels = project(noise), [diffusion.levels * k // steps for k in range(steps, -1, -1)]
+    for now, then in itertools.pairwise(levels):
         state = project(advance(state, now, then))
     return state
 

@@ -94,9 +94,8 @@ class PlanDistribution:
         chain = draw(self._backward_messages[:, 0].sum(1), 0)
         steps = [draw(self._backward_messages[chain, 0], 1)]
         for t in range(1, self.horizon):
-            steps.append(
-                draw(self._links.weights[steps[-1]] * self._backward_messages[chain, t], 1 + t)
-            )
+            weights = self._links.weights[steps[-1]] * self._backward_messages[chain, t]
+            steps.append(draw(weights, 1 + t))
         return np.stack(steps, axis=1)
 
     def probability(self, plan: np.ndarray) -> float:

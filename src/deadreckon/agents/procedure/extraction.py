@@ -7,7 +7,7 @@ import itertools
 import json
 import sys
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -56,8 +56,9 @@ def with_features(data: Procedures, encoder: VisionEncoder, rate: float) -> Proc
     ticks = reporting(range(total), total, "frame")
     for video, file, entry, seconds in pending:
         times = np.arange(footage.row_count(seconds, rate)) / rate
+        counted = zip(footage.frames_at(file, times), ticks, strict=False)
         with video.naming_its_row():
-            rows = encode(encoder, _counted(footage.frames_at(file, times), ticks))
+            rows = encode(encoder, (frame for frame, _ in counted))
         try:
             with files.replacing(entry) as scratch, scratch.open("wb") as out:
                 np.savez(out, rows=rows, seconds=seconds, fingerprint=encoder.fingerprint)
@@ -69,20 +70,10 @@ def with_features(data: Procedures, encoder: VisionEncoder, rate: float) -> Proc
     return dataclasses.replace(data, videos=tuple(videos))
 
 
-def _counted(frames: Iterable[np.ndarray], ticks: Iterator[int]) -> Iterator[np.ndarray]:
-    return (frame for frame, _ in zip(frames, ticks, strict=False))
-
-
 def _entry(file: Path, encoder: VisionEncoder, rate: float) -> Path:
     stat = file.stat()
-    key = [
-        _SAMPLING,
-        encoder.name,
-        float(rate),
-        str(file.resolve()),
-        stat.st_size,
-        stat.st_mtime_ns,
-    ]
+    origin = str(file.resolve()), stat.st_size, stat.st_mtime_ns
+    key = [_SAMPLING, encoder.name, float(rate), *origin]
     name = hashlib.sha256(json.dumps(key).encode()).hexdigest()
     return files.cache_folder("features") / f"{name}.npz"
 

@@ -217,9 +217,8 @@ class ProcedurePlanner(nn.Module):
         size = _CRF_CHUNK if isinstance(self.model, CRF) else max(1, _CHUNK // noise.size)
         for first in range(0, len(start), size):
             chunk = nested.take((start, goal, task, known), slice(first, first + size))
-            found = nested.to_numpy(
-                self._vote(*nested.to_device((noise, *chunk), self.mean.device))
-            )
+            given = nested.to_device((noise, *chunk), self.mean.device)
+            found = nested.to_numpy(self._vote(*given))
             for index in range(len(found[0])):
                 yield _Votes(*nested.take(found, index))
 

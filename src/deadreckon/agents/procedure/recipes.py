@@ -9,9 +9,8 @@ PROCEDURE = Recipe(
     trainer=lazy("deadreckon.agents.procedure.trainer:ProcedureTrainer"),
     policy=lazy("deadreckon.agents.procedure.policy:ProcedurePlanner"),
     evaluate=lazy("deadreckon.agents.procedure.trainer:evaluate_saved"),
-    deploy=lambda saved, seed: saved.module.as_loaded(
-        saved.changed
-    ),  # Its calibration holds for its own seed.
+    # Its calibration holds for its own seed, so it takes no other.
+    deploy=lambda saved, seed: saved.module.as_loaded(saved.changed),
     policy_in={"model.": "ema.model."},
     smoke={
         "steps": 120,

@@ -73,10 +73,8 @@ def load_splits(config: ProcedureConfig, device: torch.device | str = "cpu") -> 
     )
     if not (len(train) and len(test)):
         raise InputError(f"{path} has no video left to train on, or none to test on.")
-    names = np.array([video.name for video in data.videos])
-    return Splits(
-        train, validation, calibration, test, names, spec, _fingerprint(data, windows, roles)
-    )
+    names, fingerprint = np.array([v.name for v in data.videos]), _fingerprint(data, windows, roles)
+    return Splits(train, validation, calibration, test, names, spec, fingerprint)
 
 
 def _fingerprint(data: Procedures, windows: PlanWindows, roles: np.ndarray) -> Record:
