@@ -90,6 +90,15 @@ def test_other_data_is_brought_to_the_policys_joints_and_its_own_episodes_are_le
     assert dr.evaluate("run", data=saved("d.hdf5", first + later, names=NAMES)).score == expected
 
 
+def test_only_training_says_how_the_episodes_were_split(caplog):
+    first = reaching()
+    train("bc", data=saved("a.hdf5", first))
+    assert caplog.text.count("10 of 12 episodes train") == 1
+    for data in "a.hdf5", saved("more.hdf5", first + reaching(3, seed=1)):
+        dr.evaluate("run", data=data)
+    assert caplog.text.count("episodes train") == 1
+
+
 def test_data_that_the_policy_cannot_be_compared_with_is_refused():
     train("bc", data=saved("a.hdf5", reaching(), fps=30))
     with pytest.raises(dr.InputError, match="10 steps a second, and the policy's data 30"):

@@ -24,12 +24,7 @@ _recipe = partial(
     paced=lambda steps: {"lr_updates": steps, "eval_every": -(-steps // 4)},
     tuned=_TUNED,
     for_data=lazy("deadreckon.imitation.chunk_length:for_data"),
-    smoke={
-        **SINGLE_TASK_SMOKE,
-        "head.width": 32,
-        "head.layers": 1,
-        "head.sampling_steps": 2,
-    },
+    smoke={**SINGLE_TASK_SMOKE, "head.width": 32, "head.layers": 1, "head.sampling_steps": 2},
 )
 
 BC = _recipe(

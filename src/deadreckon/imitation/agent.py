@@ -43,9 +43,7 @@ class Cloning(Agent[ChunkPolicy, ImitationConfig, ChunkExamples[Tensor]]):
     def start_schedule(self, updates: int, warmup: int, floor: float) -> None:
         """A new AdamW. A pretrained backbone has a lower rate, as a full one would wipe it out."""
         config = self.config
-        pretrained = [
-            part for part in self.network.modules() if isinstance(part, PretrainedBackbone)
-        ]
+        pretrained = (m for m in self.network.modules() if isinstance(m, PretrainedBackbone))
         tuned = [p for part in pretrained for p in part.model.parameters() if p.requires_grad]
         with frozen(*tuned):
             optimizer = adamw(self, config.lr, config.weight_decay)

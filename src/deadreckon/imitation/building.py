@@ -39,12 +39,11 @@ def describe(
     """The spec of a policy for `corpus`. It warns if a first observation is unlike the data."""
     config, inputs, train = corpus.config, corpus.inputs, corpus.train
     action = corpus.action or Field((1,), "float32")  # Without actions, a placeholder.
-    labelled = [episode for episode in train if "action" in episode.columns]
+    labelled = [episode for episode in train if episode.has_actions]
     starts = [first_step(name, env, inputs, action, config) for name, env in envs.items()]
-    if len({str(env.action_space) for env in envs.values()}) > 1:
-        raise InputError(
-            f"The tasks' actions differ: {[env.action_space for env in envs.values()]}."
-        )
+    offered = [env.action_space for env in envs.values()]
+    if len({*map(str, offered)}) > 1:
+        raise InputError(f"The tasks' actions differ: {offered}.")
     every = [episode for task in corpus.tasks for episode in task.episodes]
     actions = _action_space(every if labelled else [], action, next(iter(envs.values()), None))
     # Only training's words count: any other would have weights that nothing has trained.
@@ -54,20 +53,18 @@ def describe(
         texts, taught = former.instructions(config, every, texts)
     before = earlier.spec["instructions"] if earlier else {}
     language = instructions.describe(config.language, texts, before, ordered=not unchecked)
+    fields = inputs | ({"action": action} if labelled else {})
+    shown = {name: [each for each in train if recorded(each, name)] for name in fields}
     views: dict[str, View] = {}
     for name, field in inputs.items():
         if unchecked:
             views |= {name: View(name)} if field.is_image else {}
         elif is_pictorial(name, field):
-            views |= views_of([each for each in train if recorded(each, name)], name)
-    fields = inputs | ({"action": action} if labelled else {})
-    shown = {name: [each for each in train if recorded(each, name)] for name in fields}
-    angles = {
-        n: find_angles(shown[n], n) for n in vectors_among(fields) if config.data and config.clean
-    }
-    named = {
-        name: next(filter(None, (e.names.get(name) for e in shown[name])), ()) for name in fields
-    }
+            views |= views_of(shown[name], name)
+    vectors = vectors_among(fields) if config.data and config.clean else []
+    angles = {name: find_angles(shown[name], name) for name in vectors}
+    named = {n: next(filter(None, (e.names.get(n) for e in shown[n])), ()) for n in fields}
+    learned = map(corpus.digest, labelled or train) if corpus.digests else ()
     # An environment that recorded its own demonstrations needs no comparing with them.
     first = matched(starts[0].observation, inputs) if starts and config.data else None
     upright = any(env.metadata.get("upright") for env in envs.values())
@@ -89,9 +86,7 @@ def describe(
         "profiles": live.profiles(train, [name for name in inputs if inputs[name].is_image]),
         "instructions": {**language, "known": known},
         "taught": taught,
-        "trained_on": sorted(
-            {*corpus.seen, *map(corpus.digest, labelled or train if corpus.digests else ())}
-        ),
+        "trained_on": sorted({*corpus.seen, *learned}),
     }
     if earlier:
         pretrained.inherit(spec, earlier)
@@ -102,11 +97,10 @@ def fit(policy: ChunkPolicy, episodes: Sequence[Episode], earlier: ChunkPolicy |
     """Fit the statistics to these training episodes, and take over what `earlier` has learned."""
     episodes = [*map(policy.as_seen, episodes)]
     for name, normaliser in policy.state.items():
-        normaliser.fit(
-            [each for each in episodes if recorded(each, name)], name, policy.normalised_to
-        )
+        shown = [each for each in episodes if recorded(each, name)]
+        normaliser.fit(shown, name, policy.normalised_to)
     policy.instructions.fit(earlier.instructions if earlier else None)
-    labelled = [episode for episode in episodes if "action" in episode.columns]
+    labelled = [episode for episode in episodes if episode.has_actions]
     if labelled and not policy.network.head.is_categorical:
         _fit_chunks(policy, labelled, pretrained.chunks_of(earlier, policy))
     former.refit_actions(policy, labelled)
@@ -116,7 +110,7 @@ def fit(policy: ChunkPolicy, episodes: Sequence[Episode], earlier: ChunkPolicy |
 
 def _action_space(episodes: Sequence[Episode], action: Field, env: gym.Env | None) -> gym.Space:
     """The environment's, if the episodes keep to it. Without one, the data's."""
-    taken = (each.read("action").astype(float) for each in episodes if "action" in each.columns)
+    taken = (each.read("action").astype(float) for each in episodes if each.has_actions)
     if env is None:
         if not is_choice(action):
             return box_of(action)
@@ -132,10 +126,8 @@ def _action_space(episodes: Sequence[Episode], action: Field, env: gym.Env | Non
         far = (abs(each - each.clip(space.low, space.high)) > width for each in taken)
         share = np.concatenate([each.reshape(len(each), -1).any(1) for each in far]).mean()
         if share > _CLIPPED:
-            message = (
-                "%.0f%% of the actions lie far outside the environment's %s. Check their units."
-            )
-            _log.warning(message, 100 * share, space)
+            found = f"{share:.0%} of the actions lie far outside the environment's {space}"
+            _log.warning("%s. Check their units.", found)
     return space
 
 
@@ -143,9 +135,8 @@ def _fit_chunks(policy: ChunkPolicy, episodes: Sequence[Episode], old: Chunks | 
     chunks, config = policy.chunks, policy.config
     offsets = dict.fromkeys(policy.state, range(1)) | {"action": range(config.chunk_length)}
     windows = Windows(episodes, offsets)
-    sample = nested.to_device(
-        windows[np.arange(0, len(windows), 1 + len(windows) // _SAMPLE)], "cpu"
-    )
+    chosen = np.arange(0, len(windows), 1 + len(windows) // _SAMPLE)
+    sample = nested.to_device(windows[chosen], "cpu")
     actions, state = sample.values["action"], policy.state_of(sample.values)[:, 0]
     followed = chunks.followed(actions, state)
     chunks.follows, chunks.targets = followed * config.relative, _targets(policy, followed)
@@ -174,9 +165,8 @@ def _targets(policy: ChunkPolicy, followed: Tensor) -> Tensor:
         size = policy.state[field].centre.numel()
         own = torch.zeros_like(followed)
         if actions and field in names:
-            own[start : start + size] = torch.tensor(
-                [[a == b for b in actions] for a in names[field]]
-            )
+            same_name = [[a == b for b in actions] for a in names[field]]
+            own[start : start + size] = torch.tensor(same_name)
         if size == own.shape[1] and not own.any():
             own[start : start + size] = torch.eye(size)
         # Names alone do not do, since a velocity may be named as its joint is.

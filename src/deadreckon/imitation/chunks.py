@@ -100,13 +100,12 @@ class Chunks(nn.Module):
     def within_reach(self, vectors: Tensor, state: Tensor) -> Tensor:
         """The first steps of chunks, with no target further from `state` than it ever was.
 
-        A sensor's fault draws no target after it.
+        A target whose sensor is faulty is left as it is, and not pulled toward the reading.
         """
         gaps = self.shortest(vectors - _picked(state, self.targets))
         reach = self.reach[: vectors.shape[1]]
-        return (vectors + (gaps.clamp(-reach, reach) - gaps)).where(
-            ~self.faults(state)[:, None], vectors
-        )
+        limited = vectors + (gaps.clamp(-reach, reach) - gaps)
+        return limited.where(~self.faults(state)[:, None], vectors)
 
     def faults(self, state: Tensor) -> Tensor:
         """[B, A]: whether the reading for a target dwarfs every action, as 65535 would."""
@@ -135,9 +134,8 @@ class Chunks(nn.Module):
             return scores.argmax(-1) + space.start
         assert isinstance(space, gym.spaces.Box)
         actions = vectors.reshape(*vectors.shape[:-1], *space.shape).clip(space.low, space.high)
-        return (actions if actions.dtype.kind == space.dtype.kind else actions.round()).astype(
-            space.dtype
-        )
+        actions = actions if actions.dtype.kind == space.dtype.kind else actions.round()
+        return actions.astype(space.dtype)
 
     def vectors(self, actions: Tensor) -> Tensor:
         flat = actions.reshape(*actions.shape[:2], -1)
@@ -147,9 +145,9 @@ class Chunks(nn.Module):
 
     def _offsets(self, vectors: Tensor, state: Tensor) -> Tensor:
         offsets = vectors - _picked(state, self.follows)
-        return (
-            self.shortest(offsets).where(self.follows.any(0), offsets) if self._angles else offsets
-        )
+        if not self._angles:
+            return offsets
+        return self.shortest(offsets).where(self.follows.any(0), offsets)
 
 
 def _picked(state: Tensor, pairs: Tensor) -> Tensor:

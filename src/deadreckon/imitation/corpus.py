@@ -1,14 +1,13 @@
 """The episodes of a run: read, brought to one form, cleaned, and split."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import json
-import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 
 from deadreckon import fingerprints
@@ -29,7 +28,6 @@ from deadreckon.types import Record, Spec
 
 _LARGE = 16_384  # Bytes a step, beyond which a field is sampled like a camera: depth, or points.
 _MOST_JOINTS = 256
-_log = logging.getLogger("deadreckon")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +36,9 @@ class Task:
 
     name: str
     env: EnvMaker | None
-    train: Sequence[Episode]
-    validation: Sequence[Episode]
-    test: Sequence[Episode]
+    train: Sequence[Episode] = ()
+    validation: Sequence[Episode] = ()
+    test: Sequence[Episode] = ()
 
     @property
     def episodes(self) -> list[Episode]:
@@ -64,6 +62,7 @@ class Corpus:
     digests: Mapping[tuple[Path, str], str]  # Of each episode as it was read, if from --data.
     seen: Collection[str]  # The digests of those that a pretrained policy has learned from.
     tasks: list[Task] = dataclasses.field(default_factory=list)
+    split_notes: list[str] = dataclasses.field(default_factory=list)  # For a run to print.
 
     @property
     def train(self) -> list[Episode]:
@@ -71,6 +70,10 @@ class Corpus:
 
     def digest(self, episode: Episode) -> str:
         return self.digests.get((episode.source, episode.name), f"{id(episode)}")
+
+    def require_actions(self) -> None:
+        if self.action is None:
+            raise InputError(f"No episode of {self.config.data[0]} has the field 'action'.")
 
     def add_task(
         self,
@@ -94,15 +97,15 @@ class Corpus:
         elif config.holdout:
             parts[0] = splits.by_own_splits(episodes)[0]
         # The split comes first, so that a run on fewer demonstrations has the same test.
-        kept = generator(config.seed, "episodes").permutation(len(parts[0]))[
-            : config.demonstrations
-        ]
+        order = generator(config.seed, "episodes").permutation(len(parts[0]))
+        kept = order[: config.demonstrations]
         parts[0] = [parts[0][number] for number in (kept if shuffled else np.sort(kept))]
         self.tasks.append(Task(name, env, *parts))
-        if config.data:
-            held = [f"{len(p)} ({listing([e.name for e in p])})" if p else 0 for p in parts[1:]]
-            message = "%s: %d of %d episodes train, %s validate, and %s test."
-            _log.warning(message, name, len(parts[0]), len(episodes), *held)
+        held = [f"{len(p)} ({listing([e.name for e in p])})" if p else 0 for p in parts[1:]]
+        self.split_notes.append(
+            f"{name}: {len(parts[0])} of {len(episodes)} episodes train, {held[0]} validate, and "
+            f"{held[1]} test."
+        )
 
     def _divided(self, episodes: Sequence[Episode]) -> list[list[Episode]]:
         """A copy of an earlier task's episode goes to the part that has that one."""
@@ -144,7 +147,7 @@ class Corpus:
                 elif not (column.field.is_image or column.field.bytes > _LARGE):
                     yield from episode.blocks(name)
                 elif from_files:
-                    yield episode.read(name, [0, len(episode) // 2, -1])
+                    yield episode.first_middle_last(name)
 
         def outline(episode: Episode) -> object:
             texts = ((0, episode.instruction), *episode.later_instructions)
@@ -162,12 +165,12 @@ class Corpus:
 def load_corpus(
     config: ImitationConfig,
     episodes: Sequence[Episode],
-    env: gym.Env | None = None,
+    maker: EnvMaker | None = None,
     earlier: Spec | None = None,
     *,
     for_earlier: bool = False,
 ) -> Corpus:
-    """Fit `episodes` to `env`, and to each other.
+    """Fit `episodes` to the environment, if there is one, and to each other.
 
     Args:
         earlier: The spec of a trained policy, whose order and units of joints they are given.
@@ -176,17 +179,16 @@ def load_corpus(
     episodes, earlier = former.as_known(config, episodes), earlier or {}
     is_checked = config.data and not former.is_unchecked(config)
     digests = {(e.source, e.name): splits.digest(e) for e in episodes} if is_checked else {}
-    episodes, names, renames = choose_inputs(config, episodes, env, earlier, for_earlier)
+    with maker.make() if maker else contextlib.nullcontext() as env:
+        episodes, names, renames = choose_inputs(config, episodes, env, earlier, for_earlier)
     if config.select and not (episodes := [e for e in episodes if selected(config, e).any()]):
         raise InputError(f"No training step is left by the flags {[*config.select]}.")
-    acts = ["action"] * ("action" in episodes[0].columns)
+    acts = ["action"] * (episodes[0].has_actions)
     demos.Demonstrations("", episodes).check([*names, *acts])
     # Windows refuses fields whose shapes differ. A camera's may.
     cameras = {n: f for n in names if is_pictorial(n, f := episodes[0].columns[n].field)}
-    numbers = [name for name in [*names, *acts] if name not in cameras]
-    fields = (
-        demos.Windows(episodes, dict.fromkeys(numbers, (0,)), memory=0).fields if numbers else {}
-    )
+    numbers = {name: (0,) for name in [*names, *acts] if name not in cameras}
+    fields = demos.Windows(episodes, numbers, memory=0).fields if numbers else {}
     if config.data and config.clean:
         episodes = _cleaned(config, episodes, fields, [*cameras], earlier, for_earlier)
     inputs = {name: (fields | cameras)[name] for name in names}
@@ -201,13 +203,13 @@ def instructed(episode: Episode, text: str) -> Episode:
 
 def vectors_among(fields: Mapping[str, Field]) -> list[str]:
     """Those that may hold readings of joints."""
-    flat = (name for name, field in fields.items() if len(field.shape) == 1)
-    measured = (name for name in flat if fields[name].dtype not in ("bool", "uint8"))
-    return [name for name in measured if _is_vector(name, fields[name])]
+    return [name for name, field in fields.items() if _is_vector(name, field)]
 
 
 def _is_vector(name: str, field: Field) -> bool:
-    return field.shape[0] <= _MOST_JOINTS and not (name == "action" and is_choice(field))
+    if field.dtype in ("bool", "uint8") or (name == "action" and is_choice(field)):
+        return False
+    return len(field.shape) == 1 and field.shape[0] <= _MOST_JOINTS
 
 
 def is_choice(action: Field) -> bool:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING
 
@@ -12,6 +11,7 @@ import numpy as np
 from deadreckon import stats
 from deadreckon.data.demos import Episode
 from deadreckon.envs.episodes import Split
+from deadreckon.imitation import baselines
 from deadreckon.imitation.examples import Examples
 from deadreckon.imitation.flags import selected
 from deadreckon.imitation.policy import ChunkPolicy
@@ -29,7 +29,6 @@ WINDOWS = {"validation": 256, "test": 2_048}
 """About how many are scored, in all the episodes together."""
 
 BATCH = 64
-_BASELINES = {"mean_chunk": "the mean chunk", "holding_still": "holding still"}
 _DRAWN_STEPS, _DRAWN_JOINTS = 600, 48
 
 
@@ -58,14 +57,10 @@ class Scores:
         measure = f"{self.name} over {count} {self.of}episode{'s' * (count > 1)}"
         outcome = Outcome(score, self.interval, measure, self.metrics, media)
         if self.of == "training ":
-            outcome = outcome.warning(
-                "No episode was held out, so the error on new ones is higher."
-            )
-        errors = {
-            text: self.metrics.get(f"error_of_{text.replace(' ', '_')}")
-            for text in _BASELINES.values()
-        }
-        better = [f"{text} ({e:.4g})" for text, e in errors.items() if e is not None and e < score]
+            warning = "No episode was held out, so the error on new ones is higher."
+            outcome = outcome.warning(warning)
+        errors = baselines.errors_in(self.metrics)
+        better = [f"{name} ({error:.4g})" for name, error in errors.items() if error < score]
         if not better or self.name != "action error":
             return outcome
         return outcome.warning(
@@ -85,9 +80,8 @@ def of_rollouts(played: Played) -> Scores:
         values, name = played.best_rewards, "mean best reward"
     elif played.reports_success:
         values, name = played.successes, "success rate"
-    return Scores(
-        values.astype(float).tolist(), name, "", {k: float(v) for k, v in metrics.items()}
-    )
+    metrics = {key: float(value) for key, value in metrics.items()}
+    return Scores(values.astype(float).tolist(), name, metrics=metrics)
 
 
 def scored_steps(episode: Episode, chunk: int, most: int) -> np.ndarray:
@@ -116,11 +110,7 @@ def action_errors(
             squares = (np.square(_gaps(policy, answer, taken)) * weights).sum(0)
             errors[name].append(squares / np.where(weights.any(0), weights.sum(0), np.nan))
     means = {name: np.nanmean(each, (1, 2)) for name, each in errors.items()}
-    metrics: Record = {
-        f"error_of_{text.replace(' ', '_')}": fmean(means[name])
-        for name, text in _BASELINES.items()
-        if name in means
-    }
+    metrics: Record = {key: fmean(means[n]) for n, key in baselines.METRICS.items() if n in means}
     if split == "test":
         joints, shown = _joints(policy), np.isfinite(errors["policy"]).any((0, 2))
         by_joint = {name: np.nanmean(each, 1).mean(0) for name, each in errors.items()}
@@ -163,24 +153,20 @@ def _answers(
     policy: ChunkPolicy, episode: Episode, steps: np.ndarray, rng: np.random.Generator
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """The recorded chunks [N, T, A] at these steps, and those of the policy and the baselines."""
-    examples, chunks, parts = Examples(policy, [episode]), policy.chunks, []
-    for some in np.array_split(steps, -(-len(steps) // BATCH)):
-        batch = examples[some]
+    chunks, parts = policy.chunks, []
+    for batch, texts in Examples(policy, [episode]).batches(steps, BATCH):
         state = policy.state_of(nested.to_device(batch.observation, policy.device))[:, -1]
-        baselines = {"mean_chunk": policy.decode(0 * chunks.centre, state)}
+        guesses = {"mean_chunk": policy.decode(0 * chunks.centre, state)}
         if not chunks.is_discrete:
-            baselines["holding_still"] = chunks.as_recorded(chunks.holding_still(state))
-        answers = {"policy": policy.predict(batch.observation, examples.texts(some), rng)}
-        answers = nested.apply(chunks.as_actions, answers | nested.to_numpy(baselines))
+            guesses["holding_still"] = chunks.as_recorded(chunks.holding_still(state))
+        answers = {"policy": policy.predict(batch.observation, texts, rng)}
+        answers = nested.apply(chunks.as_actions, answers | nested.to_numpy(guesses))
         taken = batch.actions
         if "action" in policy.angles:
             taken = nested.to_numpy(chunks.as_recorded(nested.to_device(taken, policy.device)))
-        parts.append(nested.apply(partial(_flat, len(some), chunks.shape[0]), (taken, answers)))
-    return nested.concatenate(parts)
-
-
-def _flat(count: int, steps: int, actions: np.ndarray) -> np.ndarray:
-    return actions.reshape(count, steps, -1).astype(float)
+        parts.append((taken, answers))
+    shape = len(steps), chunks.shape[0], -1
+    return nested.apply(lambda each: each.reshape(shape).astype(float), nested.concatenate(parts))
 
 
 def _gaps(policy: ChunkPolicy, answer: np.ndarray, taken: np.ndarray) -> np.ndarray:

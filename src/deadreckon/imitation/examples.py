@@ -1,6 +1,6 @@
 """The steps of demonstrations as batches, and the order in which training draws them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -58,7 +58,7 @@ class Examples:
         recent, chunk = [*range(1 - config.history, 1)], config.chunk_length
         offsets = {name: recent + [chunk] * (name in self._future) for name in policy.sized}
         self._steps = np.arange(1 - policy.network.supervised if training else 0, chunk)
-        if any("action" in episode.columns for episode in episodes):
+        if any(episode.has_actions for episode in episodes):
             offsets["action"] = self._steps.tolist()
         self.windows = demos.Windows(
             episodes,
@@ -67,12 +67,11 @@ class Examples:
             memory=config.cache * 10**6 if training else 0,
             disk=config.disk_cache * 10**6 if training else 0,
         )
-        self._acted = np.array(["action" in episode.columns for episode in episodes])
-        rests = [training and "action" in e.columns and ends_at_rest(e) for e in episodes]
+        self._acted = np.array([episode.has_actions for episode in episodes])
+        rests = [training and e.has_actions and ends_at_rest(e) for e in episodes]
         self._padding = np.where(rests, 1, _PADDING)
-        self._has_camera = np.array(
-            [[recorded(e, n) for n in self._future] for e in episodes], bool
-        )
+        has_camera = [[recorded(episode, name) for name in self._future] for episode in episodes]
+        self._has_camera = np.array(has_camera, bool)
         self._has_state = np.array([all(recorded(e, n) for n in policy.state) for e in episodes])
         numbers = {text: number for number, text in enumerate(distinct_instructions(episodes))}
         self._numbers = np.fromiter((numbers[t] for e in episodes for t in instructions_of(e)), int)
@@ -98,16 +97,17 @@ class Examples:
         if not self._has_state.all():
             observation[HAS_STATE] = self._has_state[episode, None]
         future = {name: values[name][:, -1] for name in self._future}
-        has_future = self._has_camera[episode] & (
-            valid[self._future[0]][:, -1:] if future else True
-        )
-        instruction = self._vectors[self._numbers[indices]]
-        return ChunkExamples(
-            observation, instruction, actions, weight.astype(np.float32), future, has_future
-        )
+        in_episode = valid[self._future[0]][:, -1:] if future else True
+        has_future = self._has_camera[episode] & in_episode
+        instruction, weight = self._vectors[self._numbers[indices]], weight.astype(np.float32)
+        return ChunkExamples(observation, instruction, actions, weight, future, has_future)
 
-    def texts(self, indices: np.ndarray) -> list[str]:
-        return [self._texts[number] for number in self._numbers[indices]]
+    def batches(
+        self, indices: np.ndarray, size: int
+    ) -> Iterator[tuple[ChunkExamples[np.ndarray], list[str]]]:
+        """These examples, at most `size` at a time, with the text of their instructions."""
+        for some in np.array_split(indices, -(-len(indices) // size)):
+            yield self[some], [self._texts[number] for number in self._numbers[some]]
 
     def draw(self, rng: np.random.Generator, spans: np.ndarray) -> np.ndarray:
         """An index from each of `spans` [N, 2], which have a start and a stop."""

@@ -8,26 +8,24 @@ import numpy as np
 from deadreckon.config.imitation import ImitationConfig
 from deadreckon.data.demos import Field
 from deadreckon.data.demos.cameras import picture_shape, same_aspect
+from deadreckon.data.demos.gathering import read_all
 from deadreckon.envs.episodes import Episodes
 from deadreckon.errors import InputError
-from deadreckon.imitation.corpus import Corpus, is_choice
+from deadreckon.imitation.corpus import Corpus, is_choice, load_corpus
 from deadreckon.imitation.examples import distinct_instructions
 from deadreckon.imitation.keys import Keys, matched
 from deadreckon.imitation.policy import ChunkPolicy
 
 
-def fit_to_env(policy: ChunkPolicy, name: str, env: gym.Env, instructed: bool = False) -> None:
-    """Raise unless the policy can act in `env`, which need not be the one that it trained for.
-
-    Args:
-        instructed: Whether the policy gets an instruction even if the environment gives none.
-    """
+def fit_to_env(policy: ChunkPolicy, name: str, env: gym.Env) -> None:
+    """Raise unless the policy can act in `env`, which need not be the one that it trained for."""
     policy.require_actions()
     chunks, space = policy.chunks, env.action_space
     action = Field(policy.action_space.shape or (), "float32")
     start = first_step(name, env, policy.inputs, action, policy.config)
     policy.ranges.check(matched(start.observation, policy.inputs))
-    if policy.needs_instruction and not (start.instruction or instructed):
+    # A policy of several tasks is given its task's instruction where the environment has none.
+    if policy.needs_instruction and not (start.instruction or "tasks" in policy.spec):
         raise InputError(
             f"The demonstrations have several instructions, and {name} gives none. Have its reset "
             "return info['instruction'], or train with the language none."
@@ -45,8 +43,9 @@ def fit_to_env(policy: ChunkPolicy, name: str, env: gym.Env, instructed: bool = 
         )
 
 
-def check_data_fits(policy: ChunkPolicy, corpus: Corpus) -> None:
-    """Raise unless the policy can be scored on episodes that it was not built for."""
+def read_for(policy: ChunkPolicy, config: ImitationConfig) -> Corpus:
+    """The config's data in the terms of a policy that was not built for it, if it fits."""
+    corpus = load_corpus(config, read_all(config.data), None, policy.spec, for_earlier=True)
     source, action, space = corpus.episodes[0].source, corpus.action, policy.action_space
     if policy.spec["acts"] and not action:
         raise InputError(f"{source} has no actions to compare the policy's with.")
@@ -60,15 +59,14 @@ def check_data_fits(policy: ChunkPolicy, corpus: Corpus) -> None:
             raise InputError(
                 f"{source} has {name!r} of shape {shape}, and the policy {wanted.shape}."
             )
-    rates = {each.fps for each in corpus.episodes if each.fps}
-    if (fps := policy.spec["fps"]) and (
-        odd := {rate for rate in rates if round(rate) != round(fps)}
-    ):
+    rates, fps = {each.fps for each in corpus.episodes if each.fps}, policy.spec["fps"]
+    if odd := {rate for rate in rates if fps and round(rate) != round(fps)}:
         raise InputError(
             f"{source} has {min(odd):g} steps a second, and the policy's data {fps:g}."
         )
     for text in distinct_instructions(corpus.episodes) if policy.listens else ():
         policy.instructions.check(text)
+    return corpus
 
 
 def first_step(

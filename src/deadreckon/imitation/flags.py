@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from deadreckon.config.imitation import ImitationConfig
-from deadreckon.data.demos import Demonstrations, Episode
+from deadreckon.data.demos import Episode
+from deadreckon.data.demos.episodes import fields_of
 from deadreckon.errors import InputError, unknown
 
 
@@ -24,7 +25,7 @@ def step_weights(config: ImitationConfig, episodes: Sequence[Episode]) -> np.nda
     """How often to draw each step of all `episodes`. None if neither setting is given."""
     if not (names := flag_names(config)):
         return None
-    fields = Demonstrations("", episodes).fields
+    fields = fields_of(episodes)
     for name in names:
         if not any(_has(episode, name) for episode in episodes):
             raise unknown("field", name, fields)

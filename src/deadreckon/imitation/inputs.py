@@ -11,7 +11,7 @@ from deadreckon.config.imitation import ImitationConfig
 from deadreckon.data.demos import Demonstrations, Episode
 from deadreckon.data.demos.cameras import picture_shape, same_aspect
 from deadreckon.data.demos.channels import is_pictorial
-from deadreckon.data.demos.episodes import listing
+from deadreckon.data.demos.episodes import fields_of, listing
 from deadreckon.data.demos.labels import is_label
 from deadreckon.data.demos.renaming import applicable, renamed
 from deadreckon.envs.experts import named_fields
@@ -45,7 +45,7 @@ def choose_inputs(
     aliases = env.metadata.get("recorded_as", {}) if env else {}
     usual += [f"{old}={new}" for new, olds in aliases.items() for old in olds if new in offered]
     episodes = _having([*renamed(episodes, config.rename)], "action", optional=True)
-    fields = Demonstrations("", episodes).fields
+    fields = fields_of(episodes)
     first: dict[str, str] = {}  # For each new name, the first rename that gives it.
     for text in (text for text in applicable(usual, fields) if _new_name(text) not in fields):
         first.setdefault(_new_name(text), text)
@@ -107,19 +107,16 @@ def _inputs(
         raise InputError(f"The episodes have no observation in common. They have {list(present)}.")
     _log.warning("Inputs: %s.", ", ".join(f"{n} {list(present[n].shape)}" for n in chosen))
     if unused:
-        _log.warning(
-            "Not used: %s. See --inputs.", listing([f"{n} ({w})" for n, w in unused.items()], 20)
-        )
+        explained = [f"{name} ({why})" for name, why in unused.items()]
+        _log.warning("Not used: %s. See --inputs.", listing(explained, 20))
     return chosen
 
 
 def _one_name(episodes: Sequence[Episode], offered: Mapping[str, tuple[int, ...]]) -> list[str]:
     """Renames for one camera that the data sets and the robot each have their own name for."""
-    sets = {
-        tuple((n, f.shape) for n, f in each.fields.items() if f.is_image): 0 for each in episodes
-    }
+    cameras = (tuple((n, f.shape) for n, f in e.fields.items() if f.is_image) for e in episodes)
     wanted = {name: shape for name, each in offered.items() if (shape := picture_shape(each))}
-    sources = [wanted] * bool(wanted) + [*map(dict, sets)]
+    sources = [wanted] * bool(wanted) + [*map(dict, dict.fromkeys(cameras))]
     shared = set.intersection(*map(set, sources))
     odd = [[item for item in source.items() if item[0] not in shared] for source in sources]
     if any(len(each) != 1 or not same_aspect(each[0][1], odd[0][0][1]) for each in odd):
@@ -136,10 +133,8 @@ def _having(episodes: list[Episode], field: str, optional: bool = False) -> list
             return episodes
         raise InputError(f"No usable episode of {episodes[0].source} has the field {field!r}.")
     if lacking:
-        counts = len(lacking), len(episodes)
-        _log.warning(
-            "Leaving out %d of %d episodes, which lack %r: %s.", *counts, field, listing(lacking, 3)
-        )
+        message = "Leaving out %d of %d episodes, which lack %r: %s."
+        _log.warning(message, len(lacking), len(episodes), field, listing(lacking, 3))
     return [episode for episode in episodes if field in episode.columns]
 
 

@@ -49,25 +49,19 @@ class Keys:
         if len(self._inputs) == 1 and not isinstance(observation, Mapping):
             given = dict.fromkeys(self._inputs, observation)
         given = {short_name(key): value for key, value in given.items()} | given
-        upright = libero_observations.as_recorded(given) if self._lacks_any(given) else {}
-        found = {}
+        has_all = given.keys() >= self._inputs.keys()
+        upright = {} if has_all else libero_observations.as_recorded(given)
+        found, counts = {}, {}  # A count is None for a field that is no batch.
         for name, field in self._inputs.items():
-            values, is_batch = _batch(
-                name, self._find(name, upright | given), field, self._any_aspect
-            )
+            values = self._find(name, upright | given)
+            values, is_batch = _batch(name, values, field, self._any_aspect)
             sources = {name, *(parts[0].field for new, parts in self._renames if new == name)}
             is_upright = field.is_image and sources & upright.keys() and not sources & given.keys()
-            found[name] = self._as_live(name, values) if is_upright else values, is_batch
-        if len({(len(values), is_batch) for values, is_batch in found.values()}) > 1:
-            counts = {
-                name: len(values) if is_batch else None
-                for name, (values, is_batch) in found.items()
-            }
+            found[name] = self._as_live(name, values) if is_upright else values
+            counts[name] = len(values) if is_batch else None
+        if len({*counts.values()}) > 1:
             raise InputError(f"The observation's fields differ in their batch sizes: {counts}.")
-        return {name: values for name, (values, _) in found.items()}, next(iter(found.values()))[1]
-
-    def _lacks_any(self, given: Mapping[str, Nested]) -> bool:
-        return not given.keys() >= self._inputs.keys()
+        return found, None not in counts.values()
 
     def _find(self, name: str, given: Mapping[str, Nested]) -> np.ndarray:
         joints = self._names.get(name, [])

@@ -37,11 +37,8 @@ def measure_ranges(episodes: Sequence[Episode], inputs: Mapping[str, Field]) -> 
         is_picture = is_pictorial(name, field) or (field.dtype == "uint8" and len(field.shape) == 3)
         if not is_picture and any(recorded(episode, name) for episode in episodes):
             low, high = ends = ends_of(episodes, name)
-            ranges[name] = (
-                ends.tolist()
-                if low.size <= _MOST_NUMBERS
-                else [low.min().item(), high.max().item()]
-            )
+            overall = [low.min().item(), high.max().item()]
+            ranges[name] = ends.tolist() if low.size <= _MOST_NUMBERS else overall
     return ranges
 
 

@@ -36,7 +36,6 @@ class LoadedChunkPolicy(LoadedPolicy):
     Attributes:
         fps: The steps a second of its demonstrations, at which to call `act`, if they said.
         names: For each input and for "action", the name of each number, if the data gave them.
-        action_names: Those of the action.
         input_sizes: The shape of each input as the network and its ONNX model take it.
         instructions: Those of its demonstrations.
         tasks: The names of the tasks that it learned one after another, if it did.
@@ -50,7 +49,6 @@ class LoadedChunkPolicy(LoadedPolicy):
         self._background: Background | None = None
         self.fps: float | None = spec["fps"]
         self.names: dict[str, list[str]] = spec["names"]
-        self.action_names = self.names.get("action")
         self.input_sizes = {name: field.shape for name, field in policy.sized.items()}
         self.instructions: list[str] = policy.taught or [""]
         self.tasks: list[str] = [task["name"] for task in spec.get("tasks", ())]
@@ -65,10 +63,10 @@ class LoadedChunkPolicy(LoadedPolicy):
         """
         if task is not None and task not in self.tasks:
             raise unknown("task", task, self.tasks)
-        if task is not None or ended is None:
-            self._module = (
-                self._whole if task is None else self._whole.for_task(self.tasks.index(task))
-            )
+        if task is not None:
+            self._module = self._whole.for_task(self.tasks.index(task))
+        elif ended is None:
+            self._module = self._whole
         super().reset(ended)
 
     def predict_actions(self, observation: Nested, *, instruction: str | None = None) -> np.ndarray:
@@ -82,11 +80,11 @@ class LoadedChunkPolicy(LoadedPolicy):
 
     def named(self, action: ArrayLike) -> dict[str, float]:
         """One action by the names of the robot's joints, as LeRobot's robots take it."""
-        if self.action_names is None:
+        if (names := self.names.get("action")) is None:
             raise InputError("The demonstrations did not name the numbers of their actions.")
-        if (values := host(action)).shape != (count := len(self.action_names),):
-            raise InputError(f"named takes one action of {count} numbers, not {values.shape}.")
-        return dict(zip(self.action_names, values.tolist(), strict=True))
+        if (values := host(action)).shape != (len(names),):
+            raise InputError(f"named takes one action of {len(names)} numbers, not {values.shape}.")
+        return dict(zip(names, values.tolist(), strict=True))
 
     @contextlib.contextmanager
     def replanning_in_background(self) -> Iterator[None]:
@@ -175,9 +173,8 @@ class LoadedWorldModel(LoadedChunkPolicy):
         """The future that `actions` [chunk, ...] lead to."""
         self._module.require_actions()
         shape = self._module.chunks.shape[0], *(self.action_space.shape or ())
-        given = spaces.as_arrays(
-            box_of(Field(shape, "float32")), nested.to_numpy(actions), "chunk of actions"
-        )
+        space = box_of(Field(shape, "float32"))
+        given = spaces.as_arrays(space, nested.to_numpy(actions), "chunk of actions")
         return self._frames(observation, instruction, given[None])
 
     def inverse_dynamics(
@@ -198,9 +195,8 @@ class LoadedWorldModel(LoadedChunkPolicy):
                     )
                 frame = resize(View(name).of(live.pictures(frame[None], name)), shape[:2])[0]
             given[name] = policy.turned(name, frame[None])
-        return policy.chunks.as_actions(
-            world.inverse_dynamics(policy, *present, self._rng, given)[0]
-        )
+        chunk = world.inverse_dynamics(policy, *present, self._rng, given)
+        return policy.chunks.as_actions(chunk[0])
 
     def _frames(
         self, observation: Nested, text: str | None, actions: np.ndarray | None

@@ -119,9 +119,8 @@ class ChunkPolicy(Policy):
         network: ChunkNetwork | None = None,
     ) -> Conditioning:
         """Of cropped inputs. The `network` that is being trained gives a row for each loss."""
-        vectors, cells, _ = (network or self.network)(
-            observation, self.normalised(observation), instruction
-        )
+        state = self.normalised(observation)
+        vectors, cells, _ = (network or self.network)(observation, state, instruction)
         frames = [observation[name][:, -1] for name in self.views]
         return Conditioning(vectors.flatten(0, 1) if network else vectors[:, -1], cells, frames)
 
@@ -186,14 +185,11 @@ class ChunkPolicy(Policy):
             inputs = self.as_trained(nested.take(recent, rows))
             return self.predict(inputs, [texts[row] for row in rows], of_rows(rng, rows))
 
-        execution = background or self.execution
-        vectors, plan = execution.step(
-            plan, timestep.first, predict, texts if self.listens else None
-        )
+        execution, followed = background or self.execution, texts if self.listens else None
+        vectors, plan = execution.step(plan, timestep.first, predict, followed)
         if self.execution.shape[0] > 1 and self.state:  # The robot has moved since it was planned.
-            now, step = nested.to_device(
-                ({n: seen[n][:, None] for n in self.state}, vectors[:, None]), self.device
-            )
+            now = {name: seen[name][:, None] for name in self.state}
+            now, step = nested.to_device((now, vectors[:, None]), self.device)
             vectors = self._safe(step.float(), self.state_of(now)[:, 0])[:, 0].numpy(force=True)
         return self.chunks.as_actions(vectors, timestep.legal), (recent, plan, lasted)
 
@@ -271,9 +267,7 @@ class ChunkPolicy(Policy):
         newest = matched(nested.to_numpy(timestep.observation), self.inputs)
         steps = range(self.config.history)
         recent = {n: np.stack([np.roll(v, k, 0) for k in steps], 1) for n, v in newest.items()}
-        inputs: dict[str, Nested] = {
-            "observation": nested.to_device(self.as_trained(recent), "cpu")
-        }
+        inputs = {"observation": nested.to_device(self.as_trained(recent), "cpu")}
         count, table = len(timestep.first), self.vectors_of(self.taught or [""])
         if len(table) > 1 and self.listens:
             inputs["instruction"] = torch.arange(count) % len(table)
@@ -299,19 +293,16 @@ class ChunkPolicy(Policy):
         }
 
     def _safe(self, vectors: Tensor, state: Tensor) -> Tensor:
-        limits = self.config.limit_jumps and not self.chunks.is_discrete
-        return self.chunks.as_recorded(
-            self.chunks.within_reach(vectors, state) if limits else vectors
-        )
+        if self.config.limit_jumps and not self.chunks.is_discrete:
+            vectors = self.chunks.within_reach(vectors, state)
+        return self.chunks.as_recorded(vectors)
 
     def _sized(self) -> dict[str, Field]:
         sized = {}
         for name, field in self.inputs.items():
             shown = {camera: view for camera, view in self.views.items() if view.field == name}
             for camera, view in shown.items():
-                height, width, channels = view.of(np.zeros((1, *field.shape), field.dtype)).shape[
-                    1:
-                ]
+                _, height, width, channels = view.of(np.zeros((1, *field.shape), field.dtype)).shape
                 sized[camera] = Field((*self.config.camera_size(height, width), channels), "uint8")
             sized |= {} if shown else {name: field}
         return sized

@@ -28,11 +28,17 @@ _FITS, _SLIVER = 3, 20  # New data may spread this many times as far as the old,
 _log = logging.getLogger("deadreckon")
 
 
+def resumed_run(config: ImitationConfig) -> Path | None:
+    """The folder of a resumed run whose own policy, with all that it took over, is read instead."""
+    source = config.pretrained
+    return source.run if isinstance(source, AlreadyLoaded) and source.has_policy else None
+
+
 def read_earlier(config: ImitationConfig, kind: type[ChunkPolicy]) -> ChunkPolicy | None:
-    """The policy that a run fine-tunes. On a resume that is its own, with all it took over."""
+    """The policy that a run fine-tunes."""
     if not (source := config.pretrained):
         return None
-    path = source.run if isinstance(source, AlreadyLoaded) and source.has_policy else Path(source)
+    path = resumed_run(config) or Path(source)
     theirs = flatten(find_policy(path)[1]["config"])
     for name, ours in network_settings(config).items():
         if ours != (was := theirs.get(name)) and not same_object(was, ours):
@@ -52,18 +58,16 @@ def inherit(spec: Record, earlier: ChunkPolicy) -> None:
     spec["flags"] = sorted({*spec["flags"], *theirs.get("flags", ())})
     spec["listens"] = earlier.listens
     if (fps := spec["fps"]) and (was := theirs["fps"]) and round(was) != round(fps):
-        _log.warning(
-            "The pretrained policy acted %g times a second, and the data has %g.", was, fps
-        )
+        message = "The pretrained policy acted %g times a second, and the data has %g."
+        _log.warning(message, was, fps)
     for name, new in spec["ranges"].items():
         old = theirs.get("ranges", {}).get(name, ())
         if np.shape(old) != np.shape(new) or spec["names"].get(name) != theirs["names"].get(name):
             continue
         smaller, larger = sorted([np.abs(old).max(), np.abs(new).max()])
         if larger <= OTHER_UNIT * smaller:
-            spec["ranges"][name] = np.array(
-                [np.minimum(old[0], new[0]), np.maximum(old[1], new[1])]
-            ).tolist()
+            widest = np.minimum(old[0], new[0]), np.maximum(old[1], new[1])
+            spec["ranges"][name] = np.array(widest).tolist()
             if angles := earlier.angles.get(name):
                 found = spec["angles"].get(name, angles)
                 spec["angles"][name] = np.where(angles.period, angles, found).tolist()

@@ -13,24 +13,16 @@ import numpy as np
 import torch
 
 from deadreckon import files
-from deadreckon.config.training import AlreadyLoaded
 from deadreckon.data.batches import Batches
-from deadreckon.data.demos import Episode
 from deadreckon.data.demos.gathering import expert_demonstrations, read_all
 from deadreckon.envs.episodes import Split
 from deadreckon.errors import InputError
 from deadreckon.imitation import building, evaluation, pretrained
 from deadreckon.imitation.agent import Cloning
-from deadreckon.imitation.corpus import (
-    Corpus,
-    Task,
-    instructed,
-    load_corpus,
-    maker_for,
-)
+from deadreckon.imitation.corpus import Corpus, Task, instructed, load_corpus, maker_for
 from deadreckon.imitation.evaluation import Scores
 from deadreckon.imitation.examples import Draws, Examples
-from deadreckon.imitation.fitting import check_data_fits, fit_to_env
+from deadreckon.imitation.fitting import fit_to_env, read_for
 from deadreckon.imitation.heads.video import VideoHead
 from deadreckon.imitation.policy import ChunkPolicy
 from deadreckon.policy.saved import SavedPolicy
@@ -56,9 +48,11 @@ class ImitationTrainer(OfflineTrainer):
 
     def __init__(self, config: Any, device: torch.device) -> None:
         self.config, earlier = config, pretrained.read_earlier(config, self.policy_kind)
-        is_own = isinstance(config.pretrained, AlreadyLoaded) and config.pretrained.has_policy
+        is_own = bool(pretrained.resumed_run(config))
         spec = earlier.spec if earlier else {}
         self.corpus = self.load(config, spec.get("inherited") if is_own else spec)
+        for note in self.corpus.split_notes if config.data else ():
+            _log.warning("%s", note)
         self.lower_is_better = not self.corpus.tasks[0].env  # The score is then an error.
         policy = earlier if earlier and is_own else self.build_policy(earlier)
         self.spec, policy = policy.spec, policy.to(device)
@@ -75,14 +69,12 @@ class ImitationTrainer(OfflineTrainer):
     def load(cls, config: Any, earlier: Spec | None) -> Corpus:
         """The corpus, with its tasks. `earlier` is the spec of the policy that is fine-tuned."""
         maker = maker_for(config)
-        with maker.make() if maker else contextlib.nullcontext() as env:
-            if maker and not config.data:
-                episodes = expert_demonstrations(maker, config.demonstrations or _RECORDED)
-            else:
-                episodes = read_all(config.data)
-            corpus = load_corpus(config, episodes, env, earlier)
-        if corpus.action is None:
-            raise InputError(f"No episode of {config.data[0]} has the field 'action'.")
+        if maker and not config.data:
+            episodes = expert_demonstrations(maker, config.demonstrations or _RECORDED)
+        else:
+            episodes = read_all(config.data)
+        corpus = load_corpus(config, episodes, maker, earlier)
+        corpus.require_actions()
         corpus.add_task(config.subject, maker, corpus.episodes)
         return corpus
 
@@ -94,7 +86,7 @@ class ImitationTrainer(OfflineTrainer):
             policy = self.policy_kind(self.config, self.complete(spec))
             building.fit(policy, self.corpus.train, earlier)
             for name, env in envs.items():
-                fit_to_env(policy, name, env, instructed="tasks" in policy.spec)
+                fit_to_env(policy, name, env)
         return policy
 
     def complete(self, spec: Record) -> Record:
@@ -124,15 +116,12 @@ class ImitationTrainer(OfflineTrainer):
         return self.final(self.policy, self.corpus.tasks, None, self.config.seed, self.config.video)
 
     def write_split(self, folder: Path) -> None:
+        def listed(part: str) -> list[list[str]]:
+            episodes = (each for task in self.corpus.tasks for each in getattr(task, part))
+            return [[str(each.source), each.name] for each in episodes]
+
         if self.config.data:
-            parts = {
-                part: [
-                    [str(e.source), e.name]
-                    for task in self.corpus.tasks
-                    for e in getattr(task, part)
-                ]
-                for part in ("train", "validation", "test")
-            }
+            parts = {part: listed(part) for part in ("train", "validation", "test")}
             files.write_json(folder / "split.json", parts)
 
     @classmethod
@@ -140,18 +129,12 @@ class ImitationTrainer(OfflineTrainer):
         """By `count` rollouts, or else on the held-out episodes."""
         if not task.env:
             episodes, of = task.scored(split)
-            return cls.errors(policy, episodes, split, seed, of)
+            return evaluation.action_errors(policy, episodes, split, seed, of)
         limit = policy.config.episode_limit
         played = run_episodes(
             policy, task.env, count, split=split, seed=seed, limit=limit, copies=_COPIES
         )
         return evaluation.of_rollouts(played)
-
-    @classmethod
-    def errors(
-        cls, policy: Any, episodes: Sequence[Episode], split: Split, seed: int, of: str
-    ) -> Scores:
-        return evaluation.action_errors(policy, episodes, split, seed, of)
 
     @classmethod
     def final(
@@ -167,9 +150,8 @@ class ImitationTrainer(OfflineTrainer):
         if task.env:
             limit = policy.config.episode_limit
             return {"episode": partial(record_video, policy, task.env, seed=seed, limit=limit)}
-        return {
-            "actions": partial(evaluation.draw_actions, policy, task.scored("test")[0][0], seed)
-        }
+        episodes, _ = task.scored("test")
+        return {"actions": partial(evaluation.draw_actions, policy, episodes[0], seed)}
 
     @classmethod
     def evaluate_saved(
@@ -183,7 +165,7 @@ class ImitationTrainer(OfflineTrainer):
         for task in tasks:
             assert task.env
             with task.env.make() as env:
-                fit_to_env(policy, task.name, env, instructed="tasks" in policy.spec)
+                fit_to_env(policy, task.name, env)
         if not (tasks or (is_other and policy.spec.get("trained_on"))):
             with contextlib.suppress(*[InputError] * is_other):  # Or else it is other data.
                 tasks = cls._own_tasks(saved)
@@ -194,7 +176,7 @@ class ImitationTrainer(OfflineTrainer):
     @classmethod
     def simulated_tasks(cls, saved: SavedPolicy) -> list[Task]:
         maker = maker_for(saved.config)
-        return [Task(saved.config.subject, maker, (), (), ())] if maker else []
+        return [Task(saved.config.subject, maker)] if maker else []
 
     @classmethod
     def _own_tasks(cls, saved: SavedPolicy) -> list[Task]:
@@ -208,33 +190,26 @@ class ImitationTrainer(OfflineTrainer):
     ) -> Outcome:
         config, policy = saved.config, saved.module
         typed = config if "rename" in saved.changed else dataclasses.replace(config, rename=())
-        corpus = load_corpus(typed, read_all(config.data), None, saved.spec, for_earlier=True)
-        check_data_fits(policy, corpus)
+        corpus = read_for(policy, typed)
         if "tasks" in policy.spec and len(policy.taught) > 1:  # Each may be named by its file.
-            corpus.episodes = [
-                instructed(each, each.source.absolute().stem) for each in corpus.episodes
-            ]
+            corpus.episodes = [instructed(e, e.source.absolute().stem) for e in corpus.episodes]
         unseen = [each for each in corpus.episodes if corpus.digest(each) not in corpus.seen]
         if 0 < len(unseen) < len(corpus.episodes):
             with contextlib.suppress(InputError):  # It may be the run's own data, in another place.
                 if tasks := cls._own_tasks(saved):
                     return cls.final(policy, tasks, count, seed, video)
-            _log.warning(
-                "Leaving out %d episodes that the policy was trained on.",
-                len(corpus.episodes) - len(unseen),
-            )
+            seen = len(corpus.episodes) - len(unseen)
+            _log.warning("Leaving out %d episodes that the policy was trained on.", seen)
         task = Task(config.subject, None, corpus.episodes[:count], (), unseen[:count])
-        episodes, of = task.scored("test")
-        scores = cls.errors(policy, episodes, "test", seed, of)
+        scores = cls.score(policy, task, "test", 0, seed)
         return scores.outcome(**cls.media(policy, task, seed) if video else {})
 
 
 @torch.no_grad()
 def _motion(policy: ChunkPolicy, head: VideoHead, examples: Examples) -> float:
     """The mean squared change of the frames, as they are diffused."""
-    batch = nested.to_device(
-        examples[np.arange(0, len(examples), 1 + len(examples) // 256)], policy.device
-    )
+    sample = np.arange(0, len(examples), 1 + len(examples) // 256)
+    batch = nested.to_device(examples[sample], policy.device)
     now, future = policy.centred(batch.observation), policy.centred(batch.future)
     change = head.images([*future.values()]) - head.images([now[name][:, -1] for name in future])
     return max(float(change.square().mean()), 1e-5)

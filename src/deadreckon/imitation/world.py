@@ -34,9 +34,8 @@ def predict_frames(
     if not images.isfinite().all():
         raise FloatingPointError("The model's frames are not finite.")
     whole = _tensors(policy, {name: observation[name][:, -1].copy() for name in policy.views})
-    for crop, canvas in zip(
-        policy.centred(whole).values(), head.frames(images).unbind(1), strict=True
-    ):
+    crops, canvases = policy.centred(whole).values(), head.frames(images).unbind(1)
+    for crop, canvas in zip(crops, canvases, strict=True):
         crop.copy_(canvas[:, : crop.shape[1], : crop.shape[2]])
     return nested.to_numpy(whole)
 

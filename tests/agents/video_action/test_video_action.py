@@ -225,6 +225,9 @@ def test_a_model_pretrained_on_video_alone_is_fine_tuned(train, caplog):
     early = dr.load_policy("pre")
     with pytest.raises(dr.InputError, match="saw only video"):
         early.act(early.observation_space.sample())
+    dr.viz.write_video("brief.mp4", np.zeros((2, 32, 32, 3), np.uint8), fps=10)
+    with pytest.raises(dr.InputError, match="videos end within a chunk of 2 steps"):
+        dr.evaluate("pre", data="brief.mp4")
 
     train("--pretrained", "pre", "--history", 2, "--lr", 1e-12, "--steps", 1)
     assert "head.action_out" in caplog.text.partition("start afresh")[2]

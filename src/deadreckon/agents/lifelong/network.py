@@ -83,9 +83,8 @@ class TemporalNetwork(ChunkNetwork):
 
     def _new_head(self, width: int) -> Head:
         config, shapes = self._config, self._shapes
-        sizes = FeatureSizes(
-            {"(time)": width}, self.cameras.cells if self.cameras else (), shapes.frames
-        )
+        cells = self.cameras.cells if self.cameras else ()
+        sizes = FeatureSizes({"(time)": width}, cells, shapes.frames)
         return build_head(config.full_head, sizes, config.chunk_length, shapes.actions)
 
 
@@ -123,9 +122,8 @@ class ResNetT(TemporalNetwork):
     def __init__(self, config: LifelongConfig, shapes: Shapes) -> None:
         super().__init__(config, shapes)
         model, width = config.model, config.model.hidden
-        self.tokens = PerInput(
-            [*self._widths], (nn.Linear(n, width) for n in self._widths.values())
-        )
+        layers = (nn.Linear(inputs, width) for inputs in self._widths.values())
+        self.tokens = PerInput([*self._widths], layers)
         self._add_pictures()
         self.temporal = CausalTransformer(width, config.history, model.layers)
         self.trunk = nn.Sequential()

@@ -18,7 +18,7 @@ from deadreckon.envs.episodes import Split
 from deadreckon.envs.step import TimeStep
 from deadreckon.envs.vector import Envs
 from deadreckon.errors import InputError
-from deadreckon.imitation import evaluation
+from deadreckon.imitation import baselines, evaluation
 from deadreckon.imitation.corpus import Task
 from deadreckon.imitation.evaluation import Scores
 from deadreckon.imitation.policy import ChunkPolicy
@@ -28,6 +28,7 @@ from deadreckon.runtime.nested import Nested
 from deadreckon.runtime.seeds import derive_seed, preserve_rng, seed_all
 from deadreckon.train.episodes import record_video, run_episodes
 from deadreckon.train.trainer import Outcome
+from deadreckon.types import Record
 
 _VIDEO_FPS, _VIDEO_SIDE = 20, 160
 
@@ -84,10 +85,9 @@ class Scorer:
         return derive_seed(self._seed, task.name) % 2**63
 
     def _instructed(self, number: int) -> "_Instructed":
-        first = self._policy.tasks[number]["instructions"][0]
-        return _Instructed(
-            self._policy.for_task(number), [*self._policy.instructions.numbers][first]
-        )
+        texts = [*self._policy.instructions.numbers]
+        first = texts[self._policy.tasks[number]["instructions"][0]]
+        return _Instructed(self._policy.for_task(number), first)
 
     def _video(self) -> Video:
         """Every task's first test episode, side by side."""
@@ -106,9 +106,9 @@ def pooled(row: Sequence[Scores], names: Sequence[str], **media: Callable[[], ob
     weighted = [(count / (len(row) * len(c.values)), value) for c in row for value in c.values]
     # Their plain mean is the score, and their spread gives its standard error.
     values = [weight * value + (1 - weight) * fmean(means) for weight, value in weighted]
-    baselines = [name for name in row[0].metrics if name.startswith("error_of_")]
-    metrics = {name: fmean(cell.metrics[name] for cell in row) for name in baselines}
-    metrics |= {"by_task": dict(zip(names, means, strict=True))}  # type: ignore[dict-item]
+    errors = (name for name in baselines.METRICS.values() if name in row[0].metrics)
+    metrics: Record = {name: fmean(cell.metrics[name] for cell in row) for name in errors}
+    metrics["by_task"] = dict(zip(names, means, strict=True))
     of = "training " if any(cell.of == "training " for cell in row) else "unseen "
     outcome = Scores(values, row[0].name, of, metrics).outcome(**media)
     tasks = f"{len(row)} task{'s' * (len(row) > 1)}"

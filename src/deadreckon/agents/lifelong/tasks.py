@@ -1,6 +1,5 @@
 """The tasks of a run, in their order: from a suite's experts, or from the user's data."""
 
-import contextlib
 import dataclasses
 import logging
 from collections import defaultdict
@@ -51,9 +50,8 @@ def usual_steps(config: LifelongConfig) -> int:
         return config.steps
     check_ranges(config)
     config.check()
-    windows = sum(
-        len(e) for _, group, _ in _libero_tasks(config) for e in group[: config.demonstrations]
-    )
+    groups = (group[: config.demonstrations] for _, group, _ in _libero_tasks(config))
+    windows = sum(len(episode) for group in groups for episode in group)
     epochs = _LIBERO_EPOCHS * (2 if config.method == "packnet" else 1)
     return -(-epochs * windows // (config.batch_size or 1))
 
@@ -64,34 +62,22 @@ def load_tasks(config: LifelongConfig, earlier: Spec | None = None) -> Corpus:
     if config.libero:
         listed = _libero_tasks(config)
     elif not config.data:
-        for name in map(
-            environments(config).__getitem__, _order(config, len(environments(config)))
-        ):
+        names = environments(config)
+        for name in (names[number] for number in _order(config, len(names))):
             count = config.demonstrations or (2_000 if name.startswith("BabyAI/") else 50)
             listed.append((name, expert_demonstrations(maker_of(config, name), count), name))
     episodes = [e for _, group, _ in listed for e in group] or read_all(config.data)
     first = maker_of(config, config.env[0]) if config.data and config.env else None
-    with first.make() if first else contextlib.nullcontext() as env:
-        corpus = load_corpus(config, episodes, env, earlier)
-    if corpus.action is None:
-        raise InputError(f"No episode of {config.data[0]} has the field 'action'.")
-    if listed:
-        usable = {(each.source, each.name): each for each in corpus.episodes}
-        listed = [
-            (n, [usable[k] for e in g if (k := (e.source, e.name)) in usable], env)
-            for n, g, env in listed
-        ]
-    for name, group, env_name in listed or _own_tasks(config, corpus.episodes):
-        if (
-            config.data
-            and env_name
-            and (usual := median_low(map(len, group))) > config.episode_limit
-        ):
+    corpus = load_corpus(config, episodes, first, earlier)
+    corpus.require_actions()
+    usable = {(each.source, each.name): each for each in corpus.episodes}
+    for name, group, env in listed or _own_tasks(config, corpus.episodes):
+        if listed:  # Those are as they were read, and the corpus has them cleaned.
+            group = [usable[key] for each in group if (key := (each.source, each.name)) in usable]
+        if config.data and env and (usual := median_low(map(len, group))) > config.episode_limit:
             advice = f"the policy fails after {config.episode_limit}. Raise --episode-limit."
             _log.warning("Demonstrations of %r usually take %d steps, and %s", name, usual, advice)
-        corpus.add_task(
-            name, maker_of(config, env_name) if env_name else None, group, shuffled=True
-        )
+        corpus.add_task(name, maker_of(config, env) if env else None, group, shuffled=True)
     return corpus
 
 

@@ -131,11 +131,7 @@ class LifelongTrainer(ImitationTrainer):
         if is_whole and not together:
             transfer = results.transfer(history.rows, history.curves, history.chosen, self._sign)
         policy, seen = self.policy, nested.to_device(self._example[:2], self.policy.device)
-        noise = (
-            seen[1].new_zeros(1, *policy.network.head.noise_shape)
-            if policy.network.head.samples
-            else None
-        )
+        noise = seen[1].new_zeros(1, *policy.noise_shape) if policy.noise_shape else None
         with frozen(policy):  # The counter cannot follow ACT's queries, a view of a weight.
             cost = model_cost(policy, *seen, noise)
         media = {"matrix": lambda: results.heat_map(table) if is_whole else None}
@@ -153,7 +149,7 @@ class LifelongTrainer(ImitationTrainer):
             raise InputError(
                 f"{saved.folder} has a task in {min(strays)!r}, which its config lacks."
             )
-        return [Task(t["name"], maker_of(saved.config, t["env"]), (), (), ()) for t in listed]
+        return [Task(t["name"], maker_of(saved.config, t["env"])) for t in listed]
 
     @classmethod
     def final(

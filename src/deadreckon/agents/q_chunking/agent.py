@@ -32,9 +32,7 @@ class ChunkTransitions(NamedTuple):
     features: Tensor  # [B, F]
     chunk: Tensor  # [B, T, A], in the head's terms. Past its episode, the last action repeats.
     taken: Tensor  # [B, T]: whether a step is within its episode.
-    is_known: (
-        Tensor  # [B]: False where the record ends within the executed steps, and not for good.
-    )
+    is_known: Tensor  # [B]: False where the record is cut off within the executed steps.
     reward: Tensor  # [B, n], discounted and summed.
     discount: Tensor  # [B, n]: 0 after termination.
     following: Tensor  # [B, n, F]
@@ -76,10 +74,8 @@ class QChunking(Agent[BestOfN, QChunkingConfig, ChunkTransitions]):
         places = steps[:length].minimum(last)[..., None].expand(-1, -1, chunks.shape[1])
         chunk = chunks.normalised(window.action.gather(1, places), seen["state"])
 
-        powers, ends = (
-            discount_powers(self.discount, len(steps), self.device),
-            steps[stride : horizon + 1 : stride],
-        )
+        powers = discount_powers(self.discount, len(steps), self.device)
+        ends = steps[stride : horizon + 1 : stride]
         lengths = ends.minimum(window.length[:, None])
         is_over = window.terminated[:, None] & (lengths > last)
         following = source.observations(window.rows[:, ends].flatten())["features"]
@@ -116,10 +112,8 @@ class QChunking(Agent[BestOfN, QChunkingConfig, ChunkTransitions]):
         standardised = ((advantage - advantage.mean()) / advantage.std()).nan_to_num(0, 0, 0)
         weight = (config.greed * standardised).exp().clamp(max=_HEAVIEST) * batch.is_known
         # A mixture's likelihood has no weight for a whole chunk, so the chunks are drawn by it.
-        totals = weight.cumsum(0)
-        places = (torch.arange(len(totals) // 2 + 1, device=self.device) + 0.5) / (
-            len(totals) // 2 + 1
-        )
+        totals, count = weight.cumsum(0), len(weight) // 2 + 1
+        places = (torch.arange(count, device=self.device) + 0.5) / count
         rows = torch.searchsorted(totals, places * totals[-1]).clamp(max=len(totals) - 1)
         target = Target(batch.chunk[rows], batch.taken[rows].float())
         return loss.plus(**self.head.loss(Conditioning(batch.features[rows]), target))

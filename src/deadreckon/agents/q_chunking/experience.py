@@ -102,8 +102,7 @@ def rollouts(policy: BestOfN, episodes: Sequence[Episode], discount: float) -> I
     outcomes = terminations(episodes), successes(episodes)
     for episode, terminated, success in zip(episodes, *outcomes, strict=True):
         examples, steps, parts = Examples(policy, [episode]), np.arange(len(episode)), []
-        for some in np.array_split(steps, -(-len(steps) // BATCH)):
-            batch = examples[some]
+        for batch, _ in examples.batches(steps, BATCH):
             parts.append((_encoded(policy, *batch[:2]), _vectors(policy, batch.actions[:, 0])))
         states, action = nested.concatenate(parts)
         if policy.by_success and success is not None:

@@ -14,14 +14,13 @@ from deadreckon.agents.q_chunking.agent import QChunking
 from deadreckon.agents.q_chunking.experience import Practice, are_labelled, rollouts
 from deadreckon.agents.q_chunking.policy import BestOfN
 from deadreckon.agents.q_chunking.recipe import QChunkingConfig
-from deadreckon.config.training import AlreadyLoaded
 from deadreckon.data.demos import Episode
 from deadreckon.data.demos.endings import check_rewards, flags, successes
-from deadreckon.data.demos.gathering import read_all
 from deadreckon.envs.vector import Envs
 from deadreckon.errors import InputError
-from deadreckon.imitation.corpus import Corpus, Task, load_corpus, maker_for
-from deadreckon.imitation.fitting import check_data_fits, fit_to_env
+from deadreckon.imitation.corpus import Corpus, Task, maker_for
+from deadreckon.imitation.fitting import fit_to_env, read_for
+from deadreckon.imitation.pretrained import resumed_run
 from deadreckon.imitation.trainer import ImitationTrainer
 from deadreckon.nn.normalisers import ReturnNormaliser
 from deadreckon.nn.precision import fastest_products
@@ -48,7 +47,7 @@ class PracticeTrainer(Learning):
     def __init__(self, config: QChunkingConfig, device: torch.device) -> None:
         super().__init__(config.graphs, device)
         self.config, self.total, self.stride = config, config.steps, config.stride
-        self._task, self._closing = _task(config), contextlib.ExitStack()
+        self._task, self._closing = Task(config.subject, maker_for(config)), contextlib.ExitStack()
         self.keeps_best, (weights, spec) = bool(self._task.env), _starting_point(config, device)
         self.policy = BestOfN(config, {"by_success": True, **spec}).eval()
         fill(self.policy, weights, spec, f"The network of {config.pretrained} does not fit")
@@ -163,30 +162,21 @@ class PracticeTrainer(Learning):
 
 def _starting_point(config: QChunkingConfig, device: torch.device) -> tuple[StateDict, Spec]:
     """The weights and the spec of the policy to improve. On a resume, the run has its own."""
-    if source := config.pretrained:
-        is_own = isinstance(source, AlreadyLoaded) and source.has_policy
-        weights, spec = read_weights(*find_policy(source.run if is_own else Path(source)))  # type: ignore[attr-defined]
+    if config.pretrained:
+        weights, spec = read_weights(*find_policy(resumed_run(config) or Path(config.pretrained)))
     else:
-        with contextlib.closing(
-            ImitationTrainer(dataclasses.replace(config, lr_updates=1, learner=None), device)
-        ) as imitation:
+        untrained = dataclasses.replace(config, lr_updates=1, learner=None)
+        with contextlib.closing(ImitationTrainer(untrained, device)) as imitation:
             weights, spec = imitation.policy.state_dict(), imitation.spec
     return weights, spec if "by_success" in spec else {**spec, "untrained": ["critics.", "scale."]}
 
 
-def _task(config: QChunkingConfig) -> Task:
-    return Task(config.subject, maker_for(config), (), (), ())
-
-
 def _read(policy: BestOfN) -> Corpus:
-    config = policy.config
-    corpus = load_corpus(config, read_all(config.data), None, policy.spec, for_earlier=True)
-    check_data_fits(policy, corpus)
-    bounds = Bounds(policy.chunks.space)
+    corpus, bounds = read_for(policy, policy.config), Bounds(policy.chunks.space)
     for episode in corpus.episodes:
         bounds.fitted(episode)
     bounds.check(corpus.episodes[0].source)
-    corpus.tasks.append(Task(config.subject, None, corpus.episodes, (), ()))
+    corpus.tasks.append(Task(policy.config.subject, None, corpus.episodes))
     return corpus
 
 

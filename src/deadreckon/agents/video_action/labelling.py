@@ -42,7 +42,7 @@ class InverseDynamics(nn.Module):
 
 def with_actions(policy: ChunkPolicy, episodes: Sequence[Episode], updates: int) -> list[Episode]:
     """`episodes`, where each video that has every camera is given actions, and the state."""
-    shown = [policy.as_seen(each) for each in episodes if "action" in each.columns]
+    shown = [policy.as_seen(each) for each in episodes if each.has_actions]
     fields = {name: shown[0].columns[name].field for name in [*policy.state, "action"]}
     rng, device = generator(policy.config.seed, "labelling"), policy.device
 
@@ -78,18 +78,15 @@ def with_actions(policy: ChunkPolicy, episodes: Sequence[Episode], updates: int)
             frames = nested.to_device(steps[some].values, device)
             parts.append(model([frames[name] for name in policy.views]) * scale + centre)
         sizes = [int(np.prod(field.shape)) for field in fields.values()]
-        guesses = zip(fields.items(), torch.cat(parts).split(sizes, dim=1), strict=True)
-        columns = {
-            name: views.InMemory(
-                video.source, values.numpy(force=True).reshape(-1, *field.shape).astype(field.dtype)
-            )
-            for (name, field), values in guesses
-            if not views.recorded(video, name)
-        }
+        guesses, columns = torch.cat(parts).split(sizes, dim=1), {}
+        for (name, field), guess in zip(fields.items(), guesses, strict=True):
+            if not views.recorded(video, name):
+                values = guess.numpy(force=True).reshape(-1, *field.shape).astype(field.dtype)
+                columns[name] = views.InMemory(video.source, values)
         return views.with_columns(video, columns)
 
     def is_fit(episode: Episode) -> bool:
         cameras = (views.recorded(episode, view.field) for view in policy.views.values())
-        return "action" not in episode.columns and all(cameras)
+        return not episode.has_actions and all(cameras)
 
     return [labelled(each) if is_fit(each) else each for each in episodes]

@@ -56,9 +56,8 @@ class WorldNetwork(ChunkNetwork):
         self, observation: Mapping[str, Tensor], state: Sequence[Tensor], instruction: Tensor
     ) -> Conditioning:
         if self.keypoints:
-            seen = self.keypoints(
-                self.head.on_canvas([observation[name] for name in self._cameras])
-            )
+            canvas = self.head.on_canvas([observation[name] for name in self._cameras])
+            seen = self.keypoints(canvas)
         elif self.cameras:
             seen = torch.cat(self.cameras(observation)[0], dim=1)
         else:
@@ -66,6 +65,5 @@ class WorldNetwork(ChunkNetwork):
             seen = self.own(observation)
         known = observation.get(HAS_STATE, torch.ones_like(instruction[:, :1])).float()
         numbers = torch.cat([*(field.flatten(1) * known for field in state), known], dim=1)
-        return Conditioning(
-            (self.sight(seen) + self.state(numbers) + self.language(instruction))[:, None]
-        )
+        summary = self.sight(seen) + self.state(numbers) + self.language(instruction)
+        return Conditioning(summary[:, None])

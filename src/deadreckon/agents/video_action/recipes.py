@@ -51,13 +51,7 @@ VIDEO_ACTION = Recipe(
             "model.layers": 2,
         },
     },
-    families={
-        "MetaWorld": {
-            "steps": 2_500,
-            "history": 1,
-            "test_episodes": 50,
-        }
-    },
+    families={"MetaWorld": {"steps": 2_500, "history": 1, "test_episodes": 50}},
     paced=lambda steps: {"lr_updates": steps},
     smoke={
         **SINGLE_TASK_SMOKE,

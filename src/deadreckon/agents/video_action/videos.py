@@ -56,7 +56,7 @@ def usual_rate(episodes: Sequence[Episode]) -> float | None:
 def at_rate(episodes: Sequence[Episode], fps: float | None) -> list[Episode]:
     changed = [views.at_rate(episode, fps) if fps else episode for episode in episodes]
     resampled = (old for old, new in zip(episodes, changed, strict=True) if old is not new)
-    for source in dict.fromkeys(old.source for old in resampled if "action" in old.columns):
+    for source in dict.fromkeys(old.source for old in resampled if old.has_actions):
         risk = "That suits actions that are targets, and misstates those that are displacements."
         _log.warning("Resampling %s to %g steps a second. %s", source, fps, risk)
     return changed

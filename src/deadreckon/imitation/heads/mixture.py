@@ -45,9 +45,8 @@ class MixtureHead(Head):
 
     def _gaussians(self, features: Conditioning) -> tuple[Tensor, Tensor, Tensor]:
         """Logits [B, modes], and means and deviations [B, modes, T, A]."""
-        modes = (
-            self.layer(self.trunk(features.vector)).float().unflatten(1, (self.config.modes, -1))
-        )
+        output = self.layer(self.trunk(features.vector)).float()
+        modes = output.unflatten(1, (self.config.modes, -1))
         means, raw = modes[..., 1:].unflatten(2, (2, *self.shape)).unbind(2)
         return modes[..., 0], means, functional.softplus(raw) + self._floor
 

@@ -166,9 +166,8 @@ class VideoHead(Head):
         actions, frame, *_ = self.norm(tokens).split([part.shape[1] for part in parts], dim=1)
         # Alpha blending over the newest frame, so that keeping a pixel needs no colour predicted.
         grid = self.frame_out(frame).unflatten(1, (-1, *self._grid)).movedim(4, 2)
-        images = functional.pixel_shuffle(grid.flatten(0, 1), self._patch).unflatten(
-            0, grid.shape[:2]
-        )
+        images = functional.pixel_shuffle(grid.flatten(0, 1), self._patch)
+        images = images.unflatten(0, grid.shape[:2])
         colour, alpha = images.split([images.shape[2] - 1, 1], dim=2)
         change = (alpha - 2).sigmoid() * (0.5 + colour - context.newest)
         return {"actions": self.action_out(actions), "frame": change}
