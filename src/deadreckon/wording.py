@@ -8,6 +8,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+BASELINES = {"mean_chunk": "error_of_the_mean_chunk", "holding_still": "error_of_holding_still"}
+"""The predictors that learn nothing, each with the metric that has its action error."""
+
 _BEYOND_ASCII = re.compile(r"[^ -~]")
 
 
@@ -60,6 +63,12 @@ def some(names: Iterable[str], limit: int = 3) -> str:
     return ("; " if any("," in name for name in names) else ", ").join(names[:limit]) + more
 
 
+def baseline_errors(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Those of the `BASELINES` that `metrics` has, under names such as "holding still"."""
+    found = (key for key in BASELINES.values() if isinstance(metrics.get(key), float))
+    return {key.removeprefix("error_of_").replace("_", " "): metrics[key] for key in found}
+
+
 def score_line(result: Mapping[str, Any]) -> str:
     """Such as "Score 493.2 (95% interval 489.1 to 497.3), the mean return over 100 episodes"."""
     line = f"Score {number(result['score'])}"
@@ -68,8 +77,7 @@ def score_line(result: Mapping[str, Any]) -> str:
         line += f" (95% interval {low} to {high})"
     line += f", the {result['measure']}." if result.get("measure") else "."
     if str(result.get("measure")).startswith("action error"):
-        for name in "the mean chunk", "holding still":
-            if isinstance(error := result.get(f"error_of_{name.replace(' ', '_')}"), float):
-                verdict = "loses to" if error < result["score"] else "beats"
-                line += f" It {verdict} {name} ({number(error)})."
+        for name, error in baseline_errors(result).items():
+            verdict = "loses to" if error < result["score"] else "beats"
+            line += f" It {verdict} {name} ({number(error)})."
     return printable(line)

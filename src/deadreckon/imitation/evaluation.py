@@ -11,7 +11,6 @@ import numpy as np
 from deadreckon import stats
 from deadreckon.data.demos import Episode
 from deadreckon.envs.episodes import Split
-from deadreckon.imitation import baselines
 from deadreckon.imitation.examples import Examples
 from deadreckon.imitation.flags import selected
 from deadreckon.imitation.policy import ChunkPolicy
@@ -21,6 +20,7 @@ from deadreckon.train.episodes import Played
 from deadreckon.train.trainer import Outcome
 from deadreckon.types import Record
 from deadreckon.viz.canvas import COLOURS
+from deadreckon.wording import BASELINES, baseline_errors
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -59,7 +59,7 @@ class Scores:
         if self.of == "training ":
             warning = "No episode was held out, so the error on new ones is higher."
             outcome = outcome.warning(warning)
-        errors = baselines.errors_in(self.metrics)
+        errors = baseline_errors(self.metrics)
         better = [f"{name} ({error:.4g})" for name, error in errors.items() if error < score]
         if not better or self.name != "action error":
             return outcome
@@ -110,7 +110,7 @@ def action_errors(
             squares = (np.square(_gaps(policy, answer, taken)) * weights).sum(0)
             errors[name].append(squares / np.where(weights.any(0), weights.sum(0), np.nan))
     means = {name: np.nanmean(each, (1, 2)) for name, each in errors.items()}
-    metrics: Record = {key: fmean(means[n]) for n, key in baselines.METRICS.items() if n in means}
+    metrics: Record = {key: fmean(means[n]) for n, key in BASELINES.items() if n in means}
     if split == "test":
         joints, shown = _joints(policy), np.isfinite(errors["policy"]).any((0, 2))
         by_joint = {name: np.nanmean(each, 1).mean(0) for name, each in errors.items()}

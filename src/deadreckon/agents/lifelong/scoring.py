@@ -18,7 +18,7 @@ from deadreckon.envs.episodes import Split
 from deadreckon.envs.step import TimeStep
 from deadreckon.envs.vector import Envs
 from deadreckon.errors import InputError
-from deadreckon.imitation import baselines, evaluation
+from deadreckon.imitation import evaluation
 from deadreckon.imitation.corpus import Task
 from deadreckon.imitation.evaluation import Scores
 from deadreckon.imitation.policy import ChunkPolicy
@@ -29,6 +29,7 @@ from deadreckon.runtime.seeds import derive_seed, preserve_rng, seed_all
 from deadreckon.train.episodes import record_video, run_episodes
 from deadreckon.train.trainer import Outcome
 from deadreckon.types import Record
+from deadreckon.wording import BASELINES
 
 _VIDEO_FPS, _VIDEO_SIDE = 20, 160
 
@@ -106,7 +107,7 @@ def pooled(row: Sequence[Scores], names: Sequence[str], **media: Callable[[], ob
     weighted = [(count / (len(row) * len(c.values)), value) for c in row for value in c.values]
     # Their plain mean is the score, and their spread gives its standard error.
     values = [weight * value + (1 - weight) * fmean(means) for weight, value in weighted]
-    errors = (name for name in baselines.METRICS.values() if name in row[0].metrics)
+    errors = (name for name in BASELINES.values() if name in row[0].metrics)
     metrics: Record = {name: fmean(cell.metrics[name] for cell in row) for name in errors}
     metrics["by_task"] = dict(zip(names, means, strict=True))
     of = "training " if any(cell.of == "training " for cell in row) else "unseen "

@@ -22,7 +22,7 @@ from deadreckon.data.demos.renaming import applicable, renamed
 from deadreckon.data.demos.splits import digest
 from deadreckon.envs.episodes import Split
 from deadreckon.errors import InputError
-from deadreckon.imitation import baselines, evaluation, world
+from deadreckon.imitation import evaluation, world
 from deadreckon.imitation.corpus import Corpus, Task, load_corpus, maker_for
 from deadreckon.imitation.evaluation import Scores
 from deadreckon.imitation.examples import ChunkExamples, Draws, Examples
@@ -32,6 +32,7 @@ from deadreckon.run.media import Video
 from deadreckon.runtime import nested
 from deadreckon.runtime.seeds import generator
 from deadreckon.types import Record, Spec, StateDict
+from deadreckon.wording import BASELINES
 
 _WINDOWS = {"validation": 64, "test": 1_024}
 _BATCH, _VIDEO_STEPS, _VIDEO_SIDE = 32, 200, 128
@@ -144,8 +145,8 @@ def _errors(
     scores = evaluation.action_errors(policy, episodes, split, seed, of)
     uses["action_error"] |= {
         "policy": fmean(scores.values),
-        "mean_action": scores.metrics[baselines.METRICS["mean_chunk"]],
-        "held_state": scores.metrics[baselines.METRICS["holding_still"]],
+        "mean_action": scores.metrics[BASELINES["mean_chunk"]],
+        "held_state": scores.metrics[BASELINES["holding_still"]],
     }
     return dataclasses.replace(scores, metrics=scores.metrics | uses)
 
