@@ -106,3 +106,16 @@ def test_an_optimizer_can_be_made_after_drawing_without_a_screen(chosen, monkeyp
     if chosen:
         monkeypatch.setenv("MUJOCO_GL", "osmesa")
     assert subprocess.run([sys.executable, "-c", DRAWS_THEN_TRAINS]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "package"),
+    [
+        ("deadreckon.envs.meta_world:MetaWorld/push", "metaworld"),
+        ("deadreckon.envs.babyai:BabyAI/PickupLoc", "minigrid"),
+    ],
+)
+def test_gymnasium_makes_a_built_in_task_from_its_module_and_id(name, package):
+    pytest.importorskip(package)
+    with gym.make(name) as env:
+        assert env.has_wrapper_attr("expert_action")

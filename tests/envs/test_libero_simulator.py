@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import deadreckon as dr
-from deadreckon.envs.libero_suites import SUITES, tasks
-from deadreckon.envs.libero_tasks import _load_libero, _read_states
 from deadreckon.envs.making import make_env
+from deadreckon.envs.suites.libero_suites import SUITES, tasks
+from deadreckon.envs.suites.libero_tasks import _load_libero, _read_states
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("libero"), reason="needs LIBERO: see docs/environments.md"

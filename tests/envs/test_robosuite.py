@@ -10,8 +10,8 @@ import pytest
 from deadreckon import InputError
 from deadreckon.envs.experts import expert_of, record
 from deadreckon.envs.making import EnvMaker, make_env
-from deadreckon.envs.robosuite_tasks import TASKS
-from deadreckon.envs.robosuite_world import load_robosuite
+from deadreckon.envs.suites.robosuite_tasks import TASKS
+from deadreckon.envs.suites.robosuite_world import load_robosuite
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("robosuite"), reason="needs robosuite")
 
@@ -98,11 +98,11 @@ def test_bad_arguments_are_named(arguments, cause):
 PICTURES = """
 import os, sys
 import numpy as np
-from deadreckon.envs.making import EnvMaker, make_env
+from deadreckon.envs.making import EnvMaker
 from deadreckon.errors import InputError
 
 sizes = {"agentview": [48, 64], "robot0_eye_in_hand": [42, 42]}
-with make_env(EnvMaker("robosuite/Lift-pixels", {"cameras": sizes}), render=True) as env:
+with EnvMaker("robosuite/Lift-pixels", {"cameras": sizes}).make(render=True) as env:
     try:
         seen, _ = env.reset(seed=0)
     except InputError:

@@ -9,17 +9,12 @@ from typing import Any
 import gymnasium as gym
 
 from deadreckon import imports
+from deadreckon.envs import suites
+from deadreckon.envs.suites.atari import make_ale_game
 from deadreckon.errors import require
 
 # Their physics world outlives `reset`, so earlier episodes leave a trace in later ones.
 _LEAKY = ("gymnasium.envs.box2d.bipedal_walker", "gymnasium.envs.box2d.car_racing")
-_HOMES = {
-    "Atari100k": "atari100k",
-    "MetaWorld": "meta_world",
-    "robosuite": "robosuite_tasks",
-    "LIBERO": "libero_tasks",
-    "BabyAI": "babyai",
-}
 
 
 def make_registered(name: str, /, **options: Any) -> gym.Env:
@@ -27,24 +22,13 @@ def make_registered(name: str, /, **options: Any) -> gym.Env:
     if ":" in name:
         imports.make_importable(name.partition(":")[0])
     namespace = name.rpartition(":")[2].partition("/")[0]
-    if namespace in _HOMES:
-        importlib.import_module(f"deadreckon.envs.{_HOMES[namespace]}")
+    if namespace in suites.MODULES:
+        importlib.import_module(f"{suites.__name__}.{suites.MODULES[namespace]}")
     if namespace == "MinAtar" and not any(key.startswith("MinAtar/") for key in gym.registry):
         with warnings.catch_warnings(action="ignore"):
             require("minatar.gym", "games").register_envs()
-    if namespace != "ALE":
-        return gym.make(name, **{"disable_env_checker": True, **options})
-    ale, _ = require("ale_py", "atari"), require("cv2", "atari")
-    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # Or each copy prints a banner.
-    if options.get("obs_type") == "ram":  # There are no frames to preprocess.
-        return gym.make(name, **{"disable_env_checker": True, **options})
-    # The wrapper skips the frames itself, since it has to see the last two of them.
-    game = gym.make(name, **{"disable_env_checker": True, "frameskip": 1, **options})
-    preprocessed = gym.wrappers.AtariPreprocessing(
-        game, grayscale_obs=options.get("obs_type") != "rgb"
-    )
-    preprocessed.metadata = {**game.metadata, "render_fps": 60 // preprocessed.frame_skip}
-    return preprocessed
+    make = make_ale_game if namespace == "ALE" else gym.make
+    return make(name, **{"disable_env_checker": True, **options})
 
 
 def is_registered(module: str, name: str) -> bool:

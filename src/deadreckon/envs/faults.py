@@ -25,7 +25,7 @@ def blame(error: Exception, method: str = "") -> RunError:
         )
     place = traceback.extract_tb(error.__traceback__)[-1]
     what = f"{type(error).__name__}: {error}".rstrip(": .")
-    ours = Path(place.filename).parent == Path(__file__).parent
+    ours = Path(place.filename).is_relative_to(Path(__file__).parent)
     where = "" if ours else f" ({place.filename}, line {place.lineno})"
     return RunError(f"The environment raised {what}{where}.")
 

@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from gymnasium.vector.utils import CloudpickleWrapper
@@ -83,12 +83,6 @@ class Pool:
     def close(self) -> None:
         self._closed = True
         self._closing.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _gather(self, asked: list[_Worker]) -> dict:
         """Every answer, or the first failure, without waiting for the slower workers."""

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from deadreckon.config.training import OffPolicyConfig, TransitionsConfig
-from deadreckon.envs import atari100k
-from deadreckon.envs.atari_scores import SCALES
 from deadreckon.envs.goals import GoalRewards
 from deadreckon.envs.step import Step
+from deadreckon.envs.suites import atari
+from deadreckon.envs.suites.atari_scores import SCALES
 from deadreckon.envs.vector import Envs
 from deadreckon.nn.encoders import example
 from deadreckon.policy.teams import Teams
@@ -95,7 +95,7 @@ class OnlineTrainer(AgentTrainer):
         if self._is_self_play:
             maker = dataclasses.replace(maker, opponent="self")
         if config.env in SCALES:
-            cut = {"max_episode_steps": atari100k.LONGEST_TRAINING_GAME, **maker.kwargs}
+            cut = {"max_episode_steps": atari.LONGEST_TRAINING_GAME, **maker.kwargs}
             maker = dataclasses.replace(maker, kwargs=cut)
         envs = Envs(maker, config.envs, seed=config.seed, workers=config.workers)
         self._envs = self._closing.enter_context(envs)
@@ -115,7 +115,7 @@ class OnlineTrainer(AgentTrainer):
 
     def _collect(self, step: int) -> Values:
         taken, values = self.collector.step(step)
-        self._keep(atari100k.for_learning(taken) if self.config.env in SCALES else taken)
+        self._keep(atari.for_learning(taken) if self.config.env in SCALES else taken)
         return values
 
     def _keep(self, step: Step) -> None:

@@ -11,7 +11,6 @@ import os
 import sys
 import weakref
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar
@@ -21,10 +20,11 @@ import numpy as np
 from gymnasium import spaces
 
 from deadreckon import pickles
-from deadreckon.envs import osmesa
-from deadreckon.envs.libero_observations import CAMERAS, as_recorded
-from deadreckon.envs.libero_suites import SUITES, tasks
+from deadreckon.envs.suites import osmesa
+from deadreckon.envs.suites.libero_observations import CAMERAS, as_recorded
+from deadreckon.envs.suites.libero_suites import SUITES, tasks
 from deadreckon.errors import InputError
+from deadreckon.runtime.seeds import preserve_rng
 from deadreckon.types import Record
 
 Observation = dict[str, np.ndarray]
@@ -116,7 +116,8 @@ class _Simulator:
                 "rendering set LP_NUM_THREADS=0."
             )
         try:
-            with _numpy_seeded(0):
+            with preserve_rng(accelerators=False):
+                np.random.seed(0)
                 self.world = envs.OffScreenRenderEnv(
                     bddl_file_name=str(scene),
                     camera_heights=pixels,
@@ -140,7 +141,8 @@ class _Simulator:
         world.sim.model.body_pos[:], world.sim.model.body_quat[:] = self._furniture
         # Turning the cameras off instead would shift the moment in each step at which they sample.
         self._drawing = False
-        with _numpy_seeded(seed):
+        with preserve_rng(accelerators=False):
+            np.random.seed(seed)
             world.reset()
         world.set_init_state(state)
         for _ in range(_SETTLING_STEPS - 1):
@@ -191,16 +193,6 @@ def _read_states(path: Path) -> np.ndarray:
                 return np.array(pickles.load(file), float)
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise InputError(f"{path} is not an array of LIBERO's initial states.") from error
-
-
-@contextlib.contextmanager
-def _numpy_seeded(seed: int) -> Iterator[None]:
-    before = np.random.get_state()
-    np.random.seed(seed)
-    try:
-        yield
-    finally:
-        np.random.set_state(before)
 
 
 for _task in (task for suite in SUITES for task in tasks(suite)):

@@ -1,0 +1,21 @@
+"""Ready-made environments. Each module loads its simulator, and so is imported on first use."""
+
+from types import ModuleType
+
+MODULES = {
+    "MetaWorld": "meta_world",
+    "robosuite": "robosuite_tasks",
+    "LIBERO": "libero_tasks",
+    "BabyAI": "babyai",
+}
+"""For each namespace of ids, the module that registers them as it is imported."""
+
+
+def register(gym: ModuleType) -> None:
+    """The ids that `gym.make` knows once deadreckon is imported."""
+    gym.register(
+        "deadreckon/PickAndPlace", f"{__name__}.pick_and_place:PickAndPlace", max_episode_steps=60
+    )
+    push_t = f"{__name__}.push_t:PushT"
+    for name, pixels in ("PushT/state", False), ("PushT/pixels", True):
+        gym.register(name, push_t, max_episode_steps=300, kwargs={"pixels": pixels})
