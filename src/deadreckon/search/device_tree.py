@@ -2,7 +2,6 @@
 
 import functools
 import os
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from deadreckon.errors import InputError, require
 from deadreckon.runtime import nested
 from deadreckon.search.base import Root, StepFunction
-from deadreckon.search.simulation import Store, raise_for
+from deadreckon.search.simulation import Store, raise_for, wrong_shape
 from deadreckon.search.tree import EDGE, NODE, OK, Rule, Tree
 
 _FIELD_OF_NODE = {name: index for index, name in enumerate(NODE.names or ())}
@@ -37,20 +36,10 @@ def _run_kernel(name: str, written: list[Tensor], read: list[Tensor], sizes: lis
         kernel(*written, *read, *sizes, num_warps=1, enable_fp_fusion=False)
 
 
-class DeviceRule(NamedTuple):
-    """`Rule` in tensors. PUCT reads only `kind` and `weight`."""
-
-    kind: int
-    weight: Tensor
-    noise: Tensor
-    schedule: Tensor
-    least_spread: Tensor
-
-
 class DeviceTree:
     """B trees of N nodes with A edges each."""
 
-    def __init__(self, batch: int, simulations: int, width: int, rule: DeviceRule) -> None:
+    def __init__(self, batch: int, simulations: int, width: int, rule: Rule) -> None:
         self._rule, self._size, self._width = rule, simulations + 1, width
         self._lanes = max(2, 1 << (width - 1).bit_length())
         self._nodes = rule.weight.new_zeros(batch, self._size, len(_FIELD_OF_NODE))
@@ -157,8 +146,7 @@ class DeviceTree:
         """`value` in the one layout that the kernels read."""
         tensor = torch.as_tensor(value, dtype=dtype, device=self.status.device)
         if tensor.shape != shape:
-            found, wanted = tuple(tensor.shape), tuple(shape)
-            raise InputError(f"{name} has shape {found}, and must have shape {wanted}.")
+            raise wrong_shape(name, tensor.shape, shape)
         return tensor.contiguous()
 
 

@@ -13,18 +13,19 @@ from deadreckon.arrays import host
 from deadreckon.errors import InputError
 from deadreckon.ops import select_action
 from deadreckon.runtime.draws import Rng, TensorGenerator
-from deadreckon.search import rules, solver
+from deadreckon.search import solver
 from deadreckon.search import tree as kernels
 from deadreckon.search.base import Found, Root, StepFunction
-from deadreckon.search.device_tree import DeviceRule, DeviceTree, device_of
+from deadreckon.search.device_tree import DeviceTree, device_of
 from deadreckon.search.mlp import CompiledMLP
 from deadreckon.search.reuse import Subtrees
-from deadreckon.search.simulation import Store, checked, raise_for, simulate
+from deadreckon.search.simulation import Store, checked, raise_for, simulate, wrong_shape
 from deadreckon.search.tree import Rule, Tree
 
 Table = Callable[[int, Any], np.ndarray]
 """From a number of simulations and a setting, to a value for each count of visits."""
 
+NEEDS_THE_HOST = "solve and reuse need a tree on the host, and actions that are not sampled."
 _NO_NOISE, _NO_SCHEDULE = np.zeros((0, 0), np.float32), np.zeros((0, 0), np.int32)
 
 
@@ -38,7 +39,7 @@ class OnHost:
         solve: bool,
         reuse: Subtrees | None,
     ) -> None:
-        shape = rules.root_shape(root, simulations)
+        shape = _root_shape(root, simulations)
         self.legal = np.ones(shape, bool) if legal is None else checked("legal", legal, shape, bool)
         if legal is not None and not self.legal.any(1).all():
             raise InputError(f"Root {self.legal.any(1).argmin()} has no legal action.")
@@ -123,12 +124,12 @@ class OnDevice:
     def __init__(
         self, root: Root, legal: ArrayLike | None, simulations: int, rng: Rng | None
     ) -> None:
-        shape, self._device = rules.root_shape(root, simulations), device_of(root)
+        shape, self._device = _root_shape(root, simulations), device_of(root)
         self.legal = torch.ones(shape, dtype=torch.bool, device=self._device)
         if legal is not None:
             self.legal = torch.as_tensor(legal, dtype=torch.bool, device=self._device)
-        if (given := tuple(self.legal.shape)) != shape:
-            raise InputError(f"legal has shape {given}, and must have shape {shape}.")
+        if self.legal.shape != shape:
+            raise wrong_shape("legal", self.legal.shape, shape)
         self._root, self._simulations = root, simulations
         self._rng = TensorGenerator(self._device) if rng is None else rng
 
@@ -140,10 +141,10 @@ class OnDevice:
         return _table(make, simulations, setting, self._device)
 
     def plant(self, kind: int, weight: Tensor, *halving: Any) -> None:
-        rule = DeviceRule(kind, weight, *[weight] * 3)
+        rule = Rule(kind, weight, *[weight] * 3)  # The kernel needs tensors that PUCT never reads.
         if halving:
             noise, schedule, spread = halving
-            rule = DeviceRule(kind, weight, noise.float(), schedule, weight.new_full((), spread))
+            rule = Rule(kind, weight, noise.float(), schedule, weight.new_full((), spread))
         self._tree = DeviceTree(len(self.legal), self._simulations, self.legal.shape[1], rule)
         self._tree.plant(self._root, self.legal)
 
@@ -173,7 +174,16 @@ class OnDevice:
         return Found(action, policy, visits, value, q, tree)
 
 
-NEEDS_THE_HOST = "solve and reuse need a tree on the host, and actions that are not sampled."
+def _root_shape(root: Root, simulations: int) -> tuple[int, int]:
+    """The numbers of roots and of actions."""
+    if not isinstance(simulations, int | np.integer) or simulations < 1:
+        raise InputError(f"A search needs at least one simulation, not {simulations!r}.")
+    shape = tuple(np.shape(root.prior_logits))
+    if len(shape) != 2 or 0 in shape:
+        raise InputError(f"Root.prior_logits has shape {shape}, and must be [roots, actions].")
+    if root.actions is not None and tuple(root.actions.shape[:2]) != shape:
+        raise InputError(f"Root.actions has shape {root.actions.shape}, and must start {shape}.")
+    return shape
 
 
 @functools.cache  # Without a limit: a graph goes on reading a table that it was captured with.

@@ -1,18 +1,23 @@
 """The two searches: PUCT from MuZero, and sequential halving from Gumbel MuZero."""
 
+import functools
+import math
 from typing import Any, Literal
 
+import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from deadreckon.errors import InputError
+from deadreckon.errors import InputError, unknown
 from deadreckon.runtime.draws import Rng
-from deadreckon.search import rules
 from deadreckon.search.base import Found, Root, StepFunction
 from deadreckon.search.forests import NEEDS_THE_HOST, OnDevice, OnHost
 from deadreckon.search.mlp import CompiledMLP
 from deadreckon.search.reuse import Subtrees
-from deadreckon.search.tree import GUMBEL, ILLEGAL
+from deadreckon.search.tree import GUMBEL, ILLEGAL, PUCT_MIN_MAX, PUCT_SIBLINGS
+
+_SCALINGS = {"siblings": PUCT_SIBLINGS, "min-max": PUCT_MIN_MAX}
+_BASE = 19652  # MuZero's c2: the visits at which the prior's weight starts to grow.
 
 
 def puct(
@@ -47,12 +52,15 @@ def puct(
             whose endings are certain and whose returns lie from -1 to 1.
         reuse: Start from what an earlier search found below these roots, and keep this one's.
     """
-    rules.check_puct(scaling, noise, concentration, exploration)
+    if scaling not in _SCALINGS:
+        raise unknown("scaling", scaling, _SCALINGS)
+    if not (0 <= noise <= 1 and concentration > 0 and 0 <= exploration < math.inf):
+        raise InputError("puct needs noise from 0 to 1, concentration > 0 and exploration >= 0.")
     if not (isinstance(temperature, Tensor) or temperature >= 0):
         raise InputError(f"The temperature must be 0 or more, not {temperature}.")
     trees = _forest(root, legal, simulations, rng, on_device, solve, reuse)
-    weights = trees.table(rules.prior_weights, simulations + trees.earlier, exploration)
-    trees.plant(rules.SCALINGS[scaling], weights)
+    weights = trees.table(_prior_weights, simulations + trees.earlier, exploration)
+    trees.plant(_SCALINGS[scaling], weights)
     if noise:
         mask, prior = trees.legal, trees.root_edges("prior")
         draws = trees.draw("standard_gamma", concentration).clip(min=1e-37) * mask
@@ -88,14 +96,17 @@ def gumbel(
             so that differences of no importance are not made large.
         on_device, solve, reuse: As for `puct`.
     """
-    rules.check_gumbel(considered, noise, value_scale, least_spread)
+    if not (considered >= 1 and 0 <= noise < math.inf and 0 <= value_scale < math.inf):
+        raise InputError("gumbel needs considered >= 1, noise >= 0 and value_scale >= 0.")
+    if not 1e-30 <= least_spread < math.inf:
+        raise InputError(f"least_spread must be above 0, not {least_spread}.")
     trees = _forest(root, legal, simulations, rng, on_device, solve, reuse)
     most = min(considered, trees.legal.shape[1])
     trees.plant(
         GUMBEL,
-        trees.table(rules.q_weights, simulations + trees.earlier, value_scale),
+        trees.table(_q_weights, simulations + trees.earlier, value_scale),
         noise * trees.draw("gumbel") if noise else 0.0 * trees.legal,
-        trees.table(rules.halving, simulations, most)[trees.legal.sum(1).clip(1, most) - 1],
+        trees.table(_halving, simulations, most)[trees.legal.sum(1).clip(1, most) - 1],
         least_spread,
     )
     trees.grow(step)
@@ -117,3 +128,32 @@ def _forest(
     if solve or reuse:
         raise InputError(NEEDS_THE_HOST)
     return OnDevice(root, legal, simulations, rng)
+
+
+def _q_weights(simulations: int, value_scale: float) -> np.ndarray:
+    return ((50 + np.arange(simulations + 2)) * value_scale).astype(np.float32)
+
+
+@functools.lru_cache(maxsize=16)
+def _prior_weights(simulations: int, exploration: float) -> np.ndarray:
+    visits = np.arange(simulations + 2)
+    growth = np.log((visits + _BASE + 1) / _BASE)
+    return (np.sqrt(visits) * (exploration + growth)).astype(np.float32)
+
+
+@functools.lru_cache(maxsize=16)
+def _halving(simulations: int, most: int) -> np.ndarray:
+    """For 1 to `most` entrants: the visits so far of the action that each simulation takes.
+
+    Each phase gets an equal share of the budget, and the better half goes on to the next.
+    """
+    table = np.empty((most, simulations), np.int32)
+    for entrants in range(1, most + 1):
+        phases, left, done = max(1, math.ceil(math.log2(entrants))), entrants, 0
+        order: list[int] = []
+        while len(order) < simulations:
+            rounds = max(1, simulations // (phases * left))
+            order += [done + extra for extra in range(rounds) for _ in range(left)]
+            done, left = done + rounds, max(min(2, entrants), left // 2)
+        table[entrants - 1] = order[:simulations]
+    return table

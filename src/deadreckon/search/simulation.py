@@ -22,13 +22,17 @@ class NotFiniteError(InputError, FloatingPointError):
     """The model returned NaN or infinity. During training, that means that it has diverged."""
 
 
+def wrong_shape(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> InputError:
+    return InputError(f"{name} has shape {tuple(found)}, and must have shape {tuple(wanted)}.")
+
+
 def checked(
     name: str, value: ArrayLike, shape: tuple[int, ...], dtype: type = np.float32
 ) -> np.ndarray:
     """`value` in the one layout that the kernels are compiled for."""
     array = host(value)
     if array.shape != shape:
-        raise InputError(f"{name} has shape {array.shape}, and must have shape {shape}.")
+        raise wrong_shape(name, array.shape, shape)
     fits = array.dtype == dtype and array.flags.carray
     return array if fits else np.array(array, dtype, order="C")
 
@@ -99,7 +103,7 @@ def _compiled(kernel: Any) -> Callable[..., int]:
 def _fill(row: np.ndarray, name: str, field: Any) -> None:
     """From one number, or one for each root."""
     if type(field) is not float and (field := host(field)).shape != row.shape and field.ndim:
-        raise InputError(f"{name} has shape {field.shape}, and must have shape {row.shape}.")
+        raise wrong_shape(name, field.shape, row.shape)
     row[...] = field
 
 

@@ -73,14 +73,14 @@ kernel = inlined()
 
 
 class Rule(NamedTuple):
-    """How to choose among a node's actions."""
+    """How to choose among a node's actions: in NumPy on the host, and in tensors on a device."""
 
     kind: int
     # By visit count. PUCT: of the prior. Gumbel: of Q, by the most visited edge.
-    weight: np.ndarray
-    noise: np.ndarray  # [B, A]: Gumbel noise at the root.
-    schedule: np.ndarray  # [B, simulations]: Gumbel's root takes an action with this many visits.
-    least_spread: np.float32 = _TINY  # Gumbel scales Q as if siblings differed by at least this.
+    weight: Any
+    noise: Any  # [B, A]: Gumbel noise at the root.
+    schedule: Any  # [B, simulations]: Gumbel's root takes an action with this many visits.
+    least_spread: Any = _TINY  # Gumbel scales Q as if siblings differed by at least this.
 
 
 class Tree(NamedTuple):
