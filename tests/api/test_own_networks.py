@@ -156,7 +156,7 @@ def test_a_users_model_gets_the_loss_and_gradients_that_ours_would(agent):
 
     class Same(nn.Module):
         def initial_inference(self, observation):
-            return self.predict(model.encode(observation))
+            return self.predict(model.state(observation))
 
         def recurrent_inference(self, state, action):
             return self.predict(model.dynamics(state, model.embedding(action)))

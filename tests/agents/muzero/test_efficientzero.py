@@ -57,7 +57,7 @@ def episode(rewards, starts, weight=1.0):
 def test_the_network_has_the_papers_shape():
     agent = new_agent(EFFICIENTZERO.configure({"env": "Atari100k/Pong"}), side=96)
     model = agent.policy.model
-    assert model.encode(torch.zeros(1, 4, 96, 96, 3)).shape == (1, 64 * 6 * 6)
+    assert model.state(torch.zeros(1, 4, 96, 96, 3)).latent.shape == (1, 64 * 6 * 6)
     np.testing.assert_allclose(model.support.centres, np.arange(-300, 301), atol=5e-3)
     assert (model.prefix.input_size, model.prefix.hidden_size) == (16 * 6 * 6, 512)
     assert [layer.out_features for layer in agent.predictor[::3]] == [256, 1024]
@@ -113,7 +113,7 @@ def test_the_loss_is_the_one_worked_out_by_hand():
             state = model.recurrent_inference(state, torch.tensor([k])).state
             a = agent.predictor(agent.projector(state.latent[None])).ravel().numpy()
             b = (
-                agent.projector(model.encode(batch.next_observations[k, None])[None])
+                agent.projector(model.state(batch.next_observations[k, None]).latent[None])
                 .ravel()
                 .numpy()
             )

@@ -1,6 +1,7 @@
 """From a position to a prior over its moves, and a value for the player who is to move."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from deadreckon.agents.alphazero.config import AlphaZeroConfig, ModelConfig
 from deadreckon.agents.alphazero.puzzles import ResultRange
+from deadreckon.arrays import host
 from deadreckon.errors import InputError
 from deadreckon.nn.blocks import Residual, conv, zeroed
 from deadreckon.nn.boards import Columns, Flatten, Patches, with_signs
@@ -83,6 +85,33 @@ class PolicyValueNetwork(nn.Module):
         self.heads.bias[-1].mul_(factor).add_(TENTHS * shift)
 
 
+class EvaluationCache:
+    """On a CPU the network is most of a search's time, so it sees each position only once.
+
+    Many recur, by transposition or in another game.
+    """
+
+    def __init__(self, network: PolicyValueNetwork) -> None:
+        self._network = network
+        self._outputs: dict[int, np.ndarray] = {}
+
+    def __call__(self, observation: Tensor) -> np.ndarray:
+        """For each observation, the logits of the moves and then the value: [B, A + 1]."""
+        if not observation.is_cpu:
+            return self._evaluate(observation)
+        keys = [hash(row.tobytes()) for row in observation.numpy()]
+        if new := {key: row for row, key in enumerate(keys) if key not in self._outputs}:
+            self._outputs.update(
+                zip(new, self._evaluate(observation[[*new.values()]]), strict=True)
+            )
+        return np.array([self._outputs[key] for key in keys])
+
+    @torch.no_grad()
+    def _evaluate(self, observation: Tensor) -> np.ndarray:
+        logits, win = self._network(observation)
+        return host(torch.cat([logits, self._network.value_of(win)[:, None]], 1))
+
+
 def kind_of(config: AlphaZeroConfig, shape: tuple[int, ...], actions: int) -> str:
     """What first reads an observation: a board's "tower", "columns" or "patches", or "encoder"."""
     if len(shape) < 3 or config.encoder:
@@ -118,12 +147,8 @@ class _Tower(_OnBoard):
     """Residual convolutions, which keep the board's size."""
 
     def __init__(self, planes: int, channels: int, blocks: int) -> None:
-        def block() -> nn.Module:
-            first, second = conv(channels, channels), zeroed(conv(channels, channels))
-            return Residual(first, nn.ReLU(inplace=True), second, relu=True)
-
         first = conv(2 * (planes - 1), channels)
-        super().__init__(first, nn.ReLU(inplace=True), *(block() for _ in range(blocks)))
+        super().__init__(first, nn.ReLU(inplace=True), *_blocks(conv, channels, blocks))
 
 
 class _Patches(_OnBoard, Patches):
@@ -143,8 +168,11 @@ class _ColumnLogits(nn.Module):
 
 
 def _dense(inputs: int, width: int, blocks: int) -> nn.Sequential:
-    def block() -> nn.Module:
-        first, second = nn.Linear(width, width), zeroed(nn.Linear(width, width))
-        return Residual(first, nn.ReLU(inplace=True), second, relu=True)
+    return nn.Sequential(nn.Linear(inputs, width), *_blocks(nn.Linear, width, blocks))
 
-    return nn.Sequential(nn.Linear(inputs, width), *(block() for _ in range(blocks)))
+
+def _blocks(layer: Callable[[int, int], nn.Module], width: int, count: int) -> list[nn.Module]:
+    return [
+        Residual(layer(width, width), nn.ReLU(inplace=True), zeroed(layer(width, width)), relu=True)
+        for _ in range(count)
+    ]

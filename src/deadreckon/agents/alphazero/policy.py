@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deadreckon.agents.alphazero.cache import EvaluationCache
 from deadreckon.agents.alphazero.config import AlphaZeroConfig
-from deadreckon.agents.alphazero.network import PolicyValueNetwork
+from deadreckon.agents.alphazero.network import EvaluationCache, PolicyValueNetwork
 from deadreckon.agents.alphazero.puzzles import find_clock
 from deadreckon.agents.alphazero.rules import rules_for
 from deadreckon.arrays import host

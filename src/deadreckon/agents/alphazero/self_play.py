@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from deadreckon.agents.alphazero.cache import EvaluationCache
 from deadreckon.agents.alphazero.config import AlphaZeroConfig
+from deadreckon.agents.alphazero.network import EvaluationCache
 from deadreckon.agents.alphazero.policy import AlphaZeroPolicy, searched_value
 from deadreckon.agents.alphazero.puzzles import Solutions
 from deadreckon.envs.step import Step

@@ -142,18 +142,18 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Unroll]):
 
     def unroll(self, batch: Unroll) -> tuple[Unrolled, Tensor]:
         """The model's predictions, and the latent states [B, K, L] that were really reached."""
-        model, shape = self.policy.model, batch.reward.shape
+        model, width = self.policy.model, self.policy.actions.policy_width
+        codes = range(width, width + self.config.model.codes)
         with torch.no_grad():
             states = model.state(batch.next_observations)
-        observed = model.latent(states).unflatten(0, shape)
+        observed = model.latent(states).unflatten(0, batch.reward.shape)
 
         def chance(root: Tensor) -> Tensor:
             if self.chance_encoder is not None:
                 return encoded_codes(self.chance_encoder, root, observed)
-            return self._nearest_codes(batch, states).unflatten(0, shape)
+            return nearest_codes(model, batch.observation, batch.action, states, codes)
 
-        stochastic = self.config.model.codes
-        predicted = model.unroll(batch.observation, batch.action, chance if stochastic else None)
+        predicted = model.unroll(batch.observation, batch.action, chance if codes else None)
         return predicted, observed
 
     def loss(self, batch: Unroll) -> Loss:
@@ -198,11 +198,8 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Unroll]):
             metrics["model/value_error"], metrics["model/reward_error"] = errors.mean(1)
             metrics["model/policy_accuracy"] = _agree(log_probs[:, 0], batch.policy[:, 0]).mean()
             metrics["model/policy_entropy"] = ops.entropy(log_probs[:, 0].softmax(-1)).mean()
-        return Loss(
-            total,
-            metrics | {f"loss/{k}": loss for k, loss in losses.items()},
-            model.scale.inverse(errors[0]),
-        )
+        metrics |= {f"loss/{name}": loss for name, loss in losses.items()}
+        return Loss(total, metrics, model.scale.inverse(errors[0]))
 
     def update(self, batch: Unroll) -> Loss:
         loss = super().update(batch)
@@ -266,19 +263,6 @@ class MuZero(OffPolicyAgent[Planner, MuZeroConfig, Unroll]):
             outcome = outcome.warning(warning)
         pictures = diagnostics.chance_pictures(self, sample) if self.config.model.codes else {}
         return dataclasses.replace(outcome, media={**outcome.media, **pictures})
-
-    @torch.no_grad()
-    def _nearest_codes(self, batch: Unroll, reached: Nested) -> Tensor:
-        """[B * K, codes], from the real states [B * K, ...] after each step."""
-        model, first = self.policy.model, self.policy.actions.policy_width
-
-        def preceding(root: Tensor, following: Tensor) -> Tensor:
-            path = following.unflatten(0, batch.reward.shape)
-            return torch.cat([root[:, None], path[:, :-1]], dim=1).flatten(0, 1)
-
-        before = nested.apply(preceding, model.state(batch.observation), reached)
-        codes = range(first, first + self.config.model.codes)
-        return nearest_codes(model, before, batch.action.flatten(), model.latent(reached), codes)
 
     def _targets(
         self, windows: Window, horizons: Tensor, frames: Callable[[Tensor], Nested]

@@ -5,6 +5,7 @@ A latent state is a map of features, kept flat with its channels last, where a G
 
 import gymnasium as gym
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 
 from deadreckon.agents.muzero.actions import Actions
@@ -15,6 +16,7 @@ from deadreckon.agents.muzero.model import (
     NetworkOutput,
     PrefixState,
     Unrolled,
+    prefix_outputs,
     value_range,
 )
 from deadreckon.agents.muzero.networks import zero_layer
@@ -34,8 +36,7 @@ class EfficientZeroModel(Model):
         self, config: MuZeroConfig, spec: Spec, observations: gym.Space, actions: Actions
     ) -> None:
         super().__init__()
-        images = isinstance(observations, gym.spaces.Box) and len(observations.shape) >= 2
-        if not (isinstance(observations, gym.spaces.Box) and images and not actions.sampled):
+        if not isinstance(observations, Box) or len(observations.shape) < 2 or actions.sampled:
             raise InputError(
                 "model.network efficientzero needs images, and discrete actions that are not "
                 f"sampled. {config.env} observes {observations}."
@@ -92,11 +93,8 @@ class EfficientZeroModel(Model):
             each.unflatten(0, states.shape[:2]) for each in self._predict(states.flatten(0, 1))
         )
         features = self.reward_features(states[:, 1:].flatten(0, 1)).unflatten(0, actions.shape)
-        memory, outputs = None, []
-        for step in features.unbind(1):
-            memory = self.prefix(step, memory)
-            outputs.append(memory[0])
-        reward = self.reward(torch.stack(outputs, 1).flatten(0, 1)).unflatten(0, actions.shape)
+        outputs = prefix_outputs(self.prefix, features)
+        reward = self.reward(outputs.flatten(0, 1)).unflatten(0, actions.shape)
         return Unrolled(value, reward, policy, states[:, 1:])
 
     def consistency_heads(self, width: int) -> tuple[nn.Module, nn.Module]:
@@ -117,7 +115,7 @@ class EfficientZeroModel(Model):
 class _Representation(nn.Sequential):
     """Frames [B, stack, ...] to a map whose sides are a sixteenth of theirs."""
 
-    def __init__(self, space: gym.spaces.Box, stack: int, channels: int, blocks: int) -> None:
+    def __init__(self, space: Box, stack: int, channels: int, blocks: int) -> None:
         frames, height, width, depth = axes_of(space)
         half = max(1, channels // 2)
         super().__init__(

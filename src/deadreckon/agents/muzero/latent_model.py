@@ -13,6 +13,7 @@ from deadreckon.agents.muzero.model import (
     NetworkOutput,
     PrefixState,
     Unrolled,
+    prefix_outputs,
     value_range,
 )
 from deadreckon.agents.muzero.networks import build_networks, zero_layer
@@ -110,9 +111,5 @@ class LatentModel(Model):
         """Logits for states [B, T, L]. A value prefix sums the rewards along them."""
         reward, value, policy = self._features(path)
         if self.prefix is not None and rewards:
-            memory, outputs = None, []
-            for step in reward.unbind(1):
-                memory = self.prefix(step, memory)
-                outputs.append(memory[0])
-            reward = torch.stack(outputs, dim=1)
+            reward = prefix_outputs(self.prefix, reward)
         return self.reward(reward) if rewards else reward, self.value(value), self.policy(policy)

@@ -104,10 +104,6 @@ class Model(nn.Module, abc.ABC):
         """The state of `initial_inference` alone."""
         return self.initial_inference(observation).state
 
-    def encode(self, observation: Nested) -> Tensor:
-        """The latent states [B, L] that the consistency loss compares."""
-        return self.latent(self.state(observation))
-
     def outcomes(self, state: Nested, action: Tensor, codes: range) -> Tensor:
         """The latent states [B, codes, L] that each chance outcome of an action leads to."""
         after = self.recurrent_inference(state, action).state
@@ -134,7 +130,7 @@ class Model(nn.Module, abc.ABC):
         return None
 
     def latent(self, state: Nested) -> Tensor:
-        """A state as one vector, [B, L]."""
+        """A state as one vector [B, L], which the consistency loss compares."""
         return torch.cat([leaf.reshape(len(leaf), -1).float() for leaf in nested.leaves(state)], 1)
 
 
@@ -143,6 +139,15 @@ def value_range(config: ModelConfig) -> tuple[Support, ReturnScale]:
     limit = config.value_limit or 1.2 * HEADROOM * _TYPICAL_VALUE
     scale = ReturnScale(None if config.value_limit else _TYPICAL_VALUE)
     return Support(limit, config.bins, unbiased=config.unbiased), scale
+
+
+def prefix_outputs(prefix: nn.LSTMCell, features: Tensor) -> Tensor:
+    """The outputs [B, K, width] of the value prefix's LSTM, which starts afresh."""
+    memory, outputs = None, []
+    for step in features.unbind(1):
+        memory = prefix(step, memory)
+        outputs.append(memory[0])
+    return torch.stack(outputs, 1)
 
 
 def cross_entropy(log_probs: Tensor, target: Tensor, weight: Tensor) -> Tensor:

@@ -36,12 +36,10 @@ class OwnModel(Model):
         self, config: MuZeroConfig, spec: Spec, observations: gym.Space, actions: Actions
     ) -> None:
         super().__init__()
-        name, self._actions, self._codes = str(config.model.factory), actions, config.model.codes
+        name, self._actions, self._codes = config.model.factory or "", actions, config.model.codes
         self.input = encoders.RawInput(observations, config.frame_stack, "standardise" in spec)
         space = actions.model_space(self._codes)
-        self.module = encoders.build_module(
-            config.model.factory or "", "model", self.input.space, space
-        )
+        self.module = encoders.build_module(name, "model", self.input.space, space)
         with encoders.trying(self, f"The model {name} cannot take a batch from {self.input.space}"):
             first = self._initial(encoders.example(self.input.space))
             action = torch.tensor(actions.random(np.random.default_rng(0), (TRIAL_BATCH,)))

@@ -20,7 +20,8 @@ def _paced(steps: int) -> Settings:
     }
 
 
-def _budget(steps: int, envs: int, updates: int, warmup: int = 1_000) -> Settings:
+def _budget(steps: int, envs: int, updates: int) -> Settings:
+    warmup = 1_000
     return {
         "steps": steps,
         "envs": envs,
