@@ -7,6 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from deadreckon.nn.film import modulated
 from deadreckon.nn.vision import VisionEncoder
 
 _GROUP = 16  # Channels in a group of GroupNorm.
@@ -78,7 +79,7 @@ class PretrainedBackbone(nn.Module):
 
     def forward(self, pictures: Tensor, condition: Tensor | None = None) -> Tensor:
         maps = self._maps(pictures)
-        return maps if self.film is None else _modulated(maps, self.film(condition))
+        return maps if self.film is None else modulated(maps, self.film(condition))
 
     def _maps(self, pictures: Tensor) -> Tensor:
         pixels = (pictures / 255 - self.mean) / self.deviation
@@ -153,7 +154,7 @@ class _Block(nn.Module):
 
     def forward(self, maps: Tensor, condition: Tensor | None) -> Tensor:
         maps = (self.shortcut(maps) + self.residual(maps)).relu()
-        return maps if self.film is None else _modulated(maps, self.film(condition))
+        return maps if self.film is None else modulated(maps, self.film(condition))
 
 
 def as_channels(frames: Tensor) -> Tensor:
@@ -163,11 +164,6 @@ def as_channels(frames: Tensor) -> Tensor:
 
 def _centred(pictures: Tensor) -> Tensor:
     return pictures.float().mul_(2 / 255).sub_(1)
-
-
-def _modulated(maps: Tensor, film: Tensor) -> Tensor:
-    scale, shift = film[..., None, None].chunk(2, dim=1)
-    return torch.addcmul(shift, maps, 1 + scale)
 
 
 def _convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:

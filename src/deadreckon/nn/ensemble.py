@@ -115,7 +115,7 @@ class _Backpropagated(torch.autograd.Function):
 
 
 def _is_large(batch: Tensor, weights: Sequence[Tensor]) -> bool:
-    """Whether it is, on a CPU that runs each operation as it comes and in the batch's own type."""
+    """Whether `_Backpropagated` pays: a large batch on a CPU, in eager mode and its own type."""
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
     if is_traced or not batch.is_cpu or len(batch) < _LARGE or torch.is_autocast_enabled("cpu"):
         return False

@@ -10,6 +10,12 @@ from torch.nn import functional
 _PATCH, _LARGEST_MAP = 4, 8
 
 
+def modulated(maps: torch.Tensor, film: torch.Tensor) -> torch.Tensor:
+    """Maps [B, C, ...] with each channel scaled and shifted. `film` [B, 2 * C] has both."""
+    scale, shift = film[:, :, *[None] * (maps.ndim - 2)].chunk(2, dim=1)
+    return torch.addcmul(shift, maps, 1 + scale)
+
+
 class FilmEncoder(nn.Module):
     """Pictures [B, height, width, channels] and conditions [B, condition] to features [B, out].
 
@@ -42,7 +48,7 @@ class FilmEncoder(nn.Module):
         else:
             maps = pictures.float() / 127.5 - 1
         maps = maps.permute(0, 3, 1, 2)
-        film = self.film(condition)[..., None, None].chunk(2 * len(self.layers), dim=1)
-        for layer, scale, shift in zip(self.layers, film[::2], film[1::2], strict=True):
-            maps = torch.addcmul(shift, layer(maps), 1 + scale).relu()
+        films = self.film(condition).chunk(len(self.layers), dim=1)
+        for layer, film in zip(self.layers, films, strict=True):
+            maps = modulated(layer(maps), film).relu()
         return self.out(maps.permute(0, 2, 3, 1).flatten(1))

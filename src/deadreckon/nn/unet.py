@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from deadreckon.nn.film import modulated
+
 _KERNEL, _GROUPS = 5, 8
 
 
@@ -58,9 +60,8 @@ class _Block(nn.Module):
         self.shortcut = nn.Conv1d(inputs, outputs, 1) if inputs != outputs else nn.Identity()
 
     def forward(self, hidden: Tensor, condition: Tensor) -> Tensor:
-        scale, shift = self.film(condition)[..., None].chunk(2, dim=1)
-        modulated = torch.addcmul(shift, self.before(hidden), 1 + scale)
-        return self.shortcut(hidden) + self.after(modulated)
+        conditioned = modulated(self.before(hidden), self.film(condition))
+        return self.shortcut(hidden) + self.after(conditioned)
 
 
 def _convolution(inputs: int, outputs: int) -> nn.Module:

@@ -1,15 +1,13 @@
 """A pretrained VAE, whose latents are diffused in place of pixels."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import torch
 import xxhash
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from deadreckon.errors import MALFORMED, InputError, require
-from deadreckon.runtime.seeds import preserve_rng
+from deadreckon.errors import InputError, require
+from deadreckon.nn.vision import loading_pretrained
 
 if TYPE_CHECKING:
     from diffusers import AutoencoderKL, AutoencoderTiny
@@ -33,22 +31,11 @@ class Vae(nn.Module):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name = name
-        if (name.startswith(".") or Path(name).is_absolute()) and not Path(name).is_dir():
-            raise InputError(f"There is no folder {name}, which should hold a VAE.")
-        try:
-            with preserve_rng():
-                self.model = _load(name)
+        with loading_pretrained(name, "VAE", "stabilityai/sdxl-vae"):
+            self.model = _load(name)
             self._shift = getattr(self.model.config, "shift_factor", None) or 0
             self._scale = self.model.config.scaling_factor
             _, self.channels, side, _ = self.encode(torch.zeros(1, 3, _PROBE, _PROBE)).shape
-        except InputError:
-            raise
-        except (OSError, ImportError, SafetensorError, *MALFORMED) as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise InputError(
-                f"Cannot load the VAE {name!r}: {reason} Give the Hugging Face name of one, such "
-                "as stabilityai/sdxl-vae, or a folder that holds one."
-            ) from error
         self.stride = _PROBE // side
 
     def train(self, mode: bool = True) -> Self:

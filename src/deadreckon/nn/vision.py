@@ -1,6 +1,7 @@
 """Pretrained vision backbones, from frames to features."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from pickle import UnpicklingError
 
@@ -37,20 +38,9 @@ class VisionEncoder(nn.Module):
     def __init__(self, name: PathLike = DEFAULT_BACKBONE) -> None:
         super().__init__()
         self.name = str(name)
-        if (self.name.startswith(".") or Path(name).is_absolute()) and not Path(name).is_dir():
-            raise InputError(f"There is no folder {self.name}, which should hold a vision encoder.")
-        try:
-            with preserve_rng(), torch.no_grad():  # Layers that the file lacks are drawn at random.
-                self._load()
-                (probed,) = self.eval()([_test_card()])
-        except InputError:
-            raise
-        except (OSError, ImportError, SafetensorError, UnpicklingError, *MALFORMED) as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise InputError(
-                f"Cannot load the vision encoder {self.name!r}: {reason} Give the Hugging Face "
-                f"name of an image model, such as {DEFAULT_BACKBONE}, or a folder that holds one."
-            ) from error
+        with loading_pretrained(self.name, "vision encoder", DEFAULT_BACKBONE), torch.no_grad():
+            self._load()
+            (probed,) = self.eval()([_test_card()])
         self.width = len(probed)
         self.fingerprint: list[float] = [float(part.mean()) for part in probed.chunk(16)]
 
@@ -111,6 +101,24 @@ class VisionEncoder(nn.Module):
             raise InputError(f"The vision encoder {self.name!r} has no weights for {needed[0]}.")
         self._has_pooler = not any("pooler." in key for key in missing)
         self.backbone = getattr(model, "vision_model", model).float()
+
+
+@contextlib.contextmanager
+def loading_pretrained(name: str, kind: str, example: str) -> Iterator[None]:
+    """Around loading a Hugging Face model of some `kind`, so that a failure says what to do."""
+    if (name.startswith(".") or Path(name).is_absolute()) and not Path(name).is_dir():
+        raise InputError(f"There is no folder {name}, which should hold a {kind}.")
+    try:
+        with preserve_rng():  # Layers that the file lacks are drawn at random.
+            yield
+    except InputError:
+        raise
+    except (OSError, ImportError, SafetensorError, UnpicklingError, *MALFORMED) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"Cannot load the {kind} {name!r}: {reason} Give the Hugging Face name of one, such "
+            f"as {example}, or a folder that holds one."
+        ) from error
 
 
 def _test_card() -> np.ndarray:
