@@ -67,7 +67,7 @@ class Batched:
         self._lasting = instance.lasting or self._examine(instance)
         self._lasting.load_state_dict(self._lasting.initial)
         self._ignores_seeds = instance.ignores_seeds
-        # That sets seeds and splits apart, as no seed can.
+        # If it ignores seeds, a number of extra resets makes each seed and split start elsewhere.
         for _ in range(episode_seed(split, *keys) % 32 * self._ignores_seeds):
             self._isolated(simulator.reset)
         self._reset(0)
@@ -187,7 +187,7 @@ class Batched:
         """The simulator is its maker's to close."""
 
     def _examine(self, instance: Instance) -> LastingState:
-        """Whether it takes seeds. One whose new instances differ too is merely noisy."""
+        """Find out whether it ignores seeds: new instances start alike, and two resets do not."""
         reset = partial(self._simulator.reset, seed=0)
         with warnings.catch_warnings(action="ignore"):  # EnvPool says that it ignores them.
             first = nested.to_numpy(self._isolated(reset)[0])

@@ -6,7 +6,6 @@ a seed of its own, its actions are kept, and a resume plays them again.
 """
 
 import contextlib
-import itertools
 import math
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -32,10 +31,10 @@ from deadreckon.types import StateDict
 Split = Literal["train", "validation", "test"]
 
 SUCCESS = "success", "is_success"
-_SPOKEN = frozenset([*SUCCESS, "action_mask", "instruction", "to_play"])  # What we read in an info.
+_INFO_KEYS = frozenset([*SUCCESS, "action_mask", "instruction", "to_play"])  # Those that we read.
 _NUMBERS = float, int, np.floating, np.integer
 _SPLITS = get_args(Split)
-_RESET_BY_REPLAY = gym.wrappers.TimeLimit | gym.wrappers.OrderEnforcing
+_RESET_BY_REPLAY = gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing
 _OPEN: "weakref.WeakValueDictionary[int, Episodes]" = weakref.WeakValueDictionary()
 
 
@@ -90,18 +89,13 @@ class Episodes:
         self._number, self._action_space = -1, env.action_space
         self._as_arrays, self._draws = converter(self.observation_space), GlobalDraws()
         self._saves_itself = saves_itself(env)
-        *wrappers, self._inner = layers_of(env)
-        if self._saves_itself:
-            wrappers = [*itertools.takewhile(lambda w: not hasattr(w, "state_dict"), wrappers)]
-        else:
-            wrappers = [each for each in wrappers if not isinstance(each, _RESET_BY_REPLAY)]
-        self._wrappers = WrapperState(wrappers, containers=self._saves_itself)
+        self._inner, self._wrappers = env.unwrapped, WrapperState(env, skipped=_RESET_BY_REPLAY)
         self._keeps_actions = split == "train" and not self._saves_itself
         self._one_integer = isinstance(env.action_space, gym.spaces.Discrete)
         self._takes_masks = bool(dimensions(env.action_space))
         self._has_mask_method = self._takes_masks and env.has_wrapper_attr("action_masks")
         self._has_turns = env.has_wrapper_attr("to_play")
-        self._says_more = (
+        self._looks_beyond_info = (
             self._has_mask_method
             or self._has_turns
             or isinstance(env.observation_space, gym.spaces.Dict)
@@ -211,7 +205,7 @@ class Episodes:
         return result
 
     def _plan_watch(self) -> None:
-        """Up to which step the environment can be left to itself."""
+        """Set the next step whose global draws have to be isolated or watched."""
         is_close = self._draws.used or (self.length < 2 and not self._number)
         self._next_watch = (
             0 if is_close else self.length + 512 - (self.length + 37 * self._number) % 512
@@ -266,7 +260,7 @@ class Episodes:
             self.observation = self._as_arrays(observation)
         except InputError as error:
             raise at_fault(str(error)) from None
-        if type(info) is dict and not self._says_more and _SPOKEN.isdisjoint(info):
+        if type(info) is dict and not self._looks_beyond_info and _INFO_KEYS.isdisjoint(info):
             return
         if not hasattr(info, "get"):
             raise at_fault(f"Its info is {info!r:.80}, and must be a dict.")

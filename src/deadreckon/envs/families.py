@@ -36,18 +36,18 @@ def is_registered(module: str, name: str) -> bool:
     imports.make_importable(module)
     shadowed = hasattr(importlib.import_module(module), name)
     makers = (s.entry_point for s in gym.registry.values() if s.name == name and not s.namespace)
-    homes = (maker if isinstance(maker, str) else maker.__module__ for maker in makers)
+    modules = (maker if isinstance(maker, str) else maker.__module__ for maker in makers)
     package = module.partition(".")[0]
-    return any(not shadowed or re.split("[.:]", home)[0] == package for home in homes)
+    return any(not shadowed or re.split("[.:]", each)[0] == package for each in modules)
 
 
 def repeatable(make: Callable[[], gym.Env]) -> gym.Env:
     """What `make` returns, wrapped if its episodes depend on more than their seed and actions."""
     env = make()
-    homes = {kind.__module__ for kind in type(env.unwrapped).__mro__}
-    if "minatar.gym" in homes:
+    modules = {kind.__module__ for kind in type(env.unwrapped).__mro__}
+    if "minatar.gym" in modules:
         return _Unstuck(env)
-    return _Renewed(env, make) if homes.intersection(_LEAKY) else env
+    return _Renewed(env, make) if modules.intersection(_LEAKY) else env
 
 
 class _Unstuck(gym.Wrapper):

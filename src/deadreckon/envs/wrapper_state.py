@@ -32,13 +32,20 @@ def layers_of(env: Any) -> Iterator[Any]:
 
 
 class WrapperState:
-    """The data attributes of some wrappers, and of the plain objects that they hold.
+    """The data attributes of an environment's wrappers, and of the plain objects that they hold.
 
-    Without `containers` it leaves out lists, deques and dicts, which may be ever-growing logs.
+    If it saves itself, these are the wrappers outside the layer that does. Otherwise they are all
+    but the `skipped` kinds, without their lists, deques and dicts, which may be ever-growing logs.
     """
 
-    def __init__(self, wrappers: list[gym.Env], containers: bool) -> None:
-        self._wrappers, self._containers = wrappers, containers
+    def __init__(self, env: Any, skipped: tuple[type, ...] = ()) -> None:
+        *wrappers, _ = layers_of(env)
+        self._containers = saves_itself(env)
+        if self._containers:
+            wrappers = [*itertools.takewhile(lambda w: not hasattr(w, "state_dict"), wrappers)]
+        else:
+            wrappers = [each for each in wrappers if not isinstance(each, skipped)]
+        self._wrappers = wrappers
         self._settings = {
             (path, name): value
             for path, owner in self._owners()
@@ -103,10 +110,8 @@ class LastingState:
     """
 
     def __init__(self, env: Any) -> None:
-        *wrappers, self._inner = layers_of(env)
-        if whole := saves_itself(env):
-            wrappers = [*itertools.takewhile(lambda w: not hasattr(w, "state_dict"), wrappers)]
-        self._wrappers, self._first = WrapperState(wrappers, containers=whole), self._numbers()
+        *_, self._inner = layers_of(env)
+        self._wrappers, self._first = WrapperState(env), self._numbers()
         self.initial = self.state_dict()
 
     def state_dict(self) -> StateDict:

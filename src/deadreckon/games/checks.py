@@ -15,7 +15,10 @@ from deadreckon.games.rules import LONGEST, Rules, legal_moves, random_move
 
 _GAMES = 20
 _STEPS = 2_000  # No further game begins after this many.
-_FEW_OUTCOMES, _BRANCHES = 256, 100
+_FEW_OUTCOMES = 256
+# In looking for hidden information: the moves changed, the deals tried, and the outcomes of each.
+_BRANCHES, _DEALS, _OUTCOMES = 100, 3, 3_000
+_USE_CHANCE = "For dice or a shuffle, let `player` return CHANCE"
 
 
 def checked_rules(game: Game[State]) -> Rules[State]:
@@ -136,10 +139,6 @@ def _random_game(game: Game[State], rng: np.random.Generator) -> Iterator[tuple[
         f"never ends: a random one went on for {LONGEST:,} moves. Give it a limit on moves that "
         "its state counts",
     )
-
-
-_DEALS, _OUTCOMES = 3, 3_000
-_USE_CHANCE = "For dice or a shuffle, let `player` return CHANCE"
 
 
 def _contents(state: object) -> str:
