@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import wrapt
 
-from deadreckon.envs.suites import register
+from deadreckon.envs.registration import register
 from deadreckon.version import __version__
 
 if "DEADRECKON_VERIFY" in os.environ:  # In case the command has dropped verify's PYTHONPATH.

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 
 import deadreckon as dr
+from deadreckon.envs.atari import for_learning
+from deadreckon.envs.atari_scores import SCALES, human_normalised
 from deadreckon.envs.making import make_env
 from deadreckon.envs.step import Step
-from deadreckon.envs.suites.atari import for_learning
-from deadreckon.envs.suites.atari_scores import SCALES, human_normalised
 
 from support.rollouts import roll, same, saved
 

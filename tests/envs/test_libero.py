@@ -13,9 +13,8 @@ import torch
 
 from deadreckon import Envs, InputError
 from deadreckon.data import demos
-from deadreckon.envs.libero_suites import tasks
+from deadreckon.envs.libero_suites import SUITES, TASK_ORDERS, tasks
 from deadreckon.envs.making import EnvMaker, make_env
-from deadreckon.envs.suites.libero_suites import SUITES, TASK_ORDERS
 
 from support import demonstrations
 

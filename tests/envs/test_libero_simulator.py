@@ -1,4 +1,4 @@
-"""Against the real LIBERO, where it is installed as docs/environments.md says."""
+"""Against the real LIBERO, where it is installed as docs/suites.md says."""
 
 import gc
 import importlib.util
@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import deadreckon as dr
+from deadreckon.envs.libero_suites import SUITES, tasks
+from deadreckon.envs.libero_tasks import _load_libero, _read_states
 from deadreckon.envs.making import make_env
-from deadreckon.envs.suites.libero_suites import SUITES, tasks
-from deadreckon.envs.suites.libero_tasks import _load_libero, _read_states
 
 pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("libero"), reason="needs LIBERO: see docs/environments.md"
+    not importlib.util.find_spec("libero"), reason="needs LIBERO: see docs/suites.md"
 )
 
 TASK = tasks("spatial")[4]  # Its drawer starts open, which takes a draw before the furniture's.

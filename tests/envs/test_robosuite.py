@@ -10,8 +10,8 @@ import pytest
 from deadreckon import InputError
 from deadreckon.envs.experts import expert_of, record
 from deadreckon.envs.making import EnvMaker, make_env
-from deadreckon.envs.suites.robosuite_tasks import TASKS
-from deadreckon.envs.suites.robosuite_world import load_robosuite
+from deadreckon.envs.robosuite_tasks import TASKS
+from deadreckon.envs.robosuite_world import load_robosuite
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("robosuite"), reason="needs robosuite")
 

@@ -9,8 +9,8 @@ from typing import Any
 import gymnasium as gym
 
 from deadreckon import imports
-from deadreckon.envs import suites
-from deadreckon.envs.suites.atari import make_ale_game
+from deadreckon.envs.atari import make_ale_game
+from deadreckon.envs.registration import MODULES
 from deadreckon.errors import require
 
 # Their physics world outlives `reset`, so earlier episodes leave a trace in later ones.
@@ -22,8 +22,8 @@ def make_registered(name: str, /, **options: Any) -> gym.Env:
     if ":" in name:
         imports.make_importable(name.partition(":")[0])
     namespace = name.rpartition(":")[2].partition("/")[0]
-    if namespace in suites.MODULES:
-        importlib.import_module(f"{suites.__name__}.{suites.MODULES[namespace]}")
+    if namespace in MODULES:
+        importlib.import_module(f"{__package__}.{MODULES[namespace]}")
     if namespace == "MinAtar" and not any(key.startswith("MinAtar/") for key in gym.registry):
         with warnings.catch_warnings(action="ignore"):
             require("minatar.gym", "games").register_envs()

@@ -16,11 +16,11 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from deadreckon import imports
+from deadreckon.envs import osmesa
 from deadreckon.envs.families import is_registered, make_registered, repeatable
 from deadreckon.envs.normalising import switch_off_normalisers
 from deadreckon.envs.seats import Seats
 from deadreckon.envs.simulator import attribute, close, is_batched
-from deadreckon.envs.suites import osmesa
 from deadreckon.errors import InputError, unknown
 from deadreckon.games import environment, openspiel
 from deadreckon.games.loading import is_game, is_zoo, rules_of, seating

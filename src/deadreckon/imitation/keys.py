@@ -9,8 +9,8 @@ from deadreckon.data.demos import Field
 from deadreckon.data.demos.cameras import picture_shape, same_aspect
 from deadreckon.data.demos.lerobot import short_name
 from deadreckon.data.demos.renaming import parse_renames
+from deadreckon.envs import libero_observations
 from deadreckon.envs.experts import named_fields
-from deadreckon.envs.suites import libero_observations
 from deadreckon.errors import InputError
 from deadreckon.imitation import live
 from deadreckon.runtime import nested

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from deadreckon.envs.suites.atari_scores import SCALES
+from deadreckon.envs.atari_scores import SCALES
 from deadreckon.errors import InputError, unknown
 from deadreckon.report import scores
 from deadreckon.report.grouping import FOLDER, Group, differing, group_runs

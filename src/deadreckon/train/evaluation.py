@@ -13,12 +13,12 @@ from deadreckon.arrays import host
 from deadreckon.config.recipe import lazy
 from deadreckon.config.training import RLConfig
 from deadreckon.envs.actions import DISCRETE
+from deadreckon.envs.atari_scores import SCALES, human_normalised
 from deadreckon.envs.episodes import Split
 from deadreckon.envs.making import EnvMaker
 from deadreckon.envs.seats import RETURN
 from deadreckon.envs.spaces import actor_space, simple_spaces, spaces_of
 from deadreckon.envs.step import TimeStep
-from deadreckon.envs.suites.atari_scores import SCALES, human_normalised
 from deadreckon.errors import InputError
 from deadreckon.games.exploitability import exploitability
 from deadreckon.games.tables import Spiel

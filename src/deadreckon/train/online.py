@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from deadreckon.config.training import OffPolicyConfig, TransitionsConfig
+from deadreckon.envs import atari
+from deadreckon.envs.atari_scores import SCALES
 from deadreckon.envs.goals import GoalRewards
 from deadreckon.envs.step import Step
-from deadreckon.envs.suites import atari
-from deadreckon.envs.suites.atari_scores import SCALES
 from deadreckon.envs.vector import Envs
 from deadreckon.nn.encoders import example
 from deadreckon.policy.teams import Teams

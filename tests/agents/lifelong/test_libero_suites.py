@@ -12,8 +12,8 @@ import torch
 import deadreckon as dr
 from deadreckon.agents.lifelong.recipes import LIFELONG
 from deadreckon.data import demos
-from deadreckon.envs.suites.libero_suites import tasks
-from deadreckon.envs.suites.libero_tasks import Libero
+from deadreckon.envs.libero_suites import tasks
+from deadreckon.envs.libero_tasks import Libero
 from deadreckon.nn.temporal import CausalTransformer
 
 from support import demonstrations

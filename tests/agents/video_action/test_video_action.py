@@ -11,7 +11,7 @@ from deadreckon.agents.catalogue import find_recipe
 from deadreckon.agents.video_action.trainer import VideoActionTrainer
 from deadreckon.data.demos.views import recorded
 from deadreckon.envs.making import make_env
-from deadreckon.envs.suites.pick_and_place import PickAndPlace
+from deadreckon.envs.pick_and_place import PickAndPlace
 from deadreckon.imitation.agent import Cloning
 from deadreckon.imitation.examples import HAS_STATE
 from deadreckon.run.folder import checkpoint_steps

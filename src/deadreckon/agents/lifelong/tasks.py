@@ -12,8 +12,8 @@ from deadreckon.config.settings import check_ranges
 from deadreckon.data import demos
 from deadreckon.data.demos import Episode
 from deadreckon.data.demos.gathering import expert_demonstrations, read_all
+from deadreckon.envs import libero_suites
 from deadreckon.envs.making import EnvMaker
-from deadreckon.envs.suites import libero_suites
 from deadreckon.errors import InputError
 from deadreckon.imitation.corpus import Corpus, load_corpus
 from deadreckon.runtime.seeds import generator

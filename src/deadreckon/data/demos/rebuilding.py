@@ -14,7 +14,7 @@ from deadreckon.data.demos.recorded_env import described_by
 from deadreckon.data.demos.robomimic import is_raw
 from deadreckon.data.demos.views import in_memory
 from deadreckon.envs.making import EnvMaker, make_env
-from deadreckon.envs.suites.robosuite_tasks import Robosuite
+from deadreckon.envs.robosuite_tasks import Robosuite
 from deadreckon.errors import InputError
 
 # The states do not say what has been wiped, or which object was drawn.

@@ -11,7 +11,7 @@ from pathlib import Path
 from deadreckon.data.demos import formats, hdf5
 from deadreckon.data.demos.episodes import Episode, listing
 from deadreckon.data.demos.robomimic import is_raw
-from deadreckon.envs.suites.robosuite_tasks import IDS, TASKS
+from deadreckon.envs.robosuite_tasks import IDS, TASKS
 from deadreckon.errors import InputError, require
 from deadreckon.types import Json, Record
 

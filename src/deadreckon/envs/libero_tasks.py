@@ -20,9 +20,9 @@ import numpy as np
 from gymnasium import spaces
 
 from deadreckon import pickles
-from deadreckon.envs.suites import osmesa
-from deadreckon.envs.suites.libero_observations import CAMERAS, as_recorded
-from deadreckon.envs.suites.libero_suites import SUITES, tasks
+from deadreckon.envs import osmesa
+from deadreckon.envs.libero_observations import CAMERAS, as_recorded
+from deadreckon.envs.libero_suites import SUITES, tasks
 from deadreckon.errors import InputError
 from deadreckon.runtime.seeds import preserve_rng
 from deadreckon.types import Record
@@ -31,7 +31,7 @@ Observation = dict[str, np.ndarray]
 
 _WIDTHS = {"joint_states": 7, "gripper_states": 2, "ee_pos": 3, "ee_ori": 3, "ee_states": 6}
 _SETTLING_STEPS = 5  # The objects start a little above where they rest.
-_INSTALLING = "The section on LIBERO in docs/environments.md says how to install it."
+_INSTALLING = "The section on LIBERO in docs/suites.md says how to install it."
 
 
 class Libero(gym.Env):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from deadreckon.envs.suites import osmesa
+from deadreckon.envs import osmesa
 from deadreckon.errors import InputError, require
 
 mujoco = require("mujoco", "robots")

@@ -11,8 +11,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from deadreckon.envs.suites import robosuite_world
-from deadreckon.envs.suites.robosuite_cameras import RobosuiteCameras
+from deadreckon.envs import robosuite_world
+from deadreckon.envs.robosuite_cameras import RobosuiteCameras
 from deadreckon.types import Json, Record
 
 Observation = dict[str, np.ndarray]

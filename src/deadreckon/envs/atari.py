@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import gymnasium as gym
 
-from deadreckon.envs.suites.atari_scores import NAMESPACE, SCALES
+from deadreckon.envs.atari_scores import NAMESPACE, SCALES
 from deadreckon.errors import InputError, require
 
 if TYPE_CHECKING:

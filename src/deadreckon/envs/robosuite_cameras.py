@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import PIL.Image
 
-from deadreckon.envs.suites.robosuite_world import World
+from deadreckon.envs.robosuite_world import World
 from deadreckon.errors import InputError, unknown
 
 _LARGEST = 2048
@@ -21,7 +21,7 @@ class RobosuiteCameras:
     """Each of `uses` maps cameras' names to the [height, width] that will be asked of them."""
 
     def __init__(self, world: World, *uses: Mapping[str, Sequence[int]]) -> None:
-        from deadreckon.envs.suites.mujoco_camera import (
+        from deadreckon.envs.mujoco_camera import (
             MujocoCamera,
         )  # Here, since it imports MuJoCo.
 

@@ -1,4 +1,4 @@
-"""Ready-made environments. Each module loads its simulator, and so is imported on first use."""
+"""The ids of the built-in environments. A module loads its simulator, so each is imported late."""
 
 from types import ModuleType
 
@@ -14,8 +14,10 @@ MODULES = {
 def register(gym: ModuleType) -> None:
     """The ids that `gym.make` knows once deadreckon is imported."""
     gym.register(
-        "deadreckon/PickAndPlace", f"{__name__}.pick_and_place:PickAndPlace", max_episode_steps=60
+        "deadreckon/PickAndPlace",
+        f"{__package__}.pick_and_place:PickAndPlace",
+        max_episode_steps=60,
     )
-    push_t = f"{__name__}.push_t:PushT"
+    push_t = f"{__package__}.push_t:PushT"
     for name, pixels in ("PushT/state", False), ("PushT/pixels", True):
         gym.register(name, push_t, max_episode_steps=300, kwargs={"pixels": pixels})
