@@ -28,13 +28,15 @@ class Envs:
     """N rows of an environment, which resume in the middle of their episodes.
 
     The rows are copies of an ordinary environment, or those of a batched simulator. Results are
-    NumPy arrays, or tensors on its device if the simulator gives those.
+    NumPy arrays, or tensors on its device if the simulator gives those. A simulator may spend a
+    step on resetting a row, which then repeats its last transition and is false in `step.valid`.
 
     Args:
         env: A Gymnasium id, `module:id`, a vector environment, or a function that makes an
             environment of either kind.
         count: How many rows. The default is 1, or as many as a vector environment has.
-        workers: Processes to spread copies over. The results are the same as with none.
+        workers: Processes to spread copies over. The results are the same as with none, except
+            that `info` lacks what cannot be pickled.
         split: Validation and test episodes have seeds that training never sees. Each row plays one
             of them at a time, from `begin`.
         render: Make copies that can draw a `frame`.

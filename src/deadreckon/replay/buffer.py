@@ -192,7 +192,12 @@ class Replay:
             yield Recorded(states, action, reward, bool(steps.terminated[-1]), notes)
 
     def sample(self, count: int, steps: int = 1, *, recency: int = 1) -> StoredWindows:
-        """Windows of up to `steps` steps. Each starts at the newest of `recency` uniform draws."""
+        """Windows of up to `steps` steps. Each starts at the newest of `recency` uniform draws.
+
+        They have `action`, `reward` and each of `notes` as [count, steps, ...], with zeros past
+        their `length`. `rows` [count, steps + 1] are the states passed through, and `terminated`
+        says whether the last is terminal, which after a truncation it is not.
+        """
         if recency < 1:
             raise InputError(f"recency must be at least 1, not {recency}.")
         if not len(self):

@@ -124,6 +124,9 @@ class Run:
 
         A part has `state_dict` and `load_state_dict`, or is a random generator, a tensor, a dict
         or a list. The global random streams need no naming. Returns the steps already completed.
+
+        An entry of a dict or a list that training reassigned comes back as a new object. A
+        `defaultdict` takes its factory from the one that the script builds, or else is a dict.
         """
         self._check_open()
         if self._restored:
@@ -147,6 +150,9 @@ class Run:
         Between steps it writes a row every `log_every`, with the mean of what was logged since
         the last, and saves every `save_every` and at the end. After SIGTERM, SIGINT or SIGUSR1 it
         saves and raises `Stopped`. `stride` is how far one pass of the loop advances the count.
+
+        A variable may hold the result, or a `tqdm` of it. One that holds an `enumerate` or a `zip`
+        of it hides a `break`, and a resume from there is inexact.
         """
         _check_positive(save_every=save_every, log_every=log_every, stride=stride)
         self._check_open()
@@ -213,7 +219,10 @@ class Run:
         self.save()
 
     def flush(self) -> None:
-        """Bring the metrics files up to date now. That happens by itself about once a second."""
+        """Bring the metrics files up to date now. That happens by itself about once a second.
+
+        Once a new name has been logged, metrics.csv may lag behind until this call or the end.
+        """
         if metrics := self._state.metrics:
             if not (self._script.loop and self._script.loop.in_step):
                 self._state.rows.end()

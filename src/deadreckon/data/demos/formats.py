@@ -21,6 +21,9 @@ def read(path: files.PathLike, *, warn: bool = True) -> Demonstrations:
     It may be a robomimic or LIBERO file, a LeRobot or Minari folder, a zarr store, a video, or a
     folder of any of those. A run's folder stands for its replay. What is absent is left out, and
     said in `notes` and, with `warn`, in the log.
+
+    A LIBERO episode is one step shorter than in its file, which stores each observation after its
+    action. While its episodes are in use, an HDF5 file is locked against writers.
     """
     where = Path(path).expanduser()
     try:

@@ -46,7 +46,8 @@ def write(
     "success" as one bool each, and the "final" observation as a dict of its fields.
 
     `names` has the joints' names by field. It and `fps` override an `Episode`'s own. `env` is an
-    environment's id, or robomimic's `env_args`.
+    environment's id, or robomimic's `env_args`. All episodes need the same fields, frame rate and
+    names.
 
     Each finished episode stays readable if the writer fails or is killed. An existing `path` is
     refused without `overwrite`. With it, nothing at `path` changes until the new data is whole.
