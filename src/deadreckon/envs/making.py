@@ -219,7 +219,7 @@ class EnvMaker:
                 self._table = found
                 return Seats(found(made), named or "self")
             self._rules = found
-        return environment.GameEnv(self._rules, named or "random")
+        return environment.Game(self._rules, named or "random")
 
     def _size_for(self, factory: Factory) -> dict[str, int]:
         with contextlib.suppress(KeyError, ValueError):  # A built-in function has no signature.

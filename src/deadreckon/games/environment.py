@@ -20,7 +20,9 @@ _OPPONENTS = ("random", "mcts", "self")
 _LONGEST_OPENING = 6  # Past that, a learner spends its time on boards that no game reaches.
 
 
-class GameEnv(gym.Env):
+class Game(gym.Env):
+    """Runs store this name, as the class of their environment."""
+
     def __init__(self, rules: Rules, opponent: str) -> None:
         if opponent not in _OPPONENTS:
             raise unknown("opponent", opponent, _OPPONENTS)

@@ -19,7 +19,7 @@ from deadreckon.envs.vector import Envs
 from deadreckon.envs.wrapper_state import layers_of
 from deadreckon.errors import InputError
 from deadreckon.games.base import Board
-from deadreckon.games.environment import GameEnv
+from deadreckon.games.environment import Game as GameEnv
 from deadreckon.runtime.seeds import preserve_rng, seed_all
 from deadreckon.train.episodes import declared_limit
 from deadreckon.types import Record

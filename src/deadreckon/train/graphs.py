@@ -72,11 +72,13 @@ class _CapturedUpdate:
     def _schedules_aside(self) -> Iterator[None]:
         """Schedules compute in Python. They step outside the graph, and write into a tensor."""
         aside = [(each, each.schedule, each.updates) for each in self._updaters if each.schedule]
-        dtype = torch.float64 if self._device.type == "cpu" else torch.float32
         for updater, _, _ in aside:
             updater.schedule = None
             for group in updater.optimizer.param_groups:
-                group["lr"] = torch.as_tensor(group["lr"], dtype=dtype, device=self._device)
+                # Only a fused optimizer reads its rate from the device without waiting for it.
+                device = self._device if group.get("fused") else torch.device("cpu")
+                dtype = torch.float64 if device.type == "cpu" else torch.float32
+                group["lr"] = torch.as_tensor(group["lr"], dtype=dtype, device=device)
         try:
             yield
         finally:

@@ -46,7 +46,7 @@ def test_the_learning_rate_follows_the_run_and_rises_again_for_an_extension():
 
     for steps in (64, 128):
         train("ppo", learner=Watched, steps=steps, lr=0.1, lr_updates=None)
-    progress = np.r_[np.arange(8) / 8, np.arange(8, 16) / 16]
+    progress = np.r_[np.arange(9) / 8, np.arange(9, 16) / 16]  # A rate is set an update ahead.
     assert rates == pytest.approx(0.005 + 0.095 * (1 + np.cos(np.pi * progress)) / 2)
 
 
