@@ -45,12 +45,14 @@ def case(page):
     return pytest.param(page, id=page.name, marks=marks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [case(p) for p in PAGES if blocks(p, "python")])
 def test_the_code_on_a_page_runs_from_top_to_bottom(page, cli):
     provide_what_is_assumed(page.name, cli)
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {})
 
 
+@pytest.mark.slow
 def test_every_training_command_in_the_manual_has_valid_flags(cli):
     Path("mine.yaml").write_text(blocks(ROOT / "docs/commands.md", "yaml")[0])
     scripts = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", "")

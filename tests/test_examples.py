@@ -28,6 +28,7 @@ def assert_same_runs(a, b):
         assert Path(a, name).read_bytes() == Path(b, name).read_bytes(), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "kills", "metric", "learned"),
     [("supervised", (25, 150), "accuracy", 0.97), ("own_agent", (2000, 9000), "success", 0.25)],
@@ -44,6 +45,7 @@ def test_a_users_loop_learns_and_resumes_exactly_after_sigkill(example, kills, m
     assert_same_runs("whole", "killed")
 
 
+@pytest.mark.slow
 def test_sigterm_to_the_whole_group_spares_the_loaders_workers_until_it_has_saved():
     command = sys.executable, EXAMPLES / "supervised.py", "--dir", "run", "--steps", "1000000"
     with subprocess.Popen(command, start_new_session=True) as process:
@@ -53,6 +55,7 @@ def test_sigterm_to_the_whole_group_spares_the_loaders_workers_until_it_has_save
         assert process.wait(timeout=300) == 75
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_exactly_after_one_is_killed_or_asked_to_stop():
     script = EXAMPLES / "distributed.py"
     meeting = "--master-addr", "127.0.0.1", "--master-port", str(free_port())
@@ -74,6 +77,7 @@ def test_two_ranks_resume_exactly_after_one_is_killed_or_asked_to_stop():
     assert_same_runs("whole", "killed")
 
 
+@pytest.mark.slow
 @pytest.mark.recent_torch
 def test_two_fsdp_ranks_resume_exactly_after_one_is_killed():
     script = EXAMPLES / "sharded.py"
@@ -90,6 +94,7 @@ def test_two_fsdp_ranks_resume_exactly_after_one_is_killed():
     assert_same_runs("whole", "killed")
 
 
+@pytest.mark.slow
 def test_epochs_over_a_loader_stop_early_and_resume_exactly_after_sigterm_to_the_group():
     script = EXAMPLES / "epochs.py"
     Process(script, "--dir", "whole").succeed()
@@ -104,6 +109,7 @@ def test_epochs_over_a_loader_stop_early_and_resume_exactly_after_sigterm_to_the
     assert_same_runs("whole", "run")
 
 
+@pytest.mark.slow
 def test_a_run_continues_at_another_world_size_and_says_that_it_is_inexact():
     script = EXAMPLES / "distributed.py"
     alone = Process(script, "--dir", "run")
@@ -119,6 +125,7 @@ def test_a_run_continues_at_another_world_size_and_says_that_it_is_inexact():
     assert [row["step"] for row in dr.read_metrics("run")] == list(range(10, 301, 10))
 
 
+@pytest.mark.slow
 def test_a_hydra_config_is_stored_resolved():
     command = [sys.executable, EXAMPLES / "hydra_config.py", "optimizer.lr=0.05"]
     subprocess.run(command, check=True, timeout=300)
@@ -128,6 +135,7 @@ def test_a_hydra_config_is_stored_resolved():
     assert dr.read_metrics(folder)[-1]["loss"] < 1e-3
 
 
+@pytest.mark.slow
 def test_a_new_agent_gets_the_command_line_and_learns(cli, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     flags = "--dir", "run", "--no-video", "--eval-every", 0
@@ -135,6 +143,7 @@ def test_a_new_agent_gets_the_command_line_and_learns(cli, monkeypatch):
     assert json.loads(cli("eval", "run", "--json").out)["score"] > 66  # Three times random play.
 
 
+@pytest.mark.slow
 def test_the_main_job_on_a_users_problem_is_killed_resumes_exactly_and_loads_its_best_policy():
     script, run = EXAMPLES / "own_problem.py", Path("runs/muzero/Coins/seed-0")
     assert len(script.read_text().splitlines()) < 25
@@ -150,6 +159,7 @@ def test_the_main_job_on_a_users_problem_is_killed_resumes_exactly_and_loads_its
         assert (run / name).read_bytes() == (whole / name).read_bytes(), name
 
 
+@pytest.mark.slow
 def test_a_users_game_trains_resumes_exactly_and_can_be_played(cli, monkeypatch):
     script, flags = EXAMPLES / "own_game.py", ("--smoke", "--dir")
     assert len(script.read_text().splitlines()) < 60
@@ -167,6 +177,7 @@ def test_a_users_game_trains_resumes_exactly_and_can_be_played(cli, monkeypatch)
     assert ("Type undo or quit." in said, "You win." in said) == (True, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "flags", "metric"),
     [
@@ -187,6 +198,7 @@ def test_a_users_network_or_loss_trains_from_its_script_and_by_name(
     assert dr.evaluate("run").score == result.score
 
 
+@pytest.mark.slow
 def test_corrections_are_recorded_beside_the_policys_own_steps_and_fine_tuned_on():
     Process(EXAMPLES / "corrections.py", "--dir", ".", "--steps", 20, "--episodes", 2).succeed()
     flags = [episode.read("intervention") for episode in dr.demos.read("corrected.hdf5")]
@@ -195,6 +207,7 @@ def test_corrections_are_recorded_beside_the_policys_own_steps_and_fine_tuned_on
     assert [*dr.load_policy("second").input_sizes] == ["hand", "image"]
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_can_be_rehearsed_and_keeps_each_result():
     pytest.importorskip("triton")
     script = Path(__file__).parents[1] / "benchmarks" / "gpu.py"

@@ -14,6 +14,7 @@ def test_importing_loads_no_library():
     assert not {"torch", "numpy", "gymnasium"} & set(loaded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("imports", ["deadreckon, gymnasium", "gymnasium, deadreckon"])
 def test_gymnasium_makes_our_own_environment_whichever_is_imported_first(imports):
     code = f"import {imports}; print(gymnasium.make('deadreckon/PickAndPlace').action_space.shape)"
@@ -43,6 +44,7 @@ sys.exit(deadreckon.cli.main(["train", "dqn", "--smoke", "--no-video"]))
 """
 
 
+@pytest.mark.slow
 def test_nothing_needs_what_windows_lacks_in_order_to_import_or_train():
     ended = subprocess.run([sys.executable, "-c", WITHOUT_POSIX], capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr

@@ -133,6 +133,7 @@ def device(request, monkeypatch):
     return request.param
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_graphs_give_the_bits_of_eager_updates_and_searches(case, device, monkeypatch):
     captures, record = [], graphs._record
@@ -186,6 +187,7 @@ def test_an_encoder_that_reads_back_trains_eagerly_and_is_named(device):
     assert metrics[-1]["loss"].isfinite()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["dqn", "atari"])
 def test_a_replay_that_stays_on_the_host_still_feeds_a_captured_update(case, device, monkeypatch):
     monkeypatch.setattr(device_replay, "_memory", lambda device: 1)
@@ -194,6 +196,7 @@ def test_a_replay_that_stays_on_the_host_still_feeds_a_captured_update(case, dev
     assert_same(captured, trained(case, device))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::deadreckon.InexactResumeWarning")
 @pytest.mark.parametrize(("case", "graphs"), [("dqn", True), ("atari", True), ("atari", False)])
 def test_a_run_that_is_stopped_between_passes_resumes_exactly(case, graphs):
@@ -208,6 +211,7 @@ def test_a_run_that_is_stopped_between_passes_resumes_exactly(case, graphs):
         assert Path("stopped", name).read_bytes() == Path("whole", name).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_reaches_no_checkpoint(device):
     class Diverging(DQN):
         def __init__(self, policy, config):
@@ -249,6 +253,7 @@ def test_convolutions_compute_in_bfloat16_and_all_else_stays_float32(case):
     assert not torch.is_autocast_enabled("cpu")
 
 
+@pytest.mark.slow
 def test_an_atari_run_clips_what_it_learns_and_reports_a_human_normalised_score():
     pytest.importorskip("ale_py")
     settings = {"env": "Atari100k/Alien", "steps": 60, "warmup": 58, "envs": 1, "replay_size": 80}

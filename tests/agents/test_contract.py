@@ -100,6 +100,7 @@ def kill_and_resume(agent, folder, whole, *flags):
     return smoke(agent, folder, *flags).succeed()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", [*AGENTS, *PROBLEMS])
 def test_an_agent_resumes_exactly_whatever_its_schedules_and_leaves_a_policy(agent, cli):
     whole, killed, rescheduled = Path("whole"), Path("killed"), Path("rescheduled")
@@ -144,6 +145,7 @@ class Encoder(nn.Module):
     spoils = False
 
 
+@pytest.mark.slow
 @having("encoder")
 def test_an_own_encoder_is_trained_and_saved_and_may_write_into_its_input(agent, monkeypatch):
     weights = load_file(train(agent, encoder=Encoder).folder / WEIGHTS)
@@ -155,6 +157,7 @@ def test_an_own_encoder_is_trained_and_saved_and_may_write_into_its_input(agent,
     assert (spoiling / WEIGHTS).read_bytes() == Path("run", WEIGHTS).read_bytes()
 
 
+@pytest.mark.slow
 @having("learner")
 def test_a_subclass_of_the_agent_samples_and_adds_to_the_loss(agent, trained):
     recipe, called = find_recipe(agent), set()
@@ -176,6 +179,7 @@ def test_a_subclass_of_the_agent_samples_and_adds_to_the_loss(agent, trained):
     assert (folder / WEIGHTS).read_bytes() != (trained(agent) / WEIGHTS).read_bytes()
 
 
+@pytest.mark.slow
 @having("pretrained")
 def test_a_run_starts_from_the_weights_of_another(agent, trained):
     earlier = dict(dr.load_policy(trained(agent)).module.named_parameters())
@@ -219,6 +223,7 @@ def test_a_policy_acts_on_one_observation_after_another_as_on_a_batch(agent, tra
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", AGENTS)
 def test_a_callback_sees_each_validation_changes_nothing_and_can_stop_the_run(agent, trained):
     seen = []
@@ -237,6 +242,7 @@ def test_a_policy_exports_to_onnx(agent, trained, cli):
     assert list(Path().glob("model*.onnx"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", PROBLEMS)
 @pytest.mark.recent_torch
 def test_every_kind_of_problem_has_encoders_pretraining_checkpoints_and_export(command, cli):
@@ -277,6 +283,7 @@ ON_A_GPU = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("command", ON_A_GPU)
 def test_an_agent_resumes_exactly_on_a_gpu_and_its_policy_goes_anywhere(command, cli, real_gpu):

@@ -26,6 +26,7 @@ def test_values_bootstrap_through_truncation_and_not_termination(env, worth):
     assert agent.policy.values(torch.zeros(1, 1)).tolist() == [pytest.approx([worth] * 2, abs=0.03)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"return_steps": 1}, {"epsilon": 0.01, "prioritised": True}])
 def test_a_late_reward_is_preferred_to_a_small_one_now(settings):
     agent, _, score = learn("Corridor", 300, discount=0.9, replay_size=1000, **settings)

@@ -23,6 +23,7 @@ def expert(env):
     return env.expert_action()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [{}, {"prioritised": True, "graphs": True}])
 def test_one_demonstration_shows_dqn_a_reward_that_it_would_never_find(more):
     settings = {"env": Lock, "warmup": 100, "target_every": 20, "lr": 3e-3}
@@ -51,6 +52,7 @@ def test_each_part_of_a_batch_has_its_share_of_whole_transitions_from_the_logs(s
     torch.testing.assert_close(batch.reward, torch.where(is_logged, 100 + seen, own))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["xqc", "iql"])
 def test_a_run_on_data_goes_on_exactly_and_refuses_other_data(name):
     settings = {"env": Aim, "data": recorded("logs.hdf5", Aim(), 30), "smoke": True, "video": False}
@@ -93,6 +95,7 @@ def test_the_masks_that_were_recorded_reach_the_targets():
     assert (first.notes["next_illegal"][:-1] == ~episode.read("legal")[1:]).all()
 
 
+@pytest.mark.slow
 def test_iql_finds_the_best_of_random_actions_without_an_environment_and_goes_on_in_one():
     data = recorded("logs.hdf5", Aim(), 600, lambda env: 0.9 * env.action_space.sample())
     offline = dr.train_agent("iql", data=data, steps=1_000, lr=5e-3, **SMALL)
@@ -106,6 +109,7 @@ def test_iql_finds_the_best_of_random_actions_without_an_environment_and_goes_on
     assert online.score == pytest.approx(before, abs=0.03)
 
 
+@pytest.mark.slow
 def test_iql_joins_the_good_parts_of_episodes_that_bc_would_copy_whole(cli):
     def careless(env):
         return env.expert_action() if env.np_random.random() < 0.7 else env.action_space.sample()

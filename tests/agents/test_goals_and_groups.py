@@ -15,6 +15,7 @@ from support.problems import Bits, Peek, Reach, Shop
 QUICK = {"eval_every": 0, "video": False, "random_episodes": 0, "test_episodes": 30}
 
 
+@pytest.mark.slow
 def test_dqn_flips_ten_bits_in_hindsight_and_not_without():
     settings = {"env": Bits, "env_kwargs": {"count": 10}, "steps": 8_000, **QUICK}
     assert dr.train_agent("dqn", folder="with", **settings).summary["success_rate"] > 0.8
@@ -60,6 +61,7 @@ def test_a_reward_that_compute_reward_does_not_explain_is_left_as_it_is(caplog):
     assert not agent.hindsight.is_sound
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "settings"),
     [
@@ -84,6 +86,7 @@ def test_the_critic_sees_its_group_and_the_policy_needs_only_its_own(agent, sett
         assert "critic" not in inputs
 
 
+@pytest.mark.slow
 def test_ppo_learns_each_part_of_a_mixed_action_under_a_mask():
     settings = {"steps": 12_000, "rollout_size": 256, "batch_size": 64, "lr": 0.01}
     result = dr.train_agent("ppo", env=Shop, folder="run", **QUICK | settings)

@@ -27,6 +27,7 @@ def assert_same_run(first, second):
         assert Path(first, name).read_bytes() == Path(second, name).read_bytes(), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "env", "module", "flags"),
     [
@@ -43,6 +44,7 @@ def test_a_run_resumed_in_workers_equals_one_that_never_stopped(smoke, agent, en
     assert_same_run("whole", "parts")
 
 
+@pytest.mark.slow
 def test_atari_needs_no_settings_and_its_policy_takes_single_frames(smoke):
     pytest.importorskip("ale_py")
     small = "--envs", 1, "--steps", 48, "--test-episodes", 1
@@ -53,6 +55,7 @@ def test_atari_needs_no_settings_and_its_policy_takes_single_frames(smoke):
         assert env.action_space.contains(dr.load_policy("run").act(env.observation_space.sample()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("failure", "workers", "cause"),
     [

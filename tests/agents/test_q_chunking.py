@@ -38,6 +38,7 @@ def improved(pretrained, folder="run", **settings):
     return dr.train_agent("q-chunking", pretrained=pretrained, folder=folder, **settings)
 
 
+@pytest.mark.slow
 def test_it_starts_as_the_imitation_policy_and_learns_from_success_whatever_is_paid(undecided):
     before = dr.evaluate(undecided, env=ENV, trust=True).score
     assert 0.25 < before < 0.75
@@ -49,12 +50,14 @@ def test_it_starts_as_the_imitation_policy_and_learns_from_success_whatever_is_p
     assert after.policy.predict_actions(np.zeros(1)).shape == (4, 1)
 
 
+@pytest.mark.slow
 def test_it_learns_from_rewards_where_there_is_no_success(undecided):
     result = improved(undecided, env=ENV, env_kwargs={"says": False}, **PRACTICE)
     before = dr.evaluate(undecided, env=ENV, env_kwargs={"says": False}, trust=True)
     assert result.score > 8 > before.score
 
 
+@pytest.mark.slow
 def test_it_learns_in_rounds_from_recorded_rollouts(undecided, cli):
     flags = "--env", ENV, "--episodes", 30, "--failures", "--out"
     assert cli("data", "collect", undecided, *flags, "first.hdf5").status == 0
@@ -72,6 +75,7 @@ def test_it_learns_in_rounds_from_recorded_rollouts(undecided, cli):
     assert whole.read_bytes() == halves.read_bytes()
 
 
+@pytest.mark.slow
 def test_bc_which_always_went_one_way_is_turned_by_its_other_gaussians():
     def mostly_wrong(env):
         env.side = env.side if env.steps else env.np_random.choice([-1, 1], p=[0.75, 0.25])

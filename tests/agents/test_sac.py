@@ -28,6 +28,7 @@ gym.register("SteeredTerminated-v0", Steered, kwargs={"terminates": True})
 gym.register("Unbounded-v0", Steered, kwargs={"bound": np.inf})
 
 
+@pytest.mark.slow
 def test_it_aims_within_lopsided_bounds_and_steers_its_entropy():
     _, metrics, score = learn("Aim", 400, temperature=0.1)
     assert score > -0.05  # The middle of the range misses by 0.2.
@@ -42,6 +43,7 @@ def test_the_farthest_actions_stay_inside_float64_bounds():
     assert extremes == pytest.approx(np.array([space.low, space.high]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("env", "carries_on"), [("SteeredTruncated", 1), ("SteeredTerminated", 0)])
 def test_values_bootstrap_with_the_entropy_bonus_through_truncation_alone(env, carries_on):
     # No policy on [-1, 1] has more entropy than log 2, and this one gets close to it.

@@ -20,6 +20,7 @@ def rescaled(name, factor):
     return gym.wrappers.TransformObservation(env, lambda seen: factor * seen, unbounded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "agent", ["dqn", "sac", "xqc", "muzero", "efficientzero", "sampled-muzero", "stochastic-muzero"]
 )

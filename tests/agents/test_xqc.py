@@ -29,6 +29,7 @@ class Paid(Drip):
 gym.register("PaidTruncated-v0", Paid, max_episode_steps=1)
 
 
+@pytest.mark.slow
 def test_it_aims_within_lopsided_bounds():
     assert learn("Aim", 300)[2] > -0.05  # The middle of the range misses by 0.2.
 
@@ -59,6 +60,7 @@ def test_an_action_does_not_depend_on_the_rest_of_its_batch():
         torch.testing.assert_close(policy(seen), policy.network(policy.features(seen))[0])
 
 
+@pytest.mark.slow
 def test_a_stack_of_images_in_a_dict_gives_the_policy_a_memory():
     assert learn("ContinuousFlash", frame_stack=2, lr=3e-3)[2] > 0.75  # Guessing earns 0.5.
 
@@ -87,6 +89,7 @@ def test_the_warm_up_holds_its_actions_only_once_an_episode_has_gone_on():
     assert held[130:149].mean().item() == pytest.approx(31 / 32, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("env", "holds"), [("MountainCarContinuous-v0", 1), ("Pendulum-v1", 0)])
 def test_the_warm_up_holds_its_actions_only_where_the_reward_shows_no_way(env, holds):
     settings = {"steps": 400, "warmup": 400, "replay_size": 999, "video": False}

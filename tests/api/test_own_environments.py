@@ -24,6 +24,7 @@ from support.processes import Process
 from support.rollouts import roll, same, saved
 
 
+@pytest.mark.slow
 def test_arguments_reach_an_id_or_a_factory_and_can_be_swept(cli):
     flags = "dqn", "--smoke", "--no-video", "--steps", 44, "--env", "support.own_code:Walk"
     assert cli("train", *flags, "--env-kwargs", '{"length": 2}', "--dir", "a").status == 0
@@ -217,6 +218,7 @@ def test_every_valid_step_of_a_vector_environment_is_a_real_transition(make, as_
     assert [score for step in steps for score in step.returns] == [3] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [None, "sync"])
 def test_a_vector_environment_sets_the_number_of_copies_and_resumes_exactly(mode):
     make = partial(gym.make_vec, "CartPole-v1", 3, mode, max_episode_steps=9)
@@ -314,6 +316,7 @@ def test_numbering_actions_loses_none_and_keeps_their_masks(sizes, seed):
     assert np.array_equal(coding.legal(torch.tensor(mask)).gather(1, index).all(1), allowed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "space", "least"),
     [

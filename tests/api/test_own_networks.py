@@ -33,6 +33,7 @@ def assert_resumes_exactly(agent, **settings):
     assert a == b
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ONLINE)
 def test_an_encoder_trains_in_updates_alone_and_resumes_exactly(agent):
     assert_resumes_exactly(agent, encoder=Encoder, frame_stack=2)
@@ -119,11 +120,13 @@ def test_a_network_that_does_not_fit_is_named_before_a_folder_exists(settings, m
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", [name for name in ONLINE if name.endswith("zero")])
 def test_every_member_plans_in_a_users_model_and_resumes_exactly(agent):
     assert_resumes_exactly(agent, model=Model)
 
 
+@pytest.mark.slow
 def test_a_users_model_learns_to_pass_up_a_small_reward_for_a_larger_later_one():
     settings = {"steps": 1600, "envs": 8, "updates_per_step": 0.125, "lr": 0.02, "batch_size": 32}
     settings |= {"discount": 0.9, "replay_size": 1600, "search.simulations": 8}
@@ -177,6 +180,7 @@ def test_a_users_model_gets_the_loss_and_gradients_that_ours_would(agent):
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "base"), [("sac", "SAC"), ("dqn", "DQN"), ("ppo", "PPO"), ("muzero", "MuZero")]
 )

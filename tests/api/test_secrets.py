@@ -85,6 +85,7 @@ def test_a_renewed_token_resumes_and_a_redacted_one_is_never_used(cli):
     assert "redacted" not in str(GIVEN)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", [(), ("--cluster", "local")])
 def test_a_sweep_hands_secrets_to_its_runs_in_no_file(cli, where):
     Path("guarded.py").write_text(

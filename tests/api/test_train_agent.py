@@ -33,6 +33,7 @@ def validation_scores(folder):
     return {row["step"]: row["eval/score"] for row in rows if "eval/score" in row}
 
 
+@pytest.mark.slow
 def test_python_and_the_command_line_make_the_same_run(cli):
     flags = "--smoke", "--no-video", "--search.simulations", 3, "--dir", "typed"
     assert cli("train", "muzero", *flags).status == 0
@@ -262,6 +263,7 @@ def test_neither_a_result_nor_an_object_of_the_same_name_vouches_for_a_folders_c
         dr.evaluate("run", encoder=None)
 
 
+@pytest.mark.slow
 def test_a_smoke_run_does_not_pass_for_the_real_one(cli):
     smoke = dr.train_agent("dqn", smoke=True, video=False)
     brief = {"steps": 16, "test_episodes": 1, "random_episodes": 0, "video": False}
@@ -286,6 +288,7 @@ def test_a_smoke_run_can_be_repeated_after_the_smoke_values_have_changed(monkeyp
     assert dr.train_agent("dqn", smoke=True, video=False).summary == first.summary
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_settings_when_the_defaults_improve(cli, monkeypatch):
     tuned = {"steps": 80, "warmup": 16, "test_episodes": 2, "lr": 0.01, "video": False}
     tuned |= {"lr_updates": 30, "epsilon_steps": 50}
@@ -318,6 +321,7 @@ def test_a_setting_that_a_run_lacks_behaves_as_in_its_release(monkeypatch):
         dr.train_agent("support.toy_agent:TOY", momentum=0.9, folder="old")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "settings"),
     [("dqn", {"hidden": (5,)}), ("sac", {"hidden": (5,)}), ("muzero", {"model.value_limit": 9})],
@@ -340,6 +344,7 @@ def test_a_stored_actor_without_critics_acts_has_no_value_and_can_start_a_run():
     assert warm.policy.act([1, 0, 0]) == stored.act([1, 0, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["dqn", "sac", "muzero", "sampled-muzero"])
 def test_an_analysis_explains_the_action_that_is_then_taken(agent):
     continuous = agent.startswith("sa")
@@ -360,6 +365,7 @@ def test_an_analysis_explains_the_action_that_is_then_taken(agent):
             assert (found.probabilities[1], np.isnan(found.q_values[1])) == (0, True)
 
 
+@pytest.mark.slow
 def test_a_planner_with_other_weights_or_sampling_claims_no_calibration():
     folder = dr.train_agent("procedure", smoke=True).folder
     assert dr.load_policy(folder, conformal={"level": 0.5}).calibration.videos > 0

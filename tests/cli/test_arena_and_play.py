@@ -32,6 +32,7 @@ def play(cli, trained, monkeypatch):
     return typing
 
 
+@pytest.mark.slow
 def test_runs_checkpoints_and_bots_are_rated_and_the_seed_repeats_it(cli, trained):
     zero = str(trained / "zero")
     step = min(int(each.name) for each in (trained / "zero/checkpoints").glob("[0-9]*"))

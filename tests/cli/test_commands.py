@@ -55,6 +55,7 @@ def test_a_run_ends_by_saying_its_score_its_files_and_what_to_try(cli):
         policy.act([1.0])
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_score_speed_and_time_left():
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "deadreckon", *SMOKE]
@@ -64,6 +65,7 @@ def test_a_terminal_gets_a_bar_with_score_speed_and_time_left():
     assert all(part in screen for part in ("━", "steps/s", "left"))
 
 
+@pytest.mark.slow
 def test_repeating_a_finished_run_changes_nothing_and_fresh_takes_the_next_folder(cli):
     cli(*SMOKE)
     before = contents(RUN)
@@ -81,6 +83,7 @@ def test_repeating_a_finished_run_changes_nothing_and_fresh_takes_the_next_folde
     assert dr.read_config(f"{RUN}-2")["steps"] == 50
 
 
+@pytest.mark.slow
 def test_more_steps_extend_a_run_to_the_weights_of_a_longer_one(cli):
     cli(*SMOKE, "--dir", "long")
     cli(*SMOKE, "--dir", "short", "--steps", 100)
@@ -89,6 +92,7 @@ def test_more_steps_extend_a_run_to_the_weights_of_a_longer_one(cli):
         assert Path("short", name).read_bytes() == Path("long", name).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_signal_exits_75_and_show_says_how_to_go_on(cli):
     process = deadreckon(*SMOKE, "--steps", 1_000_000)
     process.wait_until(lambda: checkpoint_steps(RUN))
@@ -172,6 +176,7 @@ mine = dataclasses.replace(MUZERO, summary="Mine.")
 """
 
 
+@pytest.mark.slow
 def test_an_agent_from_another_module_trains_but_is_imported_only_with_consent():
     Path("my_agent.py").write_text(OWN_AGENT)
     deadreckon("train", "my_agent:mine", "--smoke", "--no-video", "--dir", "run").succeed()
@@ -181,6 +186,7 @@ def test_an_agent_from_another_module_trains_but_is_imported_only_with_consent()
     assert "Score" in deadreckon("eval", "run", "--trust", env=elsewhere).succeed().out
 
 
+@pytest.mark.slow
 def test_two_ranks_collect_apart_learn_together_and_resume_exactly():
     def launch(folder, steps):
         for rank in ranks(2, "-m", "deadreckon", *SMOKE, "--dir", folder, "--steps", steps):
@@ -212,6 +218,7 @@ def test_help_describes_no_group_in_the_words_of_another_option(cli, agent, monk
     assert [shown.count(heading[:40]) for heading in headings] == [1] * len(headings)
 
 
+@pytest.mark.slow
 def test_help_gives_the_defaults_that_the_command_would_get(cli, monkeypatch):
     def steps(*flags):
         shown = cli("train", "bc", *flags, "--help").out
@@ -229,6 +236,7 @@ def test_list_gives_each_agent_its_default_and_tuned_environments(cli):
     assert "OpenSpiel/2048" in muzero["tuned"]
 
 
+@pytest.mark.slow
 def test_another_opponent_makes_a_finished_alphazero_run_evaluate_again():
     common = {"env": "support.own_games:Pile", "folder": "run", "smoke": True, "video": False}
     dr.train_agent("alphazero", **common)

@@ -120,6 +120,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_sound_script_passes_and_its_real_run_is_not_touched(cli):
     Path("train.py").write_text(SCRIPT.replace("1000", "20"))
     Process("train.py").succeed()
@@ -143,6 +144,7 @@ def test_a_planted_fault_is_found_with_its_step_part_and_cause(fault, cli, forke
     assert not list(Path().glob("run*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -171,6 +173,7 @@ def test_every_example_passes(command, cli, forked):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_an_agent_is_checked_even_if_its_real_run_has_finished(cli, forked):
     train = "train", "dqn", "--smoke", "--no-video", "--dir", "run"
     assert cli(*train).status == 0

@@ -45,6 +45,7 @@ def test_learning_sees_lives_and_signs_while_the_return_is_the_whole_games_score
     assert sum(step.terminated.item() for step in learned) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::deadreckon.InexactResumeWarning")
 def test_a_game_resumes_exactly_after_lost_lives_and_earlier_games():
     with dr.Envs("Atari100k/Breakout") as original, dr.Envs("Atari100k/Breakout") as restored:

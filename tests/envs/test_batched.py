@@ -147,6 +147,7 @@ def test_a_tensor_on_another_device_is_named(field, name):
         roll(envs, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["ppo", "dqn", "muzero"])
 @pytest.mark.parametrize("simulator", [Counting, NoFinal, Alone, simulators.Ageing])
 def test_a_run_makes_two_instances_at_most_and_resumes_exactly(agent, simulator):

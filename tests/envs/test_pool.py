@@ -34,6 +34,7 @@ def test_workers_give_the_same_steps_and_swap_checkpoints_with_none(count):
     assert not workers()
 
 
+@pytest.mark.slow
 def test_workers_that_are_spawned_take_a_lambda(monkeypatch):
     monkeypatch.setattr(multiprocessing, "Process", multiprocessing.get_context("spawn").Process)
     with dr.Envs(lambda: gym.make("CartPole-v1"), workers=1) as there:
@@ -118,6 +119,7 @@ def test_workers_close_their_environments():
     assert len(list(Path().glob("closed-*"))) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["pass", "os.kill(os.getpid(), 9)"])
 def test_no_worker_outlives_a_script_that_never_closed_them(ending):
     Path("script.py").write_text(

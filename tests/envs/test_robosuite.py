@@ -33,6 +33,7 @@ def lift():
         yield env
 
 
+@pytest.mark.slow
 def test_lift_has_robomimics_fields_and_horizon(lift):
     shapes = {key: space.shape for key, space in lift.observation_space.items()}
     hand = {"robot0_eef_pos": (3,), "robot0_eef_quat": (4,), "robot0_gripper_qpos": (2,)}
@@ -55,6 +56,7 @@ def test_an_episode_depends_on_neither_the_copy_nor_the_episodes_before(lift):
     assert not same(lift.reset()[0], lift.reset()[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "width"), [("Square", 7), ("TwoArmLift", 14)])
 def test_other_tasks_repeat_too_and_have_no_expert(name, width):
     with make_env(f"robosuite/{name}") as env:
@@ -121,6 +123,7 @@ with EnvMaker("robosuite/Lift-pixels", {"cameras": sizes}).make(render=True) as 
 """
 
 
+@pytest.mark.slow
 def test_frames_are_robosuites_own_turned_upright_and_nothing_is_printed():
     # In a process of its own, since the first use of OpenGL decides its backend for good.
     backends = [name.lower() for name in ("OSMesa", "EGL") if ctypes.util.find_library(name)]

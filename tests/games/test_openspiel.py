@@ -93,6 +93,7 @@ def test_the_batched_connect_four_agrees_with_openspiels_move_by_move(device):
     assert results == {-1, 0, 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "side"), [("tic_tac_toe", 3), ("hex(board_size=5)", 5)])
 @pytest.mark.parametrize("agent", ["gumbel-muzero", "dqn", "alphazero"])
 def test_convolutions_run_across_a_board_and_never_across_its_planes(agent, name, side):

@@ -77,6 +77,7 @@ def test_the_fault_of_a_game_is_named_before_there_is_a_folder(fault, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_batched_step_gives_the_weights_that_the_plain_one_does(tmp_path):
     for folder, game in {"plain": Pile, "batched": batched()}.items():
         settings = {"smoke": True, "video": False, "search": {"lookahead": 2}}
@@ -134,6 +135,7 @@ def test_in_self_play_the_other_side_passes_when_a_player_moves_again():
     assert env.step(0)[1:3] == (1, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["dqn", "gumbel-muzero"])
 def test_agents_without_the_rules_learn_a_game_in_which_a_player_moves_again(agent):
     game, brief = Again(7), {"steps": 3_000, "eval_every": 0, "test_episodes": 2, "video": False}
@@ -199,6 +201,7 @@ def test_the_ladder_is_climbed_as_far_as_each_opponent_is_mastered():
     assert 2.3 < climb_ladder(rules, perfect, 100, 40, rng) <= 3
 
 
+@pytest.mark.slow
 def test_muzero_climbs_the_ladder_without_a_trace_in_its_weights_and_the_report_draws_it(cli):
     for folder, every in {"run": 40, "quiet": 0}.items():
         flags = {"smoke": True, "video": False, "eval_every": every, "folder": folder}

@@ -13,6 +13,7 @@ from support.imitation import FIVE, reaching, saved, train, trainer
 NAMES = {"joints": ["pan", "lift"], "action": ["pan", "lift"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", FIVE)
 def test_eval_on_other_data_has_each_joint_and_step_beside_the_baselines(agent, cli):
     chunk = {"head.kind": "mixture", "head.width": 32} if agent == "lifelong" else {}
@@ -43,6 +44,7 @@ def test_eval_on_other_data_has_each_joint_and_step_beside_the_baselines(agent, 
     assert found["score"] == pytest.approx(np.mean(found["error_by_step"]["policy"]))
 
 
+@pytest.mark.slow
 def test_a_run_that_loses_to_a_baseline_says_so_wherever_it_prints_its_score(cli):
     flags = "--data", saved("a.hdf5", reaching()), "--smoke", "--lr", 1e-9, "--dir", "run"
     for words in ("train", "diffusion-policy", *flags), ("eval", "run"), ("show", "run"):
@@ -109,6 +111,7 @@ def test_data_that_the_policy_cannot_be_compared_with_is_refused():
         dr.evaluate("run", plot="plot.pdf")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["diffusion-policy", "lifelong"])
 def test_the_video_head_goes_on_any_agent(agent):
     head = {"head.kind": "video", "head.width": 32, "head.layers": 1, "head.sampling_steps": 2}

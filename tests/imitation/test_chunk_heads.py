@@ -29,6 +29,7 @@ def trained(chunks_of, updates=300, joints=1, **settings):
         )[..., 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{"kind": "mixture"}, {}, {"denoiser": "unet", "draws": 1}, {"kind": "act"}]
 )

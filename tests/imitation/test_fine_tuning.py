@@ -19,6 +19,7 @@ def first_chunk(folder, episode, **told):
     return dr.load_policy(folder).predict_actions(seen, **told)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", FIVE)
 def test_it_starts_as_the_pretrained_policy_and_outlives_it(agent, cli):
     later = reaching(seed=1, camera="top", instruction="reach")
@@ -42,6 +43,7 @@ def test_it_starts_as_the_pretrained_policy_and_outlives_it(agent, cli):
     assert Path("cut", weights).read_bytes() == Path("whole", weights).read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["bc", "diffusion-policy"])
 def test_a_joint_that_stood_still_is_learned(agent):
     still = [{name: values * [1, 0] for name, values in each.items()} for each in reaching(30)]
@@ -67,6 +69,7 @@ def test_a_new_camera_starts_with_no_effect_and_a_renamed_one_keeps_its_weights(
     assert "cameras.backbones.wrist" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["bc", "lifelong"])
 def test_a_policy_of_one_task_learns_to_follow_instructions(agent):
     def told(text, speed):
@@ -92,6 +95,7 @@ def test_what_the_first_run_trained_on_is_not_held_out_later():
     }
 
 
+@pytest.mark.slow
 def test_the_networks_settings_come_from_the_pretrained_run_and_a_clash_is_named():
     data = saved("a.hdf5", reaching())
     train("act", "first", data=data, chunk=5)

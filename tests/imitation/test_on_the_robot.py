@@ -29,6 +29,7 @@ def test_a_command_is_never_further_from_the_state_than_a_demonstrated_one(agent
     assert free.act(seen)[1] == pytest.approx(-43, abs=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", FIVE)
 def test_the_policy_and_its_export_carry_the_rate_the_joints_and_the_true_sizes(agent, cli):
     onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")

@@ -77,6 +77,7 @@ def test_another_processor_or_setting_or_a_small_network_has_none(has, settings,
     assert narrow_products("sac", **settings) == ([], [])
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_exactly_and_says_so_if_the_processor_differs(has_bfloat16):
     def train(folder, steps):
         values = {**WIDE, "steps": steps, "eval_every": 0, "video": False}

@@ -140,6 +140,7 @@ def test_a_link_out_cannot_hide_behind_one_that_stays_inside(cli):
     assert "is a link to a folder" in cli("resume", "theirs", "--steps", 400).err
 
 
+@pytest.mark.slow
 def test_working_inside_a_download_runs_none_of_its_modules_or_git_hooks():
     stored("dqn")
     for name in ("opt_einsum", "pynvml"):
@@ -223,6 +224,7 @@ def test_any_record_of_a_run_is_shown_or_refused(cli, name):
         assert cli("report", "theirs", "--json").status in (0, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::deadreckon.InexactResumeWarning")
 def test_any_manifest_with_a_right_checksum_is_restored_or_refused():
     manifest = json.loads(next(STORED.glob("own/checkpoints/*/manifest.json")).read_text())

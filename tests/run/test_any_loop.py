@@ -140,6 +140,7 @@ def launch(folder, features, shape, stop_at=None, stop_by=None):
     return states, flags, kept, best, origin, counts, recent, journal, run.step, run.inexact
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step", "ignore:Seems like")
 @settings(max_examples=30)
 @given(

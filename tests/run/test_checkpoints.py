@@ -226,6 +226,7 @@ with dr.Run(sys.argv[2], keep=1) as run:
 """
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_stage_of_a_commit_loses_nothing():
     Path("script.py").write_text(DIES_MID_COMMIT)
     count_to(30, "whole")

@@ -45,6 +45,7 @@ states = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(states)
 def test_any_state_comes_back_with_its_types_and_bits(state):
     assert_same(through_bytes(state), state)

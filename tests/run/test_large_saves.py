@@ -36,6 +36,7 @@ with dr.Run("run", background_saves="background" in sys.argv) as run:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
 def test_saving_and_restoring_need_little_memory_and_a_lack_of_it_is_not_called_damage():
     Path("script.py").write_text(CAPPED)
@@ -120,6 +121,7 @@ with dr.Run(sys.argv[2], keep=1, background_saves=True) as run:
 """
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_stage_of_a_background_save_loses_nothing_that_was_committed():
     Path("script.py").write_text(DIES_IN_THE_BACKGROUND)
     starts = []

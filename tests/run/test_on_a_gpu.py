@@ -79,6 +79,7 @@ class Pooling(nn.Module):
         return self.pool(self.layer(observation).view(-1, 1, 4, 4)).flatten(1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*deterministic")
 def test_an_agent_says_so_in_its_summary_and_leaves_the_callers_stream_and_kernels():
     torch.manual_seed(7)
@@ -112,6 +113,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_planted_fault_passes_on_the_cpu_and_is_caught_on_cuda(message):
     class Faulty(DQN):

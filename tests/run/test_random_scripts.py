@@ -3,9 +3,12 @@
 import collections
 import os
 
+import pytest
+
 from support.random_scripts import outcome
 
 
+@pytest.mark.slow
 def test_a_killed_script_ends_like_an_unbroken_one_or_says_why_not(tmp_path):
     count, outcomes = 40 * int(os.environ.get("DEADRECKON_TEST_FUZZ", "1")), collections.Counter()
     for seed in range(count):

@@ -183,6 +183,7 @@ with dr.Run("run", seed=0) as run:
 """
 
 
+@pytest.mark.slow
 def test_other_math_kernels_make_a_resume_inexact():
     def launch(**variables):
         command = [sys.executable, "-c", KERNELS]

@@ -34,6 +34,7 @@ with dr.Run("run", seed=0, keep=None) as run:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.recent_torch
 def test_shards_and_their_moments_and_gradients_come_back_at_any_world_size():
     Path("script.py").write_text(RESHARDS)

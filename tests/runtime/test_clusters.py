@@ -78,6 +78,7 @@ def wait_for_step_3(process):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_the_sbatch_example_runs_one_job_of_tasks_that_saves_and_requeues_at_the_warning():
     Path("script.py").write_text(COUNTS)
     for name, text in {"srun": SRUN, "scontrol": '#!/bin/sh\necho "$@" > asked'}.items():
@@ -97,6 +98,7 @@ def test_the_sbatch_example_runs_one_job_of_tasks_that_saves_and_requeues_at_the
     assert [row["rank"] for row in dr.read_metrics("run")] == [0.5] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.recent_torch
 def test_the_manuals_torchrun_line_passes_on_sigusr1_and_waits_for_the_save():
     Path("script.py").write_text(COUNTS)

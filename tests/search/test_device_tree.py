@@ -183,6 +183,7 @@ def test_a_search_reads_nothing_back_and_repeats_its_operations(run):
     assert sum("tree_kernel" in operation.name for operation in calls[2].seen) >= 6
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = sys.executable, "-m", "support.compile_kernels"

@@ -117,6 +117,7 @@ def digest():
     return np.array(found).tobytes().hex()
 
 
+@pytest.mark.slow
 def test_the_process_that_compiles_finds_the_same_bits_as_one_that_loads_its_cache(tmp_path):
     command = sys.executable, "-c", "import test_mlp; print(test_mlp.digest())"
     settings = {"cwd": Path(__file__).parent, "env": os.environ | {"NUMBA_CACHE_DIR": tmp_path}}

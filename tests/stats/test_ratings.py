@@ -15,6 +15,7 @@ def test_a_clean_sweep_has_a_finite_rating():
     assert np.isfinite([ratings, margins]).all()
 
 
+@pytest.mark.slow
 def test_the_intervals_cover_the_true_ratings_19_times_in_20():
     rng, true = np.random.default_rng(0), np.array([-200, -50, 50, 200])
     expected, covered = 1 / (1 + 10 ** ((true - true[:, None]) / 400)), []

@@ -55,6 +55,7 @@ def launches(folder):
     return len(json.loads(Path(folder, "provenance.json").read_text())["launches"])
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_leaves_no_process_and_when_repeated_ends_like_an_unbroken_one(cli):
     flags = "--seeds", 0, 1, "--jobs", 1
     sweep, below = caught_midway("out/seed-1", *flags)
@@ -78,6 +79,7 @@ def test_a_killed_sweep_leaves_no_process_and_when_repeated_ends_like_an_unbroke
     assert not Path("out/seed-3").exists()
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_every_running_run_starts_no_other_and_leaves_no_process():
     sweep, _ = caught_midway("out/seed-1", "--seeds", 1, 2, 3, "--jobs", 2)
     assert sweep.wait_until(lambda: is_midway("out/seed-2"))
@@ -103,6 +105,7 @@ def test_a_second_ctrl_c_ends_a_run_that_does_not_answer():
     assert not is_alive(training)
 
 
+@pytest.mark.slow
 def test_a_failed_run_stops_no_other_and_shows_in_the_exit_status(cli):
     for setting in (Path("out/fails=True"), Path("out/fails=False")):
         setting.mkdir(parents=True)
@@ -116,6 +119,7 @@ def test_a_failed_run_stops_no_other_and_shows_in_the_exit_status(cli):
     assert Path("out/fails=False/seed-0/summary.json").exists()
 
 
+@pytest.mark.slow
 def test_a_pre_empted_cluster_job_saves_requeues_and_ends_like_an_unbroken_one(cli):
     pytest.importorskip("submitit")
     sweep, below = caught_midway("out/seed-1", "--seeds", 1, "--cluster", "local")
@@ -130,6 +134,7 @@ def test_a_pre_empted_cluster_job_saves_requeues_and_ends_like_an_unbroken_one(c
     assert_as_if_unbroken(cli, 1)
 
 
+@pytest.mark.slow
 def test_ctrl_c_cancels_cluster_jobs_once_they_have_saved():
     pytest.importorskip("submitit")
     sweep, below = caught_midway("out/seed-1", "--seeds", 1, "--cluster", "local")

@@ -65,6 +65,7 @@ def best_line(ended):
     return next(line for line in ended.out.splitlines() if line.startswith("Best"))
 
 
+@pytest.mark.slow
 def test_a_killed_search_ends_like_an_unbroken_one_and_a_pruned_run_stops_early(search, cli):
     whole = search(7, *RANGE, to="whole")
     assert states("whole") == ["COMPLETE"] * 6 + ["PRUNED"]
@@ -105,6 +106,7 @@ def test_a_killed_search_ends_like_an_unbroken_one_and_a_pruned_run_stops_early(
     assert "Finished" in cli("show", run).out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inverted", [False, True])
 def test_the_best_trial_is_that_on_validation_and_pruning_spares_the_good(search, cli, inverted):
     ended = search(8, *RANGE, *["--inverted"] * inverted)
@@ -119,6 +121,7 @@ def test_the_best_trial_is_that_on_validation_and_pruning_spares_the_good(search
     assert f"Best on validation: {best_line(ended).split()[-1]}." in cli("report", "out").out
 
 
+@pytest.mark.slow
 def test_a_search_that_breaks_off_at_each_write_draws_the_trials_of_an_unbroken_one(
     search, monkeypatch
 ):

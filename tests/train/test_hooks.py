@@ -54,6 +54,7 @@ def assert_equal_runs(a, b):
         assert Path(a, name).read_bytes() == Path(b, name).read_bytes(), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("env", "workers"), [(Levels, 0), (Levels, 1), (Counting, 0)])
 def test_an_error_in_a_callback_costs_no_training_and_a_curriculum_resumes_exactly(
     env, workers, monkeypatch

@@ -71,6 +71,7 @@ def test_an_episode_is_the_same_however_many_are_played_and_side_by_side():
     assert len(set(many)) > 5
 
 
+@pytest.mark.slow
 def test_an_episode_runs_to_the_environments_own_limit():
     def long():
         return gym.wrappers.TimeLimit(Walk(length=None), 10_500)
@@ -141,6 +142,7 @@ def normalised_vector():
     return wrappers.NormalizeReward(wrappers.NormalizeObservation(vector))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [normalised, normalised_vector])
 def test_behind_normalising_wrappers_a_policy_takes_raw_observations_and_scores_raw_rewards(env):
     settings = {"steps": 2_400, "rollout_size": 200, "batch_size": 50, "lr": 0.01, "eval_every": 0}

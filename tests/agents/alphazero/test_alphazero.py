@@ -18,6 +18,7 @@ def train(env, folder="run", **settings):
     return dr.load_policy(folder, env=env)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("game", [Pile(14), Again(14)])
 def test_the_network_alone_learns_the_best_move_and_the_winner_of_every_position(game):
     policy = train(game, steps=12_000, eval_every=0, test_episodes=2)
@@ -50,12 +51,14 @@ def test_looking_ahead_wins_by_the_shortest_way_with_hardly_any_search(rule):
     assert policy.analyse((8, 1)).value == -1
 
 
+@pytest.mark.slow
 def test_the_search_weighs_chance_by_its_odds():
     found = train(Wager, smoke=True, search={"simulations": 400}).analyse(())
     assert found.action == 1
     assert found.q_values[1] == pytest.approx(0.6, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env",
     [
@@ -98,6 +101,7 @@ def test_it_takes_a_users_encoder_and_loss():
     assert dr.load_policy("run", encoder=encoder).module.network.features.width == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("game", "model", "kind"),
     [
@@ -127,6 +131,7 @@ def test_a_game_that_someone_elses_folder_names_is_not_called_unasked(monkeypatc
     assert dr.load_policy("run", trust=True).act((1, 0)) == 0
 
 
+@pytest.mark.slow
 def test_muzero_scores_a_game_of_openspiel_that_is_written_in_python(cli):
     flags = "--env", "OpenSpiel/python_tic_tac_toe", "--smoke", "--no-video", "--dir", "run"
     assert cli("train", "muzero", *flags).status == 0

@@ -29,6 +29,7 @@ class Endless(Combination):
         return 7 if state[0] == 0 else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("game", "score"), [(Combination, -300), (SolvedOrNot, 1), (Endless, 7)])
 def test_a_puzzle_is_solved_in_the_fewest_moves_and_scored_by_its_result(game, score):
     result = train(game, 12_000, **{"search.simulations": 8})
@@ -42,10 +43,12 @@ def test_a_puzzle_is_solved_in_the_fewest_moves_and_scored_by_its_result(game, s
         assert result.summary["random_score"] < -600
 
 
+@pytest.mark.slow
 def test_one_of_open_spiel_for_one_player_is_a_puzzle():
     assert train("OpenSpiel/catch", 6_000, test_episodes=20).score == 1
 
 
+@pytest.mark.slow
 def test_other_agents_take_a_puzzle_as_an_environment():
     settings = {"rollout_size": 256, "batch_size": 64, "eval_every": 0, "video": False}
     result = dr.train_agent("ppo", env=Combination, steps=8_000, folder="run", **settings)
@@ -107,6 +110,7 @@ class Dealt(Pile):
         return super().observe((state[0] or 0, 0))
 
 
+@pytest.mark.slow
 def test_a_game_that_good_play_never_ends_is_a_draw():
     settings = {"test_episodes": 2, "mcts_simulations": 30, "search.simulations": 4}
     tally = train(Tag, 3_000, **settings).summary["against_mcts"]

@@ -25,6 +25,7 @@ def train(agent="bc", steps=150, **settings):
     return dr.train_agent(agent, folder="run", steps=steps, **usual | settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["bc", "diffusion-policy", "act"])
 def test_each_agent_follows_the_instruction_of_its_environment(agent):
     files, (left, right) = zip(shown("Left"), shown("Right"), strict=True)
@@ -46,6 +47,7 @@ def test_a_new_instruction_is_followed_at_once():
     assert policy.act(seen, instruction="go right") == pytest.approx(right[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "history"), [("Look", 1), ("Recall", 3)])
 def test_choices_are_learned_from_a_camera_and_from_memory(task, history):
     result = train(env=f"{TASKS}:{task}-v0", history=history, chunk=1, demonstrations=40)
@@ -107,6 +109,7 @@ def test_noise_shifts_a_whole_window_by_a_share_of_the_states_range():
     assert newer.std(0).tolist() == pytest.approx(0.1 * span, rel=0.1)
 
 
+@pytest.mark.slow
 def test_without_an_environment_the_score_is_an_error_on_held_out_episodes():
     result = train(data=shown("Down", 40)[0])
     assert result.summary["measure"] == "action error over 2 unseen episodes"
@@ -117,6 +120,7 @@ def test_without_an_environment_the_score_is_an_error_on_held_out_episodes():
         dr.evaluate("run")
 
 
+@pytest.mark.slow
 def test_push_t_is_scored_by_its_best_reward_with_the_fields_that_it_shows(caplog):
     path = Path(os.environ.get("DEADRECKON_TEST_DATA", "-"), "pusht/pusht_cchi_v7_replay.zarr")
     if not path.exists():
@@ -177,6 +181,7 @@ def test_an_encoder_gets_the_same_types_when_it_acts_as_in_training():
     assert seen == {torch.uint8}
 
 
+@pytest.mark.slow
 def test_a_policy_with_a_fine_tuned_backbone_loads_as_it_was_scored():
     vision = {"backbone": str(tiny_backbone(Path("backbone").absolute(), "vit")), "fine_tune": True}
     result = train("act", 5, data=robomimic("a.hdf5"), vision=vision, augment={"jitter": 0.2})
@@ -333,6 +338,7 @@ def test_a_policy_still_succeeds_while_it_replans_in_the_background():
         dr.load_policy("run", execute=4).replanning_in_background().__enter__()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["bc", "diffusion-policy", "act"])
 @pytest.mark.recent_torch
 def test_onnx_gives_the_chunk_that_the_policy_predicts(agent, cli):

@@ -23,6 +23,7 @@ def chunked(kind, *names, **values):
     return settings(*names, **{**head, "chunk": 3, "execute": 2, "lr": 1e-2, **values})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_head_learns_two_tasks_and_packnet_keeps_the_first_bit_for_bit(kind):
     torch.manual_seed(0)
@@ -41,12 +42,14 @@ def test_each_head_learns_two_tasks_and_packnet_keeps_the_first_bit_for_bit(kind
     assert outcome.score >= 0.9
 
 
+@pytest.mark.slow
 def test_replay_keeps_what_a_diffusion_head_would_forget():
     values = chunked("diffusion", "Left", "Right", steps=120, env=None)
     forgetful = run("sequential", values | {"method": "sequential"})
     assert run("er", values)["score"] < min(0.5, forgetful["score"] / 2)
 
 
+@pytest.mark.slow
 def test_a_chunk_of_discrete_actions_is_learned_from_a_history():
     values = chunked("mixture", "Recall", steps=400, lr=3e-3, execute=1) | {"model.history": 3}
     assert run("run", values)["score"] == 1
@@ -54,6 +57,7 @@ def test_a_chunk_of_discrete_actions_is_learned_from_a_history():
     assert dr.load_policy("run").act(seen, legal=[False, False, True, False]) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "method", "steps"),
     [("diffusion", "ewc", [5, 8]), ("act", "agem", [8]), ("mixture", "packnet", [9])],
@@ -95,6 +99,7 @@ def test_a_saved_policy_follows_its_chunk_for_as_long_as_it_is_told(cli):
     assert scored["score"] == summary["score"]
 
 
+@pytest.mark.slow
 def test_a_pretrained_head_is_not_held_to_the_actions_of_its_first_tasks():
     run("first", chunked("mixture", "Left", steps=4, **BRIEF))
     values = chunked("mixture", "Right", steps=200, pretrained="first")

@@ -64,6 +64,7 @@ def test_the_preset_has_liberos_policy_and_protocol(libero):
     assert policy.network.head.layer.in_features == 1_024
 
 
+@pytest.mark.slow
 def test_frames_that_show_no_way_up_are_not_turned_twice(libero):
     with h5py.File(Path("sets", TASKS[0].demonstrations), "a") as file:
         for episode in file["data"].values():
@@ -76,6 +77,7 @@ def test_a_folder_that_is_named_like_a_suite_does_not_bring_the_preset():
     assert LIFELONG.configure({"data": ["libero_goal"]}).model == LIFELONG.defaults.model
 
 
+@pytest.mark.slow
 def test_a_suite_is_learned_in_order_and_tested_on_the_first_fixed_states(libero, monkeypatch, cli):
     starts, reset = [], Libero.reset
 

@@ -20,6 +20,7 @@ from support.demonstrations import SAMPLES, Reach, libero, shown
 from support.lifelong import QUICK, assert_resumes_exactly, matrix, run, settings
 
 
+@pytest.mark.slow
 def test_replay_keeps_what_fine_tuning_forgets():
     values = settings("Left", "Right", steps=120)
     forgetful = run("sequential", values | {"method": "sequential"})
@@ -29,6 +30,7 @@ def test_replay_keeps_what_fine_tuning_forgets():
     assert run("er", values | {"method": "er"})["score"] >= 0.9
 
 
+@pytest.mark.slow
 def test_a_saved_policy_follows_its_instruction_with_a_heat_map_and_video_beside_it(cli):
     summary = run("run", settings("Left", "Right", steps=100, method="multitask", video=True))
     assert summary["score"] >= 0.9
@@ -71,6 +73,7 @@ def test_a_broken_renderer_and_heat_map_cost_neither_policy_nor_summary(monkeypa
     assert dr.load_policy("run").act([0, 0]).shape == (2,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temporal", ["mlp", "lstm", "transformer"])
 def test_each_temporal_model_remembers_a_cue_that_one_frame_cannot(temporal):
     model = {"model.temporal": temporal, "model.history": 3, "model.layers": 1}
@@ -85,6 +88,7 @@ def test_an_image_policy_learns_where_to_look():
     assert run("run", values)["score"] == 1
 
 
+@pytest.mark.slow
 def test_packnet_leaves_earlier_tasks_outputs_bit_for_bit():
     torch.manual_seed(0)
     values = settings("Left", "Right", "Down", method="packnet", steps=240, weight_decay=0.5)
@@ -103,6 +107,7 @@ def test_packnet_leaves_earlier_tasks_outputs_bit_for_bit():
     assert outcome.score >= 0.9
 
 
+@pytest.mark.slow
 def test_packnet_leaves_its_last_task_the_reserve_and_weights_that_can_learn():
     values = settings("Left", "Right", "Down", method="packnet", steps=60, episode_limit=2)
     trainer = LIFELONG.build(LIFELONG.configure(values), torch.device("cpu"))
@@ -126,6 +131,7 @@ def test_packnet_without_language_needs_an_instruction_or_the_name_of_the_task()
     assert np.array_equal(policy.act([0, 0]), instructed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "phases"),
     [
@@ -146,6 +152,7 @@ def test_a_run_resumes_exactly_from_every_phase(method, phases):
         assert_resumes_exactly(step, values)
 
 
+@pytest.mark.slow
 def test_two_ranks_with_loader_workers_learn_together():
     values = settings("Left", "Right", steps=60, workers=1, method="multitask")
     Path("config.json").write_text(json.dumps(values))
@@ -155,6 +162,7 @@ def test_two_ranks_with_loader_workers_learn_together():
     assert json.loads(Path("run/summary.json").read_text())["score"] >= 0.8
 
 
+@pytest.mark.slow
 def test_without_an_environment_tasks_are_scored_by_held_out_error(cli):
     values = settings("Left", "Right", steps=200, method="sequential") | {"env": None}
     summary = run("run", values)
@@ -178,6 +186,7 @@ def test_a_policy_with_one_environment_is_recorded_there(cli):
     assert cli("data", "collect", "run", "--episodes", 1, "--failures").status == 0
 
 
+@pytest.mark.slow
 def test_a_pretrained_run_is_continued_with_room_for_new_words():
     run("first", settings("Left", "Right", steps=120, method="multitask"))
     values = settings("Down", "Left", steps=8, lr=1e-9, pretrained="first")
@@ -208,6 +217,7 @@ def test_episodes_without_a_camera_are_left_out_and_the_policy_takes_full_size_f
     assert dr.load_policy("run").act(seen, instruction="open the drawer").shape == (2,)
 
 
+@pytest.mark.slow
 def test_babyai_trains_from_demonstrations_that_are_collected_once(cli, caplog):
     pytest.importorskip("minigrid")
     for folder, collects in ("a", True), ("b", False):

@@ -51,6 +51,7 @@ def started(values):
     return LIFELONG.build(LIFELONG.configure(values), torch.device("cpu"))
 
 
+@pytest.mark.slow
 def test_a_backbone_learns_where_to_look_from_random_crops():
     vision = {"vision.backbone": "small", "vision.crop": 0.875, "augment.jitter": 0.1}
     values = settings("Look", steps=120, batch_size=16, test_episodes=20, lr=5e-3)

@@ -70,6 +70,7 @@ def test_imagined_boards_stay_finite_however_deep_the_search():
     assert step.value.isfinite().all()
 
 
+@pytest.mark.slow
 def test_it_learns_how_tiles_slide_and_its_codes_learn_where_new_ones_fall():
     recipe = find_recipe("stochastic-muzero")
     quick = {"steps": 4_096, "updates_per_step": 0.1, "batch_size": 48, "model.channels": 8}

@@ -198,6 +198,7 @@ def test_settings_that_do_not_go_together_are_named(settings, message):
         dr.train_agent("efficientzero", **SMALL | settings, folder="run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_it_learns_to_catch_from_pixels(device, real_gpu):
     real_gpu("so long a run")

@@ -30,12 +30,14 @@ def start(planner, observations):
     return planner.model.initial_inference(torch.tensor(observations))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("env", "value"), [("Truncated", 2.0), ("Terminated", 1.0)])
 def test_the_value_goes_on_through_truncation_and_stops_at_termination(env, value):
     planner = trained("muzero", f"tiny_envs:{env}").policy
     assert start(planner, [[0.0]]).value.item() == pytest.approx(value, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "changes"),
     [
@@ -49,6 +51,7 @@ def test_it_passes_up_a_small_reward_for_a_larger_later_one(agent, changes):
     assert trainer.validate()["score"] == 1
 
 
+@pytest.mark.slow
 def test_sampled_search_aims_a_continuous_action():
     trainer = trained(
         "sampled-muzero", "planning_envs:Dial", unroll=1, reanalyse=0.5, eval_episodes=50
@@ -56,6 +59,7 @@ def test_sampled_search_aims_a_continuous_action():
     assert trainer.validate()["score"] > -0.3  # Without looking, the best is -0.5.
 
 
+@pytest.mark.slow
 def test_stochastic_search_recovers_the_values_and_the_odds_of_a_gamble():
     changes = {"steps": 6400, "envs": 16, "lr_updates": 400, "updates_per_step": 1 / 16}
     changes |= {"batch_size": 128, "discount": 1.0, "return_steps": 1, "model.codes": 4}
@@ -105,6 +109,7 @@ def test_a_search_takes_rewards_from_differences_of_the_value_prefix_and_resets_
         torch.testing.assert_close(rewards.cumsum(1), model.scalar(model._heads(path)[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -124,6 +129,7 @@ def test_images_and_boards_train_and_a_game_is_scored_against_both_opponents(cli
     assert games == [2, 2] * ("connect_four" in flags)
 
 
+@pytest.mark.slow
 def test_codes_tell_the_outcomes_of_a_gamble_apart_and_the_baseline_cancels_their_luck():
     changes = {"steps": 2400, "discount": 1.0, "return_steps": 1, "model.codes": 4}
     trainer = trained("stochastic-muzero", "planning_envs:Gamble", batch_size=128, **changes)

@@ -29,6 +29,7 @@ def test_every_line_of_a_board_is_read_once(rows, columns, lines):
     assert len(layer.cells.view(lines, -1).unique(dim=0)) == lines
 
 
+@pytest.mark.slow
 def test_it_learns_where_a_stone_falls():
     quick = {"updates_per_step": 0.15, "batch_size": 32, "model.hidden": 16, "lr": 0.01}
     trainer = experiment_with(**quick, steps=3_200, **{"search.simulations": 1})
@@ -51,6 +52,7 @@ def test_nothing_is_earned_after_a_move_that_wins():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.recent_torch
 def test_it_is_exported(cli):
     dr.train_agent("gumbel-muzero", env=ENV, smoke=True, video=False, folder="run")

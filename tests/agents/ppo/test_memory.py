@@ -30,6 +30,7 @@ def test_a_memory_gives_the_same_in_pieces_and_forgets_earlier_episodes(seed):
     torch.testing.assert_close(afresh, whole[:, 15:], atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_it_recalls_a_cue_from_before_the_rollout_and_so_do_the_loaded_and_the_exported(cli):
     """A rollout has four steps of each episode, which lasts six."""
     settings = {
@@ -83,6 +84,7 @@ def test_learning_starts_from_the_probabilities_that_acted_in_a_batched_simulato
     torch.testing.assert_close(batch.log_prob, torch.stack(chosen, 1), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_an_imitation_policy_has_the_same_memory():
     settings = {"model.temporal": "memory", "video": False}
     result = dr.train_agent("lifelong", smoke=True, folder="run", settings=settings)

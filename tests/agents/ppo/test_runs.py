@@ -27,6 +27,7 @@ def test_a_run_extended_from_the_middle_of_a_rollout_equals_an_unbroken_one(env,
         assert Path("run", name).read_bytes() == Path("whole", name).read_bytes(), name
 
 
+@pytest.mark.slow
 def test_two_ranks_collect_apart_and_keep_the_same_weights_and_statistics():
     words = "-m", "deadreckon", "train", "ppo", "--smoke", "--no-video", "--dir", "run"
     for rank in ranks(2, *words, "--steps", 80):

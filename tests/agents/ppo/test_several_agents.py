@@ -55,6 +55,7 @@ def test_in_turns_a_reward_goes_to_the_last_move_of_the_agent_that_earned_it():
     assert (steps.first & steps.terminated).all()
 
 
+@pytest.mark.slow
 def test_teams_with_different_spaces_learn_and_are_loaded_and_exported_apart(cli):
     result = dr.train_agent("ppo", env=Herd, steps=6_000, folder="run", log_info=["cost"], **SMALL)
     returns = result.summary["returns"]
@@ -76,6 +77,7 @@ def test_teams_with_different_spaces_learn_and_are_loaded_and_exported_apart(cli
         assert "model_team_1.onnx" in cli("export", "run", "--onnx", "model.onnx").out
 
 
+@pytest.mark.slow
 def test_rivals_learn_to_mix_their_moves_and_are_scored_against_random_play():
     sizes = {"rollout_size": 512, "batch_size": 512, "kl_weight": 5, "entropy_weight": 0.2}
     result = dr.train_agent("ppo", env=Coin, steps=60_000, folder="run", **QUICK | sizes)
@@ -86,6 +88,7 @@ def test_rivals_learn_to_mix_their_moves_and_are_scored_against_random_play():
         assert 0.15 < np.mean(moves) < 0.55
 
 
+@pytest.mark.slow
 def test_the_exploitability_is_that_of_the_loaded_policy():
     result = dr.train_agent("ppo", env="OpenSpiel/kuhn_poker", steps=20_000, folder="run", **SMALL)
     game = pyspiel.load_game("kuhn_poker")
@@ -131,6 +134,7 @@ def test_open_spiel_games_of_every_kind_train_and_their_states_get_legal_moves(g
             state.apply_action(move)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env",
     [
@@ -152,6 +156,7 @@ def test_an_instance_is_copied_and_a_callback_reaches_each_copy():
     assert rows[0]["episode/return"] > 0 == rows[-1]["episode/return"]
 
 
+@pytest.mark.slow
 def test_a_game_for_two_is_learned_by_playing_itself_and_enters_the_arena(cli):
     env = "support.own_games:Pile@self"
     result = dr.train_agent("ppo", env=env, steps=20_000, folder="run", **SMALL)

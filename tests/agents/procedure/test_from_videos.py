@@ -62,6 +62,7 @@ def test_the_example_goes_from_videos_to_a_plan_in_two_commands(cli):
     assert " > ".join(TEA) in cli(*plan).out.splitlines()[2]
 
 
+@pytest.mark.slow
 def test_the_policy_alone_plans_from_a_new_video_or_two_pictures(home, run, cli):
     video = home / "kitchen/new.mp4"
     shutil.copytree(run / "policy", "alone")

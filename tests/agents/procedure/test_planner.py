@@ -43,6 +43,7 @@ def summary(folder="run"):
     return json.loads((Path(folder) / "summary.json").read_text())
 
 
+@pytest.mark.slow
 def test_it_learns_the_synthetic_procedures_and_says_that_they_are(run):
     result = summary(run)
     assert result["score"] > 0.65  # The commonest plan is right 12% of the time.
@@ -219,6 +220,7 @@ def test_an_update_reads_nothing_back_from_the_device(kind):
     assert all(value.is_meta and not value.requires_grad for value in metrics.values())
 
 
+@pytest.mark.slow
 def test_diffusion_learns_and_keeps_known_steps_too(cli):
     flags = "--steps 300 --batch-size 64 --model.hidden 64 --sampling.samples 8 --eval-every 0"
     assert cli(*TINY[:2], *flags.split(), "--model.kind", "diffusion", "--dir", "run").status == 0

@@ -209,6 +209,7 @@ def test_an_encoder_of_ones_own_gets_raw_inputs_and_trains_in_training_mode():
         train("both", data=data, encoder=Flat, vision={"backbone": "small"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["kl", "tiny"])
 def test_latents_are_diffused_and_the_four_uses_still_speak_pixels(kind):
     values = {"data": write("a.hdf5", size=(24, 32)), "model.vae": tiny_vae("vae", kind)}
@@ -264,6 +265,7 @@ def test_what_is_wrong_with_a_vae_is_named():
     assert "Cannot load the VAE" in failure("./vae")
 
 
+@pytest.mark.slow
 def test_video_beyond_the_buffer_trains_alike_with_any_caches_and_workers_and_a_resume():
     rng = np.random.default_rng(0)
     for number in range(3):

@@ -38,6 +38,7 @@ def train(cli):
     return run
 
 
+@pytest.mark.slow
 def test_one_model_learns_all_four_uses(train):
     budget = "--steps", 300, "--lr-updates", 300, "--batch-size", 16, "--lr", 0.005
     quiet = "--save-every", 300, "--eval-every", 0, "--history", 1, "--frame-weight", 1
@@ -181,6 +182,7 @@ def test_plain_video_has_its_share_and_teaches_frames_but_not_actions():
     assert losses["loss/actions"] == 0 < losses["loss/frame"]
 
 
+@pytest.mark.slow
 def test_labelling_recovers_the_actions_in_video_and_repeats_itself():
     rng = np.random.default_rng(1)
     unseen = [sliding(rng) for _ in range(6)]
@@ -237,6 +239,7 @@ def test_a_model_pretrained_on_video_alone_is_fine_tuned(train, caplog):
     assert "it has model.layers 1, and this run 2" in error
 
 
+@pytest.mark.slow
 def test_faults_in_the_data_are_named_before_training(train, caplog):
     write("a.hdf5")
     Path(write_videos("clips"), "1.mp4").write_bytes(b"not a video")
@@ -257,6 +260,7 @@ def test_faults_in_the_data_are_named_before_training(train, caplog):
     assert "Renamed: side=front" in caplog.text
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_exactly(train):
     def job(folder):
         words = "-m", "deadreckon", "train", "video-action", *TINY, "--dir", folder
@@ -273,6 +277,7 @@ def test_two_ranks_resume_exactly(train):
         assert Path("killed", name).read_bytes() == Path("two", name).read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", ["medium", "large"])
 def test_the_larger_sizes_fit_together(size):
     run = trainer(data=[write("a.hdf5")], **{"model.image_size": None, "model.patch": None})
@@ -284,6 +289,7 @@ def test_the_larger_sizes_fit_together(size):
         assert policy({"front": frames}, told, torch.zeros(4, 16, 1)).shape == (4, 16, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", [("--precision", "bf16"), pytest.param(("--device", "cuda"), marks=pytest.mark.gpu)]
 )
@@ -297,6 +303,7 @@ def test_mixed_precision_trains_close_to_full_precision(train, flags):
     assert mixed == pytest.approx(full, rel=0.2)
 
 
+@pytest.mark.slow
 def test_it_trains_straight_from_lerobot_files(train, public_data):
     summary = train("--data", public_data / "lerobot_gr1", "--demonstrations", 2, "--no-video")
     assert {"policy", "held_state", "mean_action"} < summary["action_error"].keys()

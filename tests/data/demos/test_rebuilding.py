@@ -36,6 +36,7 @@ def test_a_raw_file_says_how_to_get_its_observations():
     assert demos.read("own.hdf5").notes == []
 
 
+@pytest.mark.slow
 @needs_robosuite
 @pytest.mark.parametrize("cameras", [{}, {"agentview": [32, 40]}], ids=["numbers", "pictures"])
 def test_rebuilt_observations_are_those_that_were_seen(cli, cameras):

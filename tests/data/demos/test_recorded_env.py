@@ -90,6 +90,7 @@ def test_what_cannot_be_built_is_refused_with_the_cause(stored, cause):
         recorded_env([str(robomimic("data.hdf5", env_args=stored))])
 
 
+@pytest.mark.slow
 @needs_robosuite
 def test_a_new_file_decides_the_robot_the_controller_and_the_rate():
     arm = {**ARM, "type": "OSC_POSITION", "output_max": [0.05] * 3, "output_min": [-0.05] * 3}
@@ -104,6 +105,7 @@ def test_a_new_file_decides_the_robot_the_controller_and_the_rate():
     assert seen["object"][-3:] == pytest.approx(seen["object"][:3] - seen["robot0_eef_pos"], 1e-4)
 
 
+@pytest.mark.slow
 @needs_robosuite
 def test_an_old_file_keeps_absolute_actions_and_the_old_sign_of_the_cubes_offset():
     with built(file(controller_configs={**FLAT, "control_delta": False})) as env:

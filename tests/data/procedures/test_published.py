@@ -99,6 +99,7 @@ def test_a_damaged_file_is_named(layout, file, content, message):
         procedures.read(".")
 
 
+@pytest.mark.slow
 def test_crosstask_gives_the_published_test_windows(public_data):
     with tarfile.open(public_data / "crosstask/crosstask_release.tar.gz") as archive:
         archive.extractall(filter="data")
