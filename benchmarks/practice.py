@@ -18,7 +18,6 @@ import deadreckon as dr
 
 TEST = "--test-episodes", 200, "--eval-every", 0, "--no-video"
 DOOR, HOPPER = "gymnasium_robotics:AdroitHandDoorSparse-v1", "Hopper-v4"
-OTHER_TASK, FEW = "MetaWorld/pick-place", 5
 
 
 def run(name, agent, *flags):
@@ -71,10 +70,18 @@ def rounds(seed):
     return found
 
 
-def other_task(seed):
-    flags = "--env", OTHER_TASK, "--demonstrations", FEW, "--steps", 3_000, "--seed", seed
-    first = run(f"few-{seed}", "diffusion-policy", *flags)
-    return {"imitation": first, "q-chunking": practised("other", first, seed)}
+def from_few(name, env, demonstrations, seed):
+    flags = "--env", env, "--demonstrations", demonstrations, "--steps", 3_000, "--seed", seed
+    first = run(f"{name}-few-{seed}", "diffusion-policy", *flags)
+    return {"imitation": first, "q-chunking": practised(name, first, seed)}
+
+
+def meta_world(seed):
+    return from_few("meta_world", "MetaWorld/pick-place", 5, seed)
+
+
+def camera(seed):
+    return from_few("camera", "deadreckon/PickAndPlace", 20, seed)
 
 
 def replayed_door():
@@ -128,7 +135,7 @@ def hopper(seed):
     }
 
 
-CASES = {case.__name__: case for case in (push_t, successes, rounds, other_task, door, hopper)}
+CASES = {f.__name__: f for f in (push_t, successes, rounds, meta_world, camera, door, hopper)}
 FIGURES = "steps", "score", "success_rate", "steps_to_success", "minutes"
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -50,6 +50,14 @@ def test_it_starts_as_the_imitation_policy_and_learns_from_success_whatever_is_p
     assert after.policy.predict_actions(np.zeros(1)).shape == (4, 1)
 
 
+def test_the_head_and_the_spread_wait_for_young_critics(undecided):
+    first = dr.load_policy(undecided).module.network.head.state_dict()
+    early = improved(undecided, env=ENV, **PRACTICE | {"steps": 480, "lr_updates": 20_000})
+    module = early.policy.module
+    assert all(weight.equal(first[k]) for k, weight in module.network.head.state_dict().items())
+    assert module.maturity == pytest.approx(32 / 4_000)
+
+
 @pytest.mark.slow
 def test_it_learns_from_rewards_where_there_is_no_success(undecided):
     result = improved(undecided, env=ENV, env_kwargs={"says": False}, **PRACTICE)

@@ -76,3 +76,13 @@ def test_the_rate_drops_once_its_updates_are_over():
         optimizer.step()
         schedule.step()
     assert rates == pytest.approx([0.2, 0.2, 0.2, 0.02, 0.02])
+
+
+def test_the_rate_is_zero_through_a_delay_and_then_rises_and_falls():
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1.0)
+    schedule, rates = dr.warmup_cosine(optimizer, 6, warmup=2, delay=2), []
+    for _ in range(7):
+        rates.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        schedule.step()
+    assert rates == pytest.approx([0, 0, 0.5, 1, 1, 0.5, 0])

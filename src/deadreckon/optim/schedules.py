@@ -10,19 +10,29 @@ from deadreckon.types import StateDict
 
 
 def warmup_cosine(
-    optimizer: Optimizer, total: int, warmup: int = 0, floor: float = 0.0, drop: float = 1.0
+    optimizer: Optimizer,
+    total: int,
+    warmup: int = 0,
+    floor: float = 0.0,
+    drop: float = 1.0,
+    delay: int = 0,
 ) -> LRScheduler:
     """Rise for `warmup` updates, fall to `floor` times the peak by update `total`, and stay.
 
-    From update `total` on, the rate is also multiplied by `drop`.
+    From update `total` on, the rate is also multiplied by `drop`. For the first `delay` updates,
+    which come before the rise, it is 0.
     """
-    if total < 1 or warmup < 0 or not 0 <= floor <= 1:
-        raise InputError("A schedule needs total >= 1, warmup >= 0, and a floor from 0 to 1.")
+    if total < 1 or min(warmup, delay) < 0 or not 0 <= floor <= 1:
+        raise InputError(
+            "A schedule needs total >= 1, warmup and delay >= 0, and a floor of 0 to 1."
+        )
 
     def factor(update: int) -> float:
-        if update < warmup:
-            return (update + 1) / warmup
-        progress = min(1.0, (update - warmup) / max(1, total - warmup))
+        if update < delay:
+            return 0.0
+        if update < (peak := delay + warmup):
+            return (update - delay + 1) / warmup
+        progress = min(1.0, (update - peak) / max(1, total - peak))
         cosine = floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2
         return cosine if update < total else cosine * drop
 

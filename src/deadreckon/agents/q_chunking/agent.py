@@ -24,6 +24,7 @@ from deadreckon.train.agent import Agent, Loss
 from deadreckon.types import Values
 
 _LAMBDA, _HEAVIEST, _FINAL_RATE = 0.7, 20.0, 0.1
+_MATURING = 4_000  # The updates of practice after which the critics can be trusted.
 
 
 class ChunkTransitions(NamedTuple):
@@ -55,14 +56,17 @@ class QChunking(Agent[BestOfN, QChunkingConfig, ChunkTransitions]):
         config = self.config
         updates = config.lr_updates or max(1, config.updates_by(config.steps))
 
-        def updater(module: torch.nn.Module, rate: float) -> Updater:
+        def updater(module: torch.nn.Module, rate: float, delay: int = 0) -> Updater:
             optimizer = adamw(module, rate, config.weight_decay)
-            schedule = warmup_cosine(optimizer, updates, updates // 100, _FINAL_RATE)
+            schedule = warmup_cosine(optimizer, updates, updates // 100, _FINAL_RATE, delay=delay)
             return Updater(module, optimizer, clip=config.clip, schedule=schedule)
 
         own = [part for name, part in self.named_children() if name not in ("policy", "head")]
         self.updater = updater(torch.nn.ModuleList(own), config.lr)
-        self.head_updater = config.head_rate and updater(self.head, config.head_rate * config.lr)
+        # Imitating by the advantages of young critics would make the head worse at first.
+        delay = 0 if config.data else min(_MATURING, updates // 4)
+        rate = config.head_rate * config.lr
+        self.head_updater = rate and updater(self.head, rate, delay)
 
     def sample(self, source: ReplaySource) -> ChunkTransitions:
         config, chunks, stride = self.config, self.policy.chunks, self.critics.steps
@@ -125,4 +129,5 @@ class QChunking(Agent[BestOfN, QChunkingConfig, ChunkTransitions]):
         loss = super().update(batch)
         self.mean_critics.update()
         self.mean_head.update()
+        self.policy.maturity.add_(1 if self.config.data else 1 / _MATURING).clamp_(max=1)
         return loss

@@ -43,6 +43,7 @@ class ChunkCritics(nn.Module):
 
 class BestOfN(ChunkPolicy):
     config: QChunkingConfig
+    maturity: Tensor  # From 0 to 1, as the critics learn. They misjudge unusual chunks at first.
 
     def __init__(self, config: QChunkingConfig, spec: Spec) -> None:
         super().__init__(config, spec)
@@ -50,6 +51,7 @@ class BestOfN(ChunkPolicy):
         steps = spec.get("scored_steps", self.execution.execute)  # `execute` may change.
         self.critics = ChunkCritics(features, steps, actions, config.critic)
         self.scale, self.by_success = ReturnScale(), spec["by_success"]
+        self.register_buffer("maturity", torch.zeros(()))
 
     @property
     def noise_shape(self) -> tuple[int, ...]:
@@ -59,7 +61,8 @@ class BestOfN(ChunkPolicy):
         """The first candidate is the imitation policy's own. Both critics must prefer another."""
         assert noise is not None
         head, count = self.network.head, self.config.candidates
-        noise = torch.cat([noise[:, :1], self.config.spread * noise[:, 1:]], 1)
+        spread = 1 + (self.config.spread - 1) * self.maturity
+        noise = torch.cat([noise[:, :1], spread * noise[:, 1:]], 1)
         many = Conditioning(features.vector[:, None].expand(-1, count, -1).flatten(0, 1))
         chunks = head(many, noise.flatten(0, 1)).view(-1, count, *self.chunks.shape)
         if not head.samples:

@@ -52,7 +52,8 @@ class QChunkingConfig(CloningConfig):
     replay_size: Annotated[int, Range(2)] = 220_000
     # Chunks that the policy draws to choose from.
     candidates: Count = 16
-    # Scales the noise of all but the first, which is drawn as the imitation policy would.
+    # Scales the noise of all but the first, which is drawn as the imitation policy would. In
+    # practice, the scale rises from 1 as the critics learn.
     spread: Positive = 1.4
     # The width of each hidden layer of the critics.
     critic: Annotated[tuple[Count, ...], NETWORK] = (256, 256, 256)

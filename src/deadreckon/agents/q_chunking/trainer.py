@@ -168,7 +168,10 @@ def _starting_point(config: QChunkingConfig, device: torch.device) -> tuple[Stat
         untrained = dataclasses.replace(config, lr_updates=1, learner=None)
         with contextlib.closing(ImitationTrainer(untrained, device)) as imitation:
             weights, spec = imitation.policy.state_dict(), imitation.spec
-    return weights, spec if "by_success" in spec else {**spec, "untrained": ["critics.", "scale."]}
+    return weights, spec if "by_success" in spec else {
+        **spec,
+        "untrained": ["critics.", "scale.", "maturity"],
+    }
 
 
 def _read(policy: BestOfN) -> Corpus:
