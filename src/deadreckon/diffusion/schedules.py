@@ -25,4 +25,4 @@ def linear_schedule(levels: int) -> torch.Tensor:
 def _times(levels: int) -> torch.Tensor:
     if levels < 1:
         raise InputError(f"A schedule needs at least one level, not {levels}.")
-    return torch.linspace(0, 1, levels + 1, dtype=torch.float64)
+    return torch.linspace(0, 1, levels + 1, dtype=torch.float64, device="cpu")
