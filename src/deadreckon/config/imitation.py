@@ -115,9 +115,9 @@ class HeadConfig:
 class ImitationConfig(TrainConfig):
     """What all of them have. Each recipe sets its own defaults."""
 
-    shares: ClassVar = 0.9, 0.05, 0.05
+    shares: ClassVar[tuple[float, float, float]] = 0.9, 0.05, 0.05
     """Of the episodes: for training, validation and test, where some are held out."""
-    keeps_every_step: ClassVar = False
+    keeps_every_step: ClassVar[bool] = False
     """Whether cleaning leaves padding and pauses in."""
 
     # Demonstrations in any format that we read. Without them, --env's scripted expert records some.

@@ -82,7 +82,7 @@ class PackNetConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class LifelongConfig(ImitationConfig):
-    shares: ClassVar = 0.8, 0.1, 0.1
+    shares: ClassVar[tuple[float, float, float]] = 0.8, 0.1, 0.1
 
     # Built-in tasks. cw10 and babyai collect their demonstrations on first use. A LIBERO suite
     # reads them from the folder in --data, and brings LIBERO's policy and protocol as defaults.

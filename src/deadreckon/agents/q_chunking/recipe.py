@@ -29,7 +29,7 @@ _FROM_DATA = {"steps": 5_000, "log_every": 200, "eval_every": 2_500, "save_every
 
 @dataclass(frozen=True, kw_only=True)
 class QChunkingConfig(CloningConfig):
-    keeps_every_step: ClassVar = True  # A pause of the policy's own is a thing to learn from.
+    keeps_every_step: ClassVar[bool] = True  # The policy's own pauses are to be learned from.
 
     # The run of bc, diffusion-policy or q-chunking to improve, its policy folder, or
     # hf://OWNER/NAME. It decides the network, and by default the environment.
