@@ -176,6 +176,14 @@ def test_a_simulator_that_is_seeded_when_made_resumes_and_scores_the_same_each_t
     assert dr.evaluate("run").score == whole.score != whole.summary["validation_score"]
 
 
+def test_a_damaged_chunk_of_actions_restarts_the_rows_and_is_named_as_the_cause():
+    train("ppo", Tensors, steps=160, save_every=40)
+    chunk = next(p for p in Path("run/checkpoints/160").iterdir() if p.stat().st_nlink > 1)
+    chunk.write_bytes(chunk.read_bytes()[:-1] + b"?")
+    with pytest.warns(dr.InexactResumeWarning, match="actions .* their file was damaged"):
+        assert train("ppo", Tensors, steps=320, save_every=40).summary["inexact"]
+
+
 def test_a_curriculum_on_the_only_simulator_counts_once_and_leaves_scores_alone():
     levels = []
 

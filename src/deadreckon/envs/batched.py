@@ -26,7 +26,7 @@ from deadreckon.envs.instances import Instance
 from deadreckon.envs.simulator import Simulator
 from deadreckon.envs.step import EpisodeProgress, Step, TimeStep
 from deadreckon.envs.wrapper_state import LastingState, saves_itself
-from deadreckon.errors import InputError, RunError
+from deadreckon.errors import InexactResumeWarning, InputError, RunError
 from deadreckon.run.codec import Sealed
 from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
@@ -179,6 +179,9 @@ class Batched:
         self._returns_after_lending = state.get("returns_after_lending", True)
         if self._returns_to(state, calls):
             return 0
+        if not all(state.get("actions", ())):
+            why = "the simulator's actions cannot be played again, since their file was damaged"
+            warnings.warn(InexactResumeWarning(why), stacklevel=2)
         self._catch_up(calls)
         self._reset(state.get("number", 0) + 1)
         return self.count
