@@ -1,7 +1,8 @@
 """Break a run in many ways, and compare its end with an unbroken run's.
 
-The runs are every agent's, and examples/sharded.py, which saves in the background, on one rank and
-on two. It needs fork, so Linux or macOS. Its status is 1 if any run differs or loses a checkpoint.
+The runs are every agent's, some on other kinds of problem, and examples/sharded.py, which saves in
+the background, on one rank and on two. It needs fork, so Linux or macOS. Its status is 1 if any run
+differs or loses a checkpoint.
 """
 
 import abc
@@ -32,6 +33,18 @@ from deadreckon.agents.catalogue import CATALOGUE
 from deadreckon.cli import main
 from deadreckon.run.folder import checkpoint_steps
 
+_NUMPY_ROWS, _TORCH_ROWS = "batched_ppo:cart_poles", "peers.point_mass:PointMass"
+COMMANDS = {  # What follows `deadreckon train`.
+    **{agent: agent for agent in CATALOGUE},
+    "ppo-batched": f"ppo --env {_NUMPY_ROWS}",
+    "dqn-batched": f"dqn --env {_NUMPY_ROWS}",
+    "ppo-tensors": f"ppo --env {_TORCH_ROWS}",
+    "xqc-tensors": f"xqc --env {_TORCH_ROWS}",
+    "ppo-memory": "ppo --memory",
+    "ppo-players": "ppo --env OpenSpiel/kuhn_poker",
+    "dqn-goals": "dqn --env problems_envs:Bits",
+    "alphazero-puzzle": "alphazero --env problems_envs:EightPuzzle",
+}
 RANKS = {"background": 1, "sharded": 2}
 
 STAGES = {  # Python's audit event, and the path at which it comes just before each stage.
@@ -131,7 +144,7 @@ class Agent(Subject):
     compared = *Subject.compared, "policy/weights.safetensors", "summary.json"
 
     def __init__(self, name, home, rng, full_size):
-        words = ["train", name, "--keep", "2", "--no-video"]
+        words = ["train", *COMMANDS[name].split(), "--keep", "2", "--no-video"]
         with contextlib.redirect_stdout(sys.stderr):  # Forks inherit what it imports and compiles.
             assert main([*words, "--smoke", "--dir", str(home / "warm-up")]) == 0
         self.words = words if full_size else [*words, "--smoke"]
@@ -207,7 +220,7 @@ def flipped_byte(subject, options):
     path.write_bytes(content)  # In place, so also in every checkpoint that links to it.
     if path.stat().st_nlink == 1:
         return subject.ends_alike(folder)
-    # No older copy of this chunk of replay is left, so the run must finish without it and say so.
+    # No older copy of this chunk is left, so the run must finish without it and say so.
     return (
         subject.launch(folder) == 0 and "file was damaged" in (folder / "summary.json").read_text()
     )
@@ -301,7 +314,7 @@ def trials(subject, options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=1_000, help="in all, at least")
-    everything = [*CATALOGUE, *RANKS]
+    everything = [*COMMANDS, *RANKS]
     parser.add_argument("--agents", nargs="+", choices=everything, default=everything)
     parser.add_argument("--full-size", action="store_true", help="no --smoke, and only kills")
     parser.add_argument("--seed", type=int, default=0)
