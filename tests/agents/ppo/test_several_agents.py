@@ -159,7 +159,7 @@ def test_an_instance_is_copied_and_a_callback_reaches_each_copy():
 @pytest.mark.slow
 def test_a_game_for_two_is_learned_by_playing_itself_and_enters_the_arena(cli):
     env = "support.own_games:Pile@self"
-    result = dr.train_agent("ppo", env=env, steps=20_000, folder="run", **SMALL)
+    result = dr.train_agent("ppo", env=env, steps=20_000, folder="run", **QUICK)
     game = Pile()
     for state in [(10, 0), (7, 1), (6, 0), (5, 1), (3, 0)]:
         seen, legal = dr.games.observe(game, state)
