@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import header, row, train
+from harness import SEEDS, header, row, train
 
 import deadreckon as dr
 
@@ -68,7 +68,7 @@ def notes(game, folder, positions):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--games", nargs="+", choices=GAMES, default=list(GAMES))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--positions", type=Path)
     options = parser.parse_args()
     torch.set_num_threads(1)

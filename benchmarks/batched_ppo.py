@@ -17,7 +17,7 @@ import time
 
 import gymnasium as gym
 import torch
-from harness import HERE, ONE_THREAD, header, measure, peer_python, row, train
+from harness import HERE, ONE_THREAD, SEEDS, header, measure, peer_python, row, train
 
 from deadreckon.agents.ppo.recipe import PPO
 
@@ -100,7 +100,7 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=["speed", "solve"])
     parser.add_argument("--activations", nargs="+", default=["relu", "tanh"])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     arguments = parser.parse_args(sys.argv[1:])
     torch.set_num_threads(1)
     {"speed": speed, "solve": solve}[arguments.what](arguments)

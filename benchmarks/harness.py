@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+SEEDS = [10, 11, 12]  # No default was chosen with these. Tune with 100 and above.
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
 QUIET = {"WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false", "SDL_VIDEODRIVER": "dummy"}
 

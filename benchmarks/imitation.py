@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 import torch
-from harness import header, row, train
+from harness import SEEDS, header, row, train
 from push_t import push_t_parts
 
 import deadreckon as dr
@@ -116,7 +116,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=[*ENVS, "fine_tuning", "encoders", "latency"])
     parser.add_argument("--agents", nargs="+", choices=AGENTS, default=AGENTS)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--pusht", metavar="FOLDER")
     parser.add_argument("--lerobot", metavar="FOLDER")
     options = parser.parse_args()

@@ -9,12 +9,12 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from harness import header, row, train
+from harness import SEEDS, header, row, train
 
 METHODS = ["multitask", "er", "packnet", "sequential", "ewc", "agem"]
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
 parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
 options = parser.parse_args()
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from harness import header, row, train
+from harness import SEEDS, header, row, train
 
 BABYAI = "--suite babyai"
 PIXELS = (
@@ -20,7 +20,7 @@ RUNS = {
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
 parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
 options = parser.parse_args()
 

@@ -11,7 +11,7 @@ import statistics
 import sys
 import tempfile
 
-from harness import HERE, header, measure, peer_python, row
+from harness import HERE, SEEDS, header, measure, peer_python, row
 
 EPISODES, UPDATES, SOLVED = 3, 100, 195
 OURS = f"""
@@ -32,7 +32,7 @@ sys.exit("It was never solved.")
 """
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
+parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
 parser.add_argument("--limit", type=int, default=220)
 parser.add_argument("--alone", action="store_true")
 options = parser.parse_args()

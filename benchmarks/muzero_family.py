@@ -8,7 +8,7 @@ import tempfile
 
 import numpy as np
 import pyspiel
-from harness import header, row, train
+from harness import SEEDS, header, row, train
 
 import deadreckon as dr
 
@@ -84,7 +84,7 @@ def notes(case, summary, folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4, 5])
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     options = parser.parse_args()
     header("Case", "Seed", "Steps", "Score", "Random play", "CPU-s", "")
     for case in options.cases:

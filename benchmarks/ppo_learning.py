@@ -1,30 +1,23 @@
 """PPO's final scores on held-out episodes, each from `deadreckon train ppo` with its defaults.
 
-Validation is off, which changes no weight. The first three tasks take about 32 CPU-minutes.
+Validation is off, which changes no weight.
 """
 
 import argparse
 
-from harness import header, row, train
+from harness import SEEDS, header, row, train
 
-STEPS = {
-    "LunarLander-v3": 1_000_000,
-    "HalfCheetah-v5": 1_000_000,
-    "Hopper-v5": 1_000_000,
-    "CartPole-v1": 50_000,
-    "Acrobot-v1": 50_000,
-    "Pendulum-v1": 100_000,
-}
+ENVS, STEPS = ["LunarLander-v3", "HalfCheetah-v5", "Hopper-v5"], 1_000_000
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--envs", nargs="+", choices=STEPS, default=list(STEPS))
-parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+parser.add_argument("--envs", nargs="+", default=ENVS)
+parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
 options = parser.parse_args()
 
 header("Environment", "Seed", "Steps", "Score", "95% interval", "CPU-s")
 for seed in options.seeds:
     for env in options.envs:
-        flags = "--env", env, "--seed", seed, "--steps", STEPS[env], "--eval-every", 0
+        flags = "--env", env, "--seed", seed, "--steps", STEPS, "--eval-every", 0
         summary, cost = train("ppo", *flags, "--no-video")
         interval = "{:.4g} to {:.4g}".format(*summary["interval"])
-        row(env, seed, STEPS[env], summary["score"], interval, cost.cpu_seconds)
+        row(env, seed, STEPS, summary["score"], interval, cost.cpu_seconds)

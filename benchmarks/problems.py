@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 
 import numpy as np
-from harness import HERE, header, row, train
+from harness import HERE, SEEDS, header, row, train
 from problems_envs import EightPuzzle, fewest_moves
 
 import deadreckon as dr
@@ -98,7 +98,7 @@ def result(task, seed):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
-parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
 parser.add_argument("--dir", type=Path, default=Path("runs/problems"))
 options = parser.parse_args()
 options.dir.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import header, row, train
+from harness import SEEDS, header, row, train
 from procedure_baselines import at_least, mlp_and_viterbi, plan_frequencies, random_splits
 
 from deadreckon.agents.catalogue import open_policy
@@ -99,7 +99,7 @@ def set_checks(folds):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path)
-parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
 parser.add_argument("--horizons", type=int, nargs="+", default=[3, 4])
 options, extra = parser.parse_known_args()
 torch.set_num_threads(1)

@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
-from harness import header, row, train
+from harness import SEEDS, header, row, train
 
 from deadreckon.agents.procedure.metrics import plan_metrics
 from deadreckon.data import procedures
@@ -57,7 +57,7 @@ KEYS = "success_rate", "accuracy", "iou", "coverage", "set_size"
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--horizon", type=int, default=3)
     parser.add_argument("--tested", type=Path, help="JSON whose keys are the test videos to keep")
     options, extra = parser.parse_known_args()

@@ -1,10 +1,5 @@
-"""SAC on Pendulum-v1 beside Stable-Baselines3's: updates a second, then CPU time to reach -200.
+"""SAC's updates a CPU-second on Pendulum-v1, taking turns with Stable-Baselines3's."""
 
-The times to -200 cover whole commands. Ours runs its full schedule, scores 100 test episodes
-and films one. The peer stops as soon as it first scores -200. About eight minutes in all.
-"""
-
-import argparse
 import itertools
 import os
 import statistics
@@ -12,7 +7,7 @@ import subprocess
 import time
 
 import torch
-from harness import HERE, ONE_THREAD, header, measure, peer_python, row, train
+from harness import HERE, ONE_THREAD, header, peer_python, row
 
 from deadreckon.agents.sac.recipe import SAC
 from deadreckon.nn.precision import fastest_products
@@ -42,7 +37,7 @@ def update_rates(rounds=30):
     }
     ours, theirs = {way: [] for way in ways}, {way: [] for way in ways}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command = peer_python("sb3"), PEER, "updates"
+    command = peer_python("sb3"), PEER
     with subprocess.Popen(command, env=os.environ | ONE_THREAD, **pipes) as peer:
         for way, update in [*ways.items()] * rounds:
             print(way, file=peer.stdin, flush=True)
@@ -57,19 +52,5 @@ def update_rates(rounds=30):
         row(way.capitalize(), mine, peers, mine / peers)
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2, 3, 4])
-parser.add_argument("--no-updates", action="store_true", help="skip the first comparison")
-options = parser.parse_args()
 torch.set_num_threads(1)
-
-if not options.no_updates:
-    update_rates()
-
-header("Seed", "Score", "CPU-s", "Peer's steps", "Peer's score", "Peer's CPU-s", "Ours over peer's")
-for seed in options.seeds:
-    summary, ours = train("sac", "--seed", seed)
-    peer = measure(peer_python("sb3"), PEER, "learn", seed)
-    steps, score = peer.output.split()[-2:]
-    ratio = ours.cpu_seconds / peer.cpu_seconds
-    row(seed, summary["score"], ours.cpu_seconds, steps, float(score), peer.cpu_seconds, ratio)
+update_rates()

@@ -12,7 +12,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from harness import HERE, header, measure, peer_python, row
+from harness import HERE, SEEDS, header, measure, peer_python, row
 
 from deadreckon.viz.canvas import COLOURS
 
@@ -107,7 +107,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=[*PEERS])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--dir", type=Path, default=Path("runs/suite"))
     parser.add_argument("--figure", type=Path, help="a .png file for the first seed's curves")
     options = parser.parse_args()

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from harness import header, row, train
+from harness import SEEDS, header, row, train
 from push_t import push_t_parts
 
 import deadreckon as dr
@@ -115,7 +115,7 @@ CASES = {case.__name__: case for case in (default, co_training, push_t, meta_wor
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=[*CASES, "loading"])
-    parser.add_argument("--seeds", type=int, nargs="+", help="0 to 2, or for co_training 0 to 4")
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--ways", nargs="+", choices=LOADING, default=LOADING, help="of loading")
     parser.add_argument("--lerobot", metavar="FOLDER", help="the data of lerobot and loading")
     parser.add_argument("--pusht", metavar="FOLDER", help="pusht_cchi_v7_replay.zarr")
@@ -129,7 +129,6 @@ if __name__ == "__main__":
             loading(options.lerobot, options.ways)
             continue
         header("Run", "Seed", "Score", *ACTIONS, *FRAMES, "CPU-s")
-        seeds = options.seeds or range(5 if case == "co_training" else 3)
-        results = [CASES[case](seed, options) for seed in seeds]
+        results = [CASES[case](seed, options) for seed in options.seeds]
         if case in ("co_training", "push_t"):
             report_gain(results)

@@ -8,7 +8,7 @@ import json
 import statistics
 from pathlib import Path
 
-from harness import header, row, train
+from harness import SEEDS, header, row, train
 
 # XQC's published mean at 100,000 steps, and the best of any published method at a million.
 TASKS = {
@@ -32,7 +32,7 @@ def result(env, seed):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
-parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
 parser.add_argument("--dir", type=Path, default=Path("runs/xqc"))
 options = parser.parse_args()
 options.dir.mkdir(parents=True, exist_ok=True)
