@@ -56,9 +56,9 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def some(names: Iterable[str], limit: int = 3) -> str:
+def some(things: Iterable[object], limit: int = 3) -> str:
     """The first few names, and how many more there are."""
-    names = list(names)
+    names = [*map(str, things)]
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ("; " if any("," in name for name in names) else ", ").join(names[:limit]) + more
 

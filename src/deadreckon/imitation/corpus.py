@@ -16,7 +16,6 @@ from deadreckon.config.imitation import FROM_DATA, ImitationConfig
 from deadreckon.data import demos
 from deadreckon.data.demos import Episode, Field, cleaning, joints, splits, video
 from deadreckon.data.demos.channels import is_pictorial
-from deadreckon.data.demos.episodes import listing
 from deadreckon.data.demos.recorded_env import recorded_env
 from deadreckon.data.demos.views import recorded
 from deadreckon.envs.making import EnvMaker
@@ -25,6 +24,7 @@ from deadreckon.imitation.flags import flag_names, selected
 from deadreckon.imitation.inputs import choose_inputs
 from deadreckon.runtime.seeds import generator
 from deadreckon.types import Record, Spec
+from deadreckon.wording import some
 
 _LARGE = 16_384  # Bytes a step, beyond which a field is sampled like a camera: depth, or points.
 _MOST_JOINTS = 256
@@ -101,7 +101,7 @@ class Corpus:
         kept = order[: config.demonstrations]
         parts[0] = [parts[0][number] for number in (kept if shuffled else np.sort(kept))]
         self.tasks.append(Task(name, env, *parts))
-        held = [f"{len(p)} ({listing([e.name for e in p])})" if p else 0 for p in parts[1:]]
+        held = [f"{len(p)} ({some([e.name for e in p])})" if p else 0 for p in parts[1:]]
         self.split_notes.append(
             f"{name}: {len(parts[0])} of {len(episodes)} episodes train, {held[0]} validate, and "
             f"{held[1]} test."

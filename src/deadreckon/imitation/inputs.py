@@ -11,7 +11,7 @@ from deadreckon.config.imitation import ImitationConfig
 from deadreckon.data.demos import Demonstrations, Episode
 from deadreckon.data.demos.cameras import picture_shape, same_aspect
 from deadreckon.data.demos.channels import is_pictorial
-from deadreckon.data.demos.episodes import fields_of, listing
+from deadreckon.data.demos.episodes import fields_of
 from deadreckon.data.demos.labels import is_label
 from deadreckon.data.demos.renaming import applicable, renamed
 from deadreckon.envs.experts import named_fields
@@ -19,6 +19,7 @@ from deadreckon.envs.spaces import as_array_space
 from deadreckon.errors import InputError, unknown
 from deadreckon.imitation.flags import flag_names
 from deadreckon.types import Spec
+from deadreckon.wording import some
 
 _log = logging.getLogger("deadreckon")
 
@@ -108,7 +109,7 @@ def _inputs(
     _log.warning("Inputs: %s.", ", ".join(f"{n} {list(present[n].shape)}" for n in chosen))
     if unused:
         explained = [f"{name} ({why})" for name, why in unused.items()]
-        _log.warning("Not used: %s. See --inputs.", listing(explained, 20))
+        _log.warning("Not used: %s. See --inputs.", some(explained, 20))
     return chosen
 
 
@@ -134,7 +135,7 @@ def _having(episodes: list[Episode], field: str, optional: bool = False) -> list
         raise InputError(f"No usable episode of {episodes[0].source} has the field {field!r}.")
     if lacking:
         message = "Leaving out %d of %d episodes, which lack %r: %s."
-        _log.warning(message, len(lacking), len(episodes), field, listing(lacking, 3))
+        _log.warning(message, len(lacking), len(episodes), field, some(lacking))
     return [episode for episode in episodes if field in episode.columns]
 
 

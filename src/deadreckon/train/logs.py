@@ -12,7 +12,6 @@ from deadreckon import fingerprints
 from deadreckon.config.training import OfflineConfig, TransitionsConfig
 from deadreckon.data.demos import Demonstrations, Episode, Field
 from deadreckon.data.demos.endings import check_rewards, terminations
-from deadreckon.data.demos.episodes import listing
 from deadreckon.data.demos.gathering import expert_demonstrations, read_all
 from deadreckon.data.demos.labels import is_label
 from deadreckon.envs import spaces
@@ -25,6 +24,7 @@ from deadreckon.runtime import nested
 from deadreckon.runtime.nested import Nested
 from deadreckon.train.environment import maker_for
 from deadreckon.types import Record, Spec
+from deadreckon.wording import some
 
 _RECORDED = 50
 _OVERSHOOT, _STRAYS = 0.5, 0.05  # Of the bounds' width, and the share of steps beyond that.
@@ -40,7 +40,7 @@ def read_logs(config: TransitionsConfig) -> list[Episode]:
         if lacking := [each for each in episodes if field not in each.columns]:
             raise InputError(
                 f"This agent needs {field}s, and {lacking[0].source} has none in {len(lacking)} "
-                f"episodes ({listing([each.name for each in lacking], 3)}).{advice}"
+                f"episodes ({some([each.name for each in lacking])}).{advice}"
             )
     check_rewards(episodes, is_alone=isinstance(config, OfflineConfig) and not config.online)
     return episodes

@@ -11,7 +11,6 @@ from deadreckon.agents.q_chunking.policy import BestOfN
 from deadreckon.arrays import host
 from deadreckon.data.demos import Episode
 from deadreckon.data.demos.endings import check_rewards, successes, terminations
-from deadreckon.data.demos.episodes import listing
 from deadreckon.envs.episodes import success_in
 from deadreckon.envs.step import Step, TimeStep
 from deadreckon.envs.vector import Envs
@@ -27,6 +26,7 @@ from deadreckon.runtime.draws import Rng
 from deadreckon.runtime.nested import Nested
 from deadreckon.train.collector import Collector
 from deadreckon.types import Values
+from deadreckon.wording import some
 
 _log = logging.getLogger("deadreckon")
 
@@ -86,7 +86,7 @@ def are_labelled(episodes: Sequence[Episode]) -> bool:
     if len(lacking) < len(episodes):
         raise InputError(
             f"{lacking[0].source} has no success labels in {len(lacking)} episodes "
-            f"({listing([each.name for each in lacking], 3)}), and the others have them."
+            f"({some([each.name for each in lacking])}), and the others have them."
         )
     if lacking := [each for each in episodes if "reward" not in each.columns]:
         raise InputError(

@@ -259,11 +259,6 @@ def reported_as(problem: str, *kinds: type[Exception]) -> Iterator[None]:
         raise InputError(f"{problem}: {str(error).rstrip('.')}.") from error
 
 
-def listing(names: Sequence[object], most: int = 5) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(str, names[:most])) + more
-
-
 def wrong_totals(source: Path, claims: Mapping[str, tuple[float | None, int]]) -> list[str]:
     """A note for each (claimed, found) pair that differs."""
     return [

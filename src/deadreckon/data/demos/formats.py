@@ -5,11 +5,12 @@ from pathlib import Path
 
 from deadreckon import files
 from deadreckon.data.demos import cameras, limits, replay_buffer, replays, video
-from deadreckon.data.demos.episodes import Demonstrations, is_present, listing
+from deadreckon.data.demos.episodes import Demonstrations, is_present
 from deadreckon.data.demos.lerobot import read_lerobot
 from deadreckon.data.demos.minari import read_minari
 from deadreckon.data.demos.robomimic import read_robomimic
 from deadreckon.errors import InputError
+from deadreckon.wording import some
 
 _HDF5 = (".hdf5", ".h5", ".hdf")
 _log = logging.getLogger("deadreckon")
@@ -87,6 +88,6 @@ def _folder(folder: Path, depth: int, previews: bool = False) -> list[Demonstrat
     parts = [part for path in filter(is_present, tables) for part in _file(path)]
     parts.append(video.read_videos(folder, list(filter(is_present, clips))))
     if absent := [path.name for path in tables + clips if not is_present(path)]:
-        parts.append(Demonstrations("", [], [f"{folder}: not downloaded: {listing(absent)}."]))
+        parts.append(Demonstrations("", [], [f"{folder}: not downloaded: {some(absent)}."]))
     inner = [path for path in entries if path.is_dir() and depth]
     return parts + [part for path in inner for part in _folder(path, depth - 1, previews)]

@@ -27,7 +27,6 @@ from deadreckon.data.demos.episodes import (
     fault,
     is_present,
     joint_names,
-    listing,
     reading,
     reported_as,
     wrong_totals,
@@ -35,6 +34,7 @@ from deadreckon.data.demos.episodes import (
 from deadreckon.data.demos.views import Concatenated, InMemory
 from deadreckon.errors import InputError
 from deadreckon.types import Json, Record
+from deadreckon.wording import some
 
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 # Our writer puts EXTRA before a label whose own name would mean something else here.
@@ -187,18 +187,18 @@ class _Reader:
         }
         notes = wrong_totals(self._described, claims)
         if absent := sorted(self._listed.keys() - lengths.keys()):
-            notes.append(f"{self._root} lacks the data of these episodes: {listing(absent)}.")
+            notes.append(f"{self._root} lacks the data of these episodes: {some(absent)}.")
         listed = {number: row.get("length") for number, row in self._listed.items()}
         if wrong := [n for n, length in lengths.items() if listed.get(n) not in (None, length)]:
-            notes.append(f"{self._root} lists a wrong length for these episodes: {listing(wrong)}.")
+            notes.append(f"{self._root} lists a wrong length for these episodes: {some(wrong)}.")
         if blank := [episode.name for episode in episodes if not episode.instruction]:
-            notes.append(f"{self._root} has no task text for these episodes: {listing(blank)}.")
+            notes.append(f"{self._root} has no task text for these episodes: {some(blank)}.")
         for key, numbers in self._lacking.items():
             is_all = len(numbers) == len(episodes)
-            which = "any episode" if is_all else f"episodes {listing(numbers)}"
+            which = "any episode" if is_all else f"episodes {some(numbers)}"
             notes.append(f"{self._root} has no video of {key!r} for {which}.")
         for (key, flaw), numbers in self._flawed.items():
-            notes.append(f"{self._root}, episodes {listing(numbers)}: the video of {key!r} {flaw}.")
+            notes.append(f"{self._root}, episodes {some(numbers)}: the video of {key!r} {flaw}.")
         if parts := self._action_parts:
             notes.append(f"{self._root} has its action in parts, joined as {', '.join(parts)}.")
         return notes

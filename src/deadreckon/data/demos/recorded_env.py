@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from deadreckon.data.demos import formats, hdf5
-from deadreckon.data.demos.episodes import Episode, listing
+from deadreckon.data.demos.episodes import Episode
 from deadreckon.data.demos.robomimic import is_raw
 from deadreckon.envs.robosuite_tasks import IDS, TASKS
 from deadreckon.errors import InputError, require
 from deadreckon.types import Json, Record
+from deadreckon.wording import some
 
 # A file's arguments are someone else's text, so only these are passed on.
 _SIMULATION = {
@@ -48,7 +49,7 @@ def recorded_env(paths: Sequence[str]) -> tuple[str, Record] | None:
     for other, (its_name, its) in others:
         differing = sorted(key for key in arguments | its if arguments.get(key) != its.get(key))
         if its_name != name or differing:
-            how = f"{name} and {its_name}" if its_name != name else f"see {listing(differing)}"
+            how = f"{name} and {its_name}" if its_name != name else f"see {some(differing)}"
             raise InputError(
                 f"{first} and {other} were recorded in different environments ({how}). "
                 "Name one with --env."
@@ -115,7 +116,7 @@ def _simulation(path: Path, options: Record) -> Record:
             )
     given = (key for key, value in options.items() if value is not None and key not in kept)
     if ignored := [f"{key!r:.40}" for key in given if not re.fullmatch(_IRRELEVANT, key)]:
-        _log.warning("%s: the environment is made without its %s.", path, listing(ignored))
+        _log.warning("%s: the environment is made without its %s.", path, some(ignored))
     return kept
 
 

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from deadreckon.data.demos import limits
-from deadreckon.data.demos.episodes import Demonstrations, Episode, Field, listing, reported_as
+from deadreckon.data.demos.episodes import Demonstrations, Episode, Field, reported_as
 from deadreckon.data.demos.labels import is_label
 from deadreckon.errors import InputError, require
+from deadreckon.wording import some
 
 if TYPE_CHECKING:
     import zarr
@@ -67,10 +68,10 @@ def read_replay_buffer(path: Path) -> Demonstrations:
         episodes.append(Episode(path, str(number), stop - start, columns))
     notes = []
     if damaged := [name for name in holed if lost.get(name)]:
-        notes.append(f"{path} has lost chunks of {listing(damaged)}, which cannot be read there.")
+        notes.append(f"{path} has lost chunks of {some(damaged)}, which cannot be read there.")
     if blank := [name for name in holed if name not in damaged]:
         advice = "They read as zeros, which is wrong if the copy is incomplete."
-        notes.append(f"{path} lacks some chunks of {listing(blank)}. {advice}")
+        notes.append(f"{path} lacks some chunks of {some(blank)}. {advice}")
     return Demonstrations("zarr", [episode for episode in episodes if episode.length], notes)
 
 

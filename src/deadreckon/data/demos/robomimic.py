@@ -17,11 +17,11 @@ from deadreckon.data.demos.episodes import (
     ending_in,
     fault,
     joint_names,
-    listing,
     wrong_totals,
 )
 from deadreckon.errors import InputError
 from deadreckon.types import Json, Record
+from deadreckon.wording import some
 
 if TYPE_CHECKING:
     import h5py
@@ -69,7 +69,7 @@ def read_robomimic(path: Path) -> Demonstrations:
     hdf5.check_alike(episodes)
     notes = wrong_totals(path, claims)
     if empty := [episode.name for episode in episodes if episode.length < 1]:
-        notes.append(f"{path}: left out for having no steps: {listing(empty)}.")
+        notes.append(f"{path}: left out for having no steps: {some(empty)}.")
     if any(map(is_raw, episodes)):
         notes.append(
             f"{path} has the simulator's states and no observations. To rebuild those, run: "

@@ -12,12 +12,13 @@ import numpy as np
 
 from deadreckon import files
 from deadreckon.data.demos import limits
-from deadreckon.data.demos.episodes import Episode, listing, per_step
+from deadreckon.data.demos.episodes import Episode, per_step
 from deadreckon.data.demos.lerobot_writer import LeRobotWriter
 from deadreckon.data.demos.robomimic_writer import RobomimicWriter
 from deadreckon.data.demos.views import fields_in, in_memory
 from deadreckon.errors import InputError, naming_file, unknown
 from deadreckon.types import Record
+from deadreckon.wording import some
 
 _WRITERS: dict[str, type[RobomimicWriter | LeRobotWriter]] = {
     "hdf5": RobomimicWriter,
@@ -104,7 +105,7 @@ def check_destination(path: Path, format: str, overwrite: bool) -> None:
         if others := sorted(entry.name for entry in path.iterdir() if entry.name not in own):
             raise InputError(
                 f"{path} is not overwritten, because it holds what is no part of a LeRobot data "
-                f"set: {listing(others)}. Choose another path."
+                f"set: {some(others)}. Choose another path."
             )
 
 
@@ -129,7 +130,7 @@ def _as_episode(given: Episode | Mapping[str, Any], path: Path, number: int) -> 
     if len(texts) != length or not all(isinstance(text, str | None) for text in texts):
         raise InputError(
             f"Episode {number} needs one instruction as text, or one for each of its {length} "
-            f"steps. It has {len(texts)}: {listing(texts)}."
+            f"steps. It has {len(texts)}: {some(texts)}."
         )
     episode = in_memory(str(path), str(number), {**given, **arrays, "instruction": texts}, None)
     for name, column in episode.final.items():
