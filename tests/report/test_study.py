@@ -11,6 +11,8 @@ from deadreckon.agents.catalogue import find_recipe
 from deadreckon.compat import SCHEMA, upgrade_config
 from deadreckon.run.config import plain_config
 
+from support.logs import Lock, recorded
+from support.own_code import Walk, train
 from support.written_runs import agent_run, own_run, seeds
 
 LOW, HIGH = [1, 2, 3, 4, 50], [3, 6, 7, 8, 9]
@@ -22,7 +24,7 @@ def report(cli):
     def run(*words):
         ended = cli("report", *words, "--json")
         assert ended.status == 0, ended.err
-        return json.loads(ended.out)
+        return json.loads(ended.out[ended.out.index("{") :])
 
     return run
 
@@ -338,3 +340,20 @@ def test_atari_100k_is_human_normalised_without_being_asked(report):
     overall = report("runs")["overall"]
     assert overall["settings"][0]["iqm"] == pytest.approx(1.5)
     assert says(overall, "human-normalised")
+
+
+def test_environments_of_one_name_are_told_apart_by_what_they_were_made_with(report):
+    for seed, pay in enumerate([1.0, 1.0, 5.0]):
+        train(env=lambda pay=pay: Walk(pay=pay), seed=seed, folder=f"runs/{seed}")
+    found = {
+        each["environment"]: [*counts(each).values()] for each in report("runs")["environments"]
+    }
+    assert found == {"<lambda> (pay=1.0)": [2], "<lambda> (pay=5.0)": [1]}
+    assert len(report("runs", "--ignore", "env_resolved")["environments"]) == 1
+
+
+def test_runs_with_and_without_data_are_rivals_in_their_environment(report):
+    train(env=Lock, folder="runs/alone")
+    train(env=Lock, folder="runs/shown", data=recorded("one.hdf5", Lock(), 1, Lock.expert_action))
+    [section] = report("runs")["environments"]
+    assert len(section["settings"]) == 2

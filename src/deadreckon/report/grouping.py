@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from deadreckon.config.settings import DERIVED
+from deadreckon.config.imitation import FROM_DATA
+from deadreckon.config.settings import DERIVED, RESOLVED
 from deadreckon.errors import unknown
 from deadreckon.report.runs import StoredRun, in_natural_order
 from deadreckon.run.config import is_among
@@ -16,12 +17,15 @@ from deadreckon.wording import label
 _ENVIRONMENT = re.compile(
     r"(^|\.)(env|environment|task|game|suite|domain|data|dataset)([._](id|name|path))?$"
 )
+_REGISTERED = re.compile(r"-v\d+$")
 FOLDER = "(folder)"  # The setting that stands for whatever else tells runs apart.
 _NAMES_IN_A_LABEL = 3
+_CLASS = f"{RESOLVED}.class"
+_MADE_WITH = _CLASS, *(f"{RESOLVED}.{part}" for part in ("kwargs", "attributes", "wrappers"))
 _OPTIONAL = {
     *("env_kwargs", "wrappers", "eval_env", "eval_env_kwargs"),
     *("encoder", "learner", "pretrained", "model.factory", "preset", "kept"),
-    *("select", "weight"),
+    *("data", "select", "weight"),
 }
 
 
@@ -47,9 +51,9 @@ def group_runs(
         if not any(is_among(key, [name]) for key in known):
             raise unknown("setting", name, sorted(known))
     alike: dict[tuple[str, str], list[StoredRun]] = defaultdict(list)
-    for run in runs:
+    for run, environment in _environments(runs, ignore).items():
         skip = [*ignore, *(free.get(run.agent, free.get(None, ())) if run.agent else ())]
-        alike[environment_of(run, ignore), _canonical(_settings(run, skip))].append(run)
+        alike[environment, _canonical(_settings(run, skip))].append(run)
     parts = []
     for (environment, text), equal in alike.items():
         settings = json.loads(text)
@@ -63,10 +67,34 @@ def group_runs(
     ]
 
 
-def environment_of(run: StoredRun, ignore: Iterable[str]) -> str:
+def _environments(runs: Sequence[StoredRun], ignore: Collection[str]) -> dict[StoredRun, str]:
+    """Each run's by name. A lambda's or a class's is followed by what tells its namesakes apart."""
+    names = {run: _named_environment(run, ignore) for run in runs}
+    namesakes: dict[tuple[str, str], dict[StoredRun, Settings]] = defaultdict(dict)
+    for run, name in names.items():
+        made = _among(run, _MADE_WITH, ignore)
+        made = {k: v for k, v in made.items() if not (k.endswith("seed") and v == run.seed)}
+        if run.agent and made and not _REGISTERED.search(name):
+            namesakes[name, _canonical(_among(run, ["env_kwargs", "wrappers"], ()))][run] = made
+    for made_with in namesakes.values():
+        kinds = {own.get(_CLASS) for own in made_with.values()}
+        for run, own in made_with.items():
+            keys = differing([o for o in made_with.values() if o.get(_CLASS) == own.get(_CLASS)])
+            words = [f"{key.rpartition('.')[2]}={label(own[key])}" for key in keys if key in own]
+            if words := [*dict.fromkeys([*[str(own.get(_CLASS))] * (len(kinds) > 1), *words])]:
+                names[run] += f" ({', '.join(words)})"
+    return names
+
+
+def _among(run: StoredRun, names: Collection[str], ignore: Collection[str]) -> Settings:
+    kept = (key for key in run.settings if is_among(key, names) and not is_among(key, ignore))
+    return {key: run.settings[key] for key in kept if run.settings[key] not in (None, [], {})}
+
+
+def _named_environment(run: StoredRun, ignore: Collection[str]) -> str:
     """The values of settings such as env, env_id, task.name and data. Empty if there are none."""
     kept = (key for key in sorted(run.settings) if not is_among(key, ignore))
-    named = {key: name for key in kept if (name := _environment_name(key, run.settings[key]))}
+    named = {key: name for key in kept if (name := _environment_name(run, key))}
     if run.agent and len(named) > 1 and not named.get("suite", "").startswith("libero_"):
         named.pop("suite", None)  # For our agents, data or an env takes the default suite's place.
     return " / ".join(named.values())
@@ -78,11 +106,13 @@ def differing(settings: Sequence[Settings]) -> list[str]:
     return [name for name in names if len({_picked(one, [name]) for one in settings}) > 1]
 
 
-def _environment_name(key: str, value: Json) -> str | None:
+def _environment_name(run: StoredRun, key: str) -> str | None:
     """The text of a setting that names the environment, or lists data sets."""
     if is_among(key, ["env_kwargs", *DERIVED]) or not _ENVIRONMENT.search(key):
         return None
-    items = value if isinstance(value, list) else [value]
+    if run.agent and key == "data" and run.settings.get("env") not in (None, [], FROM_DATA):
+        return None  # The score is the environment's, so runs on other data are rivals.
+    items = value if isinstance(value := run.settings[key], list) else [value]
     return " + ".join(map(str, items)) if all(isinstance(item, str) for item in items) else None
 
 
@@ -110,7 +140,7 @@ def _settings(run: StoredRun, skip: Collection[str]) -> Settings:
     return {
         key: int(value) if is_whole(value) else value
         for key, value in run.settings.items()
-        if not (is_seed(key, value) or _environment_name(key, value) or is_among(key, skip))
+        if not (is_seed(key, value) or _environment_name(run, key) or is_among(key, skip))
         and not says_nothing(key, value)
     }
 
