@@ -6,27 +6,37 @@ import numpy as np
 
 from deadreckon import fingerprints
 from deadreckon.data.demos.episodes import Episode
+from deadreckon.data.demos.labels import is_label
 from deadreckon.data.splitting import split
 from deadreckon.errors import InputError
 
 _VALIDATION = frozenset({"valid", "val", "validation"})
-_TELLING = 16  # Distinct numbers, from which on two episodes do not share their actions by chance.
+_TELLING = 16  # Distinct or changing numbers, from which on episodes do not share them by chance.
+_SMALL = 1_024  # Bytes a step.
 
 
 def digest(episode: Episode) -> str:
     """The same for copies of an episode, also under other names and in other formats.
 
-    Its actions identify it, in any order of joints. If those are few or absent, its other fields
-    and its instruction count too.
+    Its actions identify it, in any order of joints. If those are few or absent, its instruction and
+    its small observations count too. Pictures come last, since a video's encoder changes them.
     """
-    parts: list[object] = [int(episode.length)]
     actions = episode.read("action") if episode.has_actions else np.zeros(len(episode))
-    parts.append(np.sort(actions.reshape(len(episode), -1).astype(np.float32)).ravel())
-    if len(np.unique(actions)) < _TELLING:
-        others = sorted(episode.columns.keys() - {"action"})
-        parts += [actions.astype(np.float32).ravel(), episode.instruction or ""]
-        parts += [episode.first_middle_last(name).astype(np.float32).ravel() for name in others]
+    parts: list[object] = [int(episode.length), np.sort(_rows(actions)).ravel()]
+    if len(np.unique(actions)) >= _TELLING:
+        return fingerprints.hashed(parts)
+    fields = {name: field for name, field in episode.fields.items() if name != "action"}
+    seen = sorted(name for name in fields if not (is_label(name) or name in episode.extras))
+    small = [name for name in seen if fields[name].bytes <= _SMALL and not fields[name].is_image]
+    numbers = np.hstack([_rows(actions), *(_rows(episode.read(name)) for name in small)])
+    parts += [_rows(actions).ravel(), episode.instruction or "", np.sort(numbers).ravel()]
+    if np.count_nonzero(numbers[1:] != numbers[:-1]) < _TELLING:
+        parts += [_rows(episode.first_middle_last(n)).ravel() for n in seen if n not in small]
     return fingerprints.hashed(parts)
+
+
+def _rows(values: np.ndarray) -> np.ndarray:
+    return values.reshape(len(values), -1).astype(np.float32)
 
 
 def by_own_splits(episodes: Sequence[Episode]) -> list[list[Episode]]:
