@@ -100,3 +100,13 @@ def test_an_average_that_shares_the_normaliser_never_lags_behind_it():
     average.update()
     assert torch.equal(average.model(batch), model(batch))
     assert average.model[1] is not model[1]
+
+
+@pytest.mark.parametrize(("origin", "spread"), [(5.3e6, 0.1), (48.137, 1e-6), (1.7e9, 30)])
+def test_doubles_far_from_zero_keep_the_differences_that_float32_would_lose(origin, spread):
+    rng, normalise = np.random.default_rng(0), dr.ObservationNormaliser(1)
+    for _ in range(100):
+        normalise.update(origin + spread * rng.normal(size=(4, 1)))
+    steps = normalise(torch.tensor(origin + spread * np.linspace(-1, 1, 9))[:, None]).diff(dim=0)
+    assert steps.dtype == torch.float32
+    assert 0.08 < steps.min() <= steps.max() < 0.3

@@ -19,6 +19,7 @@ from deadreckon.types import StateDict
 
 R = TypeVar("R", float, np.ndarray, Tensor)
 
+_FAR = 16  # From 0. Beyond it, a float32 may round away what matters, as in a map's coordinates.
 HEADROOM = 10
 """No return so far has been more than this many times the scale of a `ReturnNormaliser`."""
 
@@ -44,15 +45,20 @@ class ObservationNormaliser(nn.Module):
 
     def forward(self, observation: Tensor) -> Tensor:
         mean = self.mean
-        cast = observation if observation.dtype == mean.dtype else observation.to(mean.dtype)
-        return (cast - mean) * self.gain
+        if observation.dtype == mean.dtype:
+            return (observation - mean) * self.gain
+        if observation.dtype == torch.float64:  # It may lie far from 0, so it is rounded last.
+            return (observation - mean.double()).to(mean.dtype) * self.gain
+        return (observation.to(mean.dtype) - mean) * self.gain
 
     def update(self, observations: ArrayLike | Tensor) -> None:
         """Take in a batch [B, *shape]."""
         batch, shape = _finite(observations, "An observation"), tuple(self.mean.shape)
         if batch.shape[1:] != shape or not len(batch):
             raise InputError(f"Expected a batch of observations {shape}, not {batch.shape}.")
-        batch = _doubles(torch.tensor(batch).to(self.mean.dtype))  # As `forward` will see it.
+        # Rounding like the mean keeps a constant's deviation at 0, and removes a solver's jitter.
+        rounded = _doubles(torch.tensor(batch).to(self.mean.dtype))
+        batch = np.where((abs(batch[0]) > _FAR) & (np.ptp(batch, 0) > 0), batch, rounded)
         # Rows of (count, mean, variance): what is known so far, and each rank's batch.
         ours = np.broadcast_arrays(len(batch), batch.mean(0), batch.var(0))
         known = int(self.count), _doubles(self.mean), _doubles(self.std) ** 2
