@@ -55,6 +55,8 @@ class LoadedPolicy:
 
     def reset(self, ended: ArrayLike | None = None) -> None:
         """Forget the episode so far. In a batch, `ended` has a flag for each one to forget."""
+        if isinstance(ended, str):
+            raise InputError(f"reset takes flags for a batch. For a task, write task={ended!r}.")
         if ended is None or self._first is None:
             self._carry: Nested = None
             self._first: np.ndarray | None = None
@@ -95,8 +97,9 @@ class LoadedPolicy:
         It leaves the memory of the episode as it is, so call `act` to go on.
         """
         timestep, is_batch = self._timestep(observation, legal, None)
-        whole = self._module.config.frame_stack == 1 and self._whole_space
-        if whole and isinstance(observation, Mapping) and observation.keys() >= whole.keys():  # type: ignore[attr-defined]
+        whole: Any = self._whole_space
+        has_all = whole and isinstance(observation, Mapping) and observation.keys() >= whole.keys()
+        if has_all and self._module.config.frame_stack == 1:
             count = len(timestep.first) if is_batch else None
             seen = spaces.as_batch(whole, observation, count, self._device)
             timestep = timestep._replace(observation=seen if is_batch else nested.take(seen, None))

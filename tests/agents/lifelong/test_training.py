@@ -1,5 +1,6 @@
 """Whole runs, on tasks small enough to learn in a second."""
 
+import dataclasses
 import itertools
 import json
 import shutil
@@ -173,6 +174,28 @@ def test_without_an_environment_tasks_are_scored_by_held_out_error(cli):
     assert (
         json.loads(cli("eval", "run", "--json").out.splitlines()[-1])["score"] == summary["score"]
     )
+
+
+def test_a_run_without_environments_is_scored_in_those_that_eval_names():
+    values = settings("Left", "Right", steps=200, method="multitask", order=(1, 0))
+    run("run", values | {"env": None})
+    assert dr.evaluate("run", env=values["env"]).score > 0.9
+    with pytest.raises(dr.InputError, match="3 environments for 2 tasks"):
+        dr.evaluate("run", env=[*values["env"], values["env"][0]], order=())
+
+
+def test_packnet_refuses_an_instruction_that_taught_two_tasks():
+    values = settings("Left", "Right", method="packnet", steps=8, episode_limit=2)
+    for path in values["data"]:
+        episodes = [dataclasses.replace(e, instruction="go") for e in dr.demos.read(path)]
+        dr.demos.write(f"go-{path}", episodes)
+    run("run", values | {"data": [f"go-{path}" for path in values["data"]]})
+    policy = dr.load_policy("run")
+    assert policy.tasks == ["go-Left", "go-Right"]
+    with pytest.raises(dr.InputError, match="2 were taught"):
+        policy.act([0, 0], instruction="go")
+    with pytest.raises(dr.InputError, match="task='go-Right'"):
+        policy.reset("go-Right")
 
 
 def test_eval_refuses_data_whose_held_out_episodes_are_no_longer_the_same(cli):

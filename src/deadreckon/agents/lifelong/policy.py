@@ -89,10 +89,11 @@ class LifelongPolicy(ChunkPolicy):
         known = self.instructions.numbers
         numbers = {known.get(text.strip()) for text in texts}
         fitting = [n for n, task in enumerate(self.tasks) if numbers <= set(task["instructions"])]
-        if not fitting:
+        if len(fitting) != 1:
+            which = f"{len(fitting)} were" if fitting else "none was"
             raise InputError(
-                f"PackNet must know the task, and none was taught by {texts[0]!r}. Name it with "
-                f"reset(task=...), such as {self.tasks[0]['name']!r}."
+                f"PackNet must know the task, and {which} taught by {texts[0]!r}. Name it with "
+                f"reset(task=...), such as {self.tasks[min(fitting, default=0)]['name']!r}."
             )
         if fitting[0] not in self._restricted:
             self._restricted[fitting[0]] = self.for_task(fitting[0])

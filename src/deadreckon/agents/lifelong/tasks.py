@@ -40,6 +40,17 @@ def environments(config: LifelongConfig) -> Sequence[str]:
     return config.env or SUITES[config.suite]
 
 
+def paired(config: LifelongConfig, count: int) -> list[str]:
+    """The config's `env` for each of `count` tasks, in the order in which they were learned."""
+    envs = environments(config)
+    found = [*envs] * count if len(envs) == 1 else [envs[n] for n in _order(config, len(envs))]
+    if len(found) != count:
+        raise InputError(
+            f"There are {len(envs)} environments for {count} tasks. Give one, or one for each."
+        )
+    return found
+
+
 def maker_of(config: LifelongConfig, name: str) -> EnvMaker:
     return EnvMaker(name, config.env_kwargs, config.wrappers)
 
@@ -126,10 +137,10 @@ def _grouped(episodes: list[Episode], config: LifelongConfig) -> list[tuple[str,
     divisible = len(sources) == 1 and min(map(len, by_text.values())) >= len(config.shares)
     if config.task_by == "instruction" or (config.task_by == "auto" and divisible):
         return list(by_text.items())
-    groups = []
-    for source, group in sources.items():
-        texts = {episode.instruction for episode in group}
-        groups.append(((len(texts) == 1 and texts.pop()) or source.absolute().stem, group))
-    if len({name for name, _ in groups}) < len(groups):  # Such as lift/demo.hdf5, can/demo.hdf5.
-        return [(str(source), group) for source, group in sources.items()]
-    return groups
+    texts = [{episode.instruction for episode in group} for group in sources.values()]
+    stems = [source.absolute().stem for source in sources]
+    told = [(len(own) == 1 and own.pop()) or stem for own, stem in zip(texts, stems, strict=True)]
+    for names in told, stems:
+        if len({*names}) == len(names):
+            return [*zip(names, sources.values(), strict=True)]
+    return [(str(source), group) for source, group in sources.items()]  # lift/a.hdf5, can/a.hdf5.

@@ -17,7 +17,7 @@ from deadreckon.agents.lifelong.config import LifelongConfig
 from deadreckon.agents.lifelong.policy import LifelongPolicy
 from deadreckon.agents.lifelong.schedule import Curriculum, Stage, TaskSchedule
 from deadreckon.agents.lifelong.scoring import Scorer, pooled
-from deadreckon.agents.lifelong.tasks import environments, load_tasks, maker_of
+from deadreckon.agents.lifelong.tasks import environments, load_tasks, maker_of, paired
 from deadreckon.errors import InputError
 from deadreckon.imitation.corpus import Corpus, Task
 from deadreckon.imitation.evaluation import Scores
@@ -144,12 +144,16 @@ class LifelongTrainer(ImitationTrainer):
 
     @classmethod
     def simulated_tasks(cls, saved: SavedPolicy) -> list[Task]:
-        listed = [task for task in saved.module.tasks if task["env"]]
-        if strays := {task["env"] for task in listed} - {*environments(saved.config)}:
+        config, tasks = saved.config, saved.module.tasks
+        if "env" in saved.changed and config.env:
+            pairs = zip(tasks, paired(config, len(tasks)), strict=True)
+            return [Task(task["name"], maker_of(config, env)) for task, env in pairs]
+        listed = [task for task in tasks if task["env"]]
+        if strays := {task["env"] for task in listed} - {*environments(config)}:
             raise InputError(
                 f"{saved.folder} has a task in {min(strays)!r}, which its config lacks."
             )
-        return [Task(t["name"], maker_of(saved.config, t["env"])) for t in listed]
+        return [Task(t["name"], maker_of(config, t["env"])) for t in listed]
 
     @classmethod
     def final(
