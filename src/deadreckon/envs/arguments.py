@@ -38,7 +38,7 @@ def resolved_arguments(env: gym.Env) -> Record:
             for wrapper in reversed(wrappers)
             if not type(wrapper).__module__.startswith("deadreckon.")
         ],
-        **_brief({name: describe(as_array_space(space)) for name, space in spaces.items()}),
+        **_brief({name: describe(as_array_space(s), types=False) for name, s in spaces.items()}),
     }
     unrecorded = [layer for layer in wrappers if "_saved_kwargs" not in vars(layer)]
     found = {type(layer).__name__: _attributes(layer) for layer in [*unrecorded, inner]}

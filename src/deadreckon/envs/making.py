@@ -181,7 +181,7 @@ class EnvMaker:
         if not has_copies:
             raise InputError(
                 f"The simulator steps {rows} environments at once, so it cannot be made in single "
-                "copies, as imitation and workers need. Leave workers out."
+                "copies. Imitation, data collect and --workers each need those."
             )
         return self._bare(index)
 

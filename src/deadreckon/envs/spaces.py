@@ -50,8 +50,11 @@ def as_array_space(space: spaces.Space, inside: bool = False) -> spaces.Space:
     return Words() if inside and np.dtype(space.dtype).kind == "U" else space
 
 
-def describe(space: spaces.Space) -> Record:
-    """A space as JSON, or an error if its values are not arrays."""
+def describe(space: spaces.Space, types: bool = True) -> Record:
+    """A space as JSON, or an error if its values are not arrays.
+
+    Without `types` it omits a MultiDiscrete's type of integer, on which no result depends.
+    """
     match space:
         case Words():
             return {"kind": "Words"}
@@ -64,14 +67,15 @@ def describe(space: spaces.Space) -> Record:
             fields = {"n": space.n, "start": space.start}
         case spaces.MultiDiscrete():
             fields = {"nvec": space.nvec, "start": space.start}
+            fields |= {"dtype": space.dtype.name} if types and space.dtype != np.int64 else {}
         case spaces.MultiBinary():
             fields = {"n": space.n}
         case spaces.Dict():
-            inner = {_text(key): describe(item) for key, item in space.items()}
+            inner = {_text(key): describe(item, types) for key, item in space.items()}
             numbers = [_text(key) for key in space if isinstance(key, int | np.integer)]
             return {"kind": "Dict", "spaces": inner} | ({"numbers": numbers} if numbers else {})
         case spaces.Tuple():
-            return {"kind": "Tuple", "spaces": [describe(item) for item in space]}
+            return {"kind": "Tuple", "spaces": [describe(item, types) for item in space]}
         case _:
             raise InputError(
                 f"The space {space} is not supported. Wrap the environment so that it uses Box, "
@@ -96,7 +100,7 @@ def rebuild(description: Spec) -> spaces.Space:
             return spaces.Discrete(n, start=start)
         case {"kind": "MultiDiscrete", "nvec": nvec, "start": start}:
             _check_size(np.sum(nvec, dtype=float))
-            return spaces.MultiDiscrete(nvec, start=start)
+            return spaces.MultiDiscrete(nvec, description.get("dtype", np.int64), start=start)
         case {"kind": "MultiBinary", "n": n}:
             _check_size(np.prod(n, dtype=float))
             return spaces.MultiBinary(n)

@@ -17,7 +17,7 @@ from deadreckon.envs.atari_scores import SCALES, human_normalised
 from deadreckon.envs.episodes import Split
 from deadreckon.envs.making import EnvMaker
 from deadreckon.envs.seats import RETURN
-from deadreckon.envs.spaces import actor_space, simple_spaces, spaces_of
+from deadreckon.envs.spaces import actor_space, describe, simple_spaces, spaces_of
 from deadreckon.envs.step import TimeStep
 from deadreckon.errors import InputError
 from deadreckon.games.exploitability import exploitability
@@ -127,7 +127,7 @@ def beside_baselines(outcome: Outcome, policy: Policy, config: RLConfig) -> Outc
     if policy.can_sample and hasattr(policy, "distribution"):
         sampled = evaluate(policy, brief, "test", sample=True)
         outcome = outcome.with_metrics(sampled_score=sampled.score)
-        if sampled.is_clearly_above(outcome):
+        if sampled.is_clearly_above(outcome) and sampled.score > random.score:
             return outcome.warning(
                 f"The policy does better when it samples its actions: {sampled.score:.4g} against "
                 f"{outcome.score:.4g}, where random play scores {random.score:.4g}. Load or "
@@ -198,7 +198,8 @@ def check_same_spaces(spec: Spec, config: RLConfig) -> None:
     if is_guessed := "from_data" in spec:
         fits = _within(actions, found.action_space) and _covers(ours, theirs)
     else:
-        fits = found.action_space == actions and _layout(ours) == _layout(theirs)
+        is_same = _layout(found.action_space, bounds=True) == _layout(actions, bounds=True)
+        fits = is_same and _layout(ours) == _layout(theirs)
     if not fits:
         advice = " Its spaces are those that its data showed. Check the units, or train with --env."
         raise InputError(
@@ -230,10 +231,12 @@ def _covers(seen: gym.Space, space: gym.Space) -> bool:
     return ours.keys() == theirs.keys() and all(takes(ours[path], theirs[path]) for path in ours)
 
 
-def _layout(space: gym.Space) -> object:
-    """What a network's inputs depend on. The bounds of a Box may differ."""
+def _layout(space: gym.Space, bounds: bool = False) -> object:
+    """What a network depends on. The types of integers may differ, and a Box's bounds."""
     if isinstance(space, gym.spaces.Dict):
-        return {str(key): _layout(inner) for key, inner in space.items()}
+        return {str(key): _layout(inner, bounds) for key, inner in space.items()}
     if isinstance(space, gym.spaces.Tuple):
-        return [*map(_layout, space)]
-    return (space.shape, space.dtype == np.uint8) if isinstance(space, gym.spaces.Box) else space
+        return [_layout(inner, bounds) for inner in space]
+    if isinstance(space, gym.spaces.Box):
+        return space if bounds else (space.shape, space.dtype == np.uint8)
+    return describe(space, types=False)
