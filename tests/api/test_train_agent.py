@@ -270,11 +270,24 @@ def test_a_smoke_run_does_not_pass_for_the_real_one(cli):
     real = dr.train_agent("dqn", **brief)
     assert real.folder == Path("runs/dqn/CartPole-v1/seed-0").absolute() != smoke.folder
     assert real.config.warmup > smoke.config.warmup
-    assert "This is a smoke run" in cli("train", "dqn", "--dir", smoke.folder).out
-    assert "smoke run" in cli("sweep", "dqn", "--seeds", 0, "--dir", smoke.folder.parent).out
+    assert "holds a smoke run" in cli("train", "dqn", "--dir", smoke.folder).err
+    assert (
+        "holds a smoke run" in cli("sweep", "dqn", "--seeds", 0, "--dir", smoke.folder.parent).err
+    )
     dr.train_agent("dqn", smoke=True, steps=280)
     with pytest.raises(dr.InputError, match="has trained on since"):
         _ = smoke.policy
+    assert cli("resume", smoke.folder).status == 0
+    assert dr.read_config(smoke.folder)["steps"] == 280
+
+
+@pytest.mark.parametrize("agent", ["ppo", "dqn"])
+def test_the_type_of_a_multidiscrete_space_is_kept(agent):
+    space = gym.spaces.MultiDiscrete([3, 4], dtype=np.int8)
+    env = walk(action_space=space)
+    result = train(agent, env)
+    assert result.policy.act([0, 0]).dtype == np.int8
+    assert dr.evaluate("run", env=env).score == result.score
 
 
 def test_a_smoke_run_in_the_real_folder_is_not_taken_for_the_real_run(cli):

@@ -11,7 +11,7 @@ from deadreckon import files
 from deadreckon.config import settings
 from deadreckon.config.imitation import ImitationConfig
 from deadreckon.config.recipe import Recipe
-from deadreckon.config.settings import FREE, NETWORK, dotted, names_of, network_settings, override
+from deadreckon.config.settings import NETWORK, dotted, names_of, network_settings, override
 from deadreckon.config.sizes import check_sizes
 from deadreckon.config.training import RLConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
@@ -45,7 +45,7 @@ def plan_launch(
     typed = dotted(recipe.defaults, typed)
     asked = settings.with_full_paths(recipe.configure(typed, smoke=smoke))
     check_sizes(asked)
-    named, inherited = folder is not None, _inherited(asked, typed, trust)
+    inherited = _inherited(asked, typed, trust)
     config = recipe.configure({**inherited, **typed}, smoke=smoke) if inherited else asked
     folder = _default_folder(name, config, smoke) if folder is None else Path(folder)
     source, note = folder, ""
@@ -56,20 +56,21 @@ def plan_launch(
     if stored and agent_of(stored) == name:
         with blaming(folder / "config.json"):
             before = recipe.restore(stored)
-        shrunk = dotted(before, recipe.smoke_for(stored.get("envs")) if smoke else {})
+        if (was_smoke := bool(stored.get("smoke"))) and not smoke:
+            raise InputError(
+                f"{folder} holds a smoke run, which would keep its small settings. To train in "
+                "earnest, remove it or add --fresh. To go on with it, add --smoke."
+            )
+        shrinks = smoke and not was_smoke
+        shrunk = dotted(before, recipe.smoke_for(stored.get("envs")) if shrinks else {})
         network = names_of(before, NETWORK)  # It may have come from a pretrained run.
         shrunk = {key: value for key, value in shrunk.items() if key not in network}
-        if was_smoke := bool(stored.get("smoke")):  # It may have had another release's values.
-            shrunk = {key: shrunk[key] for key in names_of(before, FREE) if key in shrunk}
         config = override(before, {**shrunk, **before.implied(typed), **typed})
-        same_env = {"env": config.env} if isinstance(config, RLConfig) else {}
+        is_online = isinstance(config, RLConfig)
+        same_env = {name: getattr(config, name) for name in ("env", "envs") if is_online}
         same_length = {"steps": config.steps} if recipe.length else {}
         usual = recipe.configure({**inherited, **typed, **same_env, **same_length}, smoke=smoke)
-        note = _kept(config, settings.with_full_paths(usual))
-        if was_smoke and not smoke:
-            note = "This is a smoke run, and keeps its small settings."
-            if not named:
-                raise InputError(f"{folder} holds a smoke run. Remove it, or add --fresh.")
+        note = _kept(*map(settings.with_full_paths, (config, usual)))
         smoke = was_smoke
     elif pretrained := getattr(config, "pretrained", None):
         source = Path(pretrained)
