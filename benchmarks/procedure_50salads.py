@@ -34,7 +34,7 @@ def trained(*flags):
     with tempfile.TemporaryDirectory() as folder:
         summary, cost = train("procedure", *flags, folder=folder)
         saved = open_policy(folder, "cpu")
-    return saved, saved_splits(saved), summary | {"seconds": cost.cpu_seconds}
+        return saved, saved_splits(saved), summary | {"seconds": cost.cpu_seconds}
 
 
 def baselines(splits, actions, seed):

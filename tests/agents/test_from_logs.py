@@ -194,3 +194,11 @@ def test_logs_that_never_pay_are_refused():
     data = recorded("logs.hdf5", Lock(), 3)
     with pytest.raises(dr.InputError, match="no success to learn from"):
         dr.train_agent("iql", data=data)
+
+
+def test_iql_says_what_it_cannot_take_from_its_data(caplog):
+    steps = {"state": np.arange(6), "action": np.arange(6) % 2, "reward": np.arange(6.0)}
+    dr.demos.write("told.hdf5", [steps | {"instruction": text} for text in ("left", "right")])
+    dr.train_agent("iql", data="told.hdf5", smoke=True, folder="run")
+    assert "does not read instructions ('left', 'right')" in caplog.text
+    assert "that the data spans: Discrete(6)" in caplog.text

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import deadreckon as dr
+from deadreckon.data.demos.splits import digest
 
 from support.imitation import FIVE, reaching, saved, train, trainer
 
@@ -141,3 +142,24 @@ def test_a_copy_is_known_under_another_instruction_and_order_and_in_another_task
             assert trained.isdisjoint(
                 e.read("goal", 0).tobytes() for e in [*task.validation, *task.test]
             )
+
+
+def test_a_copy_with_few_distinct_actions_is_known_though_its_video_was_encoded_again():
+    episodes = [e | {"action": np.sign(e["action"])} for e in reaching(camera="top")]
+    train("bc", data=saved("keys.hdf5", episodes))
+    copy = saved("copy", episodes, format="lerobot", fps=10)
+    assert "over 2 unseen" in dr.evaluate("run", data=copy).measure
+
+
+def test_episodes_that_differ_only_in_their_pictures_are_no_copies():
+    episodes = [e | {"action": np.ones((1, 2))} for e in reaching(length=1, camera="top")]
+    episodes = [{"top": e["top"], "action": e["action"]} for e in episodes]
+    assert len({*map(digest, dr.demos.read(saved("a.hdf5", episodes)))}) == len(episodes)
+
+
+def test_what_a_trained_policy_cannot_do_is_refused_with_the_cause(cli):
+    policy = train("bc", data=saved("a.hdf5", episodes := reaching(camera="top"))).policy
+    with pytest.raises(dr.InputError, match="only acts"):
+        policy.analyse({name: episodes[0][name][0] for name in ("joints", "goal", "top")})
+    assert "observes top" in cli("eval", "run", "--data", saved("blind.hdf5", reaching(seed=1))).err
+    assert "Give --data or --env" in cli("train", "bc", "--pretrained", "run", "--smoke").err

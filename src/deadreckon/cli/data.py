@@ -149,7 +149,8 @@ def _collect(arguments: list[str]) -> None:
             fps=env.metadata.get("render_fps") if options.fps is None else options.fps,
             overwrite=options.overwrite,
         )
-    _report(f"Recorded {options.episodes} episodes of {printable(name)}.", out)
+    learner = "iql" if options.failures else "diffusion-policy"  # Failures are not to be imitated.
+    _report(f"Recorded {options.episodes} episodes of {printable(name)}.", out, learner)
 
 
 def _convert(arguments: list[str]) -> None:
@@ -206,9 +207,9 @@ def _checked(out: Path, options: argparse.Namespace) -> Path:
     return out
 
 
-def _report(done: str, out: Path) -> None:
+def _report(done: str, out: Path, agent: str = "diffusion-policy") -> None:
     print(f"{done}\n\nData  {typed(out)}")
-    print(f"Next  deadreckon train diffusion-policy --data {typed(out)}")
+    print(f"Next  deadreckon train {agent} --data {typed(out)}")
 
 
 def _policy(

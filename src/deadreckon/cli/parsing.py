@@ -65,4 +65,6 @@ def check_suffix(path: Path | None, flag: str, *suffixes: str) -> None:
 
 
 def _step(text: str) -> int | str:
-    return text if text in ("best", "last") else count(text)
+    if not (text in ("best", "last") or text.isdecimal()):
+        raise argparse.ArgumentTypeError(f"must be best, last or a checkpoint's step, not {text!r}")
+    return count(text) if text.isdecimal() else text

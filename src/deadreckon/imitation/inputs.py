@@ -61,6 +61,11 @@ def choose_inputs(
         asked = [*earlier["inputs"]]
     declared = [old for olds in aliases.values() for old in olds]
     flags = earlier.get("flags") or ()
+    if for_earlier and (lacking := [name for name in asked if name not in fields_of(episodes)]):
+        raise InputError(
+            f"The policy observes {some(lacking)}, which {episodes[0].source} lacks. It has "
+            f"{some(fields_of(episodes), 20)}. See --rename."
+        )
     names = _inputs(config, Demonstrations("", episodes), asked, offered, declared, flags)
     for name in names:
         episodes = _having(episodes, name)

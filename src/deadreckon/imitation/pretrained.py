@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deadreckon.config.imitation import ImitationConfig
+from deadreckon.config.imitation import ImitationConfig, SingleTaskConfig
 from deadreckon.config.recipe import Recipe
 from deadreckon.config.settings import ENCODER, marked, network_settings
-from deadreckon.config.training import AlreadyLoaded
+from deadreckon.config.training import BUILT_IN, AlreadyLoaded
 from deadreckon.data.demos.joints import OTHER_UNIT
 from deadreckon.errors import InputError
 from deadreckon.imitation.chunks import Chunks
@@ -40,6 +40,10 @@ def read_earlier(config: ImitationConfig, kind: type[ChunkPolicy]) -> ChunkPolic
         return None
     path = resumed_run(config) or Path(source)
     theirs = flatten(find_policy(path)[1]["config"])
+    learned_elsewhere = theirs.get("data") or theirs.get("env") not in (None, BUILT_IN)
+    is_new = not isinstance(source, AlreadyLoaded) and isinstance(config, SingleTaskConfig)
+    if is_new and learned_elsewhere and not (config.data or config.env):
+        raise InputError(f"Give --data or --env, for the policy in {source} to learn from.")
     for name, ours in network_settings(config).items():
         if ours != (was := theirs.get(name)) and not same_object(was, ours):
             raise InputError(

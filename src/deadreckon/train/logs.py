@@ -42,6 +42,9 @@ def read_logs(config: TransitionsConfig) -> list[Episode]:
                 f"This agent needs {field}s, and {lacking[0].source} has none in {len(lacking)} "
                 f"episodes ({some([each.name for each in lacking])}).{advice}"
             )
+    if len(texts := {each.instruction for each in episodes} - {None}) > 1:
+        message = "This agent does not read instructions (%s). Its observations must tell the task."
+        _log.warning(message, some(sorted(map(repr, texts))))
     check_rewards(episodes, is_alone=isinstance(config, OfflineConfig) and not config.online)
     return episodes
 
@@ -52,6 +55,10 @@ def spec_from(episodes: Sequence[Episode]) -> Spec:
     seen = {
         n: _space(episodes, n, f) for n, f in fields.items() if not (is_label(n) or n in extras)
     }
+    for name, space in seen.items():
+        if isinstance(space, gym.spaces.Discrete):
+            message = "The policy takes only the values of %r that the data spans: %s. %s"
+            _log.warning(message, name, space, "If there are more, name the environment in --env.")
     observations = seen["state"] if [*seen] == ["state"] else _nested(seen)
     actions = _space(episodes, "action", fields["action"])
     if "legal" in fields and isinstance(actions, gym.spaces.Discrete):

@@ -24,6 +24,7 @@ from deadreckon.data.demos.labels import is_label
 from deadreckon.data.demos.lerobot_stats import Statistics
 from deadreckon.errors import InputError, require
 from deadreckon.types import Record
+from deadreckon.wording import some
 
 if TYPE_CHECKING:
     import pyarrow
@@ -62,6 +63,8 @@ class LeRobotWriter:
         self._videos = [key for key, each in self._features.items() if each["dtype"] == "video"]
         after = {key: name for key, name in self._names.items() if name in first.final}
         self._final = {k: name for k, name in after.items() if not _is_picture(self._fields[k])}
+        if pictures := [name for key, name in after.items() if key not in self._final]:
+            _log.warning("LeRobot has no place for the final picture of %s.", some(pictures))
         self.count, self._steps = 0, 0
         self._tasks: dict[str, int] = {}
         self._splits: dict[str, list[int]] = defaultdict(list)

@@ -24,8 +24,9 @@ def read_replay(run: Path) -> Demonstrations:
     try:
         state = read_part(run, "replay")
     except InputError as error:
+        why = "Its agent keeps none." if str(error).startswith("Unknown part") else error
         advice = "To record its policy instead, use deadreckon data collect."
-        raise InputError(f"The run in {run} has no replay to read: {error} {advice}") from None
+        raise InputError(f"The run in {run} has no replay to read. {why} {advice}") from None
     (replay := Replay(state["capacity"])).load_state_dict(state)
     episodes = []
     for states, action, reward, terminated, notes in replay.episodes():

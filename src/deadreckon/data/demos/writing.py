@@ -120,7 +120,10 @@ def _as_episode(given: Episode | Mapping[str, Any], path: Path, number: int) -> 
         with contextlib.suppress(ValueError):  # Its rows have unequal lengths.
             arrays[name] = np.asarray(given[name])
         if name not in arrays or arrays[name].dtype.kind not in "biuf" or not arrays[name].ndim:
-            raise InputError(f"Episode {number}: the field {name!r} is not an array of numbers.")
+            raise InputError(
+                f"Episode {number}: the field {name!r} is not an array of numbers, with a row for "
+                "each step. Only a bool, such as success, may stand for a whole episode."
+            )
     lengths = {name: len(values) for name, values in arrays.items()}
     if len(set(lengths.values())) != 1 or arrays.keys() <= {"action", "reward"}:
         raise InputError(
