@@ -33,9 +33,13 @@ def open_video(
     import av
 
     # From a file object and with no protocol allowed, so that a playlist can fetch nothing.
-    options = {"protocol_whitelist": "none"} | ({"skip_frame": "all"} if header_only else {})
+    # As one of `options`, that would crash PyAV 15 on a file whose header lists no streams.
+    alone, options = {"protocol_whitelist": "none"}, {"skip_frame": "all"} if header_only else {}
     try:
-        with path.open("rb") as file, av.open(file, "r", options=options) as container:
+        with (
+            path.open("rb") as file,
+            av.open(file, "r", options=options, container_options=alone) as container,
+        ):
             if not container.streams.video:
                 raise ValueError("it has no video stream")
             if container.streams.video[0].codec_context is None:
