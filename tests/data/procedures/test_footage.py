@@ -53,6 +53,12 @@ def test_every_time_gets_its_own_frame_in_any_codec(name, codec, options):
     assert numbers(file, [2.35, 2.35, 4]) == [23, 23, 39]
 
 
+def test_a_playlist_that_passes_for_a_video_opens_no_other_file():
+    Path("a.mp4").write_text(f"ffconcat version 1.0\nfile {film('private.mp4')}\n")
+    with pytest.raises(InputError, match=r"a\.mp4"):
+        footage.duration(Path("a.mp4"))
+
+
 def test_a_variable_frame_rate_is_read_by_time():
     file = film("a.mkv", stamps=[5, 6, 7, 35, 36], qp="5")
     assert numbers(file, [0, 0.1, 1, 2.9, 3, 3.1]) == [0, 1, 2, 2, 3, 4]
