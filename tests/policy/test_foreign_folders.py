@@ -18,7 +18,7 @@ from deadreckon.run.manifests import digest
 from support.stored_runs import FORMATS, own_loop
 
 STORED = FORMATS / "v1"
-SECOND = FORMATS / "v2-0.2.0"
+SECOND = FORMATS / "v2-0.3.0"
 LATER = {  # Agents that the first format lacks.
     "ppo": SECOND / "ppo-continuous",
     **{name: SECOND / name for name in ("alphazero", "xqc", "bc", "diffusion-policy", "act")},

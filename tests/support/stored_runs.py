@@ -31,12 +31,13 @@ _ONLINE = (
     "--log-every 300 --eval-every 600 --eval-episodes 1 --test-episodes 2 --episode-limit 9"
 )
 _OFF_POLICY = f"{_ONLINE} --batch-size 32 --discount 0.5 --return-steps 2 --hidden 8 8 --lr 0.005"
-_MUZERO = (
+_ANY_MUZERO = (
     f"{_ONLINE} --discount 0.5 --lr 0.01 --lr-updates 600 --search.simulations 6 "
-    "--model.latent 8 --model.hidden 12 --model.head 6 --model.bins 7 --model.value-limit 2 "
+    "--model.bins 7 --model.value-limit 2 "
     "--model.channels 2 --model.move-scale 1 --consistency-weight 0.1 "
     "--envs 8 --replay-size 128 --batch-size 32 --search.noise 1 --search.final-temperature 1"
 )
+_MUZERO = f"{_ANY_MUZERO} --model.latent 8 --model.hidden 12 --model.head 6"
 _PPO = (  # It ends 16 steps short of a whole rollout.
     "ppo --steps 1200 --envs 4 --rollout-size 76 --batch-size 38 --discount 0.5 --hidden 8 8 "
     "--lr 0.02 --log-every 300 --eval-every 600 --eval-episodes 1 --test-episodes 2"
@@ -62,7 +63,9 @@ _CLONING = (
 _TWO_TASKS = f"--env {_ENVS}:Lamps-v0 {_ENVS}:ShiftedLamps-v0"
 COMMANDS = {
     "muzero": f"muzero {_MUZERO} --env {_ENVS}:Lamps-v0 --frame-stack 2",
-    "muzero-blocks": f"muzero {_MUZERO} --env {_ENVS}:ImageLamps-v0 --model.blocks 2",
+    "muzero-blocks": (
+        f"muzero {_ANY_MUZERO} --env {_ENVS}:ImageLamps-v0 --model.blocks 2 --model.head 6"
+    ),
     "efficientzero": (
         f"efficientzero {_MUZERO} --env {_ENVS}:MaskedLamps-v0 --model.projection 6 "
         "--priority-exponent 0.5 --model.head 8 --search.rule gumbel"
@@ -85,10 +88,12 @@ COMMANDS = {
         "--steps 3600 --lr-updates 1800 --lr 0.003 --model.ema 0"
     ),
     "gumbel-muzero-stones": (
-        f"gumbel-muzero {_MUZERO} --env OpenSpiel/tic_tac_toe --model.network stones"
+        f"gumbel-muzero {_ANY_MUZERO} --env OpenSpiel/tic_tac_toe --model.network stones "
+        "--model.hidden 12"
     ),
     "stochastic-muzero-board": (
-        f"stochastic-muzero {_MUZERO} --env {_ENVS}:ImageLamps-v0 --model.network board "
+        f"stochastic-muzero {_ANY_MUZERO} --env {_ENVS}:ImageLamps-v0 --model.network board "
+        "--model.hidden 12 --model.head 6 "
         "--lr 0.005 --model.channels 4 --model.codes 4 --search.rule gumbel"
     ),
     "alphazero": _ALPHAZERO,
