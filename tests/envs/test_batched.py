@@ -19,6 +19,7 @@ from support.simulators import Alone, Counting, Disabled, NoFinal, SameStep, Ten
 
 pytestmark = pytest.mark.filterwarnings("error::deadreckon.InexactResumeWarning")
 
+TAXI = max(name for name in gym.registry if name.startswith("Taxi-"))
 CONVENTIONS = [Counting, Disabled, SameStep, Tensors, NoFinal]
 RESUMABLE = [*CONVENTIONS, simulators.Saving, simulators.GlobalStream, simulators.Wrapped]
 RESUMABLE += [simulators.SeededWhenMade, simulators.Ageing]
@@ -62,10 +63,10 @@ def test_every_convention_gives_the_true_transitions_and_returns(simulator):
 @pytest.mark.parametrize("kind", ["sync", "async"])
 def test_gymnasiums_own_vectors_keep_their_wrappers_masks_and_last_observations(kind, mode):
     def taxis():
-        env = gym.make_vec("Taxi-v4", 3, kind, {"autoreset_mode": mode}, max_episode_steps=5)
+        env = gym.make_vec(TAXI, 3, kind, {"autoreset_mode": mode}, max_episode_steps=5)
         return gym.wrappers.vector.TransformReward(env, lambda reward: 2 * reward)
 
-    rules = gym.make("Taxi-v4").unwrapped
+    rules = gym.make(TAXI).unwrapped
     with dr.Envs(taxis) as envs:
         for _ in range(20):
             step = envs.step(envs.timestep.legal.argmax(1))

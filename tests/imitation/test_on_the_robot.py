@@ -30,6 +30,7 @@ def test_a_command_is_never_further_from_the_state_than_a_demonstrated_one(agent
 
 
 @pytest.mark.slow
+@pytest.mark.recent_torch
 @pytest.mark.parametrize("agent", FIVE)
 def test_the_policy_and_its_export_carry_the_rate_the_joints_and_the_true_sizes(agent, cli):
     onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")

@@ -70,6 +70,7 @@ def test_a_branch_on_the_data_is_refused_though_no_random_input_takes_it(cli, mo
 
 
 @pytest.mark.slow
+@pytest.mark.recent_torch
 def test_a_model_that_acts_otherwise_is_not_written(cli, monkeypatch):
     fresh_policy("policy", "dqn", VECTOR, spaces.Discrete(9))
     forward = QNetwork.forward
