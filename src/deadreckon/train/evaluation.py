@@ -127,7 +127,7 @@ def beside_baselines(outcome: Outcome, policy: Policy, config: RLConfig) -> Outc
     if policy.can_sample and hasattr(policy, "distribution"):
         sampled = evaluate(policy, brief, "test", sample=True)
         outcome = outcome.with_metrics(sampled_score=sampled.score)
-        if sampled.is_clearly_above(outcome) and sampled.score > random.score:
+        if sampled.is_clearly_above(outcome):
             return outcome.warning(
                 f"The policy does better when it samples its actions: {sampled.score:.4g} against "
                 f"{outcome.score:.4g}, where random play scores {random.score:.4g}. Load or "
