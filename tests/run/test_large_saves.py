@@ -18,7 +18,8 @@ from support.processes import Process
 RUN = Path("run")
 
 CAPPED = """
-import resource, sys, psutil, torch, deadreckon as dr
+import resource, sys, numpy, psutil, torch, deadreckon as dr
+numpy.ones((300, 300)) @ numpy.ones((300, 300))  # OpenBLAS would wait for ever for its buffer.
 def allow(megabytes):
     limit = psutil.Process().memory_info().vms + megabytes * 10**6
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))

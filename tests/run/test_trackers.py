@@ -85,5 +85,6 @@ def test_wandb_takes_a_histogram_of_more_bins_than_it_allows(caplog):
         run.log(spread=dr.Histogram(np.arange(3000), bins=1025), step=1)
         run.log(afterwards=1.0, step=2)
     assert "goes on without" not in caplog.text
+    wandb.teardown()  # Until then, an older one keeps the end of its file in memory.
     assert all(text in b"".join(wandb_bytes().values()) for text in (b"histogram", b"afterwards"))
     assert len(json.loads(Path("run/media/spread-1.json").read_text())["counts"]) == 1025

@@ -106,6 +106,7 @@ print(during, count())
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="lists threads as Linux does")
+@pytest.mark.recent_torch  # An older one does not name its threads.
 def test_ranks_save_a_break_and_leave_no_thread_that_could_abort_their_exit():
     Path("script.py").write_text(COUNTS_THREADS)
     for process in ranks(2, "script.py"):
