@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import deadreckon as dr
