@@ -55,7 +55,7 @@ def train_agent(
     agent: str,
     *,
     folder: files.PathLike | None = None,
-    smoke: bool = False,
+    smoke: bool | None = False,
     fresh: bool = False,
     trust: bool = False,
     settings: Settings | None = None,
@@ -68,7 +68,8 @@ def train_agent(
     Args:
         agent: A name from `deadreckon list`, or "module:recipe".
         folder: The default is runs/AGENT/ENV/seed-N, or with `smoke` runs/smoke/AGENT/ENV/seed-N.
-        smoke: Shrink the run to seconds, to see that everything works.
+        smoke: Shrink the run to seconds, to see that everything works. False refuses the folder
+            of a smoke run, and None goes on with whichever kind is there.
         fresh: Start in the next free numbered folder instead of resuming.
         trust: Let someone else's run import the modules, and read the paths, that it names.
         settings: Any of the agent's, by name. A group is a dict: {"search": {"simulations": 50}}.

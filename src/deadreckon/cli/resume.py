@@ -17,9 +17,9 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("dir", type=Path, help="the run's folder")
     parser.add_trust()
     options, flags = parser.parse_known_args(arguments)
-    if (name := agent_of(stored := read_config(options.dir))) is None:
+    if (name := agent_of(read_config(options.dir))) is None:
         raise InputError(
             f"{options.dir} was made by your own loop. Run its script again to resume."
         )
     settings = typed_settings(name, stored_recipe(name, options.dir, options.trust).defaults, flags)
-    launch(name, settings, options.dir, smoke=bool(stored.get("smoke")), trust=options.trust)
+    launch(name, settings, options.dir, smoke=None, trust=options.trust)

@@ -5,6 +5,7 @@ import textwrap
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from deadreckon import api
 from deadreckon.agents.catalogue import CATALOGUE, find_recipe
@@ -64,7 +65,7 @@ def _defaults_to_show(recipe: Recipe, settings: Settings, smoke: bool) -> tuple[
     return replace(recipe, tuned={}, families={}).configure({}), whose
 
 
-def launch(name: str, settings: Settings, folder: Path | None, **options: bool) -> None:
+def launch(name: str, settings: Settings, folder: Path | None, **options: Any) -> None:
     """Train, and say what came of it."""
     with handling_stops(_stop_at_once):
         result = api.train_agent(name, folder=folder, settings=settings, **options)

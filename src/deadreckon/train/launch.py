@@ -11,7 +11,7 @@ from deadreckon import files
 from deadreckon.config import settings
 from deadreckon.config.imitation import ImitationConfig
 from deadreckon.config.recipe import Recipe
-from deadreckon.config.settings import NETWORK, dotted, names_of, network_settings, override
+from deadreckon.config.settings import FREE, NETWORK, dotted, names_of, network_settings, override
 from deadreckon.config.sizes import check_sizes
 from deadreckon.config.training import RLConfig, TrainConfig
 from deadreckon.errors import InputError, blaming
@@ -37,12 +37,12 @@ def plan_launch(
     typed: Settings,
     folder: files.PathLike | None = None,
     *,
-    smoke: bool = False,
+    smoke: bool | None = False,
     fresh: bool = False,
     trust: bool = False,
 ) -> LaunchPlan:
     """A new run takes the defaults for what was not `typed`. An existing one keeps its own."""
-    typed = dotted(recipe.defaults, typed)
+    typed, takes_either, smoke = dotted(recipe.defaults, typed), smoke is None, bool(smoke)
     asked = settings.with_full_paths(recipe.configure(typed, smoke=smoke))
     check_sizes(asked)
     inherited = _inherited(asked, typed, trust)
@@ -56,20 +56,21 @@ def plan_launch(
     if stored and agent_of(stored) == name:
         with blaming(folder / "config.json"):
             before = recipe.restore(stored)
-        if (was_smoke := bool(stored.get("smoke"))) and not smoke:
+        if (was_smoke := bool(stored.get("smoke"))) and not (smoke or takes_either):
             raise InputError(
                 f"{folder} holds a smoke run, which would keep its small settings. To train in "
                 "earnest, remove it or add --fresh. To go on with it, add --smoke."
             )
-        shrinks = smoke and not was_smoke
-        shrunk = dotted(before, recipe.smoke_for(stored.get("envs")) if shrinks else {})
+        shrunk = dotted(before, recipe.smoke_for(stored.get("envs")) if smoke else {})
         network = names_of(before, NETWORK)  # It may have come from a pretrained run.
         shrunk = {key: value for key, value in shrunk.items() if key not in network}
+        if was_smoke:  # It may have had another release's values.
+            shrunk = {key: shrunk[key] for key in names_of(before, FREE) if key in shrunk}
         config = override(before, {**shrunk, **before.implied(typed), **typed})
         is_online = isinstance(config, RLConfig)
         same_env = {name: getattr(config, name) for name in ("env", "envs") if is_online}
         same_length = {"steps": config.steps} if recipe.length else {}
-        usual = recipe.configure({**inherited, **typed, **same_env, **same_length}, smoke=smoke)
+        usual = recipe.configure({**inherited, **typed, **same_env, **same_length}, smoke=was_smoke)
         note = _kept(*map(settings.with_full_paths, (config, usual)))
         smoke = was_smoke
     elif pretrained := getattr(config, "pretrained", None):

@@ -231,11 +231,12 @@ def test_a_model_pretrained_on_video_alone_is_fine_tuned(train, caplog):
     with pytest.raises(dr.InputError, match="videos end within a chunk of 2 steps"):
         dr.evaluate("pre", data="brief.mp4")
 
-    train("--pretrained", "pre", "--history", 2, "--lr", 1e-12, "--steps", 1)
+    task = "--env", "deadreckon/PickAndPlace"
+    train(*task, "--pretrained", "pre", "--history", 2, "--lr", 1e-12, "--steps", 1)
     assert "head.action_out" in caplog.text.partition("start afresh")[2]
     before, after = (dr.load_policy(run).module.network.head.blocks[0] for run in ("pre", "run"))
     assert torch.allclose(before.attend.weight, after.attend.weight)
-    error = train("--pretrained", "pre", "--model.layers", 2, folder="deeper", status=2)
+    error = train(*task, "--pretrained", "pre", "--model.layers", 2, folder="deeper", status=2)
     assert "it has model.layers 1, and this run 2" in error
 
 
