@@ -58,10 +58,8 @@ def test_a_changed_registration_is_another_run(cli, steps, change, message):
     with pytest.raises(dr.InputError, match=message):
         train(env="Changing-v0", folder="runs/seed-0", steps=steps)
     if steps == 80:
-        assert (
-            message
-            in cli("sweep", "dqn", "--seeds", 0, "--dir", "runs", "--smoke", "--dry-run").err
-        )
+        again = "--seeds", 0, "--dir", "runs", "--smoke", "--steps", 80, "--dry-run"
+        assert message in cli("sweep", "dqn", *again).err
 
 
 def test_an_edited_lambda_is_noticed():
