@@ -45,6 +45,7 @@ def unused_by(run):
     conditions = {
         "carried/memory": config.get("frame_stack") == 1,
         "priorities/": not config.get("priority_exponent") or config.get("prioritised") is False,
+        r"\(run\)/notes/resized": bool(config.get("priority_exponent")),  # Its scratch space.
         "envs/episodes": run.name == "ppo-vector",  # They were those of separate copies.
     }
     return [start for start, applies in conditions.items() if applies]

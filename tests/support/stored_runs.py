@@ -68,7 +68,7 @@ COMMANDS = {
     ),
     "efficientzero": (
         f"efficientzero {_MUZERO} --env {_ENVS}:MaskedLamps-v0 --model.projection 6 "
-        "--priority-exponent 0.5 --model.head 8 --search.rule gumbel"
+        "--priority-exponent 0.5 --model.head 8 --search.rule gumbel --seed 2"
     ),
     "gumbel-muzero-kernel": f"gumbel-muzero {_MUZERO} --env OpenSpiel/tic_tac_toe --model.kernel 2",
     "sampled-muzero-continuous": f"sampled-muzero {_MUZERO} --env {_ENVS}:ContinuousLamps-v0",
@@ -77,11 +77,11 @@ COMMANDS = {
     ),
     "stochastic-muzero-lines": (
         f"stochastic-muzero {_MUZERO} --env {_ENVS}:ImageLamps-v0 --model.lines "
-        "--lr 0.005 --model.channels 4 --search.rule gumbel"
+        "--seed 4 --lr 0.005 --model.channels 4 --search.rule gumbel"
     ),
     "muzero-pooling": (
         f"muzero {_MUZERO} --env {_ENVS}:ImageLamps-v0 --model.pooling --model.channels 4 "
-        "--steps 3600 --lr-updates 1800 --lr 0.003 --model.ema 0 --search.rule gumbel"
+        "--seed 2 --steps 3600 --lr-updates 1800 --lr 0.003 --model.ema 0 --search.rule gumbel"
     ),
     "muzero-views": (
         f"muzero {_MUZERO} --env {_ENVS}:ImageLamps-v0 --model.views 2 --search.rule gumbel "
@@ -145,7 +145,10 @@ COMMANDS = {
     "procedure": "procedure --steps 300 --log-every 75 --eval-every 0 --model.hidden 4 --lr 0.01",
     "new-agent": f"formats.new_agent:SARSA {_ONLINE}",
 }
-"""What follows `deadreckon train`, for each run. Together they build every shape of network."""
+"""What follows `deadreckon train`, for each run. Together they build every shape of network.
+
+Where one has a seed, the default seed's policy hardly depends on what it observes.
+"""
 
 _STOP_LIFELONG = 170  # It cannot be extended, so it is stored part of the way into its last task.
 _INPUTS = 48
