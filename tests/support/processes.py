@@ -4,7 +4,7 @@ They are forked from a server that has imported torch already, which saves secon
 """
 
 import contextlib
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import runpy
 import socket
@@ -13,11 +13,13 @@ import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 from support import stand_in_cuda
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["support.preload"])
+_UNPATCHED = dict(os.environ)  # The server outlives the test that starts it.
 _PATIENCE = 300
 
 
@@ -34,6 +36,8 @@ class Process:
         self._logs = tempfile.TemporaryDirectory()
         arguments = [str(word) for word in words], {**os.environ, **(env or {})}, self._logs.name
         self._process = _FORKS.Process(target=_run, args=arguments)
+        with mock.patch.dict(os.environ, _UNPATCHED, clear=True):
+            multiprocessing.forkserver.ensure_running()
         self._process.start()
         self.pid = self._process.pid
 
