@@ -61,17 +61,24 @@ def choose_inputs(
         asked = [*earlier["inputs"]]
     declared = [old for olds in aliases.values() for old in olds]
     flags = earlier.get("flags") or ()
-    if for_earlier and (lacking := [name for name in asked if name not in fields_of(episodes)]):
-        raise InputError(
-            f"The policy observes {some(lacking)}, which {episodes[0].source} lacks. It has "
-            f"{some(fields_of(episodes), 20)}. See --rename."
-        )
-    names = _inputs(config, Demonstrations("", episodes), asked, offered, declared, flags)
+    data = Demonstrations("", episodes)
+    if for_earlier:
+        _require(asked, data)
+    names = _inputs(config, data, asked, offered, declared, flags)
     for name in names:
         episodes = _having(episodes, name)
     for name in filter(lambda name: _repeats_action(episodes[0], name), names):
         _log.warning("The input %r equals the action, which a policy will only copy.", name)
     return episodes, names, [*config.rename, *found]
+
+
+def _require(inputs: Sequence[str], data: Demonstrations) -> None:
+    fields = fields_of(data)
+    if lacking := [name for name in inputs if name not in fields]:
+        raise InputError(
+            f"The policy observes {some(lacking)}, which {data[0].source} lacks. It has "
+            f"{some(fields, 20)}. See --rename."
+        )
 
 
 def _inputs(

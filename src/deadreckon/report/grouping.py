@@ -77,11 +77,15 @@ def _environments(runs: Sequence[StoredRun], ignore: Collection[str]) -> dict[St
         if run.agent and made and not _REGISTERED.search(name):
             namesakes[name, _canonical(_among(run, ["env_kwargs", "wrappers"], ()))][run] = made
     for made_with in namesakes.values():
-        kinds = {own.get(_CLASS) for own in made_with.values()}
+        by_class: dict[Json, list[Settings]] = defaultdict(list)
+        for own in made_with.values():
+            by_class[own.get(_CLASS)].append(own)
+        telling = {kind: differing(alike) for kind, alike in by_class.items()}
         for run, own in made_with.items():
-            keys = differing([o for o in made_with.values() if o.get(_CLASS) == own.get(_CLASS)])
-            words = [f"{key.rpartition('.')[2]}={label(own[key])}" for key in keys if key in own]
-            if words := [*dict.fromkeys([*[str(own.get(_CLASS))] * (len(kinds) > 1), *words])]:
+            kind = own.get(_CLASS)
+            words = [str(kind)] if len(by_class) > 1 else []
+            words += [f"{k.rpartition('.')[2]}={label(own[k])}" for k in telling[kind] if k in own]
+            if words := [*dict.fromkeys(words)]:  # An argument may also be an attribute.
                 names[run] += f" ({', '.join(words)})"
     return names
 
