@@ -140,7 +140,8 @@ def _grouped(episodes: list[Episode], config: LifelongConfig) -> list[tuple[str,
     texts = [{episode.instruction for episode in group} for group in sources.values()]
     stems = [source.absolute().stem for source in sources]
     told = [(len(own) == 1 and own.pop()) or stem for own, stem in zip(texts, stems, strict=True)]
-    for names in told, stems:
+    # A name stands in for a missing instruction, so a stored run's fingerprint then depends on it.
+    for names in [told, stems] if all(each.instruction for each in episodes) else [told]:
         if len({*names}) == len(names):
             return [*zip(names, sources.values(), strict=True)]
     return [(str(source), group) for source, group in sources.items()]  # lift/a.hdf5, can/a.hdf5.
