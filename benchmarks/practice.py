@@ -12,7 +12,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-from harness import header, measure, row, train
+from harness import SEEDS, header, measure, row, train
 
 import deadreckon as dr
 
@@ -140,7 +140,7 @@ FIGURES = "steps", "score", "success_rate", "steps_to_success", "minutes"
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("cases", nargs="+", choices=CASES)
-parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
 parser.add_argument("--dir", type=Path, default=Path("runs/practice"))
 parser.add_argument("--pusht", metavar="FOLDER")
 parser.add_argument("--door", metavar="FILE")

@@ -1,7 +1,7 @@
 """CPU time to a fixed score on eight tasks: our defaults beside three libraries' tuned settings.
 
 peers/watch.py has the rule. Each library tries two agents, and the faster counts. A peer is stopped
-once it has taken ten times our time, and a second agent once it can no longer be the faster.
+at ten times our time or at ten minutes, and a second agent once it can no longer be the faster.
 Each finished run is kept in --dir, so the command goes on where it was stopped.
 """
 
@@ -25,7 +25,7 @@ TASKS = {
     "LunarLander-v3": (200, ("ppo", "muzero"), ("PPO", "DQN")),
     "LunarLanderContinuous-v3": (200, ("ppo", "xqc"), ("PPO", "SAC")),
     "Hopper-v4": (1_500, ("ppo", "xqc"), ("PPO", "SAC")),
-    "HalfCheetah-v4": (4_000, ("ppo", "xqc"), ("SAC", "PPO")),
+    "HalfCheetah-v4": (4_000, ("xqc", "ppo"), ("SAC", "PPO")),
 }
 PEERS = {
     "Stable-Baselines3": ("sb3", "suite_sb3.py"),
@@ -33,7 +33,7 @@ PEERS = {
     "rejax": ("rejax", "suite_rejax.py"),
 }
 IN_REJAX = [*TASKS][:4]
-OUR_LIMIT, PATIENCE = 1_800, 10
+OUR_LIMIT, PEER_LIMIT, PATIENCE = 1_800, 600, 10
 XLA = {"XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"}
 
 
@@ -63,11 +63,15 @@ def faster(library, env, agents, seed, limit):
     return min(curves.items(), key=lambda each: seconds(env, each[1]))
 
 
+def peer_limit(ours):
+    return min(PATIENCE * ours[-1][0], PEER_LIMIT)
+
+
 def race(env, seed):
     """Our faster agent, and each library's faster curve."""
     _, ours, theirs = TASKS[env]
     agent, points = faster("deadreckon", env, ours, seed, OUR_LIMIT)
-    curves, limit = {"deadreckon": points}, PATIENCE * points[-1][0]
+    curves, limit = {"deadreckon": points}, peer_limit(points)
     for peer in options.peers:
         if peer != "rejax" or env in IN_REJAX:
             curves[peer] = faster(peer, env, theirs, seed, limit)[1]
@@ -120,10 +124,8 @@ if __name__ == "__main__":
             agent, curves = race(env, seed)
             ours = curves["deadreckon"]
             # A peer that never got there counts as if it had when it was stopped.
-            limit = PATIENCE * ours[-1][0]
-            best = min(
-                [limit, *(seconds(env, each) for each in curves.values() if each is not ours)]
-            )
+            theirs = (seconds(env, each) for each in curves.values() if each is not ours)
+            best = min([peer_limit(ours), *theirs])
             ratios.append(seconds(env, ours) / best)
             races.setdefault(env, curves)
             cells = (shown(env, curves.get(name)) for name in ("deadreckon", *options.peers))
