@@ -1,4 +1,5 @@
 from collections import Counter
+from pathlib import Path
 from typing import get_args
 
 import gymnasium as gym
@@ -22,6 +23,7 @@ from deadreckon.runtime import nested
 from deadreckon.train.building import build_agent
 
 from support.demonstrations import robomimic, shown
+from support.imitation import reaching, saved
 
 
 def prepared(tasks, **values):
@@ -222,3 +224,16 @@ def test_a_text_model_embeds_known_and_new_instructions_alike():
     assert torch.allclose(left, -right, atol=1e-4)
     assert torch.allclose(left, shouted, atol=1e-4)
     assert not torch.allclose(left, up, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("other", "names"), [("go", ["a", "b"]), (None, ["a.hdf5", "b.hdf5", "c.hdf5"])]
+)
+def test_files_with_one_instruction_are_named_by_their_stems_unless_a_name_is_learned(other, names):
+    texts = ["go", "go", other][: len(names)]
+    data = [
+        saved(f"{stem}.hdf5", reaching(seed=seed, **{"instruction": text} if text else {}))
+        for seed, (stem, text) in enumerate(zip("abc", texts, strict=False))
+    ]
+    tasks = load_tasks(LIFELONG.configure({"data": data})).tasks
+    assert [Path(task.name).name for task in tasks] == names
