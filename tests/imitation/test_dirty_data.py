@@ -220,3 +220,36 @@ def test_the_holes_in_a_depth_map_do_not_flatten_the_rest():
     depth[:, 0] = 65535
     view = trainer("bc", data=saved("a.hdf5", reaching(depth=depth))).policy.views["depth"]
     assert len(np.unique(view.of(depth))) == 256
+
+
+def steering(origin, spread, count=20):
+    """A vehicle whose action is its place on a map, as a share of `spread`."""
+    rng = np.random.default_rng(0)
+    paths = rng.uniform(-1, 1, (count, 1, 2)) * 0.9 ** np.arange(12)[:, None]
+    return [{"place": origin + spread * path, "action": np.float32(path)} for path in paths]
+
+
+@pytest.mark.parametrize("agent", ["bc", "diffusion-policy"])
+@pytest.mark.parametrize(("origin", "spread"), [(5.3e6, 0.1), (48.137, 1e-6)])
+def test_a_place_far_from_zero_is_learned_like_one_near_it(agent, origin, spread):
+    actions = []
+    for name, unit in {"near": (0, 1), "far": (origin, spread)}.items():
+        train(
+            agent,
+            name,
+            data=saved(f"{name}.hdf5", steering(*unit)),
+            relative=False,
+            limit_jumps=False,
+        )
+        places = np.array([each["place"][0] for each in steering(*unit)])
+        actions.append(dr.load_policy(name).act({"place": places}))
+    assert actions[0].std(0).min() > 1e-3
+    np.testing.assert_allclose(*actions, atol=1e-4)
+
+
+def test_only_a_place_that_needs_doubles_is_exported_with_them(cli):
+    episodes = [each | {"speed": np.float64(each["action"])} for each in steering(5.3e6, 0.1)]
+    train("bc", data=saved("data.hdf5", episodes))
+    said = cli("export", "run", "--onnx", "policy.onnx").out
+    assert "place: float64" in said
+    assert "speed: float32" in said

@@ -16,6 +16,7 @@ from deadreckon.config.imitation import FROM_DATA, ImitationConfig
 from deadreckon.data import demos
 from deadreckon.data.demos import Episode, Field, cleaning, joints, splits, video
 from deadreckon.data.demos.channels import is_pictorial
+from deadreckon.data.demos.normalising import needs_doubles
 from deadreckon.data.demos.recorded_env import recorded_env
 from deadreckon.data.demos.views import recorded
 from deadreckon.envs.making import EnvMaker
@@ -192,6 +193,9 @@ def load_corpus(
     if config.data and config.clean:
         episodes = _cleaned(config, episodes, fields, [*cameras], earlier, for_earlier)
     inputs = {name: (fields | cameras)[name] for name in names}
+    for name in (name for name in names if name in fields and not former.is_unchecked(config)):
+        if needs_doubles(episodes, name):
+            inputs[name] = inputs[name]._replace(dtype="float64")
     seen = {*earlier.get("trained_on", ())}
     return Corpus(config, episodes, inputs, fields.get("action"), renames, digests, seen)
 

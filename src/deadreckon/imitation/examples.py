@@ -66,6 +66,7 @@ class Examples:
             image_size={name: policy.sized[name].shape[:2] for name in policy.views},
             memory=config.cache * 10**6 if training else 0,
             disk=config.disk_cache * 10**6 if training else 0,
+            doubles=policy.doubles,
         )
         self._acted = np.array([episode.has_actions for episode in episodes])
         rests = [training and e.has_actions and ends_at_rest(e) for e in episodes]

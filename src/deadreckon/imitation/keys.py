@@ -123,7 +123,8 @@ def _batch(
     is_batch = values.ndim > 0 and values.shape[1:] == field.shape
     if not (is_batch or values.squeeze().shape == np.empty(field.shape, bool).squeeze().shape):
         raise InputError(f"The observation's {name!r} has shape {values.shape}, not {field.shape}.")
-    return values.astype(np.float32).reshape(-1, *field.shape), is_batch
+    dtype = np.float64 if field.dtype == "float64" else np.float32
+    return values.astype(dtype).reshape(-1, *field.shape), is_batch
 
 
 def _pictures(

@@ -125,7 +125,8 @@ def space_of(inputs: Mapping[str, Field]) -> gym.Space:
 def box_of(field: Field) -> gym.spaces.Box:
     if field.dtype == "uint8":
         return gym.spaces.Box(0, 255, field.shape, np.uint8)
-    return gym.spaces.Box(-np.inf, np.inf, field.shape)
+    dtype = np.float64 if field.dtype == "float64" else np.float32
+    return gym.spaces.Box(-np.inf, np.inf, field.shape, dtype)
 
 
 def _pairs(config: CloningConfig, sizes: list[int]) -> Tensor:

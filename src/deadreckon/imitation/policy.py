@@ -41,6 +41,7 @@ class ChunkPolicy(Policy):
 
     Attributes:
         inputs: The fields that it observes, as the data has them.
+        doubles: Those that stay in float64 until they are normalised, such as a map's coordinates.
         views: Each camera, and which channels of which input it shows.
         sized: The state and the cameras, as the network takes them before the crop.
         taught: The instructions of its demonstrations.
@@ -59,6 +60,9 @@ class ChunkPolicy(Policy):
         self.sized = self._sized()
         numbers = {n: f for n, f in self.sized.items() if n not in self.views and self.is_state(f)}
         self.state = {name: normaliser_for(config)(field.shape) for name, field in numbers.items()}
+        self.doubles = [name for name, field in numbers.items() if field.dtype == "float64"]
+        for name in self.doubles:
+            self.state[name].double()
         self.normalisers = nn.ModuleList(self.state.values())
         self.ranges = live.Ranges(spec.get("ranges", {}), self.inputs)
         self.upside_down = frozenset(spec.get("upside_down", ()))

@@ -8,9 +8,21 @@ import torch
 from torch import nn
 
 from deadreckon.data.demos.episodes import Episode
+from deadreckon.data.demos.joints import ends_of
+from deadreckon.data.demos.views import recorded
 from deadreckon.errors import InputError, unknown
 
 _FLOOR = 0.01  # Of the widest number's scale, for one that stands still.
+_FAR, _DWARFS = 16, 1_000  # Within either, float32 has steps to spare.
+
+
+def needs_doubles(episodes: Iterable[Episode], field: str) -> bool:
+    """Whether a number moves so little, so far from 0, that float32 would blur its movement."""
+    precise = [e for e in episodes if field in e.fields and e.fields[field].dtype == "float64"]
+    if not any(recorded(episode, field) for episode in precise):
+        return False
+    low, high = ends_of(precise, field)
+    return bool(((high > low) & (abs(low) > np.maximum(_FAR, _DWARFS * (high - low)))).any())
 
 
 class Moments:
@@ -33,7 +45,10 @@ class Moments:
 
 
 class Normaliser(nn.Module):
-    """Shifts and scales a field [..., *shape]. Until it is fitted or loaded, it changes nothing."""
+    """Shifts and scales a field [..., *shape]. Until it is fitted or loaded, it changes nothing.
+
+    It gives float32. After `double()`, it rounds to that only at the end.
+    """
 
     centre: torch.Tensor
     scale: torch.Tensor
@@ -75,7 +90,7 @@ class Normaliser(nn.Module):
         return self
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
-        return (values.float() - self.centre) / self.scale
+        return ((values.to(self.centre.dtype) - self.centre) / self.scale).float()
 
     def undo(self, values: torch.Tensor) -> torch.Tensor:
         return values * self.scale + self.centre

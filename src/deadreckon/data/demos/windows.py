@@ -1,7 +1,7 @@
 """Histories, action chunks and future frames around each step."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +43,7 @@ class Windows:
         memory: Bytes to spend on keeping whole fields, smallest first. Others stay on the disk.
         disk: Bytes of the user's cache folder to spend on the frames of videos beyond that, which
             are then decoded only once.
+        doubles: The fields whose floats come as float64.
     """
 
     def __init__(
@@ -53,8 +54,9 @@ class Windows:
         image_size: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
         memory: int = 64_000_000,
         disk: int = 0,
+        doubles: Collection[str] = (),
     ) -> None:
-        self._episodes = list(episodes)
+        self._episodes, self._doubles = list(episodes), doubles
         self._sizes: Mapping[str, Sequence[int] | None] = (
             image_size if isinstance(image_size, Mapping) else dict.fromkeys(offsets, image_size)
         )
@@ -145,7 +147,7 @@ class Windows:
                 shape = (*size, shape[2])
             common = common or Field(shape, dtype)
             if dtype.startswith("float"):  # Perhaps earlier episodes held only whole numbers.
-                common = common._replace(dtype="float32")
+                common = common._replace(dtype="float64" if name in self._doubles else "float32")
             elif not common.dtype.startswith("float"):
                 common = common._replace(dtype=np.promote_types(common.dtype, dtype).name)
             if shape != common.shape:
