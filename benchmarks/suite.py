@@ -2,6 +2,7 @@
 
 peers/watch.py has the rule. Each library tries two agents, and the faster counts. A peer is stopped
 at ten times our time or at ten minutes, and a second agent once it can no longer be the faster.
+Our ratio is likewise at most ten, which it is where neither of our agents gets there.
 Each finished run is kept in --dir, so the command goes on where it was stopped.
 """
 
@@ -55,12 +56,12 @@ def seconds(env, points):
 
 
 def faster(library, env, agents, seed, limit):
-    """The name and the curve of the agent that got there first."""
+    """The name and the curve of the agent that got there first, or else ended nearest."""
     curves = {}
     for agent in agents:
         curves[agent] = curve(library, env, agent, seed, limit)
         limit = min(limit, seconds(env, curves[agent]))
-    return min(curves.items(), key=lambda each: seconds(env, each[1]))
+    return min(curves.items(), key=lambda each: (seconds(env, each[1]), -each[1][-1][2]))
 
 
 def peer_limit(ours):
@@ -78,6 +79,12 @@ def race(env, seed):
     return agent, curves
 
 
+def ratio(env, ours, theirs):
+    """A peer that never got there counts as if it had when it was stopped. We get no such grace."""
+    best = min((seconds(env, points) for points in theirs), default=math.inf)
+    return min(PATIENCE, seconds(env, ours) / min(best, peer_limit(ours)))
+
+
 def shown(env, points):
     if points is None:
         return ""
@@ -86,6 +93,7 @@ def shown(env, points):
 
 def draw(races, path):
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     figure = Figure(figsize=(11, 2.4 * math.ceil(len(races) / 4) + 0.4), layout="constrained")
     colours, lines = dict(zip(["deadreckon", *PEERS], COLOURS, strict=False)), {}
@@ -94,6 +102,7 @@ def draw(races, path):
         axes.set_title(env, loc="left", size=10)
         axes.axhline(TASKS[env][0], color="grey", linestyle=":", linewidth=1)
         axes.spines[["top", "right"]].set_visible(False)
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
         for library, points in curves.items():
@@ -122,11 +131,8 @@ if __name__ == "__main__":
     for env in options.tasks:
         for seed in options.seeds:
             agent, curves = race(env, seed)
-            ours = curves["deadreckon"]
-            # A peer that never got there counts as if it had when it was stopped.
-            theirs = (seconds(env, each) for each in curves.values() if each is not ours)
-            best = min([peer_limit(ours), *theirs])
-            ratios.append(seconds(env, ours) / best)
+            ours, *theirs = curves.values()
+            ratios.append(ratio(env, ours, theirs))
             races.setdefault(env, curves)
             cells = (shown(env, curves.get(name)) for name in ("deadreckon", *options.peers))
             row(env, TASKS[env][0], seed, agent, *cells, ratios[-1])
