@@ -18,8 +18,8 @@ _FAR, _DWARFS = 16, 1_000  # Within either, float32 has steps to spare.
 
 def needs_doubles(episodes: Iterable[Episode], field: str) -> bool:
     """Whether a number moves so little, so far from 0, that float32 would blur its movement."""
-    precise = [e for e in episodes if field in e.fields and e.fields[field].dtype == "float64"]
-    if not any(recorded(episode, field) for episode in precise):
+    shown = (episode for episode in episodes if recorded(episode, field))
+    if not (precise := [each for each in shown if each.columns[field].field.dtype == "float64"]):
         return False
     low, high = ends_of(precise, field)
     return bool(((high > low) & (abs(low) > np.maximum(_FAR, _DWARFS * (high - low)))).any())
